@@ -1,0 +1,157 @@
+"""Turning what users hold into float arrays, on the host, in one pass."""
+
+import concurrent.futures
+import os
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._core.frames import Names, frame_values, is_frame, listed
+from jaxml._core.status import PrecisionWarning, warn
+from jaxml._core.tracing import is_traced
+
+_CHUNK = 2**17
+_THREADED = 2**22
+
+
+def largest_value(dtype: Any) -> float:
+    """The largest size of value whose squares can still be summed."""
+    return 1e15 if dtype == np.float32 else 1e140
+
+
+def is_sparse(data: Any) -> bool:
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    return (
+        bool(scipy_sparse and scipy_sparse.issparse(data)) or "experimental.sparse" in type(data).__module__
+    )
+
+
+def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
+    """`data` as a NumPy or JAX array of real numbers, not copied if it is one, with its column names."""
+    names = None
+    if is_sparse(data):
+        raise TypeError(f"{name} is sparse, and this needs dense rows. Convert it with {name}.todense().")
+    if is_frame(data):
+        data, names = frame_values(name, data, wanted)
+    elif isinstance(data, np.ma.MaskedArray):
+        data = data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan)
+    elif isinstance(data, list | tuple) and data and is_traced(data[0], data[-1]):
+        data = jnp.asarray(data)
+    elif not isinstance(data, jax.Array):
+        try:
+            data = np.asarray(data)
+        except ValueError:
+            raise ValueError(f"{name} has rows of different lengths.") from None
+    if data.dtype.kind in "OUST":
+        data = _from_objects(name, data)
+    if not any(jnp.issubdtype(data.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must hold real numbers, not {data.dtype}.")
+    return data, names
+
+
+def _from_objects(name: str, data: np.ndarray) -> np.ndarray:
+    if data.ndim == 0:
+        raise TypeError(f"{name} must be an array, a list or a data frame, not {type(data.item()).__name__}.")
+    try:
+        return data.astype(np.float64)
+    except (TypeError, ValueError):
+        pass
+    for place, value in np.ndenumerate(data):
+        try:
+            float(np.nan if value is None else value)
+        except (TypeError, ValueError):
+            column = f", column {place[-1]}" if data.ndim > 1 else ""
+            kind = "text" if isinstance(value, str | bytes) else "a value that is not numeric"
+            raise TypeError(
+                f"{name} holds {kind} ({listed([value])}) in row {place[0]}{column}. "
+                "Encode it as numbers, or drop it."
+            ) from None
+    raise TypeError(f"{name} must hold real numbers.")
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    """float32, unless x64 is on and `dtype` is not a narrower float."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize <= 4
+    return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def as_float(X: Any, dtype: np.dtype) -> tuple[Any, bool]:
+    """The concrete matrix `X` in `dtype`, and whether all of it is finite and within `largest_value`."""
+    limit = largest_value(dtype)
+    if isinstance(X, jax.Array):
+        with jax.ensure_compile_time_eval():
+            X = X.astype(dtype)
+            return X, bool(_all_within(X, limit))
+
+    # The CPU device adopts a buffer that starts on a 64-byte boundary, and copies any other slowly. So the one
+    # copy is made here, where each chunk can be checked while it is in the cache.
+    buffer = np.empty(X.size + 16, dtype)
+    skip = -buffer.ctypes.data % 64 // dtype.itemsize
+    out = buffer[skip : skip + X.size].reshape(X.shape)
+    size = max(1, _CHUNK // X.shape[1])
+
+    def convert(starts: range) -> bool:
+        within = True
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in starts:
+                chunk = out[start : start + size]
+                chunk[...] = X[start : start + size]
+                within &= bool(chunk.max() <= limit and chunk.min() >= -limit)
+        return within
+
+    starts = range(0, len(X), size)
+    if X.size < _THREADED:
+        return out, convert(starts)
+    share = -(-len(starts) // min(os.cpu_count() or 1, 8))
+    parts = [starts[i : i + share] for i in range(0, len(starts), share)]
+    with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
+        return out, all(list(pool.map(convert, parts)))
+
+
+@jax.jit
+def _all_within(X: jax.Array, limit: float) -> jax.Array:
+    # One sum carries NaN, infinity and overflow, at a fraction of the cost of comparing every value.
+    return jnp.sum(jnp.abs(X)) <= limit
+
+
+def describe_unusable(value: Any, dtype: np.dtype) -> tuple[str, str]:
+    """What is wrong with a value that `as_float` objects to, and the cure."""
+    if np.isnan(value):
+        return "NaN (a missing value)", "Fill it in, drop the row, or give the row sample_weight 0."
+    if np.isinf(value):
+        return "infinity", "Replace it, drop the row, or give the row sample_weight 0."
+    return f"{value:g}, too large to square in {dtype}", "Rescale the column."
+
+
+def warn_if_wiped_out(X: Any, names: Names, w: np.ndarray | None) -> None:
+    """Warn about columns of the concrete `X` whose variation float32 cannot hold."""
+    if isinstance(X, jax.Array) and X.dtype.itemsize <= 4 and not jnp.issubdtype(X.dtype, jnp.integer):
+        return
+    X = np.asarray(X)
+    live = slice(None) if w is None else np.flatnonzero(w)
+    stride = -(-(len(X) if w is None else np.count_nonzero(w)) // 128)
+    few = X[::stride] if isinstance(live, slice) else X[live[::stride]]
+    with np.errstate(all="ignore"):
+        low, high = few.min(axis=0).astype(np.float64), few.max(axis=0).astype(np.float64)
+        size = np.maximum(-low, high)
+        narrow = (high - low < 1e-5 * size) & (not np.can_cast(X.dtype, np.float32))
+        lost = [
+            j for j in np.flatnonzero(narrow | ((size > 0) & (size < 1e-15))) if _is_wiped_out(X[live, j])
+        ]
+    if lost:
+        warn(
+            f"float32 cannot hold the variation of X column {listed([names[j] for j in lost] if names else lost)}. "
+            "Subtract its offset or rescale it first, or turn on jax_enable_x64 and pass float64.",
+            PrecisionWarning,
+        )
+
+
+def _is_wiped_out(column: np.ndarray) -> bool:
+    column = column.astype(np.float64)
+    spread = np.std(column - column[0])
+    if spread <= 1e-14 * abs(column[0]):  # constant, but for float64's own rounding
+        return False
+    return bool(spread < 1e-17 or np.std(column.astype(np.float32) - column) > 0.05 * spread)

@@ -1,0 +1,130 @@
+"""Any optax optimizer, run on a model's own cost."""
+
+import weakref
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxml._core import loop
+from jaxml._core.linalg import add_scaled, inner
+from jaxml._core.loop import Budget, Clock, Iterate
+from jaxml._core.status import Info, Status, first_status
+from jaxml._core.tracing import pytree, refuse_gradient, select, static, when, zeros_from
+
+_NO_GRADIENT = (
+    "A fit has no gradient in the settings of its optimizer: gradients are those of the solution, not of the "
+    "path to it. Wrap the setting in jax.lax.stop_gradient."
+)
+
+
+class Objective(Protocol):
+    """A cost with a test of optimality, as a pytree that holds its data."""
+
+    def cost(self, params: Any) -> Array: ...
+
+    def inspect(self, params: Any) -> tuple[Any, Any]:
+        """`params`, mended where no gradient can do it, and a gauge: the costly part of the test, which is
+        reused for many steps and renewed before it is believed."""
+
+    def error(self, gauge: Any, params: Any, cost: Array, grad: Any) -> Array:
+        """The squared relative distance from the optimum, to compare with `tol²`."""
+
+    def frozen(self) -> Self:
+        """The same cost with no gradient in its data."""
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(1e-2), not {optimizer!r}.")
+
+
+def descend(
+    objective: Objective, init: Any, optimizer: Any, budget: Budget, progress: bool | None
+) -> tuple[Any, Info]:
+    return loop.solve(_Job(objective, init, False), budget, progress, _programs(optimizer))
+
+
+def descend_from_each(
+    objective: Objective, inits: Any, optimizer: Any, budget: Budget, progress: bool | None
+) -> tuple[Any, Info]:
+    """Descend from a batch of starts at once. Returns where each ended, and the outcome of the best."""
+    each, info = loop.solve(_Job(objective, inits, True), budget, progress, _programs(optimizer))
+    return each.params, info
+
+
+@pytree
+class _Job:
+    objective: Objective
+    init: Any
+    batched: bool = static()
+
+
+class _Descent:
+    def __init__(self, objective: Objective, init: Any, optimizer: Any) -> None:
+        self.objective, self.init = objective.frozen(), lax.stop_gradient(init)
+        self.optimizer = optax.with_extra_args_support(optimizer)
+
+    def start(self) -> tuple[Any, Any]:
+        grad = jax.tree.map(jnp.zeros_like, self.init)
+        state = refuse_gradient(self.optimizer.init(self.init), _NO_GRADIENT)
+        # Some optimizers change the dtypes in their state at the first update, which a loop cannot.
+        cost = jnp.zeros((), jax.tree.leaves(grad)[0].dtype)
+        _, later = jax.eval_shape(self._update, self.init, cost, grad, state)
+        state = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), state, later)
+        return self.init, (grad, state, zeros_from(self.objective.inspect, self.init)[1])
+
+    def _update(self, params: Any, cost: Array, grad: Any, state: Any) -> tuple[Any, Any]:
+        extras = {"value": cost, "grad": grad, "value_fn": self.objective.cost}
+        updates, state = self.optimizer.update(grad, state, params, **extras)
+        return optax.apply_updates(params, refuse_gradient(updates, _NO_GRADIENT)), state
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        objective, (grad, state, gauge), index = self.objective, at.work, clock.index
+        params, state = lax.cond(
+            index > 0, lambda: self._update(at.params, at.cost, grad, state), lambda: (at.params, state)
+        )
+        cost, grad = jax.value_and_grad(objective.cost)(params)
+
+        def met(gauge: Any) -> Array:
+            return objective.error(gauge, params, cost, grad) <= clock.tol**2
+
+        power_of_two = index & (index - 1) == 0
+        renew = clock.live & (power_of_two | met(gauge))
+        mended, gauge = when(renew, lambda: objective.inspect(params), (params, gauge))
+        difference = add_scaled(mended, -1, params)
+        converged = met(gauge) & (inner(difference, difference) == 0)
+        diverged = ~jnp.isfinite(cost) & (index > 0)
+        status = first_status((diverged, Status.DIVERGED), (converged, Status.CONVERGED))
+        params, cost = select(diverged, (at.params, at.cost), (mended, cost))
+        return Iterate(params, cost, status, (grad, state, gauge))
+
+
+_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, loop.Programs]] = weakref.WeakKeyDictionary()
+
+
+def _programs(optimizer: Any) -> loop.Programs:
+    """The compiled loop for one optimizer, kept exactly as long as the optimizer is.
+
+    An optimizer is a pair of closures that may hold tracers. As a static argument it would leak them, and fill
+    JAX's cache with programs that can never be used again.
+    """
+    init, update, kind = optimizer.init, optimizer.update, type(optimizer)
+    if update in _CACHE and _CACHE[update][0]() is init:
+        return _CACHE[update][1]
+    references = weakref.ref(init), weakref.ref(update)
+
+    def method(job: _Job) -> loop.Method:
+        optimizer = kind(*(reference() for reference in references))
+        if job.batched:
+            return loop.BestOf(lambda init: _Descent(job.objective, init, optimizer), job.init)
+        return _Descent(job.objective, job.init, optimizer)
+
+    programs: loop.Programs = (
+        jax.jit(lambda job, *rest: loop.start(method(job), *rest)),
+        jax.jit(lambda job, *rest: loop.advance(method(job), *rest)),
+    )
+    _CACHE[update] = references[0], programs
+    return programs

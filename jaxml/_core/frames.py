@@ -1,0 +1,55 @@
+"""Data frames: their numbers, their names, and lining them up by name."""
+
+from typing import Any
+
+import numpy as np
+
+Names = tuple[Any, ...] | None
+
+
+def is_frame(data: Any) -> bool:
+    return hasattr(data, "columns") or hasattr(data, "column_names")
+
+
+def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarray, Names]:
+    """The frame as an array, missing values as NaN, with its column names. `wanted` picks and orders them."""
+    import narwhals as nw
+
+    try:
+        table = nw.from_native(frame, eager_only=True)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a frame in memory. Collect a lazy one first. ({error})") from None
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"{name} has columns of the same name. Rename them. {error}") from None
+    names = tuple(table.columns)
+    numbered = names == tuple(range(len(names)))  # what pandas calls columns that have no names
+    if wanted is not None and names != wanted and (not numbered or set(wanted) <= set(names)):
+        place = {column: i for i, column in enumerate(names)}
+        if missing := [column for column in wanted if column not in place]:
+            raise ValueError(f"{name} lacks columns that the model was fitted on: {listed(missing)}.")
+        table, names = table[:, [place[column] for column in wanted]], wanted
+
+    schema = list(table.schema.values())
+    if schema and all(dtype == schema[0] and dtype.is_float() for dtype in schema):
+        values = table.to_numpy()
+        if values.dtype.kind == "f":
+            return values, None if numbered else names
+    values = np.empty((len(table), len(names)), order="F")
+    for i, (column, dtype) in enumerate(zip(names, schema, strict=True)):
+        try:
+            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
+                raise TypeError
+            values[:, i] = table[:, i].cast(nw.Float64).to_numpy()
+        except (TypeError, ValueError):
+            kind = "text" if dtype in (nw.String, nw.Object, nw.Categorical, nw.Enum) else "other"
+            raise TypeError(
+                f"{name} column {column!r} is not numeric: it holds {kind} values ({dtype}). "
+                "Encode it as numbers, or drop it."
+            ) from None
+    return values, None if numbered else names
+
+
+def listed(items: Any, most: int = 6) -> str:
+    """A few of `items`, for a message."""
+    shown = [repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most]]
+    return ", ".join(shown) + (f" and {len(items) - most:,} more" if len(items) > most else "")

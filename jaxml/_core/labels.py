@@ -1,0 +1,166 @@
+"""Labels and ids. They stay on the host, and compiled code sees their indices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core.frames import is_frame, listed
+from jaxml._core.tracing import is_traced, refuse_gradient
+
+
+class Labels:
+    """Sorted distinct values of any type, hashable so that a pytree can carry them as metadata."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = np.array(values)
+        self.values.setflags(write=False)
+        self._identity = values.dtype.str, tuple(values) if values.dtype == object else values.tobytes()
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and self._identity == other._identity
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Labels, (self.values,)
+
+    def __repr__(self) -> str:
+        return f"[{listed(self.values)}]"
+
+    def for_jax(self) -> np.ndarray | None:
+        """The values in a dtype of JAX's, if that holds them exactly."""
+        if self.values.dtype.kind not in "biuf":
+            return None
+        with np.errstate(over="ignore"):
+            narrowed = self.values.astype(jax.dtypes.canonicalize_dtype(self.values.dtype))
+        return narrowed if np.array_equal(narrowed, self.values) else None
+
+    def decode(self, index: Array) -> Any:
+        """The values at `index`: a JAX array if JAX can hold them, else a NumPy one."""
+        values = self.for_jax()
+        if values is not None:
+            return jnp.take(values, index)
+        if is_traced(index):
+            raise TypeError(
+                f"JAX cannot hold the labels {self}, so they cannot be returned under jit or vmap. "
+                "Take the argmax of predict_proba there, and index model.classes with it outside."
+            )
+        return self.values[np.asarray(index)]
+
+    def find(self, name: str, values: Any) -> tuple[Any, Any]:
+        """The index of each of `values`, and whether it was found; where not, the index is still in range."""
+        if is_traced(values):
+            known = self.for_jax()
+            if known is None:
+                raise TypeError(f"{name} is traced, so it cannot be matched with the labels {self}.")
+            return _find_traced(
+                known, refuse_gradient(values, f"{name} holds labels, which have no gradient.")
+            )
+        check_same_kind(name, values, self.values)
+        index = np.minimum(np.searchsorted(self.values, values), len(self) - 1)
+        return index.astype(np.int32), self.values[index] == values
+
+
+@jax.jit
+def _find_traced(known: Array, values: Array) -> tuple[Array, Array]:
+    method = "compare_all" if len(known) <= 32 else "scan"
+    common = jnp.result_type(known, values, jnp.int8)
+    known, values = known.astype(common), values.astype(common)
+    index = jnp.minimum(jnp.searchsorted(known, values, method=method), len(known) - 1)
+    return index.astype(jnp.int32), known[index] == values
+
+
+def check_same_kind(name: str, values: Any, expected: Any) -> None:
+    """Refuse text in place of numbers or the reverse, since `"196"` and `196` would silently never match."""
+    given, wanted = ("text" if a.dtype.kind in "US" else "numbers" for a in (values, expected))
+    if values.size and given != wanted:
+        raise TypeError(
+            f"{name} is of the wrong type: it holds {given}, but is matched with {wanted}. Convert it."
+        )
+
+
+def as_vector(name: str, values: Any) -> Any:
+    """`[m]` or `[m, 1]` values of any type as a `[m]` NumPy array, or a tracer."""
+    if is_frame(values):
+        values = values.to_numpy() if hasattr(values, "to_numpy") else values
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        values = np.where(values.mask, None, values.data.astype(object))  # type: ignore[call-overload]
+    if not isinstance(values, jax.core.Tracer):
+        given, values = values, np.asarray(values)
+        if isinstance(given, list | tuple) and values.dtype.kind == "U":
+            values = np.asarray(given, dtype=object)  # NumPy would turn a NaN among strings into "nan"
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1:
+        cure = " For one-hot labels, take argmax(axis=1)." if values.ndim == 2 else ""
+        raise ValueError(f"{name} must have shape [m] or [m, 1], not {list(values.shape)}.{cure}")
+    return values
+
+
+def split_missing(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """`values` in a plain dtype, a present value standing in for each missing one, and where those are."""
+    if values.dtype.kind == "c":
+        raise TypeError(f"{name} must hold labels, not complex numbers.")
+    if values.dtype.kind in "biuUS":
+        return values, None
+    if values.dtype.kind in "OT":
+        values = values.astype(object)
+        # Only a missing value fails to equal itself; pandas' NA answers with itself.
+        missing = np.array(
+            [v is None or type(v == v) not in (bool, np.bool_) or v != v for v in values], bool
+        )
+    else:
+        missing = ~np.isfinite(values)
+    if missing.any():
+        if missing.all():
+            raise ValueError(f"{name} holds only NaN or missing values.")
+        values = np.where(missing, values[np.argmin(missing)], values)
+    if values.dtype == object and len(values):
+        kinds = set(map(type, values))
+        if len({issubclass(kind, str) for kind in kinds}) > 1:
+            names = " and ".join(sorted(kind.__name__ for kind in kinds))
+            raise TypeError(f"{name} mixes values of type {names}. Convert them to one type.")
+        values = np.array(values.tolist())
+    return values, missing if missing.any() else None
+
+
+def complete(name: str, values: np.ndarray) -> np.ndarray:
+    """`values` in a plain dtype, none of them missing."""
+    values, missing = split_missing(name, values)
+    if missing is not None:
+        raise ValueError(f"{name} holds NaN or a missing value in row {np.argmax(missing)}. Drop that row.")
+    return values
+
+
+def distinct(values: np.ndarray) -> tuple[Labels, np.ndarray]:
+    """The distinct values, and the index of each value among them."""
+    if values.dtype.kind in "biu" and len(values) and values.min() >= 0 and values.max() < len(values):
+        small = values.astype(np.intp, copy=False)  # counting is ten times faster than sorting
+        present = np.bincount(small) > 0
+        return Labels(np.flatnonzero(present).astype(values.dtype)), (np.cumsum(present, dtype=np.int32) - 1)[
+            small
+        ]
+    found, index = np.unique(values, return_inverse=True)
+    return Labels(found), index.astype(np.int32)
+
+
+def as_classes(classes: Any) -> Labels:
+    """The `classes` argument, a count or the labels."""
+    if is_traced(classes):
+        raise TypeError("classes fixes a shape, so it cannot be traced. Close over it or make it static.")
+    values = np.asarray(sorted(classes) if isinstance(classes, set | frozenset) else classes)
+    if values.ndim == 0:
+        if values.dtype.kind not in "iu":
+            raise TypeError(f"classes must be a count or the labels, not {classes!r}.")
+        return Labels(np.arange(values))
+    labels, _ = distinct(complete("classes", as_vector("classes", values)))
+    if len(labels) < len(values):
+        raise ValueError("classes holds a label twice.")
+    return labels

@@ -1,0 +1,177 @@
+"""The tuned solver for smooth costs: optax's L-BFGS in whitened coordinates.
+
+`optax.lbfgs` has no stopping rule, takes a step even when its line search failed, and under `vmap` evaluates
+the cost about three times a step. So only its direction is used, and the line search is folded into the loop:
+each step is one evaluation, which is either accepted or followed by a shorter one.
+"""
+
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxml._core.linalg import add_scaled, eps, inner
+from jaxml._core.loop import Clock, Iterate
+from jaxml._core.status import Status, first_status
+from jaxml._core.tracing import Scalar, any_lane, pytree, select, zeros_from
+
+_DIRECTION = optax.scale_by_lbfgs(memory_size=8)
+_PATIENCE = 40
+
+
+class Whitening(Protocol):
+    """A change of coordinates T for which `T Tᵀ` is close to the inverse Hessian."""
+
+    def whiten(self, grad: Any) -> Any:
+        """`Tᵀ grad`."""
+
+    def restore(self, white: Any) -> Any:
+        """`T white`."""
+
+
+class Smooth(Protocol):
+    """A smooth cost, as a pytree that holds its data."""
+
+    def first_point(self, init: Any) -> Any:
+        """The solver's parameters from the user's `init`."""
+
+    def value_and_grad(self, params: Any) -> tuple[Array, Any]: ...
+
+    def whitening(self, params: Any, distance: Scalar) -> Whitening:
+        """Whiten at `params`, where the cost is about `distance` above its minimum."""
+
+    def scale(self, cost: Array) -> Array:
+        """What `tol` is relative to."""
+
+    def hopeless(self, cost: Array) -> Array:
+        """A status if `cost` proves that there is no minimum, else `MAX_STEPS`."""
+
+    def frozen(self) -> Self:
+        """The same cost with no gradient in its data."""
+
+
+class Reached(NamedTuple):
+    """The best point so far, and the last full step that was proposed."""
+
+    params: Any
+    step: Any
+
+
+class _Work(NamedTuple):
+    grad: Any
+    whitening: Any
+    memory: Any
+    white: Any  # the whitened gradient that `direction` came from
+    direction: Any
+    length: Array  # the fraction of `direction` to try next; 0 after an accepted step
+    taken: Array  # the fraction that the last step moved; 0 after a rejected one
+    decrement: Array
+    rapid: Array  # whether the decrement is falling so fast that a new whitening would not pay
+    settled: Array  # whether the test was met, perhaps with an old whitening
+    marks: tuple[Array, Array]  # the cost and decrement when progress was last seen
+    idle: Array
+
+
+@pytree
+class LBFGS:
+    """Minimise `problem` from `init`. Converged means `gᵀH⁻¹g ≤ tol²·scale`, by the L-BFGS estimate of H and
+    again by a whitening made at that very point."""
+
+    problem: Smooth
+    init: Any
+
+    def start(self) -> tuple[Reached, _Work]:
+        first = self.problem.first_point(self.init)
+        grad = jax.tree.map(jnp.zeros_like, first)
+        whitening = zeros_from(lambda: self.problem.frozen().whitening(first, 0.0))
+        white = zeros_from(whitening.whiten, grad)
+        zero = jnp.zeros((), jax.tree.leaves(grad)[0].dtype)
+        memory = _DIRECTION.init(white)
+        memory = memory._replace(weights_memory=memory.weights_memory.astype(zero.dtype))
+        no, inf = jnp.bool_(False), zero + jnp.inf
+        work = _Work(grad, whitening, memory, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0))
+        return Reached(first, grad), work
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        problem, here, work, index = self.problem.frozen(), at.params.params, at.work, clock.index
+        renew = _renewal_due(work, clock)
+        distance = jnp.minimum(work.decrement, at.cost)
+        whitening = lax.cond(renew, lambda: problem.whitening(here, distance), lambda: work.whitening)
+        white = whitening.whiten(work.grad)
+        direction, memory = _next_direction(work, white, renew)
+        retry = (work.length > 0) & ~renew
+        direction, length = select(retry, (work.direction, work.length), (direction, jnp.ones_like(at.cost)))
+
+        move = whitening.restore(direction)
+        trial = select(index == 0, here, add_scaled(here, -length, move))
+        cost, grad = problem.value_and_grad(trial)
+        promised = inner(white, direction)
+        accept, shorter = _judge(at.cost, length * promised, cost, length * inner(grad, move))
+        accept |= index == 0
+        params, cost, grad = select(accept, (trial, cost, grad), (here, at.cost, work.grad))
+
+        decrement = jnp.where(index == 0, jnp.inf, jnp.maximum(inner(white, white), promised))
+        settled = decrement <= clock.tol**2 * problem.scale(cost)
+        gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
+        marks = jnp.where(gains[0], cost, work.marks[0]), jnp.where(gains[1], decrement, work.marks[1])
+        idle = jnp.where(gains[0] | gains[1] | settled, 0, work.idle + 1)
+        status = first_status(
+            (renew & settled & work.settled, Status.CONVERGED),
+            (idle >= _PATIENCE + index // 2, Status.STALLED),
+            otherwise=problem.hopeless(cost),
+        )
+        next_length, taken = jnp.where(accept, 0, length * shorter), jnp.where(accept, length, 0)
+        rapid = decrement < work.decrement / 8
+        work = _Work(
+            grad,
+            whitening,
+            memory,
+            white,
+            direction,
+            next_length,
+            taken,
+            decrement,
+            rapid,
+            settled,
+            marks,
+            idle,
+        )
+        return Iterate(Reached(params, jax.tree.map(jnp.negative, move)), cost, status, work)
+
+
+def _renewal_due(work: _Work, clock: Clock) -> Array:
+    """Whiten anew at steps 1, 6, 11, 21, 41, ..., and to confirm convergence once all lanes are ready."""
+    age = clock.index - 1
+    scheduled = (age == 5) | (age == 10) | (age % 20 == 0)
+    unsettled = clock.live & ~work.settled
+    return (age == 0) | (scheduled & any_lane(unsettled & ~work.rapid)) | ((age > 0) & ~any_lane(unsettled))
+
+
+def _next_direction(work: _Work, white: Any, renew: Array) -> tuple[Any, Any]:
+    # optax forms its pair from the state's last point and gradient. Equal ones give a pair that it ignores,
+    # which is what a new whitening, a rejected step or negative curvature needs.
+    step = jax.tree.map(lambda d: -work.taken * d, work.direction)
+    usable = ~renew & (
+        inner(step, add_scaled(white, -1, work.white)) > jnp.finfo(work.taken.dtype).tiny * 1e4
+    )
+    zero = jax.tree.map(jnp.zeros_like, step)
+    memory = work.memory._replace(
+        params=zero,
+        updates=select(usable, work.white, white),
+        weights_memory=jnp.where(renew, 0, work.memory.weights_memory),
+    )
+    return _DIRECTION.update(white, memory, select(usable, step, zero))
+
+
+def _judge(before: Array, promised: Array, after: Array, remaining: Array) -> tuple[Array, Array]:
+    """Whether to accept a step, and by what factor to shorten it if not.
+
+    `promised` and `remaining` are the rates of descent at its two ends. Near the optimum the change in cost is
+    below rounding, so the slopes decide (the approximate Wolfe conditions of Hager and Zhang).
+    """
+    decreased = after < before - 1e-4 * promised - 4 * eps(before.dtype) * before
+    level = (after <= before * (1 + 256 * eps(before.dtype))) & (remaining >= -0.8 * promised)
+    parabola = promised / (2 * (after - before + promised))
+    return (decreased | level) & jnp.isfinite(remaining), jnp.clip(jnp.nan_to_num(parabola), 0.01, 0.5)

@@ -1,0 +1,212 @@
+"""Linear algebra at full precision, safe under `vmap`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Float
+
+from jaxml._core import hardware
+from jaxml._core.tracing import any_lane
+
+T = TypeVar("T")
+_LARGEST_BY_HAND = 32
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision, which GPUs and TPUs do not give unless asked."""
+    if a.ndim == b.ndim == 2 and len(a) == 1:  # as a vector, this runs faster on a CPU
+        return matmul(a[0], b)[None]
+    highest = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    if a.ndim + b.ndim != 3:
+        return highest(a, b)
+    # A CPU always multiplies at full precision, and asking for it turns off XLA's fast matrix-vector kernel.
+    plain = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+    return lax.platform_dependent(a, b, cpu=plain, default=highest)
+
+
+def row_products(a: Float[Array, "... p n"], b: Float[Array, "... q n"]) -> Float[Array, "... p q"]:
+    """`a @ bᵀ`."""
+    if a.ndim == b.ndim == 2 and len(a) == 1:
+        return matmul(b, a[0])[None]
+    return jnp.einsum("...pn,...qn->...pq", a, b, precision=lax.Precision.HIGHEST)
+
+
+def stored(value: T) -> T:
+    """`value`, computed once. XLA's CPU backend would otherwise fuse a product or a reduction into each of its
+    users, and repeat it for every tile of theirs."""
+    return lax.optimization_barrier(value)
+
+
+def eps(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def inner(a: Any, b: Any) -> Array:
+    """The inner product of two pytrees."""
+    return functools.reduce(jnp.add, jax.tree.leaves(jax.tree.map(lambda x, y: jnp.sum(x * y), a, b)))
+
+
+def add_scaled(a: Any, scale: Any, b: Any) -> Any:
+    return jax.tree.map(lambda x, y: x + scale * y, a, b)
+
+
+def ratio(a: Any, b: Array) -> Array:
+    """`a / b`, and 0 where `b` is 0, with finite gradients."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def root(a: Array) -> Array:
+    """The square root, with gradient 0 at 0."""
+    return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
+
+
+def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:
+    return d[..., None] * jnp.eye(d.shape[-1], dtype=d.dtype)
+
+
+def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
+    """`xᵀ diag(w) x`."""
+    return matmul(w * x.T, x)
+
+
+@custom_vmap
+def weighted_grams(x: Float[Array, "m n"], weights: Float[Array, "g m"]) -> Float[Array, "g n n"]:
+    """`xᵀ diag(w) x` for each row `w` of `weights`. Not differentiable."""
+    (m, n), groups = x.shape, weights.shape[0]
+    if groups >= n:  # one product with the rows' outer products is the smaller intermediate
+        return matmul(weights, (x[:, :, None] * x[:, None, :]).reshape(m, n * n)).reshape(groups, n, n)
+    return matmul(weights[:, None, :] * x.T, x)
+
+
+@weighted_grams.def_vmap
+def _weighted_grams_mapped(size: int, mapped: list[bool], x: Array, weights: Array) -> tuple[Array, bool]:
+    if mapped[0]:
+        return jax.vmap(weighted_grams.fun, (0, 0 if mapped[1] else None))(x, weights), True
+    grams = weighted_grams(x, weights.reshape(-1, weights.shape[-1]))
+    return grams.reshape(*weights.shape[:2], *grams.shape[1:]), True
+
+
+def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
+    """The inverses of lower triangular matrices, by substitution."""
+
+    def substitute(j: Array, inverse: Array) -> Array:
+        row = (jnp.arange(lower.shape[-1]) == j) - matmul(lower[:, j, None], inverse)[:, 0]
+        return inverse.at[:, j].set(row / lower[:, j, j, None])
+
+    return lax.fori_loop(0, lower.shape[-1], substitute, jnp.zeros_like(lower))
+
+
+@custom_vmap
+def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
+    """`L⁻¹` where `L Lᵀ = a`; NaN if there is none.
+
+    Batched LAPACK calls that run side by side deadlock the thread pool of jaxlib 0.10.2, so none is made.
+    """
+    n = a.shape[-1]
+
+    def lapack(a: Array) -> Array:
+        lower = lax.linalg.cholesky(a, symmetrize_input=False)
+        identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype), a.shape)
+        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+    if not hardware.on_cpu():
+        return lapack(a)
+    return _eliminate(a) if n <= _LARGEST_BY_HAND else lax.map(lapack, a)
+
+
+@_inverse_cholesky.def_vmap
+def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[Array, bool]:
+    return _inverse_cholesky(a.reshape(-1, *a.shape[2:])).reshape(a.shape), True
+
+
+def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
+    """The inverse Cholesky factor by Gaussian elimination in place, with the batch as the vector axis."""
+    n = a.shape[-1]
+    index = jnp.arange(n)[:, None]
+
+    def eliminate(j: Array, work: Array) -> Array:
+        row = lax.dynamic_index_in_dim(work, j, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, j, keepdims=False)
+        factor, row = jnp.where(index > j, row / pivot, 0), jnp.where(index == j, 1, row)
+        factor, row = stored((factor, row))
+        return jnp.where((index == j) & (index > j)[:, None], 0, work) - factor[:, None] * row
+
+    work = jnp.moveaxis(lax.fori_loop(0, n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)
+    return (jnp.tril(work, -1) + jnp.eye(n, dtype=a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array, "g n n"], Float[Array, "g"]]:
+    """Lower triangular `W` and `ridge` with `W (a + ridge·diag(a)) Wᵀ = I`.
+
+    `ridge` is `least` unless rounding leaves `a` singular; it is then about the smallest that does not. The
+    result does not depend on the units of the columns. It is NaN if `a` is plainly not positive semidefinite.
+    """
+    n = a.shape[-1]
+    scale = lax.rsqrt(diagonal(a))
+    unit = a * scale[:, :, None] * scale[:, None, :]
+    floor = least or 16 * eps(a.dtype) * math.sqrt(n)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        _, ridge, done = state
+        return any_lane(~done & (ridge < 0.01))
+
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, ridge, done = state
+        w = _inverse_cholesky(unit + ridge[:, None, None] * jnp.eye(n, dtype=a.dtype))
+        done = jnp.all(jnp.sum(w * w, axis=1) * jnp.maximum(ridge, floor)[:, None] <= 2, axis=1)
+        return w, jnp.where(done, ridge, jnp.maximum(8 * ridge, floor)), done
+
+    start = unit, jnp.full(a.shape[0], least, a.dtype), jnp.zeros(a.shape[0], bool)
+    w, ridge, done = lax.while_loop(unfinished, attempt, start)
+    return jnp.where(done[:, None, None], w * scale[:, None, :], jnp.nan), ridge
+
+
+@whitener.defjvp
+def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    w, ridge = whitener(primals[0], least)
+    change = tangents[0] + ridge[:, None, None] * diagonal_matrix(diagonal(tangents[0]))
+    n = w.shape[-1]
+    lower_half = jnp.tri(n, dtype=w.dtype) - jnp.eye(n, dtype=w.dtype) / 2
+    return (w, ridge), (-matmul(lower_half * matmul(matmul(w, change), w.mT), w), jnp.zeros_like(ridge))
+
+
+def conjugate_gradient(multiply: Callable[[Any], Any], b: Any, precondition: Callable[[Any], Any]) -> Any:
+    """Solve a symmetric positive semidefinite system over pytrees. NaN if no solution is found."""
+    dtype = jax.tree.leaves(b)[0].dtype
+    # Solving at unit size keeps the squared norms below in range.
+    size = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(leaf)) for leaf in jax.tree.leaves(b)])
+    b = jax.tree.map(lambda leaf: ratio(leaf, size), b)
+    first = precondition(b)
+    initial = inner(b, first)
+    target = eps(dtype) ** 1.5 * initial
+
+    def unfinished(state: tuple[Any, ...]) -> Array:
+        count, *_, norm, _, least = state
+        return (count < 2000) & (norm > target) & (norm < 1e6 * least)
+
+    def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, x, residual, direction, norm, best, least = state
+        image = multiply(direction)
+        length = norm / inner(direction, image)
+        x, residual = add_scaled(x, length, direction), add_scaled(residual, -length, image)
+        smoothed = precondition(residual)
+        new = inner(residual, smoothed)
+        # On a singular system the iterates drift off once the residual is rounding, so the best is kept.
+        best = jax.tree.map(lambda a, b: jnp.where(new < least, a, b), x, best)
+        direction = add_scaled(smoothed, new / norm, direction)
+        return count + 1, x, residual, direction, new, best, jnp.fmin(new, least)
+
+    zero = jax.tree.map(jnp.zeros_like, b)
+    *_, best, least = lax.while_loop(unfinished, iterate, (0, zero, b, first, initial, zero, initial))
+    return jax.tree.map(lambda leaf: jnp.where(least <= 1e-4 * initial, size * leaf, jnp.nan), best)

@@ -1,0 +1,114 @@
+"""The public verbs of a linear classifier, from checked arguments to parameters and outcome."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.descent import check_optimizer, descend
+from jaxml._core.implicit import at_minimum, moving_with
+from jaxml._core.lbfgs import LBFGS
+from jaxml._core.linear import objective
+from jaxml._core.linear.objective import Family, Linear, by_class, shaped_like
+from jaxml._core.linear.problem import Centred, Plain
+from jaxml._core.rows import Rows
+from jaxml._core.status import Info
+from jaxml._core.tracing import Scalar
+
+_TOLS = 1e-4, 1e-9
+
+
+def as_linear(name: str, params: Any, rows: Rows, classes: tuple[int, ...]) -> Linear:
+    """Check parameters. `classes` is the shape of the intercept."""
+    coef, intercept = settings.fields(name, params, Linear)
+    return Linear(
+        settings.parameter(f"{name}: coef", coef, rows.dtype, (rows.n, *classes)),
+        settings.parameter(f"{name}: intercept", intercept, rows.dtype, classes),
+    )
+
+
+def arguments(
+    params: Any, X: Any, y: Any, l2: Scalar, sample_weight: Any, class_weight: Any, classes: tuple[str, ...]
+) -> tuple[Linear, Rows, Array]:
+    """Check the arguments of `cost` and its kin. `classes` is `("K",)` if there is a score for each class."""
+    intercept = settings.fields("params", params, Linear).intercept
+    shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
+    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2)).rows
+    return as_linear("params", params, rows, shape), rows, settings.number("l2", l2, rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def cost(family: Family, params: Linear, rows: Rows, l2: Array) -> Array:
+    return objective.mean_cost(family, by_class(params), rows, l2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def grad(family: Family, params: Linear, rows: Rows, l2: Array) -> Linear:
+    return shaped_like(params, objective.mean_cost_and_grad(family, by_class(params), rows, l2)[1])
+
+
+def log_likelihood(family: Family, params: Linear, rows: Rows, l2: Array) -> Array:
+    return -cost(family, params, rows, l2) * rows.weight
+
+
+def fit(
+    name: str,
+    family: Family,
+    rows: Rows,
+    classes: tuple[int, ...],
+    l2: Scalar,
+    fit_intercept: bool,
+    optimizer: Any,
+    init: Any,
+    max_steps: Scalar,
+    tol: Scalar | None,
+    history: bool,
+    progress: bool | None,
+) -> tuple[Linear, Info]:
+    check_optimizer(optimizer)
+    l2 = settings.number("l2", l2, rows.dtype)
+    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    hardware.require_memory(
+        40 * rows.n * np.prod(classes) * rows.dtype.itemsize,
+        f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
+        "Use fewer columns or classes.",
+    )
+    if init is None:
+        init = np.zeros((rows.n, *classes), rows.dtype), np.zeros(classes, rows.dtype)
+    init = as_linear("init", init, rows, classes)
+    problem = Centred.of(family, rows, l2, settings.flag("fit_intercept", fit_intercept))
+    if optimizer is None:
+        reached, info = loop.solve(LBFGS(problem, init), budget, progress)
+        params, info = _finish_tuned(problem, reached, info, init)
+    else:
+        reached, info = descend(Plain(problem), init, optimizer, budget, progress)
+        params, info = _finish_plain(problem, reached, info)
+    loop.report(name, info, budget)
+    return params, info
+
+
+@jax.jit
+def _finish_tuned(problem: Centred, reached: Any, info: Info, like: Linear) -> tuple[Linear, Info]:
+    status = problem.frozen().verdict(reached.params, lambda: reached.step, info._code)
+    params = shaped_like(like, problem.family.level(problem.outward(at_minimum(reached.params, problem))))
+    return _closed(problem, params, info, status)
+
+
+@jax.jit
+def _finish_plain(problem: Centred, reached: Linear, info: Info) -> tuple[Linear, Info]:
+    intercept = shaped_like(reached, problem.family.level(by_class(reached))).intercept
+    reached = Linear(reached.coef, intercept if problem.fit_intercept else jnp.zeros_like(intercept))
+    frozen = problem.frozen()
+    inner = frozen.inward(reached)
+    status = frozen.verdict(inner, lambda: Plain(frozen).newton_step(reached), info._code)
+    moving = shaped_like(reached, problem.outward(at_minimum(inner, problem)))
+    return _closed(problem, moving_with(reached, moving), info, status)
+
+
+def _closed(problem: Centred, params: Linear, info: Info, status: Array) -> tuple[Linear, Info]:
+    params = loop.nan_if_invalid(info, params)
+    return params, info._ended(Plain(problem).cost(params), status)

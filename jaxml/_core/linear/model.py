@@ -1,0 +1,34 @@
+"""The fitted model that linear classifiers share."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxml._core.linear.objective import Linear, by_class, scores
+from jaxml._core.model import Classifier
+from jaxml._core.rows import Rows
+from jaxml._core.tracing import pytree
+
+
+@pytree
+class LinearClassifier(Classifier):
+    coef: Array
+    intercept: Array
+
+    @property
+    def params(self) -> Linear:
+        return Linear(self.coef, self.intercept)
+
+    def decision_function(self, X: Any) -> Array:
+        """The scores `X @ coef + intercept`."""
+        return self._each(_decision, self.params, self._rows(X))
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"features": self.coef.shape[len(self.batch_shape)], "classes": self._labels}
+
+
+def _decision(params: Linear, rows: Rows) -> Array:
+    inner = by_class(params)
+    return rows.map(lambda x, w: scores(inner, x).T, width=len(inner.coef)).reshape(
+        rows.m, *params.intercept.shape
+    )

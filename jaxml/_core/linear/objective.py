@@ -1,0 +1,76 @@
+"""The penalised mean loss of linear scores, and its gradient."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxml._core.linalg import matmul, row_products, stored
+from jaxml._core.rows import Rows
+
+
+class Linear(NamedTuple):
+    """Scores are `X @ coef + intercept`."""
+
+    coef: Array
+    intercept: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A loss of scores. Scores have a row per class, `[C, m]`, so that sums over classes are vector adds.
+
+    Attributes:
+        loss_and_residual: each row's loss, and its derivative in each score: probability minus indicator.
+        margins: by how much each row's own class leads each of the others.
+        shiftable: whether the loss stays the same when one number is added to all of a row's scores.
+    """
+
+    loss_and_residual: Callable[[Float[Array, "C m"], Int[Array, "m"]], tuple[Array, Array]]
+    margins: Callable[[Float[Array, "C m"], Int[Array, "m"]], Float[Array, "C m"]]
+    shiftable: bool
+
+    def level(self, params: "Linear") -> "Linear":
+        """`params` summing to 0 over the classes, if such a shift leaves the loss as it is."""
+        return jax.tree.map(lambda a: a - jnp.mean(a, axis=0), params) if self.shiftable else params
+
+
+def by_class(params: Linear) -> Linear:
+    """`coef [C, n]` and `intercept [C]` from the public shapes."""
+    return Linear(params.coef.reshape(len(params.coef), -1).T, params.intercept.reshape(-1))
+
+
+def shaped_like(public: Linear, params: Linear) -> Linear:
+    """The inverse of `by_class`."""
+    return Linear(params.coef.T.reshape(public.coef.shape), params.intercept.reshape(public.intercept.shape))
+
+
+def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
+    return stored(row_products(params.coef, x)) + params.intercept[:, None]
+
+
+def sum_over(rows: Rows, params: Linear, function: Callable[..., Any]) -> Any:
+    """`Rows.sum` of `function(z, x, y, w)`, with blocks sized for the scores `z`."""
+    classes = len(params.coef)
+    return rows.sum(
+        lambda x, y, w: function(scores(params, x), x, y, w), width=4 * classes, at_least=4 * classes
+    )
+
+
+def mean_cost(family: Family, params: Linear, rows: Rows, l2: Array) -> Array:
+    loss = sum_over(rows, params, lambda z, x, y, w: jnp.sum(w * family.loss_and_residual(z, y)[0]))
+    return (loss + l2 / 2 * jnp.sum(params.coef**2)) / rows.weight
+
+
+def mean_cost_and_grad(family: Family, params: Linear, rows: Rows, l2: Array) -> tuple[Array, Linear]:
+    def terms(z: Array, x: Array, y: Array, w: Array) -> tuple[Array, Linear]:
+        loss, residual = family.loss_and_residual(z, y)
+        return jnp.sum(w * loss), Linear(matmul(w * residual, x), jnp.sum(w * residual, axis=1))
+
+    loss, grad = sum_over(rows, params, terms)
+    total = loss + l2 / 2 * jnp.sum(params.coef**2), Linear(grad.coef + l2 * params.coef, grad.intercept)
+    return jax.tree.map(lambda a: a / rows.weight, total)

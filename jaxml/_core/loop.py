@@ -1,0 +1,221 @@
+"""The one solver loop: status, history, the progress bar and Ctrl-C."""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxml._core import settings
+from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
+from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static
+
+_CHUNK_SECONDS = 0.2
+_QUIET_SECONDS = 2.0
+
+
+class Iterate(NamedTuple):
+    """Where a method stands. `status` is `MAX_STEPS` while there is more to do.
+
+    Under `vmap`, `work` goes on changing in lanes that have stopped; the other fields hold still.
+    """
+
+    params: Any
+    cost: Array
+    status: Array
+    work: Any
+
+
+class Clock(NamedTuple):
+    """What the loop tells a step. `index` is the same in all lanes, and `live` says if this one still runs."""
+
+    index: Array
+    live: Array
+    tol: Array
+    max_steps: Array
+
+
+class Method(Protocol):
+    """An iterative method: a pytree that holds its data, with no gradients."""
+
+    def start(self) -> tuple[Any, Any]:
+        """The first `params` and `work`."""
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        """Take a step. Step 0 only evaluates the start, so that the cost is compiled once."""
+
+
+class BestOf:
+    """The method that `make` builds from each of a batch of `starts`, all run at once.
+
+    Its `params` are the batch of iterates. It runs until all have stopped, and ends as the best of them did.
+    """
+
+    def __init__(self, make: Callable[[Any], Method], starts: Any) -> None:
+        self.make, self.starts = make, starts
+
+    def start(self) -> tuple[Iterate, Any]:
+        params, work = jax.vmap(lambda start: self.make(start).start())(self.starts)
+        first = jax.tree.leaves(self.starts)[0]
+        cost = jnp.full(len(first), jnp.inf, first.dtype)
+        return Iterate(params, cost, jnp.full(len(first), first_status()), None), work
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        def step(start: Any, old: Iterate) -> Iterate:
+            live = clock.live & _wanted(old.status, clock.tol)
+            return _held(live, self.make(start).step(old, clock._replace(live=live)), old)
+
+        each = jax.vmap(step)(self.starts, at.params._replace(work=at.work))
+        more = jnp.any(each.status == Status.MAX_STEPS.value) & (clock.index < clock.max_steps)
+        status = first_status((more, Status.MAX_STEPS), otherwise=each.status[jnp.argmin(each.cost)])
+        return Iterate(each._replace(work=None), jnp.min(each.cost), status, each.work)
+
+
+def _wanted(status: Array, tol: Array) -> Array:
+    """Whether to go on. `tol=0` overrules every reason to stop but failure."""
+    failed = (status == Status.DIVERGED.value) | (status == Status.INVALID_INPUT.value)
+    return (status == Status.MAX_STEPS.value) | ((tol == 0) & ~failed)
+
+
+def _held(live: Array, new: Iterate, old: Iterate) -> Iterate:
+    return Iterate(*select(live, new[:3], old[:3]), new.work)
+
+
+@pytree
+class Budget:
+    """The settings that every iterative fit shares. `history` is its length, or `None` to keep none."""
+
+    max_steps: Array
+    tol: Array
+    history: int | None = static()
+
+
+def as_budget(
+    max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, tols: tuple[float, float]
+) -> Budget:
+    """Check the settings. `tols` are the defaults in float32 and in float64."""
+    steps = settings.count("max_steps", max_steps, least=0, traced=True)
+    if settings.flag("history", history) and is_traced(steps):
+        raise TypeError("history=True needs a concrete max_steps, which is the length of the history.")
+    default = tols[np.dtype(dtype) == np.float64]
+    return Budget(
+        steps if is_traced(steps) else np.int32(min(steps, 2**31 - 2)),
+        settings.number("tol", default if tol is None else tol, dtype),
+        steps if history else None,
+    )
+
+
+class State(NamedTuple):
+    at: Iterate
+    index: Array
+    steps: Array
+    live: Array
+    history: Array | None
+
+
+def start(method: Method, budget: Budget) -> State:
+    params, work = method.start()
+    cost = jnp.full((), jnp.inf, budget.tol.dtype)
+    history = None if budget.history is None else jnp.zeros(budget.history, cost.dtype)
+    at = Iterate(params, cost, first_status(), work)
+    return lax.stop_gradient(State(at, jnp.int32(0), jnp.int32(0), jnp.bool_(True), history))
+
+
+def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple[State, Info]:
+    """Run until the method stops or step `until` is done."""
+    method, budget, state = lax.stop_gradient((method, budget, state))
+
+    def step(state: State) -> State:
+        old, index, live = state.at, state.index, state.live
+        new = method.step(old, Clock(index, live, budget.tol, budget.max_steps))
+        invalid = (index == 0) & ~jnp.isfinite(new.cost + budget.tol)
+        status = first_status((invalid, Status.INVALID_INPUT), otherwise=new.status)
+        at = _held(live, new._replace(status=status), old)
+        history = state.history
+        if history is not None and budget.history:
+            history = lax.dynamic_update_index_in_dim(history, at.cost, jnp.maximum(index - 1, 0), 0)
+        steps = jnp.where(live, index, state.steps)
+        live = live & _wanted(at.status, budget.tol) & (index < budget.max_steps)
+        return State(at, index + 1, steps, live, history)
+
+    state = lax.while_loop(lambda state: any_lane(state.live) & (state.index <= until), step, state)
+    return state, Info(state.at.status, state.steps, state.at.cost, state.history)
+
+
+Programs = tuple[Callable[..., State], Callable[..., tuple[State, Info]]]
+_COMPILED: Programs = jax.jit(start), jax.jit(advance)
+
+
+def solve(
+    method: Any, budget: Budget, progress: bool | None, programs: Programs = _COMPILED
+) -> tuple[Any, Info]:
+    """Run `method` to its end and return its `params` and outcome, neither with a gradient.
+
+    A traced fit advances once. A concrete one advances in chunks, between which Python can draw the bar and
+    raise KeyboardInterrupt.
+    """
+    if progress is not None:
+        settings.flag("progress", progress)
+    start, advance = programs
+    state = start(method, budget)
+    until, chunk, bar, began = 0, 1, None, time.perf_counter()
+    try:
+        while not is_traced(method, budget, state):
+            before = time.perf_counter()
+            until += chunk
+            state, info = advance(method, budget, state, np.int32(min(until, 2**31 - 2)))
+            if is_traced(state):  # an optimizer closed over a traced setting
+                break
+            live, now = bool(state.live), time.perf_counter()
+            if bar is None and (progress or (progress is None and live and _watched(now - began))):
+                from tqdm.auto import tqdm
+
+                bar = tqdm(total=int(budget.max_steps), unit="step")
+            if bar is not None:
+                bar.set_postfix(cost=f"{float(info.cost):.6g}", refresh=False)
+                bar.update(int(info.steps) - bar.n)
+            if not live:
+                return state.at.params, info
+            chunk = int(np.clip(chunk * _CHUNK_SECONDS / (now - before), 1, 64 * chunk))
+    finally:
+        if bar is not None:
+            bar.close()
+    state, info = advance(method, budget, state, np.int32(2**31 - 2))
+    return state.at.params, info
+
+
+def _watched(seconds: float) -> bool:
+    return seconds >= _QUIET_SECONDS and (
+        "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    )
+
+
+def remainder(budget: Budget, first: Info) -> Budget:
+    """What is left of `budget` for a second method."""
+    return dataclasses.replace(budget, max_steps=budget.max_steps - first.steps)
+
+
+def joined(first: Info, second: Info) -> Info:
+    """The outcome of one method followed by another."""
+    history = first.history
+    if history is not None and second.history is not None:
+        later = jnp.arange(history.shape[0]) >= first.steps
+        history = jnp.where(later, jnp.roll(second.history, first.steps), history)
+    return Info(second._code, first.steps + second.steps, second.cost, history)
+
+
+def nan_if_invalid(info: Info, params: Any) -> Any:
+    return jax.tree.map(lambda a: a * jnp.where(info._code == Status.INVALID_INPUT.value, jnp.nan, 1), params)
+
+
+def report(name: str, info: Info, budget: Budget) -> None:
+    """Warn if a concrete fit did not converge, unless `tol=0` asked for a fixed number of steps."""
+    if is_traced(info._code, budget.tol) or info.converged:
+        return
+    if float(budget.tol) > 0 or info.status in (Status.DIVERGED, Status.INVALID_INPUT):
+        warn(f"{name} did not converge in {int(info.steps)} steps. {info.message}", ConvergenceWarning)

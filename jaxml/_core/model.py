@@ -1,0 +1,121 @@
+"""What every fitted model shares: batching, column names and `repr`."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core import inputs
+from jaxml._core.frames import Names
+from jaxml._core.labels import Labels
+from jaxml._core.rows import Rows
+from jaxml._core.status import Info
+from jaxml._core.tracing import is_traced, pytree, static
+
+
+@pytree
+class Model:
+    """An immutable pytree. A fit under `vmap` gives one model whose arrays all start with `batch_shape`."""
+
+    info: Info
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.info.steps)
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError(f"This {type(self).__name__} is one model, not a batch from jax.vmap.")
+        return self.batch_shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Self:
+        """The model, or batch, at `index` in the batch axes."""
+        len(self)
+        shape = self.batch_shape
+        # JAX clamps an index that is out of bounds; NumPy raises.
+        places = np.arange(math.prod(shape)).reshape(shape)
+        chosen = jnp.asarray(places)[index] if is_traced(index) else places[index]
+        return jax.tree.map(lambda leaf: leaf[jnp.unravel_index(chosen, shape)], self)
+
+    def _sizes(self) -> dict[str, Any]:
+        """What `repr` shows."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self)):
+            return f"{name}(...)"
+        shown = self._sizes()
+        if self.batch_shape:
+            shown["batch_shape"] = self.batch_shape
+        if isinstance(self.info.steps, jax.Array | np.ndarray | np.generic) and not is_traced(self.info):
+            converged = self.info.converged
+            if self.batch_shape:
+                shown["converged"] = f"{converged.sum()}/{converged.size}"
+            else:
+                shown |= {"cost": f"{float(self.info.cost):.6g}", "converged": bool(converged)}
+        return f"{name}({', '.join(f'{key}={value}' for key, value in shown.items())})"
+
+    def _each(self, kernel: Callable[..., Any], params: Any, *shared: Any, **options: Any) -> Any:
+        """`kernel(params, *shared, **options)`, compiled, for each model of the batch. Options are static."""
+        return _mapped(kernel, len(self.batch_shape), tuple(options.items()), params, *shared)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _mapped(
+    kernel: Callable[..., Any], depth: int, options: tuple[Any, ...], params: Any, *shared: Any
+) -> Any:
+    def apply(params: Any) -> Any:
+        return kernel(params, *shared, **dict(options))
+
+    for _ in range(depth):
+        apply = jax.vmap(apply)
+    return apply(params)
+
+
+@pytree
+class TableModel(Model):
+    """A model of the rows of `X`. `feature_names` are those of the frame that it was fitted on, or `None`."""
+
+    feature_names: Names = static()
+
+    def _rows(self, X: Any) -> Rows:
+        return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype)
+
+
+@pytree
+class Classifier(TableModel):
+    """A model with a score for each class: its log probability, up to a term that all classes share."""
+
+    _labels: Labels = static()
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels, sorted."""
+        return self._labels.values
+
+    def decision_function(self, X: Any) -> Array:
+        raise NotImplementedError
+
+    def predict_proba(self, X: Any) -> Float[Array, "m K"]:
+        """The probability of each class, in the order of `classes`."""
+        return _softmax(self.decision_function(X))
+
+    def predict(self, X: Any) -> Any:
+        """The most probable label of each row."""
+        return self._labels.decode(jnp.argmax(self.decision_function(X), axis=-1))
+
+
+_softmax = jax.jit(jax.nn.softmax)

@@ -1,0 +1,69 @@
+"""Gaussian densities. Arrays have a leading axis of classes, of length 1 for what all classes share."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxml._core.linalg import diagonal, diagonal_matrix, row_products, whitener
+
+
+class Normals(NamedTuple):
+    priors: Float[Array, "K"]
+    means: Float[Array, "K n"]
+    cov: Float[Array, "G n n"] | Float[Array, "G n"]
+
+
+def is_diagonal(cov: Array) -> bool:
+    return cov.ndim == 2
+
+
+def variances(cov: Array) -> Float[Array, "G n"]:
+    return cov if is_diagonal(cov) else diagonal(cov)
+
+
+def with_variances(cov: Array, added: Float[Array, "G n"]) -> Array:
+    """`cov` with `added` on its diagonal."""
+    return cov + (added if is_diagonal(cov) else diagonal_matrix(added))
+
+
+def outer(d: Float[Array, "K n"], like: Array) -> Array:
+    return d * d if is_diagonal(like) else d[:, :, None] * d[:, None, :]
+
+
+def per_class(values: Float[Array, "K"], like: Array) -> Array:
+    return values.reshape(-1, *(1,) * (like.ndim - 1))
+
+
+def factorise(cov: Array) -> tuple[Array, Float[Array, "G"]]:
+    """The factor `W` that whitens each covariance, and the ridge that a singular one needed."""
+    if is_diagonal(cov):
+        return lax.rsqrt(cov), jnp.zeros(len(cov), cov.dtype)
+    return whitener((cov + cov.mT) / 2)
+
+
+def whiten(factor: Float[Array, "n n"] | Float[Array, "n"], deviations: Float[Array, "m n"]) -> Array:
+    return deviations * factor if factor.ndim == 1 else row_products(deviations, factor)
+
+
+def mahalanobis(factor: Array, deviations: Float[Array, "m n"]) -> Float[Array, "m"]:
+    return jnp.sum(whiten(factor, deviations) ** 2, axis=1)
+
+
+def log_peak(factors: Array) -> Float[Array, "G"]:
+    """The log density at the mean."""
+    return jnp.sum(jnp.log(variances(factors)) - math.log(2 * math.pi) / 2, axis=1)
+
+
+def whitened_trace(factors: Array, spread: Array) -> Float[Array, "G"]:
+    """`trace(Σ⁻¹ spread)`."""
+    if is_diagonal(factors):
+        return jnp.sum(factors**2 * spread, axis=1)
+    return jnp.sum(row_products(factors, spread) * factors, axis=(1, 2))
+
+
+def log_priors(priors: Array) -> Array:
+    """`log(priors)`, with a finite gradient where one is 0."""
+    return jnp.where(priors == 0, -jnp.inf, jnp.log(jnp.where(priors == 0, 1, priors)))

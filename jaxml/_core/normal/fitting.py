@@ -1,0 +1,131 @@
+"""The fit of one Gaussian per class, from checked arguments to parameters and outcome."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxml._core import hardware, loop, settings
+from jaxml._core.descent import check_optimizer, descend
+from jaxml._core.implicit import moving_with
+from jaxml._core.linalg import diagonal_matrix, eps
+from jaxml._core.normal import density, moments, objective
+from jaxml._core.normal.density import Normals
+from jaxml._core.rows import Rows
+from jaxml._core.status import Info, Status, first_status
+from jaxml._core.tracing import Scalar, is_traced, when
+
+_TOLS = 1e-4, 1e-9
+
+
+class Fitted(NamedTuple):
+    params: Normals
+    factors: Array
+    constant: Array  # which columns have one value in all rows
+    info: Info
+
+
+def as_shrinkage(shrinkage: Scalar, rows: Rows) -> Array | None:
+    """For `cost`: `None` for a concrete 0, which saves the pass that finds the moments."""
+    value = settings.number("shrinkage", shrinkage, rows.dtype, high=1)
+    return value if is_traced(value) or value > 0 else None
+
+
+def checked(name: str, params: Normals) -> Normals:
+    """Refuse concrete parameters that describe no distribution."""
+    if not is_traced(params.priors) and (np.asarray(params.priors) < 0).any():
+        raise ValueError(f"{name}: priors must not be negative.")
+    if not is_traced(params.cov):
+        with jax.ensure_compile_time_eval():
+            if not _is_positive(params.cov):
+                raise ValueError(f"{name}: cov must be positive definite, with every variance above 0.")
+    return params
+
+
+@jax.jit
+def _is_positive(cov: Array) -> Array:
+    return jnp.all(jnp.isfinite(density.factorise(cov)[0]))
+
+
+def fit(
+    name: str,
+    rows: Rows,
+    classes: int,
+    covariance: str,
+    shrinkage: Scalar,
+    optimizer: Any,
+    init: Normals | None,
+    max_steps: Scalar,
+    tol: Scalar | None,
+    history: bool,
+    progress: bool | None,
+) -> Fitted:
+    check_optimizer(optimizer)
+    shrinkage = settings.number("shrinkage", shrinkage, rows.dtype, high=1)
+    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    if covariance != "diag":
+        count = classes if covariance == "full" else 1
+        hardware.require_memory(
+            8 * count * rows.n**2 * rows.dtype.itemsize,
+            f"A full covariance of {rows.n:,} columns" + (f" for {count:,} classes" if count > 1 else ""),
+            "Use covariance='diag'.",
+        )
+    best = _closed_form(rows, shrinkage, classes, covariance, budget.history)
+    if optimizer is not None:
+        free, info = descend(
+            objective.Unconstrained(best.params), _first(best, init), optimizer, budget, progress
+        )
+        best = _finish(best, free, info, rows, shrinkage, covariance)
+    loop.report(name, best.info, budget)
+    return best
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _closed_form(rows: Rows, shrinkage: Array, classes: int, covariance: str, history: int | None) -> Fitted:
+    exact = moments.estimate(rows, classes, covariance)
+    target = exact._replace(cov=moments.shrunk(exact.cov, shrinkage))
+    cov, constant = moments.floored(target)
+    factors, ridge = density.factorise(cov)
+    params = exact._replace(cov=density.with_variances(cov, ridge[:, None] * density.variances(cov)))
+
+    cost = objective.cost_of_moments(params, factors, target)
+    if covariance != "diag":
+        # Rounding in the moments, harmless otherwise, is magnified by an ill-conditioned inverse.
+        frozen = lax.stop_gradient((params, factors, exact, cost))
+        condition = jnp.sum(
+            exact.priors * density.whitened_trace(factors, diagonal_matrix(density.variances(cov)))
+        )
+        magnified = eps(rows.dtype) * (condition - rows.n) > 2e-5 * jnp.maximum(jnp.abs(cost), rows.n)
+
+        def correction() -> Array:
+            return objective.cost_of_rows(*frozen[:2], rows.frozen()) - objective.cost_of_moments(*frozen[:3])
+
+        cost += when(magnified, correction, jnp.zeros_like(cost))
+    status = first_status((~jnp.isfinite(cost + shrinkage), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
+    info = Info(status, jnp.int32(0), cost, None if history is None else jnp.full(history, cost))
+    return Fitted(*loop.nan_if_invalid(info, (params, factors)), constant, info)
+
+
+@jax.jit
+def _first(best: Fitted, init: Normals | None) -> Any:
+    """Without `init`: equal priors, and every class at the overall mean and variances."""
+    if init is None:
+        priors, means, cov = lax.stop_gradient(best.params)
+        mean, variance = moments.overall(Normals(priors, means, cov))
+        cov = density.with_variances(jnp.zeros_like(cov), variance[None])
+        init = Normals(jnp.full_like(priors, 1 / len(priors)), jnp.broadcast_to(mean, means.shape), cov)
+    return objective.unconstrained(init, density.factorise(init.cov)[0])
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _finish(best: Fitted, free: Any, info: Info, rows: Rows, shrinkage: Array, covariance: str) -> Fitted:
+    params, factors = objective.constrained(free)
+    reached = params._replace(cov=objective.covariance_of(factors)), factors
+    # The optimizer aims at the closed form, so that is what its result moves with.
+    params, factors = loop.nan_if_invalid(info, moving_with(reached, (best.params, best.factors)))
+    return Fitted(
+        params, factors, best.constant, info._ended(objective.cost(params, rows, covariance, shrinkage))
+    )

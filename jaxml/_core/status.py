@@ -1,0 +1,132 @@
+"""How a fit ended, and the warnings that say so."""
+
+import enum
+import os
+import sys
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core.tracing import is_traced, pytree
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit ended without reaching a proper optimum."""
+
+
+class PrecisionWarning(UserWarning):
+    """float32 cannot hold the variation of a column."""
+
+
+class Status(enum.IntEnum):
+    """Why a fit stopped. `message` puts it in words."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    SEPARABLE = 3
+    ONE_CLASS = 4
+    DIVERGED = 5
+    INVALID_INPUT = 6
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The fit converged.",
+    Status.MAX_STEPS: "The fit reached max_steps before it met tol. Raise max_steps, or loosen tol.",
+    Status.STALLED: (
+        "The fit stalled before it met tol: rounding hides any further progress. "
+        "Loosen tol, raise l2, or use float64 (jax_enable_x64)."
+    ),
+    Status.SEPARABLE: (
+        "The classes are separable, wholly or in part, so the likelihood has no maximum and the coefficients "
+        "would grow without bound. Set l2 above 0."
+    ),
+    Status.ONE_CLASS: "Only one class has any weight, so the intercept has no finite optimum.",
+    Status.DIVERGED: (
+        "The cost stopped being finite, and the fit kept its last finite point. Lower the learning rate."
+    ),
+    Status.INVALID_INPUT: (
+        "A traced input is invalid, so the result is NaN: NaN or infinity in a row that has weight, a label "
+        "outside classes, a negative weight, no weight at all, or a setting out of range. "
+        "Run the same fit outside jit and vmap to have the cause named."
+    ),
+}
+
+
+@pytree
+class Info:
+    """The outcome of a fit.
+
+    Attributes:
+        converged: whether the model's test of optimality met `tol`.
+        steps: the steps taken; 0 for a closed form.
+        cost: the model's `cost` at its `params` and the fit's settings.
+        history: the cost after each step, `max_steps` long, if the fit was given `history=True`; else `None`.
+    """
+
+    _code: Array
+    steps: Array
+    cost: Array
+    history: Array | None
+
+    @property
+    def converged(self) -> Any:
+        return self._plain_code == Status.CONVERGED.value
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; for a traced or batched fit, an integer array that compares equal to its members."""
+        code = self._plain_code
+        return code if is_traced(code) or code.ndim else Status(int(code))
+
+    @property
+    def message(self) -> str:
+        """The status in words; for a batch, one line for each status that occurs, with its count."""
+        if is_traced(self._code):
+            return "The fit is traced, so its status is not known yet."
+        if self._code.ndim == 0:
+            return self.status.message
+        codes, counts = np.unique(self._plain_code, return_counts=True)
+        pairs = zip(codes, counts, strict=True)
+        return "\n".join(f"{count} of {self._code.size}: {Status(code).message}" for code, count in pairs)
+
+    @property
+    def _plain_code(self) -> Any:
+        return self._code if is_traced(self._code) else np.asarray(self._code)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self._code) or not hasattr(self._code, "dtype"):
+            return f"Info(batch_shape={np.shape(self._code)})"
+        return f"Info(status={self.status.name}, steps={int(self.steps)}, cost={float(self.cost):.6g})"
+
+    def _ended(self, cost: Array, code: Array | None = None) -> "Info":
+        """This outcome with the cost of the final parameters, which also closes the history."""
+        history = self.history
+        if history is not None:
+            history = jnp.where(jnp.arange(1, history.shape[0] + 1) >= self.steps, cost, history)
+        return Info(self._code if code is None else code, self.steps, cost, history)
+
+
+def first_status(*cases: tuple[Array, Status], otherwise: Array | Status = Status.MAX_STEPS) -> Array:
+    """The status of the first case whose condition holds."""
+    code = jnp.asarray(otherwise.value if isinstance(otherwise, Status) else otherwise, jnp.int32)
+    for condition, status in reversed(cases):
+        code = jnp.where(condition, status.value, code)
+    return code
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn, pointing at the line that called into the package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

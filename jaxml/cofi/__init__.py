@@ -1,0 +1,18 @@
+"""Collaborative filtering: item factors X and user factors Θ that explain the ratings Y where R is 1.
+
+    J(X, Θ) = ½ Σ ((XΘᵀ - Y) ∘ R)² + λ/2 (‖X‖² + ‖Θ‖²)
+
+Only the ratings that exist are stored, so time and memory follow their number.
+
+>>> from jaxml import cofi
+>>> ratings = cofi.Ratings.from_triples(["a", "a", "b"], [10, 20, 10], [1.0, 2.0, 2.0])
+>>> model = cofi.fit(ratings, 1, l2=1e-3, bias=False)
+>>> round(float(model.predict("b", 20)), 1)
+4.0
+"""
+
+from jaxml.cofi._fit import CoFi, fit
+from jaxml.cofi._objective import Offsets, Params, cost, grad
+from jaxml.cofi._ratings import Ratings
+
+__all__ = ["CoFi", "Offsets", "Params", "Ratings", "cost", "fit", "grad"]

@@ -1,0 +1,202 @@
+"""Ratings as triples, with the users' own ids."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxml._core import arrays, inputs, settings
+from jaxml._core.frames import is_frame, listed
+from jaxml._core.labels import Labels, as_vector, complete, distinct
+from jaxml._core.rows import Rows
+from jaxml._core.tracing import is_traced, pytree, static
+
+
+@pytree
+class Ratings:
+    """Ratings, built by `from_triples` or `from_matrix`. A pytree, differentiable in `values`.
+
+    Attributes:
+        users, items: for each rating, its index in `user_ids` and in `item_ids`.
+        values: the ratings.
+    """
+
+    users: Int[Array, "ratings"]
+    items: Int[Array, "ratings"]
+    values: Float[Array, "ratings"]
+    _present: Array | None  # from a traced matrix, which entries are ratings
+    _users: Labels = static()
+    _items: Labels = static()
+
+    @property
+    def user_ids(self) -> np.ndarray:
+        """The distinct user ids, sorted."""
+        return self._users.values
+
+    @property
+    def item_ids(self) -> np.ndarray:
+        """The distinct item ids, sorted."""
+        return self._items.values
+
+    def __len__(self) -> int:
+        return np.shape(self.values)[-1]
+
+    def __repr__(self) -> str:
+        count = f"{len(self):,} ratings, " if np.ndim(self.values) else ""
+        return f"Ratings({count}{len(self._users):,} users, {len(self._items):,} items)"
+
+    @classmethod
+    def from_triples(cls, users: Any, items: Any, values: Any, *, duplicates: str = "error") -> "Ratings":
+        """Ratings from three columns of equal length, kept in their order. Ids may be of any type.
+
+        A pair that is rated more than once is an error, unless `duplicates` is `"last"`, `"mean"` or `"sum"`.
+        The merged rating takes the place of the last one.
+        """
+        settings.choice("duplicates", duplicates, ["error", "last", "mean", "sum"])
+        if is_traced(*(ids for ids in (users, items) if isinstance(ids, jax.Array))):
+            raise TypeError(
+                "users and items fix the shapes, so they cannot be traced. Build Ratings outside jit."
+            )
+        values = as_vector("values", arrays.as_numbers("values", values)[0])
+        users, items = as_vector("users", users), as_vector("items", items)
+        inputs.check_length("items", items, len(users), "users")
+        inputs.check_length("values", values, len(users), "users")
+        (user_ids, users), (item_ids, items) = (
+            distinct(complete("users", users)),
+            distinct(complete("items", items)),
+        )
+        ratings = _checked(Ratings(users, items, values, None, user_ids, item_ids))  # type: ignore[arg-type]
+        return _on_device(_merged(ratings, duplicates))
+
+    @classmethod
+    def from_matrix(cls, Y: Any, R: Any = None, *, rows: str) -> "Ratings":
+        """Ratings from a dense or sparse matrix, whose `rows` are `"items"` or `"users"`.
+
+        `R` is 1 where there is a rating. Without it, NaN or an absent sparse entry is unrated. The ids are
+        positions, or a frame's column names and pandas index.
+        """
+        by_user = settings.choice("rows", rows, ["items", "users"]) == "users"
+        frame = Y if is_frame(Y) else None
+        Y, R = _as_matrix("Y", Y), None if R is None else _as_matrix("R", R)
+        if R is not None and R.shape != Y.shape:
+            raise ValueError(f"R has shape {list(R.shape)}, but Y has shape {list(Y.shape)}.")
+        down, across, values, present = _entries(Y, R)
+        ids = [Labels(np.arange(size)) for size in Y.shape]
+        if frame is not None:
+            ids[0], down = _named("Y's index", getattr(frame, "index", ids[0].values), down)
+            ids[1], across = _named("Y's columns", frame.columns, across)
+        order = slice(None, None, 1 if by_user else -1)
+        return _on_device(_checked(Ratings(*(down, across)[order], values, present, *ids[order])))  # type: ignore
+
+    def _rows(self, sample_weight: Any) -> Rows:
+        """Rows `(value, item, user, w)`."""
+        w = inputs.as_weights(sample_weight, len(self), self.values.dtype, "ratings")
+        w = w if self._present is None else w * self._present
+        values = self.values if is_traced(self.values) else np.asarray(self.values)
+        values, unusable = inputs.features(values[:, None], None, w)
+        return inputs.assemble(values, (self.items, self.users), w, unusable)
+
+
+def as_ratings(ratings: Any) -> Ratings:
+    if not isinstance(ratings, Ratings):
+        raise TypeError(
+            f"ratings must be cofi.Ratings, not {type(ratings).__name__}. "
+            "Build them with Ratings.from_triples or Ratings.from_matrix."
+        )
+    return ratings
+
+
+def _pair(ratings: Ratings, row: Any) -> str:
+    user, item = ratings.user_ids[ratings.users[row]], ratings.item_ids[ratings.items[row]]
+    return f"user {listed([user])} and item {listed([item])}"
+
+
+def _checked(ratings: Ratings) -> Ratings:
+    if len(ratings) == 0:
+        raise ValueError("There are no ratings.")
+    dtype = arrays.float_dtype(ratings.values.dtype)
+    if not is_traced(ratings.values):
+        bad = ~(np.abs(np.asarray(ratings.values, np.float64)) <= arrays.largest_value(dtype))
+        if bad.any():
+            fault, _ = arrays.describe_unusable(float(ratings.values[np.argmax(bad)]), dtype)
+            row = np.argmax(bad)
+            raise ValueError(
+                f"values holds {fault} in row {row}, for {_pair(ratings, row)}. Drop that rating."
+            )
+    return dataclasses.replace(ratings, values=ratings.values.astype(dtype))
+
+
+def _on_device(ratings: Ratings) -> Ratings:
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(jnp.asarray, ratings)
+
+
+def _merged(ratings: Ratings, duplicates: str) -> Ratings:
+    pairs = ratings.users.astype(np.int64) * len(ratings.item_ids) + ratings.items
+    if np.diff(np.sort(pairs)).all():
+        return ratings
+    _, from_end, group, counts = np.unique(
+        pairs[::-1], return_index=True, return_inverse=True, return_counts=True
+    )
+    group, last = group[::-1], np.sort(len(pairs) - 1 - from_end)
+    if duplicates == "error":
+        rows = np.flatnonzero(group == group[np.argmax(counts[group] > 1)])
+        raise ValueError(
+            f"The pair of {_pair(ratings, rows[0])} is rated more than once, in rows {listed(rows)}. "
+            "Pass duplicates='last', 'mean' or 'sum'."
+        )
+    values = ratings.values[last]
+    if duplicates != "last":
+        values = jax.ops.segment_sum(ratings.values, group, len(counts))[group[last]]
+        values = values / counts[group[last]].astype(values.dtype) if duplicates == "mean" else values
+    return dataclasses.replace(ratings, users=ratings.users[last], items=ratings.items[last], values=values)
+
+
+def _as_matrix(name: str, matrix: Any) -> Any:
+    if arrays.is_sparse(matrix):
+        import scipy.sparse
+
+        if not scipy.sparse.issparse(matrix):
+            matrix = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
+            data, indices = np.asarray(matrix.data), np.asarray(matrix.indices)
+            real = (indices < matrix.shape).all(axis=1)  # BCOO pads with indices out of bounds
+            matrix = scipy.sparse.coo_array((data[real], tuple(indices[real].T)), matrix.shape)
+        matrix = scipy.sparse.csr_array(matrix, copy=True)
+        matrix.sum_duplicates()
+    else:
+        matrix, _ = arrays.as_numbers(name, matrix)
+        matrix = matrix if is_traced(matrix) else np.asarray(matrix)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must be 2-D, not of shape {list(matrix.shape)}.")
+    return matrix
+
+
+def _entries(Y: Any, R: Any) -> tuple[np.ndarray, np.ndarray, Any, Array | None]:
+    """The row, column and value of each rating. If which they are is traced: of every entry, with a mask."""
+    if is_traced(Y if R is None else R):
+        Y = Y.toarray() if arrays.is_sparse(Y) else Y
+        present = ~jnp.isnan(Y) if R is None else R != 0
+        down, across = np.indices(Y.shape, np.int32).reshape(2, -1)
+        return down, across, jnp.where(present, Y, 0).ravel(), present.ravel()
+    if R is not None:
+        marks = R.data if arrays.is_sparse(R) else R
+        if not ((marks == 0) | (marks == 1)).all():
+            raise ValueError("R must hold only 0 and 1. To weigh ratings, pass sample_weight to cost or fit.")
+        down, across = R.nonzero()
+    elif arrays.is_sparse(Y):
+        stored = Y.tocoo()
+        down, across = (axis[~np.isnan(stored.data)] for axis in stored.coords)
+    else:
+        down, across = np.nonzero(~np.isnan(Y))
+    return down.astype(np.int32), across.astype(np.int32), Y[down, across] if len(down) else np.zeros(0), None
+
+
+def _named(name: str, ids: Any, positions: np.ndarray) -> tuple[Labels, np.ndarray]:
+    labels, index = distinct(complete(name, as_vector(name, ids)))
+    if len(labels) < len(index):
+        raise ValueError(f"{name} holds an id twice.")
+    return labels, index[positions]

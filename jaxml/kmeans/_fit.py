@@ -1,0 +1,151 @@
+"""The k-means model and its fit."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.descent import check_optimizer, descend_from_each
+from jaxml._core.implicit import with_gradient_of
+from jaxml._core.model import TableModel
+from jaxml._core.status import ConvergenceWarning, Info, warn
+from jaxml._core.tracing import Scalar, is_traced, pytree, static
+from jaxml.kmeans import _kernels, _seeding
+from jaxml.kmeans._gradient import Distortion, measure_each
+from jaxml.kmeans._lloyd import Restarts, Run
+from jaxml.kmeans._nearest import prepare
+from jaxml.kmeans._refine import ROUGH_TOL, Refine
+from jaxml.kmeans._tally import Points
+
+_TOLS = 1e-4, 1e-9
+
+
+@pytree
+class KMeans(TableModel):
+    """A fitted clustering, with `centroids [k, n]` and the cost that each restart reached before refinement."""
+
+    metric: str = static()
+    centroids: Float[Array, "k n"]
+    restart_costs: Float[Array, "restarts"]
+
+    @property
+    def params(self) -> Array:
+        return self.centroids
+
+    def predict(self, X: Any) -> Int[Array, "m"]:
+        """The index of each row's nearest centroid."""
+        return self._each(_kernels.labels, self.centroids, self._rows(X), cosine=self.metric == "cosine")
+
+    def transform(self, X: Any) -> Float[Array, "m k"]:
+        """The distance of each row from each centroid; under the cosine metric, `√(2 - 2·cos)`."""
+        return self._each(_kernels.distances, self.centroids, self._rows(X), cosine=self.metric == "cosine")
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"k": self.centroids.shape[-2], "features": self.centroids.shape[-1], "metric": self.metric}
+
+
+def fit(
+    X: Any,
+    k: int,
+    *,
+    restarts: int = 4,
+    init: Any = "kmeans++",
+    refine: bool = True,
+    metric: str = "euclidean",
+    sample_weight: Any = None,
+    key: Any = 0,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: Scalar = 2000,
+    tol: Scalar | None = None,
+    history: bool = False,
+    progress: bool | None = None,
+) -> KMeans:
+    """Minimise `cost` by Lloyd's algorithm from several starts at once, then refine the best.
+
+    Args:
+        X: `[m, n]`, an array or a data frame.
+        k: the number of clusters.
+        restarts: how many starts to draw.
+        init: `"kmeans++"`, `"random"` (rows), or the starts themselves, `[k, n]` or `[restarts, k, n]`.
+        refine: move centroids out of local minima afterwards. `False` gives plain Lloyd.
+        metric: `"euclidean"`, or `"cosine"` to cluster by direction.
+        sample_weight: `[m]`; from the same `init`, an integer weight equals repeating the row.
+        key: a JAX key or an integer seed.
+        optimizer: any optax optimizer, run on `cost` from each start in place of Lloyd and refinement.
+        max_steps: the most steps in all. A step is one pass over the rows.
+        tol: converged means that no cluster is empty, and that the centroids are within `tol·√cost` of their
+            clusters' means. 1e-4 in float32, 1e-9 in float64. 0 takes exactly `max_steps` Lloyd steps.
+        history: keep the best cost after each step in `info.history`.
+        progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+    """
+    check_optimizer(optimizer)
+    k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_key(key)
+    refine = settings.flag("refine", refine) and k > 1 and optimizer is None
+    cosine = _kernels.is_cosine(metric)
+    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, nonzero=cosine)
+    if k > rows.m:
+        raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
+    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    points = Points(rows, cosine)
+    centre = _seeding.centre(points)
+    if isinstance(init, str):
+        size = 8 * restarts * k * rows.n * rows.dtype.itemsize
+        hardware.require_memory(size, f"{restarts:,} restarts of {k:,} centroids", "Use fewer restarts.")
+        starts = _seeding.seeds(
+            points, centre, key, k, restarts, settings.choice("init", init, ["kmeans++", "random"])
+        )
+    else:
+        starts = settings.parameter("init", init, rows.dtype, (k, rows.n), ("restarts", k, rows.n))
+        starts = starts.reshape(-1, k, rows.n)
+
+    if optimizer is None:
+        loosest = np.asarray(ROUGH_TOL * refine, rows.dtype)
+        each, info = loop.solve(Restarts(points, centre, loosest, starts), budget, progress)
+        runs = each.params
+    else:
+        distortion = Distortion(points.shared_by(len(starts)), centre)
+        ends, info = descend_from_each(distortion, starts, optimizer, budget, progress)
+        runs = measure_each(distortion, ends)
+    best = _best(runs)
+    if refine and (is_traced(budget.tol) or budget.tol > 0):
+        best, later = loop.solve(
+            Refine(points, centre, best.centroids, key), loop.remainder(budget, info), progress
+        )
+        info = loop.joined(info, later)
+    centroids, restart_costs, info = _finish(points, best, runs, info)
+
+    loop.report("kmeans.fit", info, budget)
+    if not is_traced(best, info) and info.converged and (found := np.count_nonzero(best.counts)) < k:
+        message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
+        warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
+    return KMeans(info, names, metric, centroids, restart_costs)
+
+
+@jax.jit
+def _best(runs: Run) -> Run:
+    return jax.tree.map(lambda a: a[jnp.argmin(runs.cost)], runs)
+
+
+@jax.jit
+def _finish(points: Points, best: Run, runs: Run, info: Info) -> tuple[Array, Array, Info]:
+    """Give the results their gradients: those of the clusters' means, with the assignments held fixed."""
+
+    def means(inputs: tuple[Points, Array]) -> Array:
+        points, centroids = inputs[0], lax.stop_gradient(inputs[1])
+        return points.moved(centroids, points.tally(prepare(centroids)))
+
+    def cost(inputs: tuple[Points, Array]) -> Array:
+        return inputs[0].cost(prepare(inputs[1]))
+
+    def solution(centroids: Array, value: Array) -> tuple[Array, Array]:
+        centroids = with_gradient_of(centroids, means, (points, centroids))
+        return centroids, with_gradient_of(value, cost, (points, centroids))
+
+    centroids, value = solution(best.centroids[: runs.centroids.shape[1]], best.cost)
+    restart_costs = jax.vmap(solution)(runs.centroids, runs.cost)[1]
+    return loop.nan_if_invalid(info, centroids), restart_costs, info._ended(value)

@@ -1,0 +1,114 @@
+"""Lloyd's algorithm, for all restarts at once."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jaxml._core.linalg import eps
+from jaxml._core.loop import BestOf, Clock, Iterate
+from jaxml._core.status import Status, first_status
+from jaxml._core.tracing import any_lane, pytree, when
+from jaxml.kmeans._nearest import prepare, residuals
+from jaxml.kmeans._tally import Points
+
+
+class Run(NamedTuple):
+    """Centroids, and what a pass over the rows found of them."""
+
+    centroids: Float[Array, "k n"]
+    means: Float[Array, "k n"]
+    counts: Float[Array, "k"]
+    errors: Float[Array, "k"]
+    cost: Float[Array, ""]
+    shift: Float[Array, ""]  # the mean squared distance from a row's centroid to its cluster's mean
+    repairable: Bool[Array, ""]
+
+    def is_settled(self, tol: Array) -> Array:
+        return ~self.repairable & (self.shift <= tol**2 * self.cost)
+
+
+def unmeasured(centroids: Array) -> Run:
+    """A run whose next move leaves it at `centroids`."""
+    zeros, inf = jnp.zeros_like(centroids[:, 0]), jnp.full((), jnp.inf, centroids.dtype)
+    return Run(centroids, centroids, zeros, zeros, inf, inf, jnp.bool_(False))
+
+
+def measure(points: Points, centre: Array, centroids: Array, active: Array) -> Run:
+    tally = points.tally(prepare(centroids, centre, active))
+    means = points.moved(centroids, tally)
+    cost = points.mean(jnp.sum(tally.errors), centroids)
+    shift = jnp.sum(tally.counts * jnp.sum((means - centroids) ** 2, axis=1)) / points.rows.weight
+    # Scaling to length 1 rounds, so under the cosine metric a cost of 0 is only nearly 0.
+    rounding = (4 * eps(cost.dtype)) ** 2
+    zero = rounding * points.cosine
+    repairable = jnp.any(active & (tally.counts == 0)) & (cost > zero)
+    return Run(
+        centroids,
+        means,
+        tally.counts,
+        tally.errors,
+        cost,
+        jnp.maximum(shift - rounding * cost - zero, 0),
+        repairable,
+    )
+
+
+def next_centroids(points: Points, centre: Array, run: Run, active: Array) -> Array:
+    """The means, with each empty cluster moved to the row that is farthest from all centroids."""
+
+    def repaired() -> Array:
+        k = len(active)
+        search = prepare(run.centroids, centre, active)
+        gaps = points.map(lambda x, w: jnp.where(w > 0, jnp.sum(residuals(search, x)[1] ** 2, axis=1), -1), k)
+
+        def fill(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            centroids, empty, gaps = state
+            which = (jnp.arange(k) == jnp.argmax(empty)) & empty
+            row = points.project(points.rows.take(jnp.argmax(gaps)[None])[0])
+            gaps = jnp.minimum(gaps, points.map(lambda x, w: jnp.sum((x - row) ** 2, axis=1), 1))
+            return jnp.where(which[:, None], row, centroids), empty & ~which, gaps
+
+        start = run.means, active & (run.counts == 0) & run.repairable, gaps
+        return lax.while_loop(lambda state: any_lane(state[1]), fill, start)[0]
+
+    return when(run.repairable, repaired, run.means)
+
+
+class _Lloyd(NamedTuple):
+    points: Points
+    centre: Array
+    loosest: Array
+    first: Float[Array, "k n"]
+
+    def start(self) -> tuple[Run, None]:
+        return unmeasured(self.points.project(self.first)), None
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        active = jnp.ones(len(self.first), bool)
+        run = measure(
+            self.points, self.centre, next_centroids(self.points, self.centre, at.params, active), active
+        )
+        tol = jnp.where(clock.tol > 0, jnp.maximum(clock.tol, self.loosest), 0)
+        return Iterate(run, run.cost, first_status((run.is_settled(tol), Status.CONVERGED)), None)
+
+
+@pytree
+class Restarts:
+    """Lloyd's algorithm from each start. `tol` is raised to `loosest`, which suits it if refinement follows."""
+
+    points: Points
+    centre: Array
+    loosest: Array
+    starts: Float[Array, "r k n"]
+
+    def _method(self) -> BestOf:
+        points = self.points.frozen().shared_by(len(self.starts))
+        return BestOf(lambda first: _Lloyd(points, self.centre, self.loosest, first), self.starts)
+
+    def start(self) -> tuple[Iterate, None]:
+        return self._method().start()
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        return self._method().step(at, clock)

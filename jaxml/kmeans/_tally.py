@@ -1,0 +1,80 @@
+"""One pass over the rows: what each cluster holds, and how it moves its centroid."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.linalg import ratio
+from jaxml._core.rows import Rows
+from jaxml._core.tracing import pytree, static
+from jaxml.kmeans._nearest import Search, residuals, unit
+
+
+class Tally(NamedTuple):
+    """Weighted sums over each cluster's rows: of 1, of the differences from its centroid, and their squares."""
+
+    counts: Float[Array, "k"]
+    pulls: Float[Array, "k n"]
+    errors: Float[Array, "k"]
+
+
+@pytree
+class Points:
+    """Rows as the metric sees them. `copies` is how many sets of centroids share a block under `vmap`."""
+
+    rows: Rows
+    cosine: bool = static()
+    copies: int = static(default=1)
+
+    def frozen(self) -> "Points":
+        return dataclasses.replace(self, rows=self.rows.frozen())
+
+    def shared_by(self, copies: int) -> "Points":
+        return dataclasses.replace(self, copies=copies)
+
+    def project(self, x: Array) -> Array:
+        return unit(x) if self.cosine else x
+
+    def sum(self, function: Callable[..., Any], k: int) -> Any:
+        return self.rows.sum(lambda x, w: function(self.project(x), w), **self._blocks(k))
+
+    def map(self, function: Callable[..., Any], k: int) -> Any:
+        return self.rows.map(lambda x, w: function(self.project(x), w), **self._blocks(k))
+
+    def _blocks(self, k: int) -> dict[str, int]:
+        return {
+            "width": self.copies * (k + self.rows.n) // 4,
+            "at_least": max(16, min(k, 1024) // self.copies),
+        }
+
+    def cost(self, search: Search) -> Array:
+        def error(x: Array, w: Array) -> Array:
+            return jnp.sum(w * jnp.sum(residuals(search, x)[1] ** 2, axis=1))
+
+        return self.mean(self.sum(error, len(search.centroids)), search.centroids)
+
+    def mean(self, total: Array, centroids: Array) -> Array:
+        """`total` per unit of weight. A NaN centroid misleads the search, so it must show in the result."""
+        return total / self.rows.weight * jnp.where(jnp.all(jnp.isfinite(centroids)), 1, jnp.nan)
+
+    def tally(self, search: Search) -> Tally:
+        k = len(search.centroids)
+
+        def tally(x: Array, w: Array) -> Tally:
+            index, d = residuals(search, x)
+            terms = Tally(w, w[:, None] * d, w * jnp.sum(d * d, axis=1))
+            return jax.tree.map(lambda a: jax.ops.segment_sum(a, index, k, mode="promise_in_bounds"), terms)
+
+        return self.sum(tally, k)
+
+    def moved(self, centroids: Array, tally: Tally) -> Array:
+        """The mean of each cluster. One with no rows, or whose directions cancel, stays where it is."""
+        means = centroids + ratio(tally.pulls, tally.counts[..., None])
+        if not self.cosine:
+            return means
+        return jnp.where(jnp.any(means != 0, axis=-1, keepdims=True), unit(means), centroids)

@@ -1,0 +1,146 @@
+"""Logistic regression for two classes: `p(y = 1 | x) = σ(z)`, where `z = x @ coef + intercept`.
+
+    cost = (Σ wᵢ·[log(1 + eᶻ) - yᵢ·z] + λ/2·‖coef‖²) / Σ wᵢ
+
+>>> from jaxml import logistic
+>>> model = logistic.fit([[0.0], [1.0], [2.0], [3.0]], ["no", "no", "yes", "yes"])
+>>> model.predict([[0.5], [2.5]]).tolist()
+['no', 'yes']
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxml._core import inputs, settings
+from jaxml._core.linear import fitting
+from jaxml._core.linear.model import LinearClassifier
+from jaxml._core.linear.objective import Family, Linear
+from jaxml._core.tracing import Scalar, pytree
+
+__all__ = ["Logistic", "Params", "cost", "fit", "grad", "log_likelihood"]
+
+Params = Linear
+
+
+def _margins(z: Float[Array, "1 m"], y: Int[Array, "m"]) -> Float[Array, "1 m"]:
+    return jnp.where(y == 1, z, -z)
+
+
+def _loss_and_residual(z: Float[Array, "1 m"], y: Int[Array, "m"]) -> tuple[Array, Array]:
+    # In terms of the margin, a loss or residual of 1e-20 keeps all its digits. The one exponential is of
+    # -|margin|, written with `where` so that derivatives are right at 0.
+    margin = _margins(z, y)
+    right = margin >= 0
+    small = jnp.exp(jnp.where(right, -margin, margin))
+    loss = jnp.log1p(small) - jnp.where(right, 0, margin)
+    return loss[0], -_margins(jnp.where(right, small, 1) / (1 + small), y)
+
+
+_FAMILY = Family(_loss_and_residual, _margins, shiftable=False)
+
+
+def cost(
+    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None
+) -> Float[Array, ""]:
+    """The mean log-loss plus the penalty. `params` is `(coef [n], intercept)`, and `y` holds 0 and 1."""
+    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, sample_weight, class_weight, ()))
+
+
+def grad(
+    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None
+) -> Any:
+    """The gradient of `cost`: `(Xᵀ(w·(σ(z) - y)) + λ·coef) / Σw` and `Σ w·(σ(z) - y) / Σw`."""
+    arguments = fitting.arguments(params, X, y, l2, sample_weight, class_weight, ())
+    return settings.like(params, fitting.grad(_FAMILY, *arguments))
+
+
+def log_likelihood(
+    params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
+) -> Float[Array, ""]:
+    """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
+    return fitting.log_likelihood(
+        _FAMILY, *fitting.arguments(params, X, y, 0, sample_weight, class_weight, ())
+    )
+
+
+@pytree
+class Logistic(LinearClassifier):
+    """A fitted logistic regression: `coef [n]` and `intercept` give the log odds of `classes[1]`."""
+
+    def predict_proba(self, X: Any) -> Float[Array, "m 2"]:
+        """The probability of each class, in the order of `classes`."""
+        return _both_probabilities(self.decision_function(X))
+
+    def predict(self, X: Any, threshold: Scalar = 0.5) -> Any:
+        """`classes[1]` where its probability is at least `threshold`, else `classes[0]`."""
+        threshold = settings.number("threshold", threshold, self.coef.dtype, high=1)
+        return self._labels.decode(_reaches(self.decision_function(X), threshold))
+
+
+@jax.jit
+def _both_probabilities(z: Array) -> Array:
+    return jax.nn.sigmoid(jnp.stack([-z, z], axis=-1))
+
+
+@jax.jit
+def _reaches(z: Array, threshold: Array) -> Array:
+    return (z >= jnp.log(threshold / (1 - threshold))).astype(jnp.int32)
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 1.0,
+    fit_intercept: bool = True,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    classes: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    init: Any = None,
+    max_steps: Scalar = 1000,
+    tol: Scalar | None = None,
+    history: bool = False,
+    progress: bool | None = None,
+) -> Logistic:
+    """Minimise `cost`. The columns need no scaling.
+
+    Args:
+        X: `[m, n]`, an array or a data frame.
+        y: `[m]` labels of two classes, of any type.
+        l2: λ; scikit-learn's `C` is `1 / l2`. The intercept is not penalised.
+        fit_intercept: `False` holds the intercept at 0.
+        sample_weight: `[m]`; an integer weight equals repeating the row.
+        class_weight: `"balanced"` or a mapping from label to factor.
+        classes: the two labels. Found from a concrete `y`, and 0 and 1 for a traced one.
+        optimizer: any optax optimizer, run on `cost` itself. The default is preconditioned L-BFGS.
+        init: the starting `(coef, intercept)`; zeros by default.
+        max_steps: the most steps to take. A step is one pass over the rows.
+        tol: converged means `√(gᵀH⁻¹g / cost) ≤ tol`; 1e-4 in float32, 1e-9 in float64. 0 runs all `max_steps`.
+        history: keep the cost after each step in `info.history`.
+        progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+    """
+    classes = 2 if classes is None and isinstance(y, jax.core.Tracer) else classes
+    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
+    if len(labels) > 2:
+        raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
+    params, info = fitting.fit(
+        "logistic.fit",
+        _FAMILY,
+        rows,
+        (),
+        l2,
+        fit_intercept,
+        optimizer,
+        init,
+        max_steps,
+        tol,
+        history,
+        progress,
+    )
+    return Logistic(info, names, labels, *params)

@@ -1,0 +1,23 @@
+"""Measures of predictions, called as `(y_true, y_pred)`. All take `sample_weight`, and work under `jit`.
+
+>>> from jaxml import metrics
+>>> float(metrics.recall(["ham", "spam", "spam"], ["ham", "spam", "ham"]))
+0.5
+"""
+
+from jaxml.metrics._labels import accuracy, confusion_matrix, f1, precision, recall
+from jaxml.metrics._scores import average_precision, log_loss, roc_auc
+from jaxml.metrics._values import r2, rmse
+
+__all__ = [
+    "accuracy",
+    "average_precision",
+    "confusion_matrix",
+    "f1",
+    "log_loss",
+    "precision",
+    "r2",
+    "recall",
+    "rmse",
+    "roc_auc",
+]

@@ -1,0 +1,142 @@
+"""Metrics of probabilities and of scores that rank the rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxml._core import arrays, inputs
+from jaxml._core.labels import Labels, as_vector
+from jaxml._core.linalg import eps, ratio
+from jaxml._core.rows import Rows
+from jaxml._core.tracing import is_traced
+from jaxml.metrics import _inputs
+
+
+def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Float[Array, ""]:
+    """The mean of `-log p(true class)`, where a probability counts as at least the dtype's epsilon.
+
+    `y_pred` is `[m, K]` probabilities in the order of the sorted classes, or `[m]` of the last of two. If
+    `y_true` lacks a class and its labels are not 0..K-1, pass `classes`.
+    """
+    y_true, p, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=False)
+    count = max(p.shape[1], 2)
+    known = _inputs.find_classes(classes, count, y_true)
+    if classes is None and len(known) < count and set(known.values.tolist()) <= set(range(count)):
+        known = Labels(np.arange(count))
+    if len(known) != count:
+        raise ValueError(
+            f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=."
+        )
+    wrong = ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
+    if not is_traced(p) and (row := inputs.first_with_weight(wrong, w)) is not None:
+        raise ValueError(
+            f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not."
+        )
+    index, unknown = inputs.match("y_true", y_true, known, w)
+    return _log_loss(inputs.assemble(p.astype(w.dtype), (index,), w, *flagged, wrong, unknown))
+
+
+@jax.jit
+def _log_loss(rows: Rows) -> Array:
+    def loss(p: Array, y: Array, w: Array) -> Array:
+        p = jnp.concatenate([1 - p, p], axis=1) if rows.n == 1 else p
+        return -jnp.sum(
+            w * jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], eps(p.dtype)))
+        )
+
+    return rows.sum(loss) / rows.weight
+
+
+def roc_auc(
+    y_true: Any, y_pred: Any, *, positive: Any = None, classes: Any = None, sample_weight: Any = None
+) -> Float[Array, ""]:
+    """The chance that a positive row scores above a negative one, a tie counting half.
+
+    `y_pred` is `[m]` scores of `positive`, which is by default the last of two classes. With `[m, K]` scores,
+    each class is ranked against the rest, and the result is that of `positive` or else their mean.
+    """
+    return _ranked(_roc_auc, y_true, y_pred, positive, classes, sample_weight)
+
+
+def average_precision(
+    y_true: Any, y_pred: Any, *, positive: Any = None, classes: Any = None, sample_weight: Any = None
+) -> Float[Array, ""]:
+    """The mean, over the positive rows, of the precision at each one's score. The arguments are `roc_auc`'s."""
+    return _ranked(_average_precision, y_true, y_pred, positive, classes, sample_weight)
+
+
+def _scored(y_true: Any, y_pred: Any, sample_weight: Any, infinite: bool) -> tuple[Any, Any, Any, list[Any]]:
+    y_true, (scores, _) = as_vector("y_true", y_true), arrays.as_numbers("y_pred", y_pred)
+    if scores.ndim not in (1, 2):
+        raise ValueError(f"y_pred must have shape [m] or [m, K], not {list(scores.shape)}.")
+    w = _inputs.weights(y_true, scores, sample_weight)
+    y_true, missing = _inputs.labels("y_true", y_true, w)
+    scores, unusable = _inputs.numbers("y_pred", scores.reshape(len(w), -1), w, infinite=infinite)
+    return y_true, scores, w, [missing, unusable]
+
+
+def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, sample_weight: Any) -> Array:
+    y_true, scores, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=True)
+    columns = scores.shape[1]
+    known = _inputs.find_classes(classes, max(columns, 2), y_true)
+    index, unknown = inputs.match("y_true", y_true, known, w)
+    if columns > 1 and columns != len(known):
+        raise ValueError(
+            f"y_pred has {columns} columns, but the classes are {known}. Each needs one, and rows."
+        )
+    if columns == 1 and len(known) > 2 and positive is None:
+        raise ValueError(
+            f"y_true has {len(known)} classes. Say which y_pred scores with positive=, or give [m, K]."
+        )
+    one = positive is not None or len(known) <= 2
+    targets = np.array([_inputs.positive_index(known, positive)]) if one else np.arange(columns)
+    if not is_traced(index, w):
+        totals = np.bincount(index, w, len(known) + 1)
+        if (totals[targets] == 0).any() or (metric is _roc_auc and np.count_nonzero(totals) < 2):
+            raise ValueError(
+                "y_true has only one class, or lacks the positive one, so there is nothing to rank."
+            )
+    scores = scores if columns == 1 else scores[:, targets]
+    if not is_traced(scores) and not np.can_cast(scores.dtype, w.dtype):  # rounding would make ties
+        scores = np.stack(
+            [np.unique(column, return_inverse=True)[1].astype(np.int32) for column in scores.T], axis=1
+        )
+    return metric(inputs.assemble(scores, (index,), w, *flagged, unknown), targets)
+
+
+def _mean_over_classes(area: Any, rows: Rows, targets: Array) -> Array:
+    """The mean of `area(hits, misses)`, the weights of each distinct score from the highest down."""
+    scores, y, w = rows.columns
+
+    def of_class(column: tuple[Array, Array]) -> Array:
+        order = jnp.argsort(column[0], descending=True)
+        ordered, hit = column[0][order], y[order] == column[1]
+        tie = jnp.cumsum(ordered != jnp.roll(ordered, 1).at[0].set(ordered[0]))
+        return area(*(_sum_of_ties(w[order] * side, tie) for side in (hit, ~hit)))
+
+    return jnp.where(jnp.isnan(rows.weight), jnp.nan, jnp.mean(lax.map(of_class, (scores.T, targets))))
+
+
+def _sum_of_ties(w: Array, tie: Array) -> Array:
+    rows = Rows((tie[:, None], w), jnp.sum(w), differentiable=True)
+    return rows.sum(lambda tie, w: jax.ops.segment_sum(w, tie[:, 0], rows.m), at_least=rows.m // 64)
+
+
+@jax.jit
+def _roc_auc(rows: Rows, targets: Array) -> Array:
+    def area(hits: Array, misses: Array) -> Array:
+        return jnp.sum(misses / jnp.sum(misses) * (jnp.cumsum(hits) - hits / 2)) / jnp.sum(hits)
+
+    return _mean_over_classes(area, rows, targets)
+
+
+@jax.jit
+def _average_precision(rows: Rows, targets: Array) -> Array:
+    def area(hits: Array, misses: Array) -> Array:
+        return jnp.sum(hits * ratio(jnp.cumsum(hits), jnp.cumsum(hits + misses))) / jnp.sum(hits)
+
+    return _mean_over_classes(area, rows, targets)
