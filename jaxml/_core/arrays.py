@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.borrowed import can_borrow
 from jaxml._core.frames import Names, frame_values, is_frame, listed
 from jaxml._core.status import PrecisionWarning, warn
 from jaxml._core.tracing import is_traced
@@ -78,8 +79,11 @@ def float_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def as_float(X: Any, dtype: np.dtype) -> tuple[Any, bool]:
-    """The concrete matrix `X` in `dtype`, and whether all of it is finite and within `largest_value`."""
+def as_float(X: Any, dtype: np.dtype, *, in_place: bool) -> tuple[Any, bool]:
+    """The concrete matrix `X` in `dtype`, and whether all of it is finite and within `largest_value`.
+
+    `in_place` lets the result be `X` itself. It suits a fit, which is over by the time it returns.
+    """
     limit = largest_value(dtype)
     if isinstance(X, jax.Array):
         with jax.ensure_compile_time_eval():
@@ -88,9 +92,7 @@ def as_float(X: Any, dtype: np.dtype) -> tuple[Any, bool]:
 
     # The CPU device adopts a buffer that starts on a 64-byte boundary, and copies any other slowly. So the one
     # copy is made here, where each chunk can be checked while it is in the cache.
-    buffer = np.empty(X.size + 16, dtype)
-    skip = -buffer.ctypes.data % 64 // dtype.itemsize
-    out = buffer[skip : skip + X.size].reshape(X.shape)
+    out = X if in_place and can_borrow(X, dtype) else _aligned(X.shape, dtype)
     size = max(1, _CHUNK // X.shape[1])
 
     def convert(starts: range) -> bool:
@@ -98,7 +100,8 @@ def as_float(X: Any, dtype: np.dtype) -> tuple[Any, bool]:
         with np.errstate(over="ignore", invalid="ignore"):
             for start in starts:
                 chunk = out[start : start + size]
-                chunk[...] = X[start : start + size]
+                if out is not X:
+                    chunk[...] = X[start : start + size]
                 within &= bool(chunk.max() <= limit and chunk.min() >= -limit)
         return within
 
@@ -109,6 +112,12 @@ def as_float(X: Any, dtype: np.dtype) -> tuple[Any, bool]:
     parts = [starts[i : i + share] for i in range(0, len(starts), share)]
     with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
         return out, all(list(pool.map(convert, parts)))
+
+
+def _aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    buffer = np.empty(shape[0] * shape[1] + 16, dtype)
+    skip = -buffer.ctypes.data % 64 // dtype.itemsize
+    return buffer[skip : skip + shape[0] * shape[1]].reshape(shape)
 
 
 @jax.jit

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core import arrays, settings
+from jaxml._core.borrowed import borrow
 from jaxml._core.frames import Names, listed
 from jaxml._core.labels import Labels, as_classes, as_vector, distinct, split_missing
 from jaxml._core.linalg import ratio
@@ -107,7 +108,7 @@ def to_predict(X: Any, n: int, names: Names, dtype: Any) -> Rows:
         raise ValueError(f"X has {X.shape[1]:,} columns, but the model was fitted on {n:,}.")
     dtype, w = np.dtype(dtype), np.ones(len(X), dtype)
     if is_traced(X):
-        return Rows((X.astype(dtype), w), w.sum(), differentiable=True)  # type: ignore[arg-type]
+        return Rows((X.astype(dtype), w), w.sum(), None, (0,))  # type: ignore[arg-type]
     return Rows((features(X, names, w, False)[0] if len(X) else X.astype(dtype), w), w.sum())  # type: ignore[arg-type]
 
 
@@ -122,10 +123,10 @@ def features(X: Any, names: Names, w: Any, fitting: bool = False) -> tuple[Any, 
     """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided."""
     if is_traced(X):
         return _cleaned(X, w.dtype)
-    converted, usable = arrays.as_float(X, w.dtype)
+    converted, usable = arrays.as_float(X, w.dtype, in_place=fitting)
     unusable = None
     if not usable:
-        converted = np.require(converted, requirements="W")
+        converted = np.array(converted)
         cells = ~(np.abs(converted) <= arrays.largest_value(w.dtype))
         unusable = cells.any(axis=1)
         if (row := first_with_weight(unusable, w)) is not None:
@@ -222,9 +223,7 @@ def _weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any) -> Any
 
 @functools.partial(jax.jit, static_argnums=2)
 def _balanced(index: Array, w: Array, classes: int) -> Array:
-    totals = Rows((index[:, None], w), jnp.sum(w), differentiable=True).sum(
-        lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes)
-    )
+    totals = Rows.of(index[:, None], w).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
     return jnp.where(w < 0, w, w * ratio(jnp.sum(totals) / jnp.count_nonzero(totals), totals)[index])
 
 
@@ -234,7 +233,9 @@ def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any) -> Rows:
         w, weight = _total_weight(w, [rows for rows in flagged if rows is not None])
     else:
         weight = np.asarray(w.sum(dtype=np.float64), w.dtype)
-    return Rows((_placed(X), *map(_placed, labels), _placed(w)), weight, None, is_traced(X, labels, w))
+    columns = (borrow(X) if isinstance(X, np.ndarray) else X, *labels, w)
+    traced = tuple(i for i, column in enumerate(columns) if is_traced(column))
+    return Rows(tuple(map(_placed, columns)), weight, None, traced)
 
 
 def _placed(column: Any) -> Array:

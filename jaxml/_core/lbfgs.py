@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml._core.linalg import add_scaled, eps, inner
+from jaxml._core.linalg import add_scaled, eps, inner, ratio
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import Scalar, any_lane, pytree, select, zeros_from
@@ -39,8 +39,9 @@ class Smooth(Protocol):
 
     def value_and_grad(self, params: Any) -> tuple[Array, Any]: ...
 
-    def whitening(self, params: Any, distance: Scalar) -> Whitening:
-        """Whiten at `params`, where the cost is about `distance` above its minimum."""
+    def whitening(self, params: Any, distance: Scalar, rough: Array | bool = False) -> Whitening:
+        """Whiten at `params`, where the cost is about `distance` above its minimum. A `rough`
+        whitening only has to serve for the first steps."""
 
     def scale(self, cost: Array) -> Array:
         """What `tol` is relative to."""
@@ -63,7 +64,8 @@ class _Work(NamedTuple):
     grad: Any
     whitening: Any
     memory: Any
-    white: Any  # the whitened gradient that `direction` came from
+    white: Any  # the whitened gradient
+    last_white: Any  # the one that `direction` came from
     direction: Any
     length: Array  # the fraction of `direction` to try next; 0 after an accepted step
     taken: Array  # the fraction that the last step moved; 0 after a rejected one
@@ -91,15 +93,21 @@ class LBFGS:
         memory = _DIRECTION.init(white)
         memory = memory._replace(weights_memory=memory.weights_memory.astype(zero.dtype))
         no, inf = jnp.bool_(False), zero + jnp.inf
-        work = _Work(grad, whitening, memory, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0))
+        work = _Work(
+            grad, whitening, memory, white, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0)
+        )
         return Reached(first, grad), work
 
     def step(self, at: Iterate, clock: Clock) -> Iterate:
         problem, here, work, index = self.problem.frozen(), at.params.params, at.work, clock.index
         renew = _renewal_due(work, clock)
         distance = jnp.minimum(work.decrement, at.cost)
-        whitening = lax.cond(renew, lambda: problem.whitening(here, distance), lambda: work.whitening)
-        white = whitening.whiten(work.grad)
+
+        def renewed() -> tuple[Whitening, Any]:
+            whitening = problem.whitening(here, distance, index == 1)
+            return whitening, whitening.whiten(work.grad)
+
+        whitening, white = lax.cond(renew, renewed, lambda: (work.whitening, work.white))
         direction, memory = _next_direction(work, white, renew)
         retry = (work.length > 0) & ~renew
         direction, length = select(retry, (work.direction, work.length), (direction, jnp.ones_like(at.cost)))
@@ -112,13 +120,18 @@ class LBFGS:
         accept |= index == 0
         params, cost, grad = select(accept, (trial, cost, grad), (here, at.cost, work.grad))
 
-        decrement = jnp.where(index == 0, jnp.inf, jnp.maximum(inner(white, white), promised))
-        settled = decrement <= clock.tol**2 * problem.scale(cost)
+        # The new gradient's decrement is foretold by the last ratio of L-BFGS's estimate to the whitened norm.
+        new_white, before = whitening.whiten(grad), jnp.maximum(inner(white, white), promised)
+        decrement = jnp.where(
+            index == 0, jnp.inf, before * ratio(inner(new_white, new_white), inner(white, white))
+        )
+        enough = clock.tol**2 * problem.scale(cost)
+        settled = decrement <= enough
         gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
         marks = jnp.where(gains[0], cost, work.marks[0]), jnp.where(gains[1], decrement, work.marks[1])
         idle = jnp.where(gains[0] | gains[1] | settled, 0, work.idle + 1)
         status = first_status(
-            (renew & settled & work.settled, Status.CONVERGED),
+            (renew & work.settled & (before <= enough), Status.CONVERGED),
             (idle >= _PATIENCE + index // 2, Status.STALLED),
             otherwise=problem.hopeless(cost),
         )
@@ -128,6 +141,7 @@ class LBFGS:
             grad,
             whitening,
             memory,
+            new_white,
             white,
             direction,
             next_length,
@@ -154,12 +168,12 @@ def _next_direction(work: _Work, white: Any, renew: Array) -> tuple[Any, Any]:
     # which is what a new whitening, a rejected step or negative curvature needs.
     step = jax.tree.map(lambda d: -work.taken * d, work.direction)
     usable = ~renew & (
-        inner(step, add_scaled(white, -1, work.white)) > jnp.finfo(work.taken.dtype).tiny * 1e4
+        inner(step, add_scaled(white, -1, work.last_white)) > jnp.finfo(work.taken.dtype).tiny * 1e4
     )
     zero = jax.tree.map(jnp.zeros_like, step)
     memory = work.memory._replace(
         params=zero,
-        updates=select(usable, work.white, white),
+        updates=select(usable, work.last_white, white),
         weights_memory=jnp.where(renew, 0, work.memory.weights_memory),
     )
     return _DIRECTION.update(white, memory, select(usable, step, zero))

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxml._core import hardware
+from jaxml._core.borrowed import Borrowed
 from jaxml._core.linalg import ratio, stored
 from jaxml._core.tracing import pytree, static, zeros_from
 
@@ -25,13 +26,13 @@ class Rows:
         columns: the arrays `(X, *labels, w)`, each with a row per example, all finite.
         weight: the sum of `w`. It is NaN if a traced input was invalid, and so is every mean taken with it.
         origin: a point that is subtracted from each block of `X`, or `None`.
-        differentiable: whether gradients may be asked for in `columns`.
+        differentiable: the places in `columns` of those in which gradients may be asked for.
     """
 
-    columns: tuple[Array, ...]
+    columns: tuple[Any, ...]
     weight: Array
     origin: Array | None = None
-    differentiable: bool = static(default=False)
+    differentiable: tuple[int, ...] = static(default=())
 
     @property
     def m(self) -> int:
@@ -42,12 +43,21 @@ class Rows:
         return self.columns[0].shape[1]
 
     @property
+    def w(self) -> Array:
+        return self.columns[-1]
+
+    @property
     def dtype(self) -> np.dtype:
         return self.weight.dtype
 
+    @classmethod
+    def of(cls, *columns: Array) -> "Rows":
+        """Rows of arrays that the library made itself, the last being the weights."""
+        return cls(columns, jnp.sum(columns[-1]), None, tuple(range(len(columns))))
+
     def frozen(self) -> "Rows":
         """The same rows, with no gradient."""
-        return dataclasses.replace(lax.stop_gradient(self), differentiable=False)
+        return dataclasses.replace(lax.stop_gradient(self), differentiable=())
 
     def centred(self) -> "Rows":
         """The same rows, seen from a typical one, so that a column's offset costs no digits."""
@@ -73,7 +83,7 @@ class Rows:
         count = -(-self.m // max(hardware.block_rows(self.n + width), at_least))
         size = min(self.m, 16 * -(-self.m // (16 * max(count, 1))))
         if size == self.m:
-            return function(*self._seen_from_origin(self.columns))
+            return function(*self._seen_from_origin(tuple(_cut(c, 0, size) for c in self.columns)))
         count = -(-self.m // size)
 
         # The last block overlaps the one before, with the repeated rows at weight 0. So nothing is padded or
@@ -83,9 +93,7 @@ class Rows:
 
         def block(place: Array) -> tuple[Array, ...]:
             start, repeated = place
-            *data, w = (
-                lax.dynamic_slice_in_dim(c, start, size, allow_negative_indices=False) for c in self.columns
-            )
+            *data, w = (_cut(column, start, size) for column in self.columns)
             return *data, jnp.where(jnp.arange(size, dtype=place.dtype) >= repeated, w, 0)
 
         apply = jax.jit(lambda block: function(*self._seen_from_origin(block)))
@@ -119,12 +127,12 @@ class Rows:
             k = jnp.minimum(jnp.sum(block_ends <= i), classes - 1)
             place = (i - block_ends[k] + blocks[k]) * size + jnp.arange(size)
             index = order[jnp.minimum(row_ends[k] - members[k] + place, self.m - 1)]
-            return k, X[index], jnp.where(place < members[k], w[index], 0)
+            return X[index], k, jnp.where(place < members[k], w[index], 0)
 
-        apply = jax.jit(lambda block: function(block[0], *self._seen_from_origin(block[1:])))
+        apply = jax.jit(lambda block: function(block[1], *self._seen_from_origin(block[::2])))
 
         def add(totals: Any, block: tuple[Array, ...]) -> tuple[Any, None]:
-            k = block[0]
+            k = block[1]
             total = _add_compensated(jax.tree.map(lambda a: a[k], totals), apply(block))
             return jax.tree.map(lambda a, b: a.at[k].set(b), totals, total), None
 
@@ -150,13 +158,22 @@ class Rows:
     def _scan(self, add: Callable[..., Any], zero: Any, block: Callable[[Array], Any], places: Any) -> Any:
         # Checkpointing keeps a gradient from storing every block's intermediates. The gradient of a slice
         # taken inside the loop is as large as the data, at every block, so differentiable rows are cut first.
-        blocks = jax.vmap(block)(places) if self.differentiable else None
+        cut = jax.vmap(block)(places) if self.differentiable else ()
 
-        def body(total: Any, item: tuple[Array, Any]) -> Any:
+        def body(total: Any, item: tuple[Array, dict[int, Array]]) -> Any:
             place, ready = item
-            return add(total, block(place) if ready is None else ready)
+            return add(total, tuple(ready.get(i, column) for i, column in enumerate(block(place))))
 
-        return lax.scan(jax.checkpoint(body, prevent_cse=False), zero, (places, blocks))
+        items = places, {i: cut[i] for i in self.differentiable}
+        return lax.scan(jax.checkpoint(body, prevent_cse=False), zero, items)
+
+
+def _cut(column: Array | Borrowed, start: Array | int, size: int) -> Array:
+    if isinstance(column, Borrowed):
+        return column.rows(start, size)
+    if size == len(column):
+        return column
+    return lax.dynamic_slice_in_dim(column, start, size, allow_negative_indices=False)
 
 
 def _add_compensated(total: tuple[T, T], term: T) -> tuple[T, T]:
@@ -219,8 +236,8 @@ def _typical_row_mapped(size: int, mapped: list[Rows], rows: Rows) -> tuple[Arra
     X, w = rows.columns[0], rows.columns[-1]
 
     def typical(X: Array, w: Array) -> Array:
-        return _typical_row(Rows((X, w), jnp.sum(w)))
+        return _typical_row(Rows.of(X, w))
 
-    if x_mapped:
+    if x_mapped is True:
         return jax.vmap(typical, (0, 0 if w_mapped else None))(X, w), True
     return typical(X, jnp.sum(w, axis=0) if w_mapped else w), False

@@ -106,7 +106,7 @@ def _predict(params: Params, users: Array, items: Array) -> Array:
 
     pairs = jnp.stack(jnp.broadcast_arrays(users, items), axis=-1)
     ones = jnp.ones(pairs.size // 2, x.dtype)
-    rows = Rows((pairs.reshape(-1, 2), ones), jnp.sum(ones))
+    rows = Rows.of(pairs.reshape(-1, 2), ones)
     return rows.map(predict, width=2 * x.shape[1], at_least=len(x) + len(theta)).reshape(pairs.shape[:-1])
 
 

@@ -140,7 +140,7 @@ class Problem:
         grad = jax.tree.map(lambda g, p: g + self.l2 * p, grad, penalised)
         return self._if_valid(((loss + self.l2 * inner(penalised, params)) / 2, grad))
 
-    def whitening(self, params: Params, distance: Scalar) -> _Diagonal:
+    def whitening(self, params: Params, distance: Scalar, rough: Array | bool = False) -> _Diagonal:
         curvature = self._sum(
             params, lambda values, items, users, w: _spread(params, items, users, w, power=2)
         )

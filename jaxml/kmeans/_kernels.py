@@ -121,4 +121,4 @@ _labels = functools.partial(jax.jit, static_argnums=2)(labels)
 def distances(centroids: Array, rows: Rows, cosine: bool) -> Array:
     points = Points(rows, cosine)
     search = prepare(points.project(centroids))
-    return points.map(lambda x, w: root(squared_distances(search, x)), len(centroids))
+    return points.map(lambda x, w: root(squared_distances(search, x)).T, len(centroids))

@@ -10,7 +10,7 @@ from jaxml._core.linalg import eps
 from jaxml._core.loop import BestOf, Clock, Iterate
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, when
-from jaxml.kmeans._nearest import prepare, residuals
+from jaxml.kmeans._nearest import least_squared_distance, prepare
 from jaxml.kmeans._tally import Points
 
 
@@ -36,7 +36,7 @@ def unmeasured(centroids: Array) -> Run:
 
 
 def measure(points: Points, centre: Array, centroids: Array, active: Array) -> Run:
-    tally = points.tally(prepare(centroids, centre, active))
+    tally = points.tally(prepare(centroids, centre, active), differentiable=False)
     means = points.moved(centroids, tally)
     cost = points.mean(jnp.sum(tally.errors), centroids)
     shift = jnp.sum(tally.counts * jnp.sum((means - centroids) ** 2, axis=1)) / points.rows.weight
@@ -61,7 +61,7 @@ def next_centroids(points: Points, centre: Array, run: Run, active: Array) -> Ar
     def repaired() -> Array:
         k = len(active)
         search = prepare(run.centroids, centre, active)
-        gaps = points.map(lambda x, w: jnp.where(w > 0, jnp.sum(residuals(search, x)[1] ** 2, axis=1), -1), k)
+        gaps = points.map(lambda x, w: jnp.where(w > 0, least_squared_distance(search, x), -1), k)
 
         def fill(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             centroids, empty, gaps = state

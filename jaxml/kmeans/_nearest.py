@@ -1,8 +1,10 @@
 """Which centroid is nearest, for one block of rows."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
@@ -12,6 +14,7 @@ from jaxml._core.tracing import any_lane
 
 # Up to here, summing squared differences is faster than a matrix product.
 _FEW_COLUMNS = 4
+_GROUPS = 16
 
 
 def unit(x: Array) -> Array:
@@ -53,56 +56,73 @@ def prepare(centroids: Array, centre: Array | None = None, active: Array | None 
         return jnp.sum((apart < 1024 * eps(c.dtype) * scale) & ~same, dtype=c.dtype)
 
     ones = jnp.ones(k, c.dtype)
-    crowded = Rows((c, norms, signature, barred, ones), jnp.sum(ones)).sum(close_pairs, width=k) > 0
+    crowded = Rows.of(c, norms, signature, barred, ones).sum(close_pairs, width=k) > 0
     return Search(centroids, barred, centre, any_lane(crowded))
 
 
-def _by_difference(search: Search, x: Array) -> Float[Array, "k m"]:
-    c = search.centroids
-    if x.shape[1] <= _FEW_COLUMNS:
-        columns = stored(x.T)
-        return sum(((columns[j] - c[:, j, None]) ** 2 for j in range(x.shape[1])), search.barred[:, None])
-    return lax.map(lambda centroid: jnp.sum((x - centroid) ** 2, axis=1), c) + search.barred[:, None]
+def _by_difference(centroids: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
+    if x.shape[1] > _FEW_COLUMNS:
+        return lax.map(lambda centroid: jnp.sum((x - centroid) ** 2, axis=1), centroids)
+    columns = stored(x.T)
+    return functools.reduce(jnp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])
 
 
-def _by_product(search: Search, x: Array) -> Float[Array, "m k"]:
-    """Squared distances less `‖x - centre‖²`, which is the same for all centroids."""
+def _by_product(search: Search, x: Array) -> tuple[Float[Array, "k m"], Float[Array, "k"]]:
+    """Two terms whose sum is the squared distance, less `‖x - centre‖²`, which all centroids share."""
     c = search.centroids - search.centre
-    return matmul(x - search.centre, stored(-2 * c.T)) + (jnp.sum(c * c, axis=1) + search.barred)
+    return stored(matmul(-2 * c, stored((x - search.centre).T))), jnp.sum(c * c, axis=1) + search.barred
 
 
-def first_minimum(d: Array, axis: int) -> Array:
-    """`argmin`, as two `min`s, which XLA's CPU backend runs five times faster."""
-    k = d.shape[axis]
-    index = lax.broadcasted_iota(jnp.float32 if k < 2**24 else jnp.int32, d.shape, axis)
-    least = jnp.min(d, axis=axis, keepdims=True)
-    return jnp.min(jnp.where(d == least, index, k - 1), axis=axis).astype(jnp.int32)
+def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array, "m"]:
+    """`argmin(d + bias[:, None], axis=0)`, several times faster on a CPU.
+
+    XLA's `argmin` is scalar code there. A chain of comparisons over groups of centroids is vector code that
+    reads `d` once, and leaves two plain `min`s a sixteenth of the work.
+    """
+    k = len(d)
+    size = -(-k // _GROUPS)
+    bias = stored(bias)[:, None]
+    least, group = d[:size] + bias[:size], jnp.zeros((size, d.shape[1]), jnp.float32)
+    for start in np.minimum(np.arange(size, k, size), k - size):  # the last group may overlap the one before
+        candidate = d[start : start + size] + bias[start : start + size]
+        least, group = jnp.minimum(least, candidate), jnp.where(candidate < least, float(start), group)
+    index = group + jnp.arange(size, dtype=jnp.float32)[:, None]
+    return jnp.min(jnp.where(least == jnp.min(least, axis=0), index, k - 1), axis=0).astype(jnp.int32)
 
 
 def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
     search, x = lax.stop_gradient((search, x))
+    if x.shape[1] <= _FEW_COLUMNS:
+        return first_minimum(_by_difference(search.centroids, x), search.barred)
+    return lax.cond(
+        search.crowded,
+        lambda: first_minimum(_by_difference(search.centroids, x), search.barred),
+        lambda: first_minimum(*_by_product(search, x)),
+    )
 
+
+def residuals(centroids: Array, index: Int[Array, "m"], x: Float[Array, "m n"]) -> Float[Array, "m n"]:
+    """Each row's difference from its centroid, which is exact however the centroid was found."""
+    return x - centroids.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def least_squared_distance(search: Search, x: Float[Array, "m n"]) -> Float[Array, "m"]:
+    return jnp.sum(residuals(search.centroids, nearest(search, x), x) ** 2, axis=1)
+
+
+def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k m"]:
     def by_difference() -> Array:
-        return first_minimum(_by_difference(search, x), 0)
+        return _by_difference(search.centroids, x) + search.barred[:, None]
 
-    if x.shape[1] <= _FEW_COLUMNS:
-        return by_difference()
-    return lax.cond(search.crowded, by_difference, lambda: first_minimum(_by_product(search, x), 1))
-
-
-def residuals(search: Search, x: Float[Array, "m n"]) -> tuple[Int[Array, "m"], Float[Array, "m n"]]:
-    """Each row's nearest centroid and its difference from it, which is exact however the search was made."""
-    index = nearest(search, x)
-    return index, x - search.centroids.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "m k"]:
     def by_product() -> Array:
-        d = _by_product(search, x) + jnp.sum((x - search.centre) ** 2, axis=1, keepdims=True)
-        index = first_minimum(lax.stop_gradient(d), 1)  # only the nearest can be small enough to drown
-        exact = jnp.sum((x - search.centroids[index]) ** 2, axis=1, keepdims=True)
-        return jnp.where(index[:, None] == jnp.arange(d.shape[1]), exact, d)
+        products, bias = _by_product(search, x)
+        index = first_minimum(
+            *lax.stop_gradient((products, bias))
+        )  # only the nearest is small enough to drown
+        exact = jnp.sum(residuals(search.centroids, index, x) ** 2, axis=1)
+        rough = products + bias[:, None] + jnp.sum((x - search.centre) ** 2, axis=1)
+        return jnp.where(index == jnp.arange(len(bias))[:, None], exact, rough)
 
-    if x.shape[1] <= _FEW_COLUMNS:
-        return _by_difference(search, x).T
-    return lax.cond(search.crowded, lambda: _by_difference(search, x).T, by_product)
+    return (
+        by_difference() if x.shape[1] <= _FEW_COLUMNS else lax.cond(search.crowded, by_difference, by_product)
+    )

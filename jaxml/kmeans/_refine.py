@@ -101,9 +101,9 @@ class Refine:
 
         def losses(x: Array, w: Array) -> Array:
             d = squared_distances(search, x)
-            own = first_minimum(d, 1)
-            second = jnp.min(jnp.where(own[:, None] == index, jnp.inf, d), axis=1)
-            return jax.ops.segment_sum(w * (second - jnp.min(d, axis=1)), own, total)
+            own = first_minimum(d, search.barred)
+            second = jnp.min(jnp.where(own == index[:, None], jnp.inf, d), axis=0)
+            return jax.ops.segment_sum(w * (second - jnp.min(d, axis=0)), own, total)
 
         def remove(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             # Two close centroids each look dispensable because of the other, so the neighbour of one stays.

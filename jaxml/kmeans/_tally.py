@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
+from jaxml._core import hardware
 from jaxml._core.linalg import ratio
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree, static
-from jaxml.kmeans._nearest import Search, residuals, unit
+from jaxml.kmeans._nearest import Search, least_squared_distance, nearest, residuals, unit
 
 
 class Tally(NamedTuple):
@@ -47,14 +49,15 @@ class Points:
         return self.rows.map(lambda x, w: function(self.project(x), w), **self._blocks(k))
 
     def _blocks(self, k: int) -> dict[str, int]:
+        # The matrix product gains more from a large block than the rest loses by leaving the nearest cache.
         return {
-            "width": self.copies * (k + self.rows.n) // 4,
-            "at_least": max(16, min(k, 1024) // self.copies),
+            "width": self.copies * k,
+            "at_least": min(6 * hardware.block_rows(self.copies * k + 2 * self.rows.n), 8192),
         }
 
     def cost(self, search: Search) -> Array:
         def error(x: Array, w: Array) -> Array:
-            return jnp.sum(w * jnp.sum(residuals(search, x)[1] ** 2, axis=1))
+            return jnp.sum(w * least_squared_distance(search, x))
 
         return self.mean(self.sum(error, len(search.centroids)), search.centroids)
 
@@ -62,13 +65,20 @@ class Points:
         """`total` per unit of weight. A NaN centroid misleads the search, so it must show in the result."""
         return total / self.rows.weight * jnp.where(jnp.all(jnp.isfinite(centroids)), 1, jnp.nan)
 
-    def tally(self, search: Search) -> Tally:
+    def tally(self, search: Search, *, differentiable: bool = True) -> Tally:
         k = len(search.centroids)
 
-        def tally(x: Array, w: Array) -> Tally:
-            index, d = residuals(search, x)
+        def add_up(centroids: Array, index: Array, x: Array, w: Array) -> Tally:
+            d = residuals(centroids, index, x)
             terms = Tally(w, w[:, None] * d, w * jnp.sum(d * d, axis=1))
             return jax.tree.map(lambda a: jax.ops.segment_sum(a, index, k, mode="promise_in_bounds"), terms)
+
+        def tally(x: Array, w: Array) -> Tally:
+            # One restart at a time keeps its differences in the cache.
+            in_turn = hardware.on_cpu() and not differentiable and x.size >= 2**16
+            return (sequential_vmap(add_up) if in_turn else add_up)(
+                search.centroids, nearest(search, x), x, w
+            )
 
         return self.sum(tally, k)
 

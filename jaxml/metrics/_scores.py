@@ -110,7 +110,7 @@ def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, 
 
 def _mean_over_classes(area: Any, rows: Rows, targets: Array) -> Array:
     """The mean of `area(hits, misses)`, the weights of each distinct score from the highest down."""
-    scores, y, w = rows.columns
+    scores, y, w = rows.take(jnp.arange(rows.m))
 
     def of_class(column: tuple[Array, Array]) -> Array:
         order = jnp.argsort(column[0], descending=True)
@@ -122,7 +122,7 @@ def _mean_over_classes(area: Any, rows: Rows, targets: Array) -> Array:
 
 
 def _sum_of_ties(w: Array, tie: Array) -> Array:
-    rows = Rows((tie[:, None], w), jnp.sum(w), differentiable=True)
+    rows = Rows.of(tie[:, None], w)
     return rows.sum(lambda tie, w: jax.ops.segment_sum(w, tie[:, 0], rows.m), at_least=rows.m // 64)
 
 

@@ -71,11 +71,11 @@ class Centred:
     def value_and_grad(self, params: Linear) -> tuple[Array, Linear]:
         return mean_cost_and_grad(self.family, params, self.rows, self.l2)
 
-    def whitening(self, params: Linear, distance: Scalar) -> Dense | LowRank:
+    def whitening(self, params: Linear, distance: Scalar, rough: Array | bool = False) -> Dense | LowRank:
         # Far from the optimum, a pure Newton step gives rare columns huge coefficients, which the penalty then
         # needs hundreds of steps to take back. This damping fades with the distance.
         ridge = self.l2 / self.rows.weight + 0.02 * distance * self.columns.reach
-        return whiten_scores(self.family, params, self.rows, self.columns, ridge, self.fit_intercept)
+        return whiten_scores(self.family, params, self.rows, self.columns, ridge, self.fit_intercept, rough)
 
     def scale(self, cost: Array) -> Array:
         return cost

@@ -15,6 +15,8 @@ from jaxml._core.linalg import (
     diagonal,
     diagonal_matrix,
     eps,
+    gram,
+    stored,
     matmul,
     ratio,
     row_products,
@@ -97,9 +99,18 @@ def _apply_transposed(matrices: Array, vectors: Array) -> Array:
 
 
 def whiten_scores(
-    family: Family, params: Linear, rows: Rows, columns: Columns, ridge: Array, fit_intercept: bool
+    family: Family,
+    params: Linear,
+    rows: Rows,
+    columns: Columns,
+    ridge: Array,
+    fit_intercept: bool,
+    rough: Array | bool,
 ) -> Dense | LowRank:
-    """Whiten the curvature of the mean loss at `params`, plus the diagonal `ridge`."""
+    """Whiten the curvature of the mean loss at `params`, plus the diagonal `ridge`.
+
+    `rough` saves a pass over the rows, by taking them all to have the curvature of scores of 0.
+    """
     (classes, n), m = params.coef.shape, rows.m
     # Whichever is cheaper than some 25 passes over the rows; a pass costs about m·n·(60 + 4·classes) flops.
     dense = n <= 2 * _FEW_COLUMNS or (2 * n <= m and classes * n * n * 11 <= 25 * m * (60 + 4 * classes))
@@ -126,16 +137,34 @@ def whiten_scores(
         return matmul(h, squares), (h.T, 1 + matmul(squares, ratio(1 / n, columns.spread)))
 
     pool = rows.sample(max(m * n, 2**24) // classes)
-    exact, (h, size) = pool.sum_and_map(survey, width=n + 4 * classes, at_least=4 * classes)
-    h = h.T
-    index, factor = jax.vmap(lambda h: (stratified_sample if dense else priority_sample)(h * size, count))(h)
-    x, chosen = pool.take(index)[0], jnp.take_along_axis(h, index, axis=1)
-    if dense:
-        grams = jax.vmap(weighted_grams)(_with_ones(x), (chosen * factor)[:, None])[:, 0]
-        unseen = jnp.maximum(exact - 2 * diagonal(grams)[:, :-1], 0)
-        return _dense(family, grams, ridge + unseen, fit_intercept)
-    left_out = jnp.maximum(exact - _apply_transposed(x * x, chosen), 0)
-    return _low_rank(family, x, chosen * factor, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
+
+    def surveyed() -> tuple[Array, Array, Array]:
+        exact, (h, size) = pool.sum_and_map(survey, width=n // 2 + 4 * classes, at_least=4 * classes)
+        return exact, h.T, size
+
+    def guessed() -> tuple[Array, Array, Array]:
+        h = jnp.full((classes, 1), (1 - 1 / max(classes, 2)) / max(classes, 2), rows.dtype)
+        return h * columns.spread, h * pool.w / rows.weight, jnp.ones_like(pool.w)
+
+    exact, h, size = lax.cond(rough, guessed, surveyed)
+
+    def sampled_gram(h: Array) -> Array:
+        index, factor = stratified_sample(h * size, count)
+        sample = Rows.of(index[:, None], h[index] * factor).frozen()
+        return sample.sum(lambda i, h: gram(_with_ones(pool.take(i[:, 0])[0]), h), width=4 * n, at_least=n)
+
+    def low_rank(of_class: tuple[Array, Array]) -> tuple[Array, ...]:
+        h, exact = of_class
+        index, factor = priority_sample(h * size, count)
+        x = pool.take(index)[0]
+        left_out = jnp.maximum(exact - matmul(h[index], x * x), 0)
+        return _low_rank(x, h[index] * factor, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
+
+    if not dense:
+        return LowRank(family, *lax.map(low_rank, (h, exact)))
+    grams = lax.map(sampled_gram, h)
+    unseen = jnp.maximum(exact - 2 * diagonal(grams)[:, :-1], 0)
+    return _dense(family, grams, ridge + unseen, fit_intercept)
 
 
 def _with_ones(x: Array) -> Array:
@@ -155,13 +184,13 @@ def _dense(family: Family, grams: Array, ridge: Array, fit_intercept: bool) -> D
     return Dense(family, whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
 
 
-def _low_rank(family: Family, x: Array, h: Array, ridge: Array, fit_intercept: bool) -> LowRank:
-    total = jnp.sum(h, axis=1) * fit_intercept
-    mean = ratio(_apply_transposed(x, h), total[:, None])
-    scale = _inverse_root(ridge)
-    u = (x - mean[:, None]) * jnp.sqrt(h)[:, :, None] * scale[:, None]
-    gram = row_products(u, u)
+def _low_rank(x: Array, h: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
+    """The fields of `LowRank` for one class."""
+    total = jnp.sum(h) * fit_intercept
+    mean, scale, root = stored((ratio(matmul(h, x), total), _inverse_root(ridge), jnp.sqrt(h)))
+    u = (x - mean) * root[:, None] * scale
+    products = stored(row_products(u, u))
     # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not dwarf the diagonal.
-    shrink = jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(gram * gram, axis=(1, 2))))[:, None, None]
-    factor, _ = whitener(shrink * gram + jnp.eye(gram.shape[1], dtype=u.dtype), eps(u.dtype) / 4)
-    return LowRank(family, mean, scale, _inverse_root(total), u * jnp.sqrt(shrink), factor)
+    shrink = stored(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
+    factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
+    return mean, scale, _inverse_root(total), u * jnp.sqrt(shrink), factor[0]

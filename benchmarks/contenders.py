@@ -1,0 +1,110 @@
+"""How each library is called. A contender takes the data and its options, and returns a function to time.
+
+That function goes from NumPy input to NumPy results.
+"""
+
+import importlib
+
+import numpy as np
+
+
+def _module(library, name):
+    return importlib.import_module(f"{'sklearnex' if library == 'intelex' else 'sklearn'}.{name}")
+
+
+def _ready(arrays):
+    return tuple(map(np.asarray, arrays))
+
+
+def linear(library, data, solver=None, tol=None):
+    X, y = data["X"], data["y"]
+    if library == "jaxml":
+        import jaxml
+
+        module = jaxml.logistic if y.max() == 1 else jaxml.softmax
+        return lambda: _ready(module.fit(X, y, l2=1.0).params)
+    fit = _peer_linear(library, solver, tol)
+    return lambda: fit(X, y, None)
+
+
+def _peer_linear(library, solver, tol):
+    if library == "glum":
+        from glum import GeneralizedLinearRegressor
+
+        def fit(X, y, w):
+            alpha = 1 / (len(X) if w is None else w.sum())
+            model = GeneralizedLinearRegressor(
+                family="binomial", alpha=alpha, solver=solver, gradient_tol=tol
+            )
+            model.fit(X, y.astype(X.dtype), sample_weight=w)
+            return model.coef_, model.intercept_
+
+        return fit
+    estimator = _module(library, "linear_model").LogisticRegression
+
+    def fit(X, y, w):
+        model = estimator(C=1.0, solver=solver, tol=tol, max_iter=1000).fit(X, y, sample_weight=w)
+        return model.coef_.T.squeeze(), model.intercept_.squeeze()
+
+    return fit
+
+
+def bootstrap(library, data, solver=None, tol=None):
+    X, y, counts = data["X"], data["y"], data["counts"]
+    if library == "jaxml":
+        import jax
+
+        from jaxml import logistic
+
+        fits = jax.jit(jax.vmap(lambda X, y, w: logistic.fit(X, y, l2=1.0, sample_weight=w), (None, None, 0)))
+        return lambda: _ready(fits(X, y, counts).params)
+    fit = _peer_linear(library, solver, tol)
+    return lambda: _ready(zip(*(fit(X[w > 0], y[w > 0], w[w > 0]) for w in counts), strict=True))
+
+
+def lloyd(library, data, solver=None):
+    X, starts, steps = data["X"], data["starts"], 20
+    k, n = starts.shape[1:]
+    if library == "jaxml":
+        from jaxml import kmeans
+
+        return lambda: _ready([kmeans.fit(X, k, init=starts, refine=False, max_steps=steps, tol=0).centroids])
+    if library == "faiss":
+        import faiss
+
+        def run(start):
+            model = faiss.Kmeans(n, k, niter=steps, max_points_per_centroid=len(X))
+            return model.train(X, init_centroids=start), model.centroids
+    else:
+        estimator = _module(library, "cluster").KMeans
+
+        def run(start):
+            model = estimator(k, init=start, n_init=1, max_iter=steps, tol=0, algorithm=solver).fit(X)
+            return model.inertia_, model.cluster_centers_
+
+    return lambda: (min(map(run, starts), key=lambda result: result[0])[1],)
+
+
+def kmeans_defaults(library, data, solver=None):
+    X, k = data["X"], 100
+    if library == "jaxml":
+        from jaxml import kmeans
+
+        return lambda: _ready([kmeans.fit(X, k).centroids])
+    estimator = _module(library, "cluster").KMeans
+    return lambda: (estimator(k, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
+
+
+def discriminant(library, data, solver=None):
+    X, y = data["X"], data["y"]
+    if library == "jaxml":
+        from jaxml import gda
+
+        return lambda: _ready(gda.fit(X, y).params)
+    estimator = _module(library, "discriminant_analysis").LinearDiscriminantAnalysis
+
+    def fit():
+        model = estimator(solver=solver).fit(X, y)
+        return model.priors_, model.means_, model.covariance_
+
+    return fit

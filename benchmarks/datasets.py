@@ -1,0 +1,68 @@
+"""The data of the workloads and of the tests: public files under `JAXML_DATA`, and seeded synthetic sets."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+
+# The sums of squares that Lloyd's algorithm reaches from the true centres, with k.
+BEST_KNOWN = {
+    "s1": (15, 8.917650e12),
+    "s4": (15, 1.570557e13),
+    "a1": (20, 1.214626e10),
+    "a3": (50, 2.893742e10),
+    "birch1": (100, 9.277286e13),
+}
+
+
+class MissingData(Exception):
+    pass
+
+
+def path(name):
+    folder = os.environ.get("JAXML_DATA")
+    if not folder or not (Path(folder) / name).exists():
+        raise MissingData(f"needs {name} in the folder that JAXML_DATA names (see docs/development.md)")
+    return Path(folder) / name
+
+
+def letter():
+    table = np.loadtxt(path("letter/letter-recognition.data"), delimiter=",", dtype=str)
+    return {"X": table[:, 1:].astype(np.float32), "y": np.unique(table[:, 0], return_inverse=True)[1]}
+
+
+def mnist():
+    def read(name, header):
+        return np.frombuffer(
+            gzip.decompress(path(f"mnist/t10k-{name}-ubyte.gz").read_bytes()), "u1", offset=header
+        )
+
+    pixels = read("images-idx3", 16).reshape(-1, 784)
+    return {"X": pixels.astype(np.float32) / 255, "y": read("labels-idx1", 8).astype(np.int64)}
+
+
+def clustering(name):
+    return {"X": np.loadtxt(path(f"clustering/{name}.data.gz"), dtype=np.float32)}
+
+
+def correlated(m, n, raw=False):
+    """Columns correlated 0.9^|i-j|, and labels from a logistic model whose scores have a spread of 2."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((m, n)) @ np.linalg.cholesky(0.9 ** abs(np.arange(n)[:, None] - np.arange(n))).T
+    scores = X @ rng.standard_normal(n)
+    y = (rng.logistic(size=m) < 2 * scores / scores.std()).astype(np.int64)
+    return {"X": (X * np.logspace(-1, 2, n) + 5 if raw else X).astype(np.float32), "y": y}
+
+
+def resampled(m, n, resamples):
+    counts = np.random.default_rng(1).multinomial(m, np.full(m, 1 / m), resamples)
+    return correlated(m, n) | {"counts": counts.astype(np.float32)}
+
+
+def blobs(m, n, k, spread, starts=0):
+    """Unit Gaussians around k centres of the given spread, and sets of k rows to start from."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(k, size=m)
+    X = (spread * rng.standard_normal((k, n))[y] + rng.standard_normal((m, n))).astype(np.float32)
+    return {"X": X, "y": y, "starts": X[rng.choice(m, (starts, k), replace=False)]}

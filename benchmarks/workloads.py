@@ -1,0 +1,105 @@
+"""The workloads: their data, their objective, their peers and their targets."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks import contenders, datasets, objectives
+
+# A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
+TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    title: str
+    data: Callable
+    contender: Callable
+    objective: Callable  # of (result, data); one value, or one for each fit
+    peers: tuple  # pairs of library and solver
+    target: float
+    reference: dict | float  # scikit-learn's options for the float64 answer, or the answer itself
+    within: float = 1e-5
+    tolerances: tuple = ()
+    any_peer_counts: bool = False  # whether a peer that misses the objective may still be the baseline
+
+
+def _linear(result, data):
+    return objectives.linear(*result, data["X"], data["y"])
+
+
+def _each_resample(result, data):
+    fits = zip(*result, data["counts"], strict=True)
+    return np.array([objectives.linear(coef, b, data["X"], data["y"], w=w) for coef, b, w in fits])
+
+
+def _distortion(result, data):
+    return objectives.distortion(*result, data["X"])
+
+
+def _regression(title, data, peers, target, *, exact="newton-cholesky", **changes):
+    reference = {"solver": exact, "tol": 1e-10}
+    workload = Workload(
+        title, data, contenders.linear, _linear, peers, target, reference, tolerances=TOLERANCES
+    )
+    return dataclasses.replace(workload, **changes)
+
+
+_CHOLESKY = (("scikit-learn", "newton-cholesky"),)
+_FIRST_ORDER = tuple((library, s) for library in ("scikit-learn", "intelex") for s in ("newton-cg", "lbfgs"))
+_BINARY = (*_CHOLESKY, ("glum", "irls-ls"), *_FIRST_ORDER)
+_LLOYD = (("intelex", "lloyd"), ("scikit-learn", "lloyd"), ("scikit-learn", "elkan"))
+
+WORKLOADS = {
+    "logistic": _regression(
+        "logistic, 200,000 × 100, correlated", lambda: datasets.correlated(200_000, 100), _BINARY, 3
+    ),
+    "logistic-raw": _regression(
+        "the same, scales 0.1 to 100, offset 5",
+        lambda: datasets.correlated(200_000, 100, raw=True),
+        _BINARY,
+        5,
+    ),
+    "letter": _regression("softmax, letter, raw", datasets.letter, (*_CHOLESKY, *_FIRST_ORDER), 20),
+    "mnist": _regression(
+        "softmax, MNIST 10,000 × 784", datasets.mnist, _FIRST_ORDER, 3, exact="newton-cg", within=1e-4
+    ),
+    "bootstrap": _regression(
+        "1,000 bootstrap logistic fits, 500 × 20",
+        lambda: datasets.resampled(500, 20, 1000),
+        (*_CHOLESKY, ("scikit-learn", "lbfgs"), ("intelex", "lbfgs"), ("glum", "irls-ls")),
+        30,
+        contender=contenders.bootstrap,
+        objective=_each_resample,
+    ),
+    "lloyd": Workload(
+        "k-means, 100,000 × 64, k=128, 4 starts × 20 steps",
+        lambda: datasets.blobs(100_000, 64, 128, spread=0.5, starts=4),
+        contenders.lloyd,
+        _distortion,
+        (*_LLOYD, ("faiss", None)),
+        1.5,
+        {"solver": "lloyd"},
+    ),
+    "kmeans": Workload(
+        "k-means defaults, birch1, k=100",
+        lambda: datasets.clustering("birch1"),
+        contenders.kmeans_defaults,
+        _distortion,
+        _LLOYD,
+        2,
+        datasets.BEST_KNOWN["birch1"][1] / 100_000,
+        within=1e-3,
+        any_peer_counts=True,
+    ),
+    "gda": Workload(
+        "GDA, 200,000 × 256, 10 classes, shared",
+        lambda: datasets.blobs(200_000, 256, 10, spread=0.1),
+        contenders.discriminant,
+        lambda result, data: objectives.shared_gaussians(*result, data["X"], data["y"]),
+        (("scikit-learn", "lsqr"), ("scikit-learn", "eigen")),
+        3,
+        {"solver": "lsqr"},
+    ),
+}

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxml._core import linalg
+from tests.support import assert_close
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("n", [1, 7, 40])
+def test_whitener_is_the_inverse_cholesky_factor(n):
+    a = rng.standard_normal((2, 3, n, 3 * n))
+    a = a @ a.swapaxes(-1, -2)
+    w, ridge = jax.vmap(linalg.whitener)(a.astype(np.float32))
+    assert not ridge.any()
+    assert_close(w, np.linalg.inv(np.linalg.cholesky(a)), 1e-5)
+    assert_close(linalg.invert_lower(w[0]), np.linalg.cholesky(a[0]), 1e-5)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 9])
+def test_weighted_grams_under_vmap(groups):
+    x, w = rng.standard_normal((2, 30, 4)), rng.random((2, groups, 30))
+    assert_close(jax.vmap(linalg.weighted_grams)(x, w), np.einsum("bgm,bmi,bmj->bgij", w, x, x), 1e-5)
+    assert_close(
+        jax.vmap(linalg.weighted_grams, (None, 0))(x[0], w), np.einsum("bgm,mi,mj->bgij", w, x[0], x[0]), 1e-5
+    )
+
+
+def test_conjugate_gradient_gives_nan_if_there_is_no_solution():
+    def solve(b):
+        return linalg.conjugate_gradient(lambda v: jnp.array([1.0, 4, 0]) * v, jnp.array(b), lambda v: v)
+
+    assert_close(solve([1e-25, 1e-25, 0]), np.array([1e-25, 0.25e-25, 0]), 1e-5)
+    assert not solve([0.0, 0, 0]).any()
+    assert np.isnan(solve([1.0, 1, 1])).all()
+
+
+def test_independent_batched_factorisations_do_not_deadlock():
+    script = """
+import jax, jax.numpy as jnp
+from jaxml._core.linalg import whitener
+matrices = [i * jnp.broadcast_to(jnp.eye(40), (1024, 1, 40, 40)) for i in (1, 2, 3, 4)]
+several = jax.jit(lambda matrices: sum(jax.vmap(whitener)(a)[0][0, 0, 0, 0] ** -2 for a in matrices))
+print(round(float(several(matrices))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300).strip() == "10"

@@ -1,0 +1,116 @@
+"""The models of the contract suite. To add a model, add a row to `CASES`."""
+
+import dataclasses
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+
+from jaxml import cofi, gaussian, gda, kmeans, logistic, softmax
+from tests.support import classification
+
+M = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One way to call a model. `X` is what a fit is differentiable in, and `y` is the rest of each row."""
+
+    name: str
+    module: ModuleType
+    X: np.ndarray
+    y: np.ndarray
+    output: Callable  # of (model, X): numbers that the optimum determines
+    data: Callable = lambda X, y: (X, y)
+    size: tuple = ()
+    setting: tuple = ()  # the name of a traced setting, and two values
+    objective: dict = dataclasses.field(default_factory=dict)  # options of both `cost` and `fit`
+    options: dict = dataclasses.field(default_factory=dict)  # options of `fit` alone
+    iterative: bool = True
+    table: bool = True
+
+    @property
+    def values(self):
+        return self.setting[1:] or (0.0, 0.0)
+
+    def _keywords(self, w, value):
+        setting = {self.setting[0]: self.values[0] if value is None else value} if self.setting else {}
+        return self.objective | setting | {"sample_weight": w}
+
+    def fit(self, X=None, y=None, w=None, value=None, **options):
+        data = self.data(self.X if X is None else X, self.y if y is None else y)
+        return self.module.fit(*data, *self.size, **self._keywords(w, value) | self.options | options)
+
+    def call(self, verb, params, w=None, value=None):
+        return getattr(self.module, verb)(params, *self.data(self.X, self.y), **self._keywords(w, value))
+
+    def result(self, model):
+        return self.output(model, self.X.astype(model.info.cost.dtype)), model.info.cost
+
+
+def _classifier(name, module, classes, setting, **rest):
+    X, y = classification(M, 5, classes)
+    return Case(
+        name,
+        module,
+        X,
+        y,
+        lambda m, X: m.predict_proba(X),
+        setting=setting,
+        options={"classes": classes},
+        **rest,
+    )
+
+
+def _unsupervised(name, module, X, output, **rest):
+    return Case(name, module, X, np.zeros(M), output, lambda X, y: (X,), **rest)
+
+
+def _gaussian(form):
+    options = {"setting": ("shrinkage", 0.1, 0.4), "objective": {"covariance": form}, "iterative": False}
+    return _unsupervised(
+        f"gaussian-{form}", gaussian, classification(M, 5)[0], lambda m, X: m.log_prob(X), **options
+    )
+
+
+def _gda(form):
+    return _classifier(
+        f"gda-{form}", gda, 3, ("shrinkage", 0.1, 0.4), objective={"covariance": form}, iterative=False
+    )
+
+
+def _kmeans(metric, n, refine):
+    rng = np.random.default_rng(0)
+    X = (5 * np.eye(n)[np.arange(M) % 3] + rng.standard_normal((M, n))).astype(np.float32)
+    options = {"size": (3,), "objective": {"metric": metric}, "options": {"init": X[:3], "refine": refine}}
+    return _unsupervised(f"kmeans-{metric}", kmeans, X, lambda m, X: m.transform(X).sort(axis=-1), **options)
+
+
+def _cofi():
+    rng = np.random.default_rng(0)
+    pairs = np.argwhere(np.ones((9, 8)))[rng.permutation(72)[:M]]
+    truth = 3 + rng.standard_normal((9, 2)) @ rng.standard_normal((2, 8))
+    values = (truth[*pairs.T] + 0.1 * rng.standard_normal(M)).astype(np.float32)
+    ratings = cofi.Ratings.from_triples(*pairs.T, values)
+
+    def data(X, y):
+        return (dataclasses.replace(ratings, users=y[:, 0], items=y[:, 1], values=X[:, 0]),)
+
+    def output(model, X):
+        return model.predict(np.arange(9)[:, None], np.arange(8))
+
+    return Case("cofi", cofi, values[:, None], pairs, output, data, (2,), ("l2", 1.0, 2.0), table=False)
+
+
+CASES = [
+    _classifier("logistic", logistic, 2, ("l2", 1.0, 5.0)),
+    _classifier("softmax", softmax, 3, ("l2", 1.0, 5.0)),
+    _gaussian("full"),
+    _gaussian("diag"),
+    _gda("shared"),
+    _gda("full"),
+    _gda("diag"),
+    _kmeans("euclidean", 5, refine=True),
+    _kmeans("cosine", 3, refine=False),
+    _cofi(),
+]

@@ -1,0 +1,121 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from jax.experimental.sparse import BCOO
+
+from benchmarks import datasets
+from jaxml import cofi, metrics
+from jaxml.cofi import Ratings
+from tests.support import assert_close
+
+rng = np.random.default_rng(0)
+Y, R = rng.integers(1, 6, (12, 7)).astype(float), rng.random((12, 7)) < 0.6
+R[3] = False
+X, THETA = rng.standard_normal((12, 3)), rng.standard_normal((7, 3))
+
+SAME_RATINGS = {
+    "mask": lambda: Ratings.from_matrix(Y, R, rows="items"),
+    "users as rows": lambda: Ratings.from_matrix(Y.T, R.T.astype(int), rows="users"),
+    "NaN": lambda: Ratings.from_matrix(np.where(R, Y, np.nan), rows="items"),
+    "NaN and mask": lambda: Ratings.from_matrix(np.where(R, Y, np.nan), R, rows="items"),
+    "SciPy": lambda: Ratings.from_matrix(scipy.sparse.csc_matrix(Y * R), rows="items"),
+    "sparse mask": lambda: Ratings.from_matrix(
+        scipy.sparse.coo_array(Y), scipy.sparse.csr_array(R), rows="items"
+    ),
+    "BCOO": lambda: Ratings.from_matrix(BCOO.fromdense(Y * R, nse=84), rows="items"),
+    "frame": lambda: Ratings.from_matrix(pd.DataFrame(Y).where(R).iloc[::-1, ::-1], rows="items"),
+    "traced": lambda: jax.jit(lambda Y, R: Ratings.from_matrix(Y, R, rows="items"))(Y, R),
+}
+
+
+@pytest.mark.parametrize("form", SAME_RATINGS)
+def test_cost_and_gradients_follow_the_formula(form):
+    ratings, E = SAME_RATINGS[form](), (X @ THETA.T - Y) * R
+    expected = np.sum(E**2) / 2 + 1.5 / 2 * (np.sum(X**2) + np.sum(THETA**2))
+    assert_close(cofi.cost((X, THETA), ratings, l2=1.5), expected, 1e-6)
+    assert_close(cofi.grad((X, THETA), ratings, l2=1.5), (E @ THETA + 1.5 * X, E.T @ X + 1.5 * THETA), 1e-6)
+
+
+def test_a_full_matrix_gives_the_shrunken_svd():
+    U, s, Vt = np.linalg.svd(Y)
+    model = cofi.fit(Ratings.from_matrix(Y, rows="items"), 3, l2=2, bias=False)
+    assert model.offsets is None
+    assert_close(model.item_factors @ model.user_factors.T, U[:, :3] * (s[:3] - 2) @ Vt[:3], 2e-3)
+
+
+def test_an_exact_factorisation_converges_without_a_penalty():
+    model = cofi.fit(Ratings.from_matrix(X @ THETA.T, rows="items"), 3, l2=0, bias=False)
+    assert_close(model.item_factors @ model.user_factors.T, X @ THETA.T, 1e-4)
+
+
+def test_ids_are_kept_and_unknown_ones_get_the_baseline():
+    items, users = np.nonzero(R)
+    names, numbers = np.array(["196", "7", "é", "d", "e", "f", "g"]), 2**40 * np.arange(1, 13) + 5
+    model = cofi.fit(Ratings.from_triples(pd.Series(names[users]), numbers[items], Y[R]), 2, l2=1)
+    assert model.item_ids.tolist() == np.delete(numbers, 3).tolist()
+    assert model.user_ids.tolist() == sorted(names)
+    mean, of_users, of_items = model.offsets
+    known = model.item_factors[1] @ model.user_factors[0] + mean + of_users[0] + of_items[1]
+    expected = np.array([known, mean + of_users[0], mean + of_items[1], mean])
+    assert_close(model.predict(["196", "196", "new", "new"], [2**41 + 5, 5, 2**41 + 5, 5]), expected, 1e-6)
+    with pytest.raises(TypeError, match="users is of the wrong type"):
+        model.predict(196, numbers[0])
+    with pytest.raises(ValueError, match="lengths must match"):
+        model.predict(names[:2], numbers[:3])
+
+
+def test_a_repeated_pair():
+    columns = ["ann", "bo", "ann"], [7, 7, 7], [1, 2, 5]
+    with pytest.raises(ValueError, match="user 'ann' and item 7 .* rows 0, 2"):
+        Ratings.from_triples(*columns)
+    for duplicates, value in ("last", 5), ("mean", 3), ("sum", 6):
+        ratings = Ratings.from_triples(*columns, duplicates=duplicates)
+        assert (ratings.users.tolist(), ratings.values.tolist()) == ([1, 0], [2, value])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda: Ratings.from_triples([1, 2], ["a", "b"], [1, np.nan]),
+            ValueError,
+            "NaN.*user 2 and item 'b'",
+        ),
+        (lambda: Ratings.from_triples([1, None], [1, 2], [1, 2]), ValueError, "users holds NaN.* row 1"),
+        (lambda: Ratings.from_triples([1, 2], [1], [1, 2]), ValueError, "lengths"),
+        (lambda: Ratings.from_triples([], [], []), ValueError, "no ratings"),
+        (lambda: Ratings.from_matrix(Y), TypeError, "rows"),
+        (lambda: Ratings.from_matrix(Y, R.T, rows="items"), ValueError, "R has shape"),
+        (lambda: Ratings.from_matrix(Y, Y, rows="items"), ValueError, "only 0 and 1"),
+        (lambda: cofi.fit(Y, 2), TypeError, "from_matrix"),
+        (
+            lambda: cofi.cost((THETA, X), SAME_RATINGS["mask"]()),
+            ValueError,
+            r"item_factors must have shape \[12",
+        ),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_factors_have_no_gradient():
+    with pytest.raises(TypeError, match="rotation"):
+        jax.grad(lambda l2: cofi.fit(SAME_RATINGS["mask"](), 2, l2=l2).item_factors.sum())(1.0)
+
+
+def test_memory_follows_the_ratings():
+    ids = np.arange(200_000)
+    ratings = Ratings.from_triples(ids, ids[::-1], np.ones(len(ids)))
+    compiled = jax.jit(lambda ratings: cofi.fit(ratings, 4).params).lower(ratings).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100 * 2 * len(ids) * 5 * 4
+
+
+def test_movielens():
+    table = pd.read_csv(datasets.path("ml-latest-small/ratings.csv"))
+    train, test = table[table.index % 5 > 0], table[::5]
+    model = cofi.fit(Ratings.from_triples(train.userId, train.movieId, train.rating), 16, tol=1e-3)
+    assert metrics.rmse(test.rating, model.predict(test.userId, test.movieId)) < 0.86

@@ -1,0 +1,254 @@
+"""What every model promises."""
+
+import dataclasses
+import pickle
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+
+import jaxml
+from tests.cases import CASES, M
+from tests.support import assert_close
+
+WEIGHTS = np.random.default_rng(1).integers(0, 3, (3, M)).astype(np.float32)
+WEIGHTS[:, :3] = 1
+ADAM = optax.adam(optax.exponential_decay(0.1, 300, 0.5))
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+every = over(CASES)
+tables = over([case for case in CASES if case.table])
+iterative = over([case for case in CASES if case.iterative])
+
+
+@every
+def test_info_describes_the_fit(case):
+    model = case.fit()
+    assert model.info.converged
+    assert model.info.status is jaxml.Status.CONVERGED
+    assert model.info.message == jaxml.Status.CONVERGED.message
+    assert model.info.history is None
+    assert_close(model.info.cost, case.call("cost", model.params), 1e-5)
+    assert {leaf.dtype for leaf in jax.tree.leaves(model.params)} == {np.dtype("float32")}
+
+
+@every
+def test_model_is_an_immutable_value(case):
+    model = case.fit()
+    assert_close(case.result(pickle.loads(pickle.dumps(model))), case.result(model), 0)
+    assert_close(case.result(case.fit()), case.result(model), 0)
+    assert_close(jax.jit(case.output)(model, case.X), case.output(model, case.X), 1e-5)
+    assert re.fullmatch(r"\w+\(.{10,120}converged=True\)", repr(model))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        model.info = None
+    with pytest.raises(TypeError, match="not a batch"):
+        model[0]
+
+
+@every
+def test_jit_and_vmap_equal_a_loop_and_report_invalid_lanes(case):
+    values = np.float32([*case.values, case.values[0], case.values[0], case.values[0]])
+    w, X = WEIGHTS[[0, 1, 2, 0, 0]], np.stack([case.X] * 5)
+    X[2, np.argmin(w[2])] = np.nan  # at weight 0
+    X[3, 0] = np.nan
+    w[4, 0] = -1
+    batch = jax.jit(jax.vmap(case.fit, (0, None, 0, 0)))(X, case.y, w, values)
+
+    assert batch.batch_shape == (5,)
+    assert len(batch) == len(list(batch)) == 5
+    assert batch.info.converged.tolist() == [True, True, True, False, False]
+    assert batch[3].info.status is batch[-1].info.status is jaxml.Status.INVALID_INPUT
+    assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(batch[3:].params))
+    outputs = case.output(batch, case.X)
+    for i in range(3):
+        single = case.result(case.fit(w=w[i], value=values[i]))
+        assert_close(case.result(batch[i]), single, 1e-3)
+        assert_close(outputs[i], single[0], 1e-3)
+    with pytest.raises(IndexError):
+        batch[5]
+
+
+@every
+def test_grad_is_the_gradient_of_cost(case):
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda a: a * np.float32(1.1) + np.float32(0.02), case.fit().params)
+    direction = jax.tree.map(lambda a: np.abs(a) * rng.uniform(-1, 1, a.shape), params)
+    grad = case.call("grad", params, WEIGHTS[0])
+    assert jax.tree.structure(grad) == jax.tree.structure(params)
+    assert_close(grad, jax.grad(lambda p: case.call("cost", p, WEIGHTS[0]))(params), 1e-4)
+    if isinstance(params, tuple):
+        plain = tuple(params)
+        assert jax.tree.structure(case.call("grad", plain, WEIGHTS[0])) == jax.tree.structure(plain)
+    slope = sum(np.vdot(g, d) for g, d in zip(jax.tree.leaves(grad), jax.tree.leaves(direction), strict=True))
+    with jax.enable_x64():
+        wide = dataclasses.replace(case, X=case.X.astype(float))
+        ends = [
+            jax.tree.map(lambda a, d, h=h: np.asarray(a, float) + h * d, params, direction)
+            for h in (1e-6, -1e-6)
+        ]
+        after, before = (wide.call("cost", end, WEIGHTS[0]) for end in ends)
+        assert slope == pytest.approx(float(after - before) / 2e-6, rel=1e-3)
+
+
+@every
+def test_gradients_through_fit_match_finite_differences(case, x64):
+    rng = np.random.default_rng(0)
+    point = case.X.astype(float), WEIGHTS[0].astype(float), np.float64(case.values[0])
+    direction = rng.standard_normal(case.X.shape), rng.uniform(size=M), np.float64(0.3)
+    probe = rng.standard_normal(case.output(case.fit(point[0]), point[0]).shape)
+
+    def loss(X, w, value):
+        model = case.fit(X, w=w, value=value, tol=1e-11)
+        assert model.info.cost.dtype == np.float64
+        return jnp.vdot(probe, case.output(model, point[0])) + model.info.cost
+
+    # One-sided, since some weights are 0 and their gradient must be right too.
+    at = [float(loss(*(p + h * d for p, d in zip(point, direction, strict=True)))) for h in (0, 1e-4, 2e-4)]
+    expected = (4 * at[1] - 3 * at[0] - at[2]) / 2e-4
+    forward, reverse = jax.jit(lambda p, d: (jax.jvp(loss, p, d)[1], jax.grad(loss, (0, 1, 2))(*p)))(
+        point, direction
+    )
+    assert float(forward) == pytest.approx(expected, rel=1e-4)
+    assert sum(np.vdot(g, d) for g, d in zip(reverse, direction, strict=True)) == pytest.approx(
+        expected, rel=1e-4
+    )
+
+
+@every
+def test_weights_equal_repeats_in_any_order(case):
+    w, X = np.tile([1, 1, 1, 0, 2, 1], M // 6), case.X.copy()
+    X[w == 0] = np.nan
+    repeated = np.random.default_rng(0).permutation(np.repeat(np.arange(M), w))
+    given = X.copy()
+    assert_close(case.result(case.fit(X, w=w)), case.result(case.fit(X[repeated], case.y[repeated])), 1e-3)
+    np.testing.assert_array_equal(X, given)
+
+
+@every
+def test_new_settings_do_not_recompile(case, compilations):
+    case.fit()
+    compilations.clear()
+    case.fit(value=case.values[1], tol=1e-3, max_steps=777)
+    case.fit(w=WEIGHTS[1], value=np.float64(case.values[1]), max_steps=np.int64(778))
+    assert not compilations
+    jax.jit(lambda: jnp.zeros(()))()
+    assert compilations
+
+
+@every
+def test_any_optimizer_reaches_the_same_optimum(case):
+    model = case.fit(w=WEIGHTS[0], optimizer=ADAM, max_steps=5000, history=True)
+    assert model.info.converged
+    assert_close(case.result(model), case.result(case.fit(w=WEIGHTS[0])), 2e-3)
+    assert_close(model.info.cost, case.call("cost", model.params, WEIGHTS[0]), 1e-5)
+    assert model.info.history.shape == (5000,)
+    assert (model.info.history[max(model.info.steps - 1, 0) :] == model.info.cost).all()
+
+
+@iterative
+def test_tol_zero_takes_every_step_and_the_cost_never_rises(case):
+    info = case.fit(tol=0, max_steps=150, history=True).info
+    assert info.steps == 150
+    assert info.history[-1] == info.cost
+    assert np.diff(info.history).max() <= 1e-6 * info.cost
+    assert_close(info.cost, case.fit().info.cost, 1e-5)
+
+
+@iterative
+def test_running_out_of_steps_warns_at_the_callers_line(case):
+    with pytest.warns(jaxml.ConvergenceWarning, match="max_steps") as caught:
+        info = case.fit(max_steps=0).info
+    assert caught[0].filename.endswith("cases.py")
+    assert (info.converged, info.status, info.steps) == (False, jaxml.Status.MAX_STEPS, 0)
+
+
+@every
+def test_fit_exports_for_accelerators_at_full_precision(case):
+    text = jax.export.export(jax.jit(lambda X: case.result(case.fit(X))), platforms=["cuda", "tpu"])(
+        case.X
+    ).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert all("HIGHEST, HIGHEST" in line for line in products)
+    assert "callback" not in text
+
+
+@tables
+def test_data_as_users_hold_it(case):
+    names = list("abcde")[: case.X.shape[1]]
+    frame = pd.DataFrame(case.X, columns=names, index=np.arange(M)[::-1])
+    expected = case.result(case.fit())
+    nullable = frame.astype({"a": "Float64", "b": object})
+    others = case.X.tolist(), np.asfortranarray(case.X, float), jnp.asarray(case.X), case.X.astype(">f4")
+    for X in frame, nullable, pl.DataFrame(case.X, names), *others:
+        assert_close(case.result(case.fit(X, case.y[:, None])), expected, 1e-6)
+
+    model = case.fit(frame)
+    assert model.feature_names == tuple(names)
+    assert case.fit().feature_names is None
+    for later in frame[names[::-1]].assign(note="text"), pl.DataFrame(case.X, names)[names[::-1]]:
+        assert_close(case.output(model, later), expected[0], 1e-6)
+    with pytest.raises(ValueError, match="lacks columns.*'b'"):
+        case.output(model, frame.drop(columns="b"))
+    assert len(case.output(model, case.X[:0])) == 0
+
+
+def spoilt(X, value):
+    X = X.astype(float)
+    X[7, 2] = value
+    return X
+
+
+@tables
+def test_bad_input_names_its_cause(case):
+    X, model = case.X, case.fit()
+    faults = [
+        (spoilt(X, np.nan), ValueError, "NaN.* row 7, column 2"),
+        (spoilt(X, -np.inf), ValueError, "infinity in row 7, column 2"),
+        (spoilt(X, 1e300), ValueError, "too large.* row 7, column 2"),
+        (np.ma.masked_invalid(spoilt(X, np.nan)), ValueError, "NaN.* row 7, column 2"),
+        (pd.DataFrame(X).astype(object).mask(X == X[7, 2], "n/a"), TypeError, "column 2 is not numeric"),
+        (X[:, 0], ValueError, "reshape"),
+        (X.astype(complex), TypeError, "real numbers"),
+        (scipy.sparse.csr_array(X), TypeError, "sparse"),
+    ]
+    for bad, error, message in faults:
+        with pytest.raises(error, match=message):
+            case.fit(bad)
+        with pytest.raises(error, match=message):
+            case.output(model, bad)
+    with pytest.raises(ValueError, match="no rows"):
+        case.fit(X[:0], case.y[:0])
+    with pytest.raises(ValueError, match="2 columns"):
+        case.output(model, X[:, :2])
+    with pytest.raises(
+        ValueError, match="NaN.* row 7"
+    ):  # concrete data is checked while something else is traced
+        jax.jit(lambda tol: case.fit(spoilt(X, np.nan), tol=tol))(1e-3)
+
+
+@every
+def test_bad_settings_name_their_cause(case):
+    faults = [
+        ({"w": -WEIGHTS[0]}, ValueError, "negative weight"),
+        ({"w": 0 * WEIGHTS[0]}, ValueError, "zero in every row"),
+        ({"w": WEIGHTS[0, 1:]}, ValueError, "60 rows but sample_weight has 59"),
+        ({"tol": -1}, ValueError, "tol must be"),
+        ({"max_steps": 1.5}, TypeError, "max_steps must be a whole number"),
+        ({"optimizer": "adam"}, TypeError, "optax optimizer"),
+        ({"init": np.zeros((7, 7, 7, 7))}, (TypeError, ValueError), "init must"),
+    ]
+    if case.setting:
+        faults += [({"value": bad}, ValueError, f"{case.setting[0]} must be") for bad in (-1, np.nan, [1, 2])]
+    for options, error, message in faults:
+        with pytest.raises(error, match=message):
+            case.fit(**options)

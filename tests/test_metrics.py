@@ -1,0 +1,104 @@
+import functools
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as reference
+
+from jaxml import metrics
+
+RATES = {"precision": "precision_score", "recall": "recall_score", "f1": "f1_score"}
+
+
+def draw(seed, classes):
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(np.arange(40) % classes)
+    p = rng.integers(1, 5, (40, classes)) + np.eye(classes)[y]  # with ties
+    p /= p.sum(axis=1, keepdims=True)
+    return y, p, rng.integers(1, 9, 40) / 4 if seed % 2 else None
+
+
+def check(ours, theirs, y, predicted, w):
+    expected = theirs(y, predicted, sample_weight=w)
+    for function in ours, traced(ours):
+        np.testing.assert_allclose(function(y, predicted, sample_weight=w), expected, rtol=1e-5, atol=1e-7)
+
+
+traced = functools.cache(jax.jit)
+partial = functools.cache(functools.partial)
+
+
+@given(st.integers(0, 999))
+def test_two_classes_agree_with_scikit_learn(seed):
+    y, p, w = draw(seed, 2)
+    for ours, theirs in (
+        RATES | {"accuracy": "accuracy_score", "confusion_matrix": "confusion_matrix"}
+    ).items():
+        check(getattr(metrics, ours), getattr(reference, theirs), y, p.argmax(axis=1), w)
+    check(metrics.log_loss, reference.log_loss, y, p[:, 1], w)
+    check(metrics.roc_auc, reference.roc_auc_score, y, p[:, 1], w)
+    check(metrics.average_precision, reference.average_precision_score, y, p[:, 1], w)
+    assert metrics.roc_auc(y, p) == metrics.roc_auc(y, p[:, 1])
+
+
+@given(st.integers(0, 999), st.sampled_from(["macro", "micro", "weighted", None]))
+def test_many_classes_agree_with_scikit_learn(seed, average):
+    y, p, w = draw(seed, 4)
+    for ours, theirs in RATES.items():
+        theirs = partial(getattr(reference, theirs), average=average, zero_division=0)
+        check(partial(getattr(metrics, ours), average=average, classes=4), theirs, y, p.argmax(axis=1), w)
+    check(metrics.log_loss, reference.log_loss, y, p, w)
+    check(metrics.roc_auc, partial(reference.roc_auc_score, multi_class="ovr"), y, p, w)
+
+
+@given(st.integers(0, 999))
+def test_regression_agrees_with_scikit_learn(seed):
+    _, p, w = draw(seed, 3)
+    check(metrics.rmse, reference.root_mean_squared_error, p[:, 0], p[:, 1], w)
+    check(metrics.r2, reference.r2_score, p[:, 0], p[:, 1], w)
+
+
+def test_offsets_and_close_scores_survive_float32():
+    y, predicted = 1e9 + np.array([0.0, 1, 2]), 1e9 + np.array([0.0, 1, 3])
+    assert metrics.r2(y, predicted) == pytest.approx(0.5)
+    assert metrics.roc_auc([0, 1, 1], y) == 1
+    assert metrics.accuracy([2**40 + 5, 2**41 + 5], [2**41 + 5, 2**41 + 5]) == 0.5
+
+
+def test_labels_of_any_type_and_the_positive_class():
+    y, predicted = pd.Series(["ham", "spam", "spam"]), ["ham", "spam", "ham"]
+    assert (metrics.precision(y, predicted), metrics.precision(y, predicted, positive="ham")) == (1, 0.5)
+    assert metrics.confusion_matrix(y, predicted).tolist() == [[1, 0], [1, 1]]
+    assert metrics.roc_auc(y, [0.1, 0.2, np.inf], positive="ham") == 0
+
+
+def test_undefined_cases():
+    assert metrics.f1([0, 1], [0, 0]) == metrics.precision([0, 1], [0, 0]) == metrics.f1([0, 0], [0, 0]) == 0
+    assert (metrics.r2([2, 2], [2, 2]), metrics.r2([2, 2], [2, 3])) == (1, 0)
+    assert np.isfinite(metrics.log_loss([0, 1], [1.0, 0.0]))
+    assert metrics.rmse([1, np.nan], [3, 0], sample_weight=[1, 0]) == 2
+    assert np.isnan(jax.jit(metrics.f1)(np.array([0, 2]), np.array([0, 1])))
+    assert np.isnan(jax.jit(metrics.roc_auc)(np.array([0, 1]), np.array([0, np.nan])))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: metrics.accuracy([0, 1], [0]), ValueError, "lengths"),
+        (lambda: metrics.accuracy([], []), ValueError, "no rows"),
+        (lambda: metrics.accuracy(["0", "1"], [0, 1]), TypeError, "wrong type"),
+        (lambda: metrics.accuracy([0, 1, 1], [0.1, 0.7, 0.8]), ValueError, "continuous"),
+        (lambda: metrics.f1([0, 1], [0, 1], positive=2), ValueError, "positive is 2"),
+        (lambda: metrics.f1([0, 1], [0, 1], average="mean"), ValueError, "average"),
+        (lambda: metrics.log_loss([0, 1], [-1.0, 2.0]), ValueError, "probabilities"),
+        (lambda: metrics.log_loss(["a", "b"], np.eye(3)[:2]), ValueError, "classes="),
+        (lambda: metrics.roc_auc([1, 1], [0.1, 0.2]), ValueError, "one class"),
+        (lambda: metrics.rmse([1, 2], [1, np.nan]), ValueError, "y_pred holds NaN.* row 1"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,60 @@
+import ast
+import doctest
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxml
+
+ROOT = Path(__file__).parents[1]
+MODULES = [name for name in jaxml.__all__ if name.islower()]
+
+
+def run(*arguments, cwd=ROOT):
+    return subprocess.check_output([sys.executable, *arguments], text=True, cwd=cwd, timeout=600)
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+def test_import_has_no_side_effects():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxml
+from jax._src import xla_bridge
+changed = [key for key, value in before.items() if jax.config.values[key] != value]
+print(changed, xla_bridge.backends_are_initialized(), {"sklearn", "matplotlib", "pandas", "polars"} & set(sys.modules))
+"""
+    assert run("-c", script).strip() == "[] False set()"
+
+
+def test_imports_point_down():
+    for file in (ROOT / "jaxml").rglob("*.py"):
+        own = file.relative_to(ROOT / "jaxml").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxml") and own != "__init__":
+                assert node.module.split(".")[1] in (own, "_core"), file
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstring_examples(name):
+    failed, attempted = doctest.testmod(importlib.import_module(f"jaxml.{name}"))
+    assert (failed, attempted > 0) == (0, True)
+
+
+def test_readme_example_runs_from_a_built_wheel(tmp_path):
+    run("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path))
+    (wheel,) = tmp_path.glob("jaxml_learn-*.whl")
+    script = (
+        f"import sys; sys.path.insert(0, {str(wheel)!r}); import jaxml; assert '.whl' in jaxml.__file__\n"
+    )
+    example = examples(ROOT / "README.md")
+    promised = re.findall(r"^print\(.*\) +# (.*)$", example, re.MULTILINE)
+    assert promised
+    assert run("-c", script + example, cwd=tmp_path).splitlines() == promised
