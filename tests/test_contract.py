@@ -216,7 +216,7 @@ def test_bad_input_names_its_cause(case):
         (spoilt(X, -np.inf), ValueError, "infinity in row 7, column 2"),
         (spoilt(X, 1e300), ValueError, "too large.* row 7, column 2"),
         (np.ma.masked_invalid(spoilt(X, np.nan)), ValueError, "NaN.* row 7, column 2"),
-        (pd.DataFrame(X).astype(object).mask(X == X[7, 2], "n/a"), TypeError, "column 2 is not numeric"),
+        (pd.DataFrame(X).astype(object).mask(X[7, 2] == X, "n/a"), TypeError, "column 2 is not numeric"),
         (X[:, 0], ValueError, "reshape"),
         (X.astype(complex), TypeError, "real numbers"),
         (scipy.sparse.csr_array(X), TypeError, "sparse"),

@@ -70,7 +70,9 @@ def test_seeding_finds_a_tiny_far_cluster_and_ignores_weight_zero():
     assert sorted(np.round(model.centroids[:, 0], -2).tolist()) == [0, 1e4]
 
 
-@pytest.mark.parametrize("options", [{"refine": False}, {}, {"optimizer": optax.sgd(0.5)}], ids=["plain", "refined", "sgd"])
+@pytest.mark.parametrize(
+    "options", [{"refine": False}, {}, {"optimizer": optax.sgd(0.5)}], ids=["plain", "refined", "sgd"]
+)
 def test_an_empty_cluster_is_repaired(options):
     model = kmeans.fit([[0], [0], [5], [5]], 2, init=[[0], [0]], **options)
     assert sorted(model.centroids[:, 0].tolist()) == [0, 5]

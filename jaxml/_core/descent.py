@@ -64,7 +64,7 @@ class _Job:
 
 class _Descent:
     def __init__(self, objective: Objective, init: Any, optimizer: Any) -> None:
-        self.objective, self.init = objective.frozen(), lax.stop_gradient(init)
+        self.objective, self.init = objective.frozen(), init
         self.optimizer = optax.with_extra_args_support(optimizer)
 
     def start(self) -> tuple[Any, Any]:
@@ -122,9 +122,6 @@ def _programs(optimizer: Any) -> loop.Programs:
             return loop.BestOf(lambda init: _Descent(job.objective, init, optimizer), job.init)
         return _Descent(job.objective, job.init, optimizer)
 
-    programs: loop.Programs = (
-        jax.jit(lambda job, *rest: loop.start(method(job), *rest)),
-        jax.jit(lambda job, *rest: loop.advance(method(job), *rest)),
-    )
+    programs = loop.compiled(method)
     _CACHE[update] = references[0], programs
     return programs

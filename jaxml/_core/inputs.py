@@ -232,7 +232,7 @@ def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any) -> Rows:
     if is_traced(X, labels, w, flagged):
         w, weight = _total_weight(w, [rows for rows in flagged if rows is not None])
     else:
-        weight = np.asarray(w.sum(dtype=np.float64), w.dtype)
+        weight = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype)
     columns = (borrow(X) if isinstance(X, np.ndarray) else X, *labels, w)
     traced = tuple(i for i, column in enumerate(columns) if is_traced(column))
     return Rows(tuple(map(_placed, columns)), weight, None, traced)

@@ -145,6 +145,10 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
     return (jnp.tril(work, -1) + jnp.eye(n, dtype=a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
 
 
+def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:
+    return a * (1 + ridge[:, None, None] * jnp.eye(a.shape[-1], dtype=a.dtype))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array, "g n n"], Float[Array, "g"]]:
     """Lower triangular `W` and `ridge` with `W (a + ridge·diag(a)) Wᵀ = I`.
@@ -153,8 +157,6 @@ def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array,
     result does not depend on the units of the columns. It is NaN if `a` is plainly not positive semidefinite.
     """
     n = a.shape[-1]
-    scale = lax.rsqrt(diagonal(a))
-    unit = a * scale[:, :, None] * scale[:, None, :]
     floor = least or 16 * eps(a.dtype) * math.sqrt(n)
 
     def unfinished(state: tuple[Array, ...]) -> Array:
@@ -163,19 +165,21 @@ def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array,
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         _, ridge, done = state
-        w = _inverse_cholesky(unit + ridge[:, None, None] * jnp.eye(n, dtype=a.dtype))
+        ridged = with_ridge(a, ridge)  # rounded as the caller's will be, so that both have the same factor
+        scale = lax.rsqrt(diagonal(ridged))
+        w = _inverse_cholesky(ridged * scale[:, :, None] * scale[:, None, :])
         done = jnp.all(jnp.sum(w * w, axis=1) * jnp.maximum(ridge, floor)[:, None] <= 2, axis=1)
-        return w, jnp.where(done, ridge, jnp.maximum(8 * ridge, floor)), done
+        return w * scale[:, None, :], jnp.where(done, ridge, jnp.maximum(8 * ridge, floor)), done
 
-    start = unit, jnp.full(a.shape[0], least, a.dtype), jnp.zeros(a.shape[0], bool)
+    start = a, jnp.full(a.shape[0], least, a.dtype), jnp.zeros(a.shape[0], bool)
     w, ridge, done = lax.while_loop(unfinished, attempt, start)
-    return jnp.where(done[:, None, None], w * scale[:, None, :], jnp.nan), ridge
+    return jnp.where(done[:, None, None], w, jnp.nan), ridge
 
 
 @whitener.defjvp
 def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
     w, ridge = whitener(primals[0], least)
-    change = tangents[0] + ridge[:, None, None] * diagonal_matrix(diagonal(tangents[0]))
+    change = with_ridge(tangents[0], ridge)
     n = w.shape[-1]
     lower_half = jnp.tri(n, dtype=w.dtype) - jnp.eye(n, dtype=w.dtype) / 2
     return (w, ridge), (-matmul(lower_half * matmul(matmul(w, change), w.mT), w), jnp.zeros_like(ridge))

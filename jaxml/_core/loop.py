@@ -1,6 +1,7 @@
 """The one solver loop: status, history, the progress bar and Ctrl-C."""
 
 import dataclasses
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -123,12 +124,11 @@ def start(method: Method, budget: Budget) -> State:
     cost = jnp.full((), jnp.inf, budget.tol.dtype)
     history = None if budget.history is None else jnp.zeros(budget.history, cost.dtype)
     at = Iterate(params, cost, first_status(), work)
-    return lax.stop_gradient(State(at, jnp.int32(0), jnp.int32(0), jnp.bool_(True), history))
+    return State(at, jnp.int32(0), jnp.int32(0), jnp.bool_(True), history)
 
 
 def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple[State, Info]:
     """Run until the method stops or step `until` is done."""
-    method, budget, state = lax.stop_gradient((method, budget, state))
 
     def step(state: State) -> State:
         old, index, live = state.at, state.index, state.live
@@ -148,7 +148,23 @@ def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple
 
 
 Programs = tuple[Callable[..., State], Callable[..., tuple[State, Info]]]
-_COMPILED: Programs = jax.jit(start), jax.jit(advance)
+
+
+def compiled(make: Callable[[Any], Method]) -> Programs:
+    """`start` and `advance` for the method that `make` builds from a pytree. No gradient enters them."""
+
+    def program(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def run(*arguments: Any) -> Any:
+            job, *rest = lax.stop_gradient(arguments)
+            return function(make(job), *rest)
+
+        return jax.jit(run)
+
+    return program(start), program(advance)
+
+
+_COMPILED = compiled(lambda method: method)
 
 
 def solve(

@@ -235,9 +235,8 @@ def _typical_row_mapped(size: int, mapped: list[Rows], rows: Rows) -> tuple[Arra
     x_mapped, w_mapped = mapped[0].columns[0], mapped[0].columns[-1]
     X, w = rows.columns[0], rows.columns[-1]
 
-    def typical(X: Array, w: Array) -> Array:
-        return _typical_row(Rows.of(X, w))
-
     if x_mapped is True:
-        return jax.vmap(typical, (0, 0 if w_mapped else None))(X, w), True
-    return typical(X, jnp.sum(w, axis=0) if w_mapped else w), False
+        return jax.vmap(lambda X, w: _typical_row.fun(Rows.of(X, w)), (0, 0 if w_mapped else None))(
+            X, w
+        ), True
+    return _typical_row(Rows.of(X, jnp.sum(w, axis=0) if w_mapped else w)), False

@@ -40,18 +40,10 @@ def measure(points: Points, centre: Array, centroids: Array, active: Array) -> R
     means = points.moved(centroids, tally)
     cost = points.mean(jnp.sum(tally.errors), centroids)
     shift = jnp.sum(tally.counts * jnp.sum((means - centroids) ** 2, axis=1)) / points.rows.weight
-    # Scaling to length 1 rounds, so under the cosine metric a cost of 0 is only nearly 0.
-    rounding = (4 * eps(cost.dtype)) ** 2
-    zero = rounding * points.cosine
-    repairable = jnp.any(active & (tally.counts == 0)) & (cost > zero)
+    rounding = (4 * eps(cost.dtype)) ** 2 * cost + points.least_cost
+    repairable = jnp.any(active & (tally.counts == 0)) & (cost > points.least_cost)
     return Run(
-        centroids,
-        means,
-        tally.counts,
-        tally.errors,
-        cost,
-        jnp.maximum(shift - rounding * cost - zero, 0),
-        repairable,
+        centroids, means, tally.counts, tally.errors, cost, jnp.maximum(shift - rounding, 0), repairable
     )
 
 

@@ -59,7 +59,7 @@ class Refine:
 
         # Half of the steps are kept for the last descent.
         exploring = breadth > 0
-        late = exploring & ((2 * clock.index >= clock.max_steps) | (best.cost == 0))
+        late = exploring & ((2 * clock.index >= clock.max_steps) | (best.cost <= points.least_cost))
         turn = exploring & (clock.index > 0) & run.is_settled(jnp.maximum(clock.tol, ROUGH_TOL)) & ~late
         shrink, judge = turn & (extra > 0), turn & (extra == 0)
         failed = judge & ~(best.cost < mark * _WORTH_KEEPING)

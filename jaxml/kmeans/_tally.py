@@ -11,7 +11,7 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import ratio
+from jaxml._core.linalg import eps, ratio
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree, static
 from jaxml.kmeans._nearest import Search, least_squared_distance, nearest, residuals, unit
@@ -38,6 +38,11 @@ class Points:
 
     def shared_by(self, copies: int) -> "Points":
         return dataclasses.replace(self, copies=copies)
+
+    @property
+    def least_cost(self) -> float:
+        """The cost of a perfect fit. Scaling to length 1 rounds, so under the cosine metric it is not quite 0."""
+        return (4 * eps(self.rows.dtype)) ** 2 * self.cosine
 
     def project(self, x: Array) -> Array:
         return unit(x) if self.cosine else x

@@ -105,7 +105,7 @@ def _finish_plain(problem: Centred, reached: Linear, info: Info) -> tuple[Linear
     frozen = problem.frozen()
     inner = frozen.inward(reached)
     status = frozen.verdict(inner, lambda: Plain(frozen).newton_step(reached), info._code)
-    moving = shaped_like(reached, problem.outward(at_minimum(inner, problem)))
+    moving = shaped_like(reached, problem.family.level(problem.outward(at_minimum(inner, problem))))
     return _closed(problem, moving_with(reached, moving), info, status)
 
 

@@ -94,7 +94,7 @@ class Centred:
             loss, residual = self.family.loss_and_residual(z, y)
             gain = self.family.margins(scores(step, x), y)
             energy = w * jnp.abs(residual) * gain**2
-            parts = (jnp.sum(jnp.where(part, energy, 0)) for part in (gain > 0.1, gain < -0.05, True))
+            parts = (jnp.sum(jnp.where(part, energy, 0)) for part in (gain > 0.4, gain < -0.05, True))
             return *parts, jnp.sum(jnp.where(loss >= math.log(2) * 0.999, w, 0))
 
         def separable() -> Array:
@@ -155,7 +155,10 @@ class Plain:
         white = gauge.whiten(
             Linear(coef if origin is None else coef - intercept[:, None] * origin, intercept)
         )
-        return inner(white, white) / cost
+        # Along a shift of all classes alike, the only curvature is the penalty's, which the gauge cannot see.
+        given = by_class(params)
+        shift = given.coef - self.centred.family.level(given).coef
+        return (inner(white, white) + self.centred.l2 / self.centred.rows.weight * jnp.sum(shift**2)) / cost
 
     def newton_step(self, params: Linear) -> Linear:
         """The preconditioned step that remains, in the solver's parameters."""

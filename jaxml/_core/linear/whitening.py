@@ -6,7 +6,6 @@ work. One matrix shared by all classes takes four times as many.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -16,10 +15,10 @@ from jaxml._core.linalg import (
     diagonal_matrix,
     eps,
     gram,
-    stored,
     matmul,
     ratio,
     row_products,
+    stored,
     weighted_grams,
     whitener,
 )
@@ -54,7 +53,6 @@ class Dense:
     factor: Float[Array, "C n+1 n+1"]
 
     def whiten(self, grad: Linear) -> Array:
-        grad = self.family.level(grad)
         return _apply(self.factor, jnp.concatenate([grad.coef, grad.intercept[:, None]], axis=1))
 
     def restore(self, white: Array) -> Linear:
@@ -78,7 +76,6 @@ class LowRank:
     factor: Float[Array, "C s s"]  # whitens I + UUᵀ
 
     def whiten(self, grad: Linear) -> tuple[Array, Array, Array]:
-        grad = self.family.level(grad)
         g = (grad.coef - self.mean * grad.intercept[:, None]) * self.scale
         image = _apply_transposed(self.factor, _apply(self.factor, _apply(self.u, g)))
         return g - _apply_transposed(self.u, image), image, grad.intercept * self.intercept_scale

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxml._core import hardware, loop, settings
 from jaxml._core.descent import check_optimizer, descend
 from jaxml._core.implicit import moving_with
-from jaxml._core.linalg import diagonal_matrix, eps
+from jaxml._core.linalg import diagonal_matrix, eps, with_ridge
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
@@ -89,7 +89,7 @@ def _closed_form(rows: Rows, shrinkage: Array, classes: int, covariance: str, hi
     target = exact._replace(cov=moments.shrunk(exact.cov, shrinkage))
     cov, constant = moments.floored(target)
     factors, ridge = density.factorise(cov)
-    params = exact._replace(cov=density.with_variances(cov, ridge[:, None] * density.variances(cov)))
+    params = exact._replace(cov=cov if covariance == "diag" else with_ridge(cov, ridge))
 
     cost = objective.cost_of_moments(params, factors, target)
     if covariance != "diag":

@@ -1,6 +1,5 @@
 """Means and covariances by class, in two passes so that an offset costs no digits."""
 
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
