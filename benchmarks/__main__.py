@@ -25,16 +25,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu", "tpu"], help="where jaxml runs")
-    parser.add_argument(
-        "--also", action="append", default=[], metavar="PYTHON", help="time another jax beside it"
-    )
+    parser.add_argument("--also", action="append", default=[], metavar="PYTHON", help="time another jax beside it")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument(
-        "--keep-settings", action="store_true", help="reuse the peers' settings from the last run"
-    )
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parents[1] / "docs", help="the folder to write to"
-    )
+    parser.add_argument("--keep-settings", action="store_true", help="reuse the peers' settings from the last run")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs", help="the folder to write to")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
@@ -55,19 +49,12 @@ def main():
             sys.exit(f"{name} could not run: {failure}")
         machine = _processor() + ("" if args.device == "cpu" else f" and {row['jaxml'][0]['device']}")
         rows = (earlier["workloads"] if earlier.get("machine") == machine else {}) | {name: row}
-        earlier = {
-            "device": args.device,
-            "machine": machine,
-            "workloads": {k: rows[k] for k in WORKLOADS if k in rows},
-        }
+        earlier = {"device": args.device, "machine": machine, "workloads": {k: rows[k] for k in WORKLOADS if k in rows}}
         file.write_text(json.dumps(earlier, indent=1) + "\n")
         page.touch()
         report.write_table(earlier, page)
         report.write_chart(earlier, file.with_suffix(".png"))
-        print(
-            f"  {report.speedup(row):.1f}× the fastest peer; the target is {row['target']:g}×",
-            file=sys.stderr,
-        )
+        print(f"  {report.speedup(row):.1f}× the fastest peer; the target is {row['target']:g}×", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -33,9 +33,7 @@ def _peer_linear(library, solver, tol):
 
         def fit(X, y, w):
             alpha = 1 / (len(X) if w is None else w.sum())
-            model = GeneralizedLinearRegressor(
-                family="binomial", alpha=alpha, solver=solver, gradient_tol=tol
-            )
+            model = GeneralizedLinearRegressor(family="binomial", alpha=alpha, solver=solver, gradient_tol=tol)
             model.fit(X, y.astype(X.dtype), sample_weight=w)
             return model.coef_, model.intercept_
 

@@ -34,9 +34,7 @@ def letter():
 
 def mnist():
     def read(name, header):
-        return np.frombuffer(
-            gzip.decompress(path(f"mnist/t10k-{name}-ubyte.gz").read_bytes()), "u1", offset=header
-        )
+        return np.frombuffer(gzip.decompress(path(f"mnist/t10k-{name}-ubyte.gz").read_bytes()), "u1", offset=header)
 
     pixels = read("images-idx3", 16).reshape(-1, 784)
     return {"X": pixels.astype(np.float32) / 255, "y": read("labels-idx1", 8).astype(np.int64)}

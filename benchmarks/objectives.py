@@ -17,9 +17,7 @@ def linear(coef, intercept, X, y, l2=1.0, w=None):
 
 def distortion(centroids, X):
     parts = np.array_split(np.asarray(X, float), len(X) // 10_000 + 1)
-    return sum(
-        cdist(part, np.asarray(centroids, float), "sqeuclidean").min(axis=1).sum() for part in parts
-    ) / len(X)
+    return sum(cdist(part, np.asarray(centroids, float), "sqeuclidean").min(axis=1).sum() for part in parts) / len(X)
 
 
 def shared_gaussians(priors, means, cov, X, y):

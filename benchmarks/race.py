@@ -40,12 +40,8 @@ def race(name, device, pythons, repeats, peers=None):
         finalists = [peer for peer in peers if peer.get("searched", np.inf) <= 2 * fastest]
         ours = [{"library": "jaxml", "setting": {}} for _ in pythons]
         with contextlib.ExitStack() as stack:
-            workers = [start("jaxml", python) for python in pythons] + [
-                start(p["library"]) for p in finalists
-            ]
-            _time_in_turn(
-                list(zip(map(stack.enter_context, workers), ours + finalists, strict=True)), repeats, gap
-            )
+            workers = [start("jaxml", python) for python in pythons] + [start(p["library"]) for p in finalists]
+            _time_in_turn(list(zip(map(stack.enter_context, workers), ours + finalists, strict=True)), repeats, gap)
     eligible = [peer for peer in finalists if peer["gap"] <= workload.within or workload.any_peer_counts]
     baseline = min(eligible, key=lambda peer: peer["median"], default=None)
     row = {"title": workload.title, "target": workload.target, "within": workload.within}
@@ -81,9 +77,7 @@ def _tune(workload, start, gap, library, solver, dtype, best):
     with start(library) as worker:
         try:
             for tol in workload.tolerances or [None]:
-                setting = {"solver": solver, "dtype": dtype, "threads": os.cpu_count()} | (
-                    {"tol": tol} if tol else {}
-                )
+                setting = {"solver": solver, "dtype": dtype, "threads": os.cpu_count()} | ({"tol": tol} if tol else {})
                 reply, result = worker.run(setting, min(5 + _HOPELESS * best, 600))
                 peer |= {"setting": setting, "gap": gap(result)}
                 if peer["gap"] <= workload.within or workload.any_peer_counts:

@@ -8,11 +8,7 @@ import numpy as np
 def speedup(row, index=0):
     """NaN if there is nothing to compare: no peer reached the objective, or jaxml did not."""
     ours = row["jaxml"][index]
-    return (
-        row["baseline"]["median"] / ours["median"]
-        if row["baseline"] and ours["gap"] <= row["within"]
-        else np.nan
-    )
+    return row["baseline"]["median"] / ours["median"] if row["baseline"] and ours["gap"] <= row["within"] else np.nan
 
 
 def _spread(entry):
@@ -32,34 +28,20 @@ def table(results):
     for row in results["workloads"].values():
         (ours, *older), peer, ratio = row["jaxml"], row["baseline"], speedup(row)
         verdict = f"{row['target']:g}×, {'met' if ratio >= row['target'] else '**missed**'}"
-        beside = [
-            f"jax {e['version']}: {e['median']:.3g}, {speedup(row, i + 1):.1f}×" for i, e in enumerate(older)
-        ]
+        beside = [f"jax {e['version']}: {e['median']:.3g}, {speedup(row, i + 1):.1f}×" for i, e in enumerate(older)]
         against = [_peer(peer), _spread(peer)] if peer else ["none", ""]
-        speeds.append(
-            [row["title"], _spread(ours), *against, f"**{ratio:.1f}×**", verdict, "; ".join(beside)]
-        )
+        speeds.append([row["title"], _spread(ours), *against, f"**{ratio:.1f}×**", verdict, "; ".join(beside)])
         pairs = [("first", ".2f"), ("peak_mb", ".0f"), ("gap", ".0e")]
-        costs.append(
-            [row["title"], *(" / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in pairs)]
-        )
-        notes = [
-            f"{_peer(p)} {p.get('note') or format(p.get('median', p['searched']), '.2g')}"
-            for p in row["peers"]
-        ]
+        costs.append([row["title"], *(" / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in pairs)])
+        notes = [f"{_peer(p)} {p.get('note') or format(p.get('median', p['searched']), '.2g')}" for p in row["peers"]]
         others.append([row["title"], "; ".join(notes)])
-    entries = [
-        e for row in results["workloads"].values() for e in [row["jaxml"][0], *row["peers"]] if "version" in e
-    ]
+    entries = [e for row in results["workloads"].values() for e in [row["jaxml"][0], *row["peers"]] if "version" in e]
     versions = sorted({f"{e['library'].replace('jaxml', 'jax')} {e['version']}" for e in entries})
     return "\n".join(
         [
             f"{results['machine']}; {', '.join(versions)}. Times are in seconds.",
             "",
-            *_lines(
-                ["workload", "jaxml, warm", "fastest peer", "its time", "speedup", "target", "older jax"],
-                speeds,
-            ),
+            *_lines(["workload", "jaxml, warm", "fastest peer", "its time", "speedup", "target", "older jax"], speeds),
             "",
             "jaxml / the fastest peer:",
             "",
@@ -75,9 +57,7 @@ def write_table(results, page):
     opening, closing = f"<!-- {results['device']} -->", f"<!-- /{results['device']} -->"
     block, text = f"{opening}\n{table(results)}\n{closing}", page.read_text(encoding="utf-8")
     text, found = re.subn(f"{opening}.*{closing}", lambda match: block, text, flags=re.DOTALL)
-    page.write_text(
-        text if found else f"{text}\n## {results['device'].upper()}\n\n{block}\n", encoding="utf-8"
-    )
+    page.write_text(text if found else f"{text}\n## {results['device'].upper()}\n\n{block}\n", encoding="utf-8")
 
 
 def write_chart(results, file):
@@ -94,12 +74,7 @@ def write_chart(results, file):
     ax.plot([e["first"] for e in ours], places, "o", color="#1f6fb2", mfc="none", label="jaxml, first call")
     for place, seconds, row in zip(places, warm, rows, strict=True):
         ax.annotate(
-            f"{speedup(row):.1f}×",
-            (seconds, place),
-            (-8, 0),
-            textcoords="offset points",
-            ha="right",
-            va="center",
+            f"{speedup(row):.1f}×", (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
         )
     ax.set(xscale="log", xlabel=f"seconds ({results['machine']})", xlim=(min(warm, default=1) / 3, None))
     ax.set_yticks(places, [row["title"] for row in rows])

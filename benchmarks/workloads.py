@@ -40,9 +40,7 @@ def _distortion(result, data):
 
 def _regression(title, data, peers, target, *, exact="newton-cholesky", **changes):
     reference = {"solver": exact, "tol": 1e-10}
-    workload = Workload(
-        title, data, contenders.linear, _linear, peers, target, reference, tolerances=TOLERANCES
-    )
+    workload = Workload(title, data, contenders.linear, _linear, peers, target, reference, tolerances=TOLERANCES)
     return dataclasses.replace(workload, **changes)
 
 
@@ -56,10 +54,7 @@ WORKLOADS = {
         "logistic, 200,000 × 100, correlated", lambda: datasets.correlated(200_000, 100), _BINARY, 3
     ),
     "logistic-raw": _regression(
-        "the same, scales 0.1 to 100, offset 5",
-        lambda: datasets.correlated(200_000, 100, raw=True),
-        _BINARY,
-        5,
+        "the same, scales 0.1 to 100, offset 5", lambda: datasets.correlated(200_000, 100, raw=True), _BINARY, 5
     ),
     "letter": _regression("softmax, letter, raw", datasets.letter, (*_CHOLESKY, *_FIRST_ORDER), 20),
     "mnist": _regression(

@@ -51,9 +51,7 @@ def grad(
     return settings.like(params, (means[0], cov[0]))
 
 
-def _arguments(
-    params: Any, X: Any, covariance: str | None, shrinkage: Scalar, sample_weight: Any
-) -> tuple[Any, ...]:
+def _arguments(params: Any, X: Any, covariance: str | None, shrinkage: Scalar, sample_weight: Any) -> tuple[Any, ...]:
     rows = inputs.unlabelled(X, sample_weight).rows
     normals = _as_normals("params", params, rows, covariance)
     return (
@@ -99,17 +97,12 @@ class Gaussian(TableModel):
         return self._each(_sample, (self.mean, self.cov, self._factor), settings.as_key(key), m=m)
 
     def _sizes(self) -> dict[str, Any]:
-        return {
-            "features": self.mean.shape[-1],
-            "covariance": "full" if self.cov.ndim > self.mean.ndim else "diag",
-        }
+        return {"features": self.mean.shape[-1], "covariance": "full" if self.cov.ndim > self.mean.ndim else "diag"}
 
 
 def _mahalanobis(model: tuple[Array, Array], rows: Rows) -> Array:
     mean, factor = model
-    return rows.map(
-        lambda x, w: density.mahalanobis(factor, x - mean), width=rows.n, at_least=factor.size // rows.n
-    )
+    return rows.map(lambda x, w: density.mahalanobis(factor, x - mean), width=rows.n, at_least=factor.size // rows.n)
 
 
 def _log_prob(model: tuple[Array, Array], rows: Rows) -> Array:

@@ -71,13 +71,7 @@ def grad(
 
 
 def log_likelihood(
-    params: Any,
-    X: Any,
-    y: Any,
-    *,
-    covariance: str | None = None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
+    params: Any, X: Any, y: Any, *, covariance: str | None = None, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·[log p(xᵢ | yᵢ) + log p(yᵢ)]`."""
     arguments = _arguments(params, X, y, covariance, 0, sample_weight, class_weight)
@@ -85,25 +79,15 @@ def log_likelihood(
 
 
 def _arguments(
-    params: Any,
-    X: Any,
-    y: Any,
-    covariance: str | None,
-    shrinkage: Scalar,
-    sample_weight: Any,
-    class_weight: Any,
+    params: Any, X: Any, y: Any, covariance: str | None, shrinkage: Scalar, sample_weight: Any, class_weight: Any
 ) -> tuple[Any, ...]:
-    priors = settings.parameter(
-        "params: priors", settings.fields("params", params, Params).priors, np.float32, ("K",)
-    )
+    priors = settings.parameter("params: priors", settings.fields("params", params, Params).priors, np.float32, ("K",))
     rows = inputs.labelled(X, y, sample_weight, class_weight, len(priors)).rows
     normals, form = _as_normals("params", params, rows, len(priors), covariance)
     return normals, rows, form, fitting.as_shrinkage(shrinkage, rows)
 
 
-def _as_normals(
-    name: str, params: Any, rows: Rows, classes: int, covariance: str | None
-) -> tuple[Normals, str]:
+def _as_normals(name: str, params: Any, rows: Rows, classes: int, covariance: str | None) -> tuple[Normals, str]:
     priors, means, cov = settings.fields(name, params, Params)
     shapes = {"shared": (rows.n, rows.n), "full": (classes, rows.n, rows.n), "diag": (classes, rows.n)}
     forms = _FORMS if covariance is None else [settings.choice("covariance", covariance, _FORMS)]
@@ -111,14 +95,8 @@ def _as_normals(
     means = settings.parameter(f"{name}: means", means, rows.dtype, (classes, rows.n))
     cov = settings.parameter(f"{name}: cov", cov, rows.dtype, *(shapes[form] for form in forms))
     form, *others = (form for form in forms if shapes[form] == cov.shape)
-    if (
-        others
-        and not is_traced(cov)
-        and not np.allclose(cov, np.transpose(cov), 0.01, 0.01 * np.diagonal(cov).min())
-    ):
-        raise ValueError(
-            f"{name}: cov is square but not symmetric. If it is diagonal, pass covariance='diag'."
-        )
+    if others and not is_traced(cov) and not np.allclose(cov, np.transpose(cov), 0.01, 0.01 * np.diagonal(cov).min()):
+        raise ValueError(f"{name}: cov is square but not symmetric. If it is diagonal, pass covariance='diag'.")
     return fitting.checked(name, Normals(priors, means, cov[None] if form == "shared" else cov)), form
 
 
@@ -156,9 +134,7 @@ def _linear_scores(model: tuple[Array, ...], rows: Rows) -> Array:
     centre = lax.stop_gradient(matmul(priors, means))
     white = row_products(jnp.where(constant, 0, means - centre), factor)
     coef, intercept = matmul(white, factor), density.log_priors(priors) - jnp.sum(white**2, axis=1) / 2
-    return rows.map(
-        lambda x, w: row_products(jnp.where(constant, 0, x - centre), coef) + intercept, width=len(coef)
-    )
+    return rows.map(lambda x, w: row_products(jnp.where(constant, 0, x - centre), coef) + intercept, width=len(coef))
 
 
 def _quadratic_scores(model: tuple[Array, ...], rows: Rows) -> Array:
@@ -166,9 +142,7 @@ def _quadratic_scores(model: tuple[Array, ...], rows: Rows) -> Array:
 
     # A column that was constant favours no class, but a new value in it would drown all the others.
     def distances(x: Array, w: Array) -> Array:
-        return lax.map(
-            lambda k: density.mahalanobis(k[1], jnp.where(constant, 0, x - k[0])), (means, factors)
-        ).T
+        return lax.map(lambda k: density.mahalanobis(k[1], jnp.where(constant, 0, x - k[0])), (means, factors)).T
 
     peaks = density.log_peak(factors) + density.log_priors(priors)
     return peaks - rows.map(distances, width=2 * rows.n, at_least=factors[0].size // rows.n) / 2
@@ -206,16 +180,6 @@ def fit(
     rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
     init = None if init is None else _as_normals("init", init, rows, len(labels), covariance)[0]
     params, factors, constant, info = fitting.fit(
-        "gda.fit",
-        rows,
-        len(labels),
-        covariance,
-        shrinkage,
-        optimizer,
-        init,
-        max_steps,
-        tol,
-        history,
-        progress,
+        "gda.fit", rows, len(labels), covariance, shrinkage, optimizer, init, max_steps, tol, history, progress
     )
     return GDA(info, names, labels, covariance, *_public(params, covariance), factors, constant)

@@ -51,9 +51,7 @@ def cost(
     return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, sample_weight, class_weight, ()))
 
 
-def grad(
-    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None
-) -> Any:
+def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(σ(z) - y)) + λ·coef) / Σw` and `Σ w·(σ(z) - y) / Σw`."""
     arguments = fitting.arguments(params, X, y, l2, sample_weight, class_weight, ())
     return settings.like(params, fitting.grad(_FAMILY, *arguments))
@@ -63,9 +61,7 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    return fitting.log_likelihood(
-        _FAMILY, *fitting.arguments(params, X, y, 0, sample_weight, class_weight, ())
-    )
+    return fitting.log_likelihood(_FAMILY, *fitting.arguments(params, X, y, 0, sample_weight, class_weight, ()))
 
 
 @pytree
@@ -130,17 +126,6 @@ def fit(
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
     params, info = fitting.fit(
-        "logistic.fit",
-        _FAMILY,
-        rows,
-        (),
-        l2,
-        fit_intercept,
-        optimizer,
-        init,
-        max_steps,
-        tol,
-        history,
-        progress,
+        "logistic.fit", _FAMILY, rows, (), l2, fit_intercept, optimizer, init, max_steps, tol, history, progress
     )
     return Logistic(info, names, labels, *params)

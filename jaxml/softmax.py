@@ -56,9 +56,7 @@ def cost(
     return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, sample_weight, class_weight, ("K",)))
 
 
-def grad(
-    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None
-) -> Any:
+def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None) -> Any:
     """The gradient of `cost`: with `R = w·(P - one_hot(y))`, `(XᵀR + λ·coef) / Σw` and `ΣR / Σw`."""
     arguments = fitting.arguments(params, X, y, l2, sample_weight, class_weight, ("K",))
     return settings.like(params, fitting.grad(_FAMILY, *arguments))
@@ -101,17 +99,6 @@ def fit(
     rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
     shape = (len(labels),)
     params, info = fitting.fit(
-        "softmax.fit",
-        _FAMILY,
-        rows,
-        shape,
-        l2,
-        fit_intercept,
-        optimizer,
-        init,
-        max_steps,
-        tol,
-        history,
-        progress,
+        "softmax.fit", _FAMILY, rows, shape, l2, fit_intercept, optimizer, init, max_steps, tol, history, progress
     )
     return Softmax(info, names, labels, *params)

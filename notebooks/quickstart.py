@@ -83,9 +83,7 @@ show(
 )
 
 # %% k-means finds the digits without their labels.
-clusters = show(
-    "kmeans", "digits", lambda: kmeans.fit(pixels, 10), "mean squared distance", lambda m: m.info.cost
-)
+clusters = show("kmeans", "digits", lambda: kmeans.fit(pixels, 10), "mean squared distance", lambda m: m.info.cost)
 
 # %% Collaborative filtering fills in hidden pixels: an image is a user, and a pixel an item.
 hidden = rng.random(pixels_test.shape) < 0.3
@@ -99,9 +97,7 @@ factors = show(
 )
 
 # %%
-figure, axes = plt.subplot_mosaic(
-    [["path", "centroids"], ["path", "filled"]], figsize=(10, 4.2), layout="constrained"
-)
+figure, axes = plt.subplot_mosaic([["path", "centroids"], ["path", "filled"]], figsize=(10, 4.2), layout="constrained")
 axes["path"].semilogx(penalties, held_out_losses(path), marker=".")
 axes["path"].set(title="logistic: 40 penalties in one vmap", xlabel="l2", ylabel="held-out log-loss")
 filled = factors.predict(np.arange(10)[:, None], np.arange(64))

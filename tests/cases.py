@@ -51,14 +51,7 @@ class Case:
 def _classifier(name, module, classes, setting, **rest):
     X, y = classification(M, 5, classes)
     return Case(
-        name,
-        module,
-        X,
-        y,
-        lambda m, X: m.predict_proba(X),
-        setting=setting,
-        options={"classes": classes},
-        **rest,
+        name, module, X, y, lambda m, X: m.predict_proba(X), setting=setting, options={"classes": classes}, **rest
     )
 
 
@@ -68,15 +61,11 @@ def _unsupervised(name, module, X, output, **rest):
 
 def _gaussian(form):
     options = {"setting": ("shrinkage", 0.1, 0.4), "objective": {"covariance": form}, "iterative": False}
-    return _unsupervised(
-        f"gaussian-{form}", gaussian, classification(M, 5)[0], lambda m, X: m.log_prob(X), **options
-    )
+    return _unsupervised(f"gaussian-{form}", gaussian, classification(M, 5)[0], lambda m, X: m.log_prob(X), **options)
 
 
 def _gda(form):
-    return _classifier(
-        f"gda-{form}", gda, 3, ("shrinkage", 0.1, 0.4), objective={"covariance": form}, iterative=False
-    )
+    return _classifier(f"gda-{form}", gda, 3, ("shrinkage", 0.1, 0.4), objective={"covariance": form}, iterative=False)
 
 
 def _kmeans(metric, n, refine):

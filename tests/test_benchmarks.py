@@ -8,9 +8,7 @@ from benchmarks.worker import Failed, Worker
 
 
 def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
-    small = workloads._regression(
-        "small", lambda: datasets.correlated(300, 4), (("scikit-learn", "lbfgs"),), 3
-    )
+    small = workloads._regression("small", lambda: datasets.correlated(300, 4), (("scikit-learn", "lbfgs"),), 3)
     monkeypatch.setitem(workloads.WORKLOADS, "logistic", small)
     monkeypatch.setattr(race, "_SETTLE_SECONDS", 0)
     row = json.loads(json.dumps(race.race("logistic", "cpu", [race.sys.executable], repeats=2)))
@@ -18,10 +16,7 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
         assert abs(entry["gap"]) <= 1e-5
         assert len(entry["times"]) == 2
 
-    results, page = (
-        {"device": "cpu", "machine": "a machine", "workloads": {"logistic": row}},
-        tmp_path / "speed.md",
-    )
+    results, page = ({"device": "cpu", "machine": "a machine", "workloads": {"logistic": row}}, tmp_path / "speed.md")
     page.write_text("# Speed\n")
     for _ in range(2):
         report.write_table(results, page)
@@ -33,8 +28,5 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
 
 
 def test_a_contender_that_cannot_run_says_why(tmp_path):
-    with (
-        Worker("logistic", "scikit-learn", tmp_path, "cpu") as worker,
-        pytest.raises(Failed, match="data.npz"),
-    ):
+    with Worker("logistic", "scikit-learn", tmp_path, "cpu") as worker, pytest.raises(Failed, match=r"data\.npz"):
         worker.run({})

@@ -21,9 +21,7 @@ SAME_RATINGS = {
     "NaN": lambda: Ratings.from_matrix(np.where(R, Y, np.nan), rows="items"),
     "NaN and mask": lambda: Ratings.from_matrix(np.where(R, Y, np.nan), R, rows="items"),
     "SciPy": lambda: Ratings.from_matrix(scipy.sparse.csc_matrix(Y * R), rows="items"),
-    "sparse mask": lambda: Ratings.from_matrix(
-        scipy.sparse.coo_array(Y), scipy.sparse.csr_array(R), rows="items"
-    ),
+    "sparse mask": lambda: Ratings.from_matrix(scipy.sparse.coo_array(Y), scipy.sparse.csr_array(R), rows="items"),
     "BCOO": lambda: Ratings.from_matrix(BCOO.fromdense(Y * R, nse=84), rows="items"),
     "frame": lambda: Ratings.from_matrix(pd.DataFrame(Y).where(R).iloc[::-1, ::-1], rows="items"),
     "traced": lambda: jax.jit(lambda Y, R: Ratings.from_matrix(Y, R, rows="items"))(Y, R),
@@ -68,7 +66,7 @@ def test_ids_are_kept_and_unknown_ones_get_the_baseline():
 
 def test_a_repeated_pair():
     columns = ["ann", "bo", "ann"], [7, 7, 7], [1, 2, 5]
-    with pytest.raises(ValueError, match="user 'ann' and item 7 .* rows 0, 2"):
+    with pytest.raises(ValueError, match=r"user 'ann' and item 7 .* rows 0, 2"):
         Ratings.from_triples(*columns)
     for duplicates, value in ("last", 5), ("mean", 3), ("sum", 6):
         ratings = Ratings.from_triples(*columns, duplicates=duplicates)
@@ -78,11 +76,7 @@ def test_a_repeated_pair():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (
-            lambda: Ratings.from_triples([1, 2], ["a", "b"], [1, np.nan]),
-            ValueError,
-            "NaN.*user 2 and item 'b'",
-        ),
+        (lambda: Ratings.from_triples([1, 2], ["a", "b"], [1, np.nan]), ValueError, "NaN.*user 2 and item 'b'"),
         (lambda: Ratings.from_triples([1, None], [1, 2], [1, 2]), ValueError, "users holds NaN.* row 1"),
         (lambda: Ratings.from_triples([1, 2], [1], [1, 2]), ValueError, "lengths"),
         (lambda: Ratings.from_triples([], [], []), ValueError, "no ratings"),
@@ -90,11 +84,7 @@ def test_a_repeated_pair():
         (lambda: Ratings.from_matrix(Y, R.T, rows="items"), ValueError, "R has shape"),
         (lambda: Ratings.from_matrix(Y, Y, rows="items"), ValueError, "only 0 and 1"),
         (lambda: cofi.fit(Y, 2), TypeError, "from_matrix"),
-        (
-            lambda: cofi.cost((THETA, X), SAME_RATINGS["mask"]()),
-            ValueError,
-            r"item_factors must have shape \[12",
-        ),
+        (lambda: cofi.cost((THETA, X), SAME_RATINGS["mask"]()), ValueError, r"item_factors must have shape \[12"),
     ],
 )
 def test_bad_input(call, error, message):

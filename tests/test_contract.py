@@ -92,10 +92,7 @@ def test_grad_is_the_gradient_of_cost(case):
     slope = sum(np.vdot(g, d) for g, d in zip(jax.tree.leaves(grad), jax.tree.leaves(direction), strict=True))
     with jax.enable_x64():
         wide = dataclasses.replace(case, X=case.X.astype(float))
-        ends = [
-            jax.tree.map(lambda a, d, h=h: np.asarray(a, float) + h * d, params, direction)
-            for h in (1e-6, -1e-6)
-        ]
+        ends = [jax.tree.map(lambda a, d, h=h: np.asarray(a, float) + h * d, params, direction) for h in (1e-6, -1e-6)]
         after, before = (wide.call("cost", end, WEIGHTS[0]) for end in ends)
         assert slope == pytest.approx(float(after - before) / 2e-6, rel=1e-3)
 
@@ -115,13 +112,9 @@ def test_gradients_through_fit_match_finite_differences(case, x64):
     # One-sided, since some weights are 0 and their gradient must be right too.
     at = [float(loss(*(p + h * d for p, d in zip(point, direction, strict=True)))) for h in (0, 1e-4, 2e-4)]
     expected = (4 * at[1] - 3 * at[0] - at[2]) / 2e-4
-    forward, reverse = jax.jit(lambda p, d: (jax.jvp(loss, p, d)[1], jax.grad(loss, (0, 1, 2))(*p)))(
-        point, direction
-    )
+    forward, reverse = jax.jit(lambda p, d: (jax.jvp(loss, p, d)[1], jax.grad(loss, (0, 1, 2))(*p)))(point, direction)
     assert float(forward) == pytest.approx(expected, rel=1e-4)
-    assert sum(np.vdot(g, d) for g, d in zip(reverse, direction, strict=True)) == pytest.approx(
-        expected, rel=1e-4
-    )
+    assert sum(np.vdot(g, d) for g, d in zip(reverse, direction, strict=True)) == pytest.approx(expected, rel=1e-4)
 
 
 @every
@@ -197,7 +190,7 @@ def test_data_as_users_hold_it(case):
     assert case.fit().feature_names is None
     for later in frame[names[::-1]].assign(note="text"), pl.DataFrame(case.X, names)[names[::-1]]:
         assert_close(case.output(model, later), expected[0], 1e-6)
-    with pytest.raises(ValueError, match="lacks columns.*'b'"):
+    with pytest.raises(ValueError, match=r"lacks columns.*'b'"):
         case.output(model, frame.drop(columns="b"))
     assert len(case.output(model, case.X[:0])) == 0
 
@@ -230,9 +223,7 @@ def test_bad_input_names_its_cause(case):
         case.fit(X[:0], case.y[:0])
     with pytest.raises(ValueError, match="2 columns"):
         case.output(model, X[:, :2])
-    with pytest.raises(
-        ValueError, match="NaN.* row 7"
-    ):  # concrete data is checked while something else is traced
+    with pytest.raises(ValueError, match=r"NaN.* row 7"):  # concrete data is checked while something else is traced
         jax.jit(lambda tol: case.fit(spoilt(X, np.nan), tol=tol))(1e-3)
 
 

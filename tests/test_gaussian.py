@@ -91,7 +91,7 @@ def test_lbfgs_from_a_given_start():
 
 
 def test_refusals():
-    with pytest.raises(ValueError, match="GB of memory.*'diag'"):
+    with pytest.raises(ValueError, match=r"GB of memory.*'diag'"):
         gaussian.fit(np.zeros((2, 2_000_000), np.float32))
     with pytest.raises(ValueError, match="positive definite"):
         gaussian.cost((np.zeros(5), 2 * np.ones((5, 5)) - np.eye(5)), X)

@@ -24,9 +24,7 @@ def reference(X, y, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(
-    "data", [(X, Y), classification(20_000, 6, classes=40)], ids=["iris", "many classes"]
-)
+@pytest.mark.parametrize("data", [(X, Y), classification(20_000, 6, classes=40)], ids=["iris", "many classes"])
 def test_agrees_with_the_formula(data, form):
     X, y = data
     params, joint = reference(X, y, form)

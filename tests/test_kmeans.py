@@ -21,9 +21,7 @@ def test_published_first_step():
     expected = [[2.428301, 3.157924], [5.813503, 2.633656], [7.119387, 3.616684]]
     assert kmeans.assign(start, X[:3]).tolist() == [0, 2, 1]
     np.testing.assert_allclose(kmeans.step(start, X), expected, atol=2e-6)
-    np.testing.assert_allclose(
-        kmeans.fit(X, 3, init=start, max_steps=1, tol=0).centroids, expected, atol=2e-6
-    )
+    np.testing.assert_allclose(kmeans.fit(X, 3, init=start, max_steps=1, tol=0).centroids, expected, atol=2e-6)
 
 
 @pytest.mark.parametrize("name", datasets.BEST_KNOWN)
@@ -86,9 +84,7 @@ def test_fewer_distinct_rows_than_clusters(init, metric):
     assert model.info.steps < 10
 
 
-@given(
-    st.integers(0, 99), st.sampled_from([2, 8]), st.sampled_from([0, 1e4]), st.sampled_from([1e-6, 1, 1e6])
-)
+@given(st.integers(0, 99), st.sampled_from([2, 8]), st.sampled_from([0, 1e4]), st.sampled_from([1e-6, 1, 1e6]))
 def test_distances_are_exact_for_close_centroids_far_from_the_rest(seed, n, offset, scale):
     rng = np.random.default_rng(seed)
     X = (scale * (rng.standard_normal((200, n)) + offset * rng.integers(-1, 2, (200, 1)))).astype(np.float32)

@@ -49,9 +49,7 @@ def test_agrees_with_scikit_learn(class_weight):
     ours = logistic.fit(X, Y, l2=2, sample_weight=w, class_weight=class_weight)
     assert_close(ours.coef, theirs.coef_[0], 1e-4)
     assert_close(ours.predict_proba(X), theirs.predict_proba(X), 1e-4)
-    traced = jax.jit(
-        lambda y, w: logistic.cost(ours.params, X, y, l2=2, sample_weight=w, class_weight=class_weight)
-    )
+    traced = jax.jit(lambda y, w: logistic.cost(ours.params, X, y, l2=2, sample_weight=w, class_weight=class_weight))
     assert_close(traced(Y, w), ours.info.cost, 1e-5)
 
 
@@ -66,16 +64,10 @@ def test_derivatives_at_extreme_and_zero_scores(score, expected):
     def cost(b):
         return logistic.cost((np.zeros(1), b), [[0.0]], [1])
 
-    np.testing.assert_allclose(
-        [cost(score), jax.grad(cost)(score), jax.hessian(cost)(score)], expected, rtol=1e-6
-    )
+    np.testing.assert_allclose([cost(score), jax.grad(cost)(score), jax.hessian(cost)(score)], expected, rtol=1e-6)
 
 
-@given(
-    st.integers(0, 999),
-    st.lists(st.integers(-6, 6), min_size=5, max_size=5),
-    st.sampled_from([0, 1e-3, 1, 100]),
-)
+@given(st.integers(0, 999), st.lists(st.integers(-6, 6), min_size=5, max_size=5), st.sampled_from([0, 1e-3, 1, 100]))
 def test_units_and_offsets_do_not_matter(seed, exponents, l2):
     X, y = classification(300, 5, seed=seed)
     X = ((X + np.array([0, 1e3, -30, 0, 5])) * 10.0 ** np.array(exponents)).astype(np.float32)
@@ -136,7 +128,7 @@ def test_without_intercept():
 
 
 def test_separable_classes_are_reported():
-    with pytest.warns(ConvergenceWarning, match="separable.*l2"):
+    with pytest.warns(ConvergenceWarning, match=r"separable.*l2"):
         model = logistic.fit([[-2], [-1], [1], [2]], [0, 0, 1, 1], l2=0)
     assert model.info.status is Status.SEPARABLE
     assert 0 < model.coef[0] < 100
@@ -176,9 +168,7 @@ def test_sgd_is_textbook_gradient_descent():
     assert_close(np.append(*model.params), theta, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "labels", [["no", "yes"], [2**40 + 5, 2**41 + 5], [False, True], [-1, 1], [0.5, 1.5]]
-)
+@pytest.mark.parametrize("labels", [["no", "yes"], [2**40 + 5, 2**41 + 5], [False, True], [-1, 1], [0.5, 1.5]])
 def test_labels_come_back_exactly(labels):
     expected = np.array(labels)[np.asarray(logistic.fit(X, Y).predict(X))]
     for y in np.array(labels)[Y], pd.Series(np.array(labels)[Y]).astype("category"), [labels[i] for i in Y]:
@@ -237,9 +227,7 @@ def test_first_and_second_derivatives_in_the_penalty_in_float32():
     def loss(l2):
         return logistic.cost(logistic.fit(raw[:200], Y[:200], l2=l2).params, raw[held], Y[held])
 
-    at = [
-        objectives.linear(*newton(raw[:200], Y[:200], l2), raw[held], Y[held], 0) for l2 in (19.9, 20, 20.1)
-    ]
+    at = [objectives.linear(*newton(raw[:200], Y[:200], l2), raw[held], Y[held], 0) for l2 in (19.9, 20, 20.1)]
     first, second = jax.jvp(jax.grad(loss), (20.0,), (1.0,))
     assert first == pytest.approx((at[2] - at[0]) / 0.2, rel=1e-2)
     assert second == pytest.approx((at[2] - 2 * at[1] + at[0]) / 0.01, rel=1e-2)

@@ -34,9 +34,7 @@ partial = functools.cache(functools.partial)
 @given(st.integers(0, 999))
 def test_two_classes_agree_with_scikit_learn(seed):
     y, p, w = draw(seed, 2)
-    for ours, theirs in (
-        RATES | {"accuracy": "accuracy_score", "confusion_matrix": "confusion_matrix"}
-    ).items():
+    for ours, theirs in (RATES | {"accuracy": "accuracy_score", "confusion_matrix": "confusion_matrix"}).items():
         check(getattr(metrics, ours), getattr(reference, theirs), y, p.argmax(axis=1), w)
     check(metrics.log_loss, reference.log_loss, y, p[:, 1], w)
     check(metrics.roc_auc, reference.roc_auc_score, y, p[:, 1], w)

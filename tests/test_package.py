@@ -51,9 +51,7 @@ def test_docstring_examples(name):
 def test_readme_example_runs_from_a_built_wheel(tmp_path):
     run("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path))
     (wheel,) = tmp_path.glob("jaxml_learn-*.whl")
-    script = (
-        f"import sys; sys.path.insert(0, {str(wheel)!r}); import jaxml; assert '.whl' in jaxml.__file__\n"
-    )
+    script = f"import sys; sys.path.insert(0, {str(wheel)!r}); import jaxml; assert '.whl' in jaxml.__file__\n"
     example = examples(ROOT / "README.md")
     promised = re.findall(r"^print\(.*\) +# (.*)$", example, re.MULTILINE)
     assert promised

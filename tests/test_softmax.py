@@ -24,9 +24,9 @@ def test_raw_data_agrees_with_scikit_learn(load):
     X, y = load(return_X_y=True)
     theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12, max_iter=200).fit(X, y)
     ours = softmax.fit(X, y)
-    assert objectives.linear(*ours.params, X, y) < objectives.linear(
-        theirs.coef_.T, theirs.intercept_, X, y
-    ) * (1 + 1e-6)
+    assert objectives.linear(*ours.params, X, y) < objectives.linear(theirs.coef_.T, theirs.intercept_, X, y) * (
+        1 + 1e-6
+    )
     assert_close(ours.coef, theirs.coef_.T, 2e-3)
     assert_close(ours.predict_proba(X), theirs.predict_proba(X), 1e-3)
     assert abs(ours.intercept.sum()) < 1e-5 * np.abs(ours.intercept).max()

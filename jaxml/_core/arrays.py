@@ -25,9 +25,7 @@ def largest_value(dtype: Any) -> float:
 
 def is_sparse(data: Any) -> bool:
     scipy_sparse = sys.modules.get("scipy.sparse")
-    return (
-        bool(scipy_sparse and scipy_sparse.issparse(data)) or "experimental.sparse" in type(data).__module__
-    )
+    return bool(scipy_sparse and scipy_sparse.issparse(data)) or "experimental.sparse" in type(data).__module__
 
 
 def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
@@ -38,7 +36,7 @@ def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
     if is_frame(data):
         data, names = frame_values(name, data, wanted)
     elif isinstance(data, np.ma.MaskedArray):
-        data = data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan)
+        data = np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
     elif isinstance(data, list | tuple) and data and is_traced(data[0], data[-1]):
         data = jnp.asarray(data)
     elif not isinstance(data, jax.Array):
@@ -67,8 +65,7 @@ def _from_objects(name: str, data: np.ndarray) -> np.ndarray:
             column = f", column {place[-1]}" if data.ndim > 1 else ""
             kind = "text" if isinstance(value, str | bytes) else "a value that is not numeric"
             raise TypeError(
-                f"{name} holds {kind} ({listed([value])}) in row {place[0]}{column}. "
-                "Encode it as numbers, or drop it."
+                f"{name} holds {kind} ({listed([value])}) in row {place[0]}{column}. Encode it as numbers, or drop it."
             ) from None
     raise TypeError(f"{name} must hold real numbers.")
 
@@ -147,9 +144,7 @@ def warn_if_wiped_out(X: Any, names: Names, w: np.ndarray | None) -> None:
         low, high = few.min(axis=0).astype(np.float64), few.max(axis=0).astype(np.float64)
         size = np.maximum(-low, high)
         narrow = (high - low < 1e-5 * size) & (not np.can_cast(X.dtype, np.float32))
-        lost = [
-            j for j in np.flatnonzero(narrow | ((size > 0) & (size < 1e-15))) if _is_wiped_out(X[live, j])
-        ]
+        lost = [j for j in np.flatnonzero(narrow | ((size > 0) & (size < 1e-15))) if _is_wiped_out(X[live, j])]
     if lost:
         warn(
             f"float32 cannot hold the variation of X column {listed([names[j] for j in lost] if names else lost)}. "

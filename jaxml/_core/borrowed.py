@@ -29,9 +29,9 @@ class Borrowed:
 
     def rows(self, start: Array | int, size: int) -> Array:
         n, lead = self.shape[1], _LEAD // self.flat.dtype.itemsize
-        return lax.dynamic_slice_in_dim(
-            self.flat, lead + start * n, size * n, allow_negative_indices=False
-        ).reshape(size, n)
+        return lax.dynamic_slice_in_dim(self.flat, lead + start * n, size * n, allow_negative_indices=False).reshape(
+            size, n
+        )
 
     def __getitem__(self, index: Array) -> Array:
         return jax.vmap(lambda i: self.rows(i, 1))(index.ravel()).reshape(*index.shape, self.shape[1])

@@ -41,9 +41,7 @@ def check_optimizer(optimizer: Any) -> None:
         raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(1e-2), not {optimizer!r}.")
 
 
-def descend(
-    objective: Objective, init: Any, optimizer: Any, budget: Budget, progress: bool | None
-) -> tuple[Any, Info]:
+def descend(objective: Objective, init: Any, optimizer: Any, budget: Budget, progress: bool | None) -> tuple[Any, Info]:
     return loop.solve(_Job(objective, init, False), budget, progress, _programs(optimizer))
 
 
@@ -82,7 +80,7 @@ class _Descent:
         return optax.apply_updates(params, refuse_gradient(updates, _NO_GRADIENT)), state
 
     def step(self, at: Iterate, clock: Clock) -> Iterate:
-        objective, (grad, state, gauge), index = self.objective, at.work, clock.index
+        objective, (grad, state, gauge), index = self.objective, at.work, clock.now
         params, state = lax.cond(
             index > 0, lambda: self._update(at.params, at.cost, grad, state), lambda: (at.params, state)
         )

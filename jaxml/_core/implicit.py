@@ -73,6 +73,6 @@ def _partial_jvp(function: Callable[[Any], T], inputs: Any, tangents: Any) -> T:
     }
 
     def of_moving(values: dict[int, Any]) -> T:
-        return function(structure.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return function(jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]

@@ -37,9 +37,7 @@ def as_matrix(X: Any, wanted: Names = None) -> tuple[Any, Names]:
     X, names = arrays.as_numbers("X", X, wanted)
     if X.ndim != 2:
         cure = " Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row." if X.ndim == 1 else ""
-        raise ValueError(
-            f"X must be 2-D, with shape [m, n] and a row per example, not {list(X.shape)}.{cure}"
-        )
+        raise ValueError(f"X must be 2-D, with shape [m, n] and a row per example, not {list(X.shape)}.{cure}")
     if X.shape[1] == 0:
         raise ValueError("X has no columns.")
     return X, names
@@ -58,9 +56,7 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X") -> An
     if (bad := ~(np.isfinite(w) & (w >= 0))).any():
         row = np.argmax(bad)
         kind = "a negative weight" if w[row] < 0 else "NaN or infinity"
-        raise ValueError(
-            f"sample_weight holds {kind} ({w[row]}) in row {row}. Weights must be finite, from 0 up."
-        )
+        raise ValueError(f"sample_weight holds {kind} ({w[row]}) in row {row}. Weights must be finite, from 0 up.")
     if not w.any():
         raise ValueError("sample_weight is zero in every row, which leaves no rows.")
     return w
@@ -75,7 +71,7 @@ def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, nonzero: bo
     """Rows `(x, w)`. `fitting` warns about columns that float32 wipes out; `nonzero` refuses rows of zeros."""
     X, names, w = _checked(X, sample_weight)
     X, unusable = features(X, names, w, fitting)
-    zeros = None
+    zeros: Any = None
     if nonzero:
         zeros = ~(X if is_traced(X) else np.asarray(X)).any(axis=1)
         if not is_traced(X) and (row := first_with_weight(zeros, w)) is not None:
@@ -132,9 +128,7 @@ def features(X: Any, names: Names, w: Any, fitting: bool = False) -> tuple[Any, 
         if (row := first_with_weight(unusable, w)) is not None:
             column = int(np.argmax(cells[row]))
             fault, cure = arrays.describe_unusable(float(np.asarray(X)[row, column]), w.dtype)
-            raise ValueError(
-                f"X holds {fault} in row {row}, column {names[column] if names else column!r}. {cure}"
-            )
+            raise ValueError(f"X holds {fault} in row {row}, column {names[column] if names else column!r}. {cure}")
         converted[cells] = 0
     if fitting and w.dtype == np.float32:
         arrays.warn_if_wiped_out(X, names, None if is_traced(w) or w.all() else w)
@@ -160,9 +154,7 @@ def _label_indices(y: Any, labels: Labels | None, w: Any) -> tuple[Labels, Any, 
     """The classes, the index of each label, and the rows whose label is missing or unknown."""
     if is_traced(y):
         if labels is None:
-            raise ValueError(
-                "y is traced, so its classes cannot be found. Pass classes=, a count or the labels."
-            )
+            raise ValueError("y is traced, so its classes cannot be found. Pass classes=, a count or the labels.")
         return labels, *match("y", y, labels, w)
     y, missing = split_missing("y", y)
     if missing is not None and (row := first_with_weight(missing, w)) is not None:
@@ -171,11 +163,7 @@ def _label_indices(y: Any, labels: Labels | None, w: Any) -> tuple[Labels, Any, 
         )
     if labels is None:
         labels, index = distinct(y)
-        if (
-            y.dtype.kind == "f"
-            and (fractions := labels.values[labels.values % 1 != 0]).size
-            and len(labels) > 2
-        ):
+        if y.dtype.kind == "f" and (fractions := labels.values[labels.values % 1 != 0]).size and len(labels) > 2:
             raise ValueError(
                 f"y looks continuous ({listed(fractions, 3)}), and a classifier needs labels. "
                 "If these are its labels, name them in classes=."
@@ -189,9 +177,7 @@ def match(name: str, values: Any, labels: Labels, w: Any) -> tuple[Any, Any]:
     """The index of each of `values` among `labels`, and the rows where it has none."""
     index, found = labels.find(name, values)
     if not is_traced(values) and (row := first_with_weight(~found, w)) is not None:
-        raise ValueError(
-            f"{name} holds {listed([values[row]])} in row {row}, which is not among the classes {labels}."
-        )
+        raise ValueError(f"{name} holds {listed([values[row]])} in row {row}, which is not among the classes {labels}.")
     return index, ~found
 
 
@@ -201,13 +187,9 @@ def _weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any) -> Any
         if is_traced(index, w):
             return _balanced(index, w, len(labels))
         totals = np.bincount(index, w, len(labels))
-        return (
-            w * (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[index]
-        ).astype(w.dtype)
+        return (w * (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[index]).astype(w.dtype)
     if not isinstance(class_weight, Mapping):
-        raise TypeError(
-            f"class_weight must be 'balanced' or a mapping from label to weight, not {class_weight!r}."
-        )
+        raise TypeError(f"class_weight must be 'balanced' or a mapping from label to weight, not {class_weight!r}.")
     known = labels.values.tolist()
     if strangers := [label for label in class_weight if label not in known]:
         raise ValueError(f"class_weight names {listed(strangers)}, not among the classes {labels}.")

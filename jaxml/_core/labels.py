@@ -60,9 +60,7 @@ class Labels:
             known = self.for_jax()
             if known is None:
                 raise TypeError(f"{name} is traced, so it cannot be matched with the labels {self}.")
-            return _find_traced(
-                known, refuse_gradient(values, f"{name} holds labels, which have no gradient.")
-            )
+            return _find_traced(known, refuse_gradient(values, f"{name} holds labels, which have no gradient."))
         check_same_kind(name, values, self.values)
         index = np.minimum(np.searchsorted(self.values, values), len(self) - 1)
         return index.astype(np.int32), self.values[index] == values
@@ -81,9 +79,7 @@ def check_same_kind(name: str, values: Any, expected: Any) -> None:
     """Refuse text in place of numbers or the reverse, since `"196"` and `196` would silently never match."""
     given, wanted = ("text" if a.dtype.kind in "US" else "numbers" for a in (values, expected))
     if values.size and given != wanted:
-        raise TypeError(
-            f"{name} is of the wrong type: it holds {given}, but is matched with {wanted}. Convert it."
-        )
+        raise TypeError(f"{name} is of the wrong type: it holds {given}, but is matched with {wanted}. Convert it.")
 
 
 def as_vector(name: str, values: Any) -> Any:
@@ -113,9 +109,7 @@ def split_missing(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
     if values.dtype.kind in "OT":
         values = values.astype(object)
         # Only a missing value fails to equal itself; pandas' NA answers with itself.
-        missing = np.array(
-            [v is None or type(v == v) not in (bool, np.bool_) or v != v for v in values], bool
-        )
+        missing = np.array([v is None or type(v == v) not in (bool, np.bool_) or v != v for v in values], bool)
     else:
         missing = ~np.isfinite(values)
     if missing.any():
@@ -144,9 +138,7 @@ def distinct(values: np.ndarray) -> tuple[Labels, np.ndarray]:
     if values.dtype.kind in "biu" and len(values) and values.min() >= 0 and values.max() < len(values):
         small = values.astype(np.intp, copy=False)  # counting is ten times faster than sorting
         present = np.bincount(small) > 0
-        return Labels(np.flatnonzero(present).astype(values.dtype)), (np.cumsum(present, dtype=np.int32) - 1)[
-            small
-        ]
+        return Labels(np.flatnonzero(present).astype(values.dtype)), (np.cumsum(present, dtype=np.int32) - 1)[small]
     found, index = np.unique(values, return_inverse=True)
     return Labels(found), index.astype(np.int32)
 
@@ -159,7 +151,7 @@ def as_classes(classes: Any) -> Labels:
     if values.ndim == 0:
         if values.dtype.kind not in "iu":
             raise TypeError(f"classes must be a count or the labels, not {classes!r}.")
-        return Labels(np.arange(values))
+        return Labels(np.arange(int(values)))
     labels, _ = distinct(complete("classes", as_vector("classes", values)))
     if len(labels) < len(values):
         raise ValueError("classes holds a label twice.")

@@ -93,13 +93,11 @@ class LBFGS:
         memory = _DIRECTION.init(white)
         memory = memory._replace(weights_memory=memory.weights_memory.astype(zero.dtype))
         no, inf = jnp.bool_(False), zero + jnp.inf
-        work = _Work(
-            grad, whitening, memory, white, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0)
-        )
+        work = _Work(grad, whitening, memory, white, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0))
         return Reached(first, grad), work
 
     def step(self, at: Iterate, clock: Clock) -> Iterate:
-        problem, here, work, index = self.problem.frozen(), at.params.params, at.work, clock.index
+        problem, here, work, index = self.problem.frozen(), at.params.params, at.work, clock.now
         renew = _renewal_due(work, clock)
         distance = jnp.minimum(work.decrement, at.cost)
 
@@ -122,9 +120,7 @@ class LBFGS:
 
         # The new gradient's decrement is foretold by the last ratio of L-BFGS's estimate to the whitened norm.
         new_white, before = whitening.whiten(grad), jnp.maximum(inner(white, white), promised)
-        decrement = jnp.where(
-            index == 0, jnp.inf, before * ratio(inner(new_white, new_white), inner(white, white))
-        )
+        decrement = jnp.where(index == 0, jnp.inf, before * ratio(inner(new_white, new_white), inner(white, white)))
         enough = clock.tol**2 * problem.scale(cost)
         settled = decrement <= enough
         gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
@@ -157,7 +153,7 @@ class LBFGS:
 
 def _renewal_due(work: _Work, clock: Clock) -> Array:
     """Whiten anew at steps 1, 6, 11, 21, 41, ..., and to confirm convergence once all lanes are ready."""
-    age = clock.index - 1
+    age = clock.now - 1
     scheduled = (age == 5) | (age == 10) | (age % 20 == 0)
     unsettled = clock.live & ~work.settled
     return (age == 0) | (scheduled & any_lane(unsettled & ~work.rapid)) | ((age > 0) & ~any_lane(unsettled))
@@ -167,9 +163,7 @@ def _next_direction(work: _Work, white: Any, renew: Array) -> tuple[Any, Any]:
     # optax forms its pair from the state's last point and gradient. Equal ones give a pair that it ignores,
     # which is what a new whitening, a rejected step or negative curvature needs.
     step = jax.tree.map(lambda d: -work.taken * d, work.direction)
-    usable = ~renew & (
-        inner(step, add_scaled(white, -1, work.last_white)) > jnp.finfo(work.taken.dtype).tiny * 1e4
-    )
+    usable = ~renew & (inner(step, add_scaled(white, -1, work.last_white)) > jnp.finfo(work.taken.dtype).tiny * 1e4)
     zero = jax.tree.map(jnp.zeros_like, step)
     memory = work.memory._replace(
         params=zero,

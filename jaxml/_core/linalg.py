@@ -163,7 +163,7 @@ def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array,
         _, ridge, done = state
         return any_lane(~done & (ridge < 0.01))
 
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, ridge, done = state
         ridged = with_ridge(a, ridge)  # rounded as the caller's will be, so that both have the same factor
         scale = lax.rsqrt(diagonal(ridged))

@@ -18,6 +18,7 @@ from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, sta
 
 _CHUNK_SECONDS = 0.2
 _QUIET_SECONDS = 2.0
+_FOREVER = 2**31 - 2
 
 
 class Iterate(NamedTuple):
@@ -33,9 +34,9 @@ class Iterate(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """What the loop tells a step. `index` is the same in all lanes, and `live` says if this one still runs."""
+    """What the loop tells a step. `now` is its number, the same in all lanes, and `live` says if this one still runs."""
 
-    index: Array
+    now: Array
     live: Array
     tol: Array
     max_steps: Array
@@ -72,7 +73,7 @@ class BestOf:
             return _held(live, self.make(start).step(old, clock._replace(live=live)), old)
 
         each = jax.vmap(step)(self.starts, at.params._replace(work=at.work))
-        more = jnp.any(each.status == Status.MAX_STEPS.value) & (clock.index < clock.max_steps)
+        more = jnp.any(each.status == Status.MAX_STEPS.value) & (clock.now < clock.max_steps)
         status = first_status((more, Status.MAX_STEPS), otherwise=each.status[jnp.argmin(each.cost)])
         return Iterate(each._replace(work=None), jnp.min(each.cost), status, each.work)
 
@@ -96,24 +97,19 @@ class Budget:
     history: int | None = static()
 
 
-def as_budget(
-    max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, tols: tuple[float, float]
-) -> Budget:
+def as_budget(max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, tols: tuple[float, float]) -> Budget:
     """Check the settings. `tols` are the defaults in float32 and in float64."""
     steps = settings.count("max_steps", max_steps, least=0, traced=True)
     if settings.flag("history", history) and is_traced(steps):
         raise TypeError("history=True needs a concrete max_steps, which is the length of the history.")
     default = tols[np.dtype(dtype) == np.float64]
-    return Budget(
-        steps if is_traced(steps) else np.int32(min(steps, 2**31 - 2)),
-        settings.number("tol", default if tol is None else tol, dtype),
-        steps if history else None,
-    )
+    limit: Any = steps if is_traced(steps) else np.int32(min(steps, _FOREVER))
+    return Budget(limit, settings.number("tol", default if tol is None else tol, dtype), steps if history else None)
 
 
 class State(NamedTuple):
     at: Iterate
-    index: Array
+    now: Array
     steps: Array
     live: Array
     history: Array | None
@@ -131,7 +127,7 @@ def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple
     """Run until the method stops or step `until` is done."""
 
     def step(state: State) -> State:
-        old, index, live = state.at, state.index, state.live
+        old, index, live = state.at, state.now, state.live
         new = method.step(old, Clock(index, live, budget.tol, budget.max_steps))
         invalid = (index == 0) & ~jnp.isfinite(new.cost + budget.tol)
         status = first_status((invalid, Status.INVALID_INPUT), otherwise=new.status)
@@ -143,7 +139,7 @@ def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple
         live = live & _wanted(at.status, budget.tol) & (index < budget.max_steps)
         return State(at, index + 1, steps, live, history)
 
-    state = lax.while_loop(lambda state: any_lane(state.live) & (state.index <= until), step, state)
+    state = lax.while_loop(lambda state: any_lane(state.live) & (state.now <= until), step, state)
     return state, Info(state.at.status, state.steps, state.at.cost, state.history)
 
 
@@ -167,9 +163,7 @@ def compiled(make: Callable[[Any], Method]) -> Programs:
 _COMPILED = compiled(lambda method: method)
 
 
-def solve(
-    method: Any, budget: Budget, progress: bool | None, programs: Programs = _COMPILED
-) -> tuple[Any, Info]:
+def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs = _COMPILED) -> tuple[Any, Info]:
     """Run `method` to its end and return its `params` and outcome, neither with a gradient.
 
     A traced fit advances once. A concrete one advances in chunks, between which Python can draw the bar and
@@ -184,7 +178,7 @@ def solve(
         while not is_traced(method, budget, state):
             before = time.perf_counter()
             until += chunk
-            state, info = advance(method, budget, state, np.int32(min(until, 2**31 - 2)))
+            state, info = advance(method, budget, state, np.int32(min(until, _FOREVER)))
             if is_traced(state):  # an optimizer closed over a traced setting
                 break
             live, now = bool(state.live), time.perf_counter()
@@ -201,14 +195,12 @@ def solve(
     finally:
         if bar is not None:
             bar.close()
-    state, info = advance(method, budget, state, np.int32(2**31 - 2))
+    state, info = advance(method, budget, state, np.int32(_FOREVER))
     return state.at.params, info
 
 
 def _watched(seconds: float) -> bool:
-    return seconds >= _QUIET_SECONDS and (
-        "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    )
+    return seconds >= _QUIET_SECONDS and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))
 
 
 def remainder(budget: Budget, first: Info) -> Budget:

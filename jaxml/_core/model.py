@@ -74,9 +74,7 @@ class Model:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _mapped(
-    kernel: Callable[..., Any], depth: int, options: tuple[Any, ...], params: Any, *shared: Any
-) -> Any:
+def _mapped(kernel: Callable[..., Any], depth: int, options: tuple[Any, ...], params: Any, *shared: Any) -> Any:
     def apply(params: Any) -> Any:
         return kernel(params, *shared, **dict(options))
 

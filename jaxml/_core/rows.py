@@ -236,7 +236,5 @@ def _typical_row_mapped(size: int, mapped: list[Rows], rows: Rows) -> tuple[Arra
     X, w = rows.columns[0], rows.columns[-1]
 
     if x_mapped is True:
-        return jax.vmap(lambda X, w: _typical_row.fun(Rows.of(X, w)), (0, 0 if w_mapped else None))(
-            X, w
-        ), True
+        return jax.vmap(lambda X, w: _typical_row.fun(Rows.of(X, w)), (0, 0 if w_mapped else None))(X, w), True
     return _typical_row(Rows.of(X, jnp.sum(w, axis=0) if w_mapped else w)), False

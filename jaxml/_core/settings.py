@@ -108,6 +108,5 @@ def fields(name: str, value: Any, kind: type) -> Any:
 
 def like(given: Any, result: Any) -> Any:
     """`result` in the kind of tuple that the caller used for `given`, as `jax.grad` would return it."""
-    return jax.tree.structure(given, lambda a: a is not given and isinstance(a, list)).unflatten(
-        jax.tree.leaves(result)
-    )
+    structure = jax.tree.structure(given, lambda a: a is not given and isinstance(a, list))
+    return jax.tree.unflatten(structure, jax.tree.leaves(result))

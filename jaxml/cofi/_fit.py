@@ -71,11 +71,7 @@ class CoFi(Model):
         return self._each(_predict, self.params, *found)
 
     def _sizes(self) -> dict[str, Any]:
-        return {
-            "users": len(self._users),
-            "items": len(self._items),
-            "rank": self.params.item_factors.shape[-1],
-        }
+        return {"users": len(self._users), "items": len(self._items), "rank": self.params.item_factors.shape[-1]}
 
 
 def _find(name: str, known: Labels, ids: Any) -> Any:
@@ -83,9 +79,7 @@ def _find(name: str, known: Labels, ids: Any) -> Any:
     if isinstance(ids, jax.core.Tracer):
         return jnp.where(*known.find(name, ids)[::-1], -1)
     shape = np.shape(ids)
-    index, found = known.find(
-        name, complete(name, as_vector(name, ids if len(shape) == 1 else np.ravel(ids)))
-    )
+    index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else np.ravel(ids))))
     return np.where(found, index, -1).reshape(shape)
 
 
@@ -162,9 +156,7 @@ def fit(
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def _first(
-    problem: Problem, key: Array, init: Params | None, users: int, items: int, rank: int, bias: bool
-) -> Params:
+def _first(problem: Problem, key: Array, init: Params | None, users: int, items: int, rank: int, bias: bool) -> Params:
     """Fill in what `init` lacks: random factors on the scale of the ratings, and the mean rating."""
     rows = problem.rows.frozen()
     mean = bias * rows.sum(lambda values, i, u, w: jnp.sum(w * values[:, 0])) / rows.weight
@@ -179,9 +171,7 @@ def _first(
         factors *= rows.sum(count, at_least=items + users)[:, None] > 0
         init = Params(factors[:items], factors[items:])
     if bias and init.offsets is None:
-        init = init._replace(
-            offsets=Offsets(mean, jnp.zeros(users, rows.dtype), jnp.zeros(items, rows.dtype))
-        )
+        init = init._replace(offsets=Offsets(mean, jnp.zeros(users, rows.dtype), jnp.zeros(items, rows.dtype)))
     return lax.stop_gradient(init)
 
 

@@ -58,9 +58,7 @@ def as_params(name: str, params: Any, ratings: Ratings, rank: int | str) -> Para
     if offsets is not None:
         given = settings.fields(f"{name}: offsets", offsets, Offsets)
         fields = zip(Offsets._fields, given, [(), (users,), (items,)], strict=True)
-        offsets = Offsets(
-            *(settings.parameter(f"{name}: offsets.{f}", a, dtype, shape) for f, a, shape in fields)
-        )
+        offsets = Offsets(*(settings.parameter(f"{name}: offsets.{f}", a, dtype, shape) for f, a, shape in fields))
     return Params(x, theta, offsets)
 
 
@@ -74,9 +72,7 @@ def errors(params: Params, values: Array, items: Array, users: Array) -> Array:
     products = jnp.sum(params.item_factors[items] * params.user_factors[users], axis=1)
     if params.offsets is None:
         return products - values
-    return (
-        products + params.offsets.users[users] + params.offsets.items[items] + (params.offsets.mean - values)
-    )
+    return products + params.offsets.users[users] + params.offsets.items[items] + (params.offsets.mean - values)
 
 
 def _spread(params: Params, items: Array, users: Array, amounts: Array, power: int = 1) -> Params:
@@ -126,9 +122,7 @@ class Problem:
         return jax.tree.map(lambda a: a * jnp.where(jnp.isnan(self.rows.weight), jnp.nan, 1), results)
 
     def cost(self, params: Params) -> Array:
-        loss = self._sum(
-            params, lambda values, items, users, w: jnp.sum(w * errors(params, values, items, users) ** 2)
-        )
+        loss = self._sum(params, lambda values, items, users, w: jnp.sum(w * errors(params, values, items, users) ** 2))
         return self._if_valid(loss + self.l2 * inner(_penalised(params), params)) / 2
 
     def value_and_grad(self, params: Params) -> tuple[Array, Params]:
@@ -141,9 +135,7 @@ class Problem:
         return self._if_valid(((loss + self.l2 * inner(penalised, params)) / 2, grad))
 
     def whitening(self, params: Params, distance: Scalar, rough: Array | bool = False) -> _Diagonal:
-        curvature = self._sum(
-            params, lambda values, items, users, w: _spread(params, items, users, w, power=2)
-        )
+        curvature = self._sum(params, lambda values, items, users, w: _spread(params, items, users, w, power=2))
         ones = _penalised(jax.tree.map(jnp.ones_like, params))
         curvature = jax.tree.map(lambda h, one: h + self.l2 * one, curvature, ones)
         return _Diagonal(jax.tree.map(lambda h: jnp.where(h > 0, lax.rsqrt(h), 0), curvature))

@@ -58,17 +58,12 @@ class Ratings:
         """
         settings.choice("duplicates", duplicates, ["error", "last", "mean", "sum"])
         if is_traced(*(ids for ids in (users, items) if isinstance(ids, jax.Array))):
-            raise TypeError(
-                "users and items fix the shapes, so they cannot be traced. Build Ratings outside jit."
-            )
+            raise TypeError("users and items fix the shapes, so they cannot be traced. Build Ratings outside jit.")
         values = as_vector("values", arrays.as_numbers("values", values)[0])
         users, items = as_vector("users", users), as_vector("items", items)
         inputs.check_length("items", items, len(users), "users")
         inputs.check_length("values", values, len(users), "users")
-        (user_ids, users), (item_ids, items) = (
-            distinct(complete("users", users)),
-            distinct(complete("items", items)),
-        )
+        (user_ids, users), (item_ids, items) = (distinct(complete("users", users)), distinct(complete("items", items)))
         ratings = _checked(Ratings(users, items, values, None, user_ids, item_ids))  # type: ignore[arg-type]
         return _on_device(_merged(ratings, duplicates))
 
@@ -124,9 +119,7 @@ def _checked(ratings: Ratings) -> Ratings:
         if bad.any():
             fault, _ = arrays.describe_unusable(float(ratings.values[np.argmax(bad)]), dtype)
             row = np.argmax(bad)
-            raise ValueError(
-                f"values holds {fault} in row {row}, for {_pair(ratings, row)}. Drop that rating."
-            )
+            raise ValueError(f"values holds {fault} in row {row}, for {_pair(ratings, row)}. Drop that rating.")
     return dataclasses.replace(ratings, values=ratings.values.astype(dtype))
 
 
@@ -139,9 +132,7 @@ def _merged(ratings: Ratings, duplicates: str) -> Ratings:
     pairs = ratings.users.astype(np.int64) * len(ratings.item_ids) + ratings.items
     if np.diff(np.sort(pairs)).all():
         return ratings
-    _, from_end, group, counts = np.unique(
-        pairs[::-1], return_index=True, return_inverse=True, return_counts=True
-    )
+    _, from_end, group, counts = np.unique(pairs[::-1], return_index=True, return_inverse=True, return_counts=True)
     group, last = group[::-1], np.sort(len(pairs) - 1 - from_end)
     if duplicates == "error":
         rows = np.flatnonzero(group == group[np.argmax(counts[group] > 1)])

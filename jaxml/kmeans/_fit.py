@@ -96,15 +96,13 @@ def fit(
     if isinstance(init, str):
         size = 8 * restarts * k * rows.n * rows.dtype.itemsize
         hardware.require_memory(size, f"{restarts:,} restarts of {k:,} centroids", "Use fewer restarts.")
-        starts = _seeding.seeds(
-            points, centre, key, k, restarts, settings.choice("init", init, ["kmeans++", "random"])
-        )
+        starts = _seeding.seeds(points, centre, key, k, restarts, settings.choice("init", init, ["kmeans++", "random"]))
     else:
         starts = settings.parameter("init", init, rows.dtype, (k, rows.n), ("restarts", k, rows.n))
         starts = starts.reshape(-1, k, rows.n)
 
     if optimizer is None:
-        loosest = np.asarray(ROUGH_TOL * refine, rows.dtype)
+        loosest: Any = np.asarray(ROUGH_TOL * refine, rows.dtype)
         each, info = loop.solve(Restarts(points, centre, loosest, starts), budget, progress)
         runs = each.params
     else:
@@ -113,9 +111,7 @@ def fit(
         runs = measure_each(distortion, ends)
     best = _best(runs)
     if refine and (is_traced(budget.tol) or budget.tol > 0):
-        best, later = loop.solve(
-            Refine(points, centre, best.centroids, key), loop.remainder(budget, info), progress
-        )
+        best, later = loop.solve(Refine(points, centre, best.centroids, key), loop.remainder(budget, info), progress)
         info = loop.joined(info, later)
     centroids, restart_costs, info = _finish(points, best, runs, info)
 

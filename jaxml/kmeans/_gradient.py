@@ -25,9 +25,7 @@ class Distortion:
         return self.points.cost(prepare(self.points.project(centroids), self.centre))
 
     def run(self, centroids: Array) -> Run:
-        return measure(
-            self.points, self.centre, self.points.project(centroids), jnp.ones(len(centroids), bool)
-        )
+        return measure(self.points, self.centre, self.points.project(centroids), jnp.ones(len(centroids), bool))
 
     def inspect(self, centroids: Array) -> tuple[Array, Array]:
         run = self.run(centroids)._replace(means=centroids)

@@ -22,9 +22,7 @@ def cost(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: An
     return _cost(*_arguments(centroids, X, metric, sample_weight))
 
 
-def grad(
-    centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None
-) -> Float[Array, "k n"]:
+def grad(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """The gradient of `cost`: `2·Σ w·(centroid - x) / Σw` over each cluster's rows."""
     return _grad(*_arguments(centroids, X, metric, sample_weight))
 
@@ -40,22 +38,14 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
     return _labels(centroids, rows, is_cosine(metric)).reshape(X.shape[:-1])
 
 
-def step(
-    centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None
-) -> Float[Array, "k n"]:
+def step(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """One Lloyd step on `X [..., n]`: each centroid moves to the mean of its rows, or stays if it has none."""
     centroids, points = _arguments(centroids, X, metric, sample_weight)
     return _update(centroids, np.zeros(len(centroids), centroids.dtype), points)[0]
 
 
 def update(
-    centroids: Any,
-    counts: Any,
-    X: Any,
-    decay: Scalar = 1.0,
-    *,
-    metric: str = "euclidean",
-    sample_weight: Any = None,
+    centroids: Any, counts: Any, X: Any, decay: Scalar = 1.0, *, metric: str = "euclidean", sample_weight: Any = None
 ) -> tuple[Float[Array, "k n"], Float[Array, "k"]]:
     """One online step on a batch `X [..., n]`, giving the new `(centroids, counts)`.
 
@@ -79,9 +69,7 @@ def _arguments(centroids: Any, X: Any, metric: str, sample_weight: Any) -> tuple
             sample_weight = arrays.as_numbers("sample_weight", sample_weight)[0].reshape(-1)
         X = X.reshape(-1, X.shape[-1])
     rows = inputs.unlabelled(X, sample_weight).rows
-    return settings.parameter("centroids", centroids, rows.dtype, ("k", rows.n)), Points(
-        rows, is_cosine(metric)
-    )
+    return settings.parameter("centroids", centroids, rows.dtype, ("k", rows.n)), Points(rows, is_cosine(metric))
 
 
 @jax.jit

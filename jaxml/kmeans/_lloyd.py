@@ -42,9 +42,7 @@ def measure(points: Points, centre: Array, centroids: Array, active: Array) -> R
     shift = jnp.sum(tally.counts * jnp.sum((means - centroids) ** 2, axis=1)) / points.rows.weight
     rounding = (4 * eps(cost.dtype)) ** 2 * cost + points.least_cost
     repairable = jnp.any(active & (tally.counts == 0)) & (cost > points.least_cost)
-    return Run(
-        centroids, means, tally.counts, tally.errors, cost, jnp.maximum(shift - rounding, 0), repairable
-    )
+    return Run(centroids, means, tally.counts, tally.errors, cost, jnp.maximum(shift - rounding, 0), repairable)
 
 
 def next_centroids(points: Points, centre: Array, run: Run, active: Array) -> Array:
@@ -79,9 +77,7 @@ class _Lloyd(NamedTuple):
 
     def step(self, at: Iterate, clock: Clock) -> Iterate:
         active = jnp.ones(len(self.first), bool)
-        run = measure(
-            self.points, self.centre, next_centroids(self.points, self.centre, at.params, active), active
-        )
+        run = measure(self.points, self.centre, next_centroids(self.points, self.centre, at.params, active), active)
         tol = jnp.where(clock.tol > 0, jnp.maximum(clock.tol, self.loosest), 0)
         return Iterate(run, run.cost, first_status((run.is_settled(tol), Status.CONVERGED)), None)
 

@@ -47,9 +47,7 @@ def prepare(centroids: Array, centre: Array | None = None, active: Array | None 
     c = lax.stop_gradient(centroids) - centre
     norms, signature = jnp.sum(c * c, axis=1), jnp.sum(c * jnp.cos(jnp.arange(n, dtype=c.dtype)), axis=1)
 
-    def close_pairs(
-        block: Array, own_norms: Array, own_signature: Array, own_barred: Array, w: Array
-    ) -> Array:
+    def close_pairs(block: Array, own_norms: Array, own_signature: Array, own_barred: Array, w: Array) -> Array:
         scale = own_norms[:, None] + norms
         apart = scale - 2 * row_products(block, c) + own_barred[:, None] + barred
         same = (own_norms[:, None] == norms) & (own_signature[:, None] == signature)  # a tie does no harm
@@ -116,13 +114,9 @@ def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k
 
     def by_product() -> Array:
         products, bias = _by_product(search, x)
-        index = first_minimum(
-            *lax.stop_gradient((products, bias))
-        )  # only the nearest is small enough to drown
+        index = first_minimum(*lax.stop_gradient((products, bias)))  # only the nearest is small enough to drown
         exact = jnp.sum(residuals(search.centroids, index, x) ** 2, axis=1)
         rough = products + bias[:, None] + jnp.sum((x - search.centre) ** 2, axis=1)
         return jnp.where(index == jnp.arange(len(bias))[:, None], exact, rough)
 
-    return (
-        by_difference() if x.shape[1] <= _FEW_COLUMNS else lax.cond(search.crowded, by_difference, by_product)
-    )
+    return by_difference() if x.shape[1] <= _FEW_COLUMNS else lax.cond(search.crowded, by_difference, by_product)

@@ -59,8 +59,8 @@ class Refine:
 
         # Half of the steps are kept for the last descent.
         exploring = breadth > 0
-        late = exploring & ((2 * clock.index >= clock.max_steps) | (best.cost <= points.least_cost))
-        turn = exploring & (clock.index > 0) & run.is_settled(jnp.maximum(clock.tol, ROUGH_TOL)) & ~late
+        late = exploring & ((2 * clock.now >= clock.max_steps) | (best.cost <= points.least_cost))
+        turn = exploring & (clock.now > 0) & run.is_settled(jnp.maximum(clock.tol, ROUGH_TOL)) & ~late
         shrink, judge = turn & (extra > 0), turn & (extra == 0)
         failed = judge & ~(best.cost < mark * _WORTH_KEEPING)
         breadth = jnp.where(late, 0, jnp.where(failed, jnp.minimum(breadth - 1, breadth * 4 // 5), breadth))
@@ -75,9 +75,7 @@ class Refine:
         run = measure(points, self.centre, centroids, in_use(extra))
 
         mark = jnp.where(judge, best.cost, mark)
-        best = select(
-            (extra == 0) & ((run.cost < best.cost) | (breadth == 0) | (clock.index == 0)), run, best
-        )
+        best = select((extra == 0) & ((run.cost < best.cost) | (breadth == 0) | (clock.now == 0)), run, best)
         status = first_status(((breadth == 0) & best.is_settled(clock.tol), Status.CONVERGED))
         return Iterate(best, best.cost, status, _Work(run, extra, breadth, mark, rounds + grow))
 
@@ -88,9 +86,7 @@ class Refine:
         noise = jax.random.normal(jax.random.fold_in(self.key, rounds), (self._spares, n), centroids.dtype)
         radius = jnp.sqrt(ratio(run.errors[worst], run.counts[worst])) * (jnp.arange(self._spares) < count)
         offset = noise * 0.3 * radius[:, None] / jnp.linalg.norm(noise, axis=1, keepdims=True)
-        return self.points.project(
-            jnp.concatenate([centroids[:k].at[worst].add(-offset), centroids[worst] + offset])
-        )
+        return self.points.project(jnp.concatenate([centroids[:k].at[worst].add(-offset), centroids[worst] + offset]))
 
     def _pruned(self, points: Points, centroids: Array, count: Array) -> Array:
         """Remove the `count` centroids whose rows would lose least by going to their second nearest."""

@@ -27,11 +27,7 @@ def labels(name: str, values: Any, w: Any) -> tuple[Any, Any]:
     values, missing = split_missing(name, values)
     if missing is not None and (row := inputs.first_with_weight(missing, w)) is not None:
         raise ValueError(f"{name} holds NaN or a missing value in row {row}. Drop that row.")
-    if (
-        values.dtype.kind == "f"
-        and (fractions := values[values % 1 != 0]).size
-        and len(np.unique(values)) > 2
-    ):
+    if values.dtype.kind == "f" and (fractions := values[values % 1 != 0]).size and len(np.unique(values)) > 2:
         raise ValueError(f"{name} looks continuous ({listed(fractions, 3)}), and this metric needs labels.")
     return values, missing
 

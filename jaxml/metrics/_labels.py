@@ -32,9 +32,7 @@ def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_we
     They are integers, or sums of `sample_weight`. Traced labels are taken to be 0 and 1 without `classes`.
     """
     rows, known = _indexed(y_true, y_pred, classes, 2, sample_weight)
-    hardware.require_memory(
-        16 * len(known) ** 2, f"A confusion matrix of {len(known):,} classes", "Use f1 instead."
-    )
+    hardware.require_memory(16 * len(known) ** 2, f"A confusion matrix of {len(known):,} classes", "Use f1 instead.")
     return _confusion(rows, len(known), sample_weight is None)
 
 
@@ -94,21 +92,13 @@ def f1(
 
 
 def _rate(
-    of_true: float,
-    y_true: Any,
-    y_pred: Any,
-    positive: Any,
-    average: str | None,
-    classes: Any,
-    sample_weight: Any,
+    of_true: float, y_true: Any, y_pred: Any, positive: Any, average: str | None, classes: Any, sample_weight: Any
 ) -> Array:
     """Hits over a blend of the true and predicted counts, which is each of the three metrics."""
     if average is not None:
         settings.choice("average", average, ["binary", "macro", "weighted", "micro"])
     if positive is not None and average != "binary":
-        raise ValueError(
-            f"positive picks one class, and average={average!r} uses all. Pass only one of them."
-        )
+        raise ValueError(f"positive picks one class, and average={average!r} uses all. Pass only one of them.")
     rows, known = _indexed(y_true, y_pred, classes, 2 if average == "binary" else None, sample_weight)
     chosen = _inputs.positive_index(known, positive)
     return _averaged(rows, of_true, chosen, len(known), average)
@@ -127,9 +117,7 @@ def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: 
     elif average == "micro":
         result = jnp.sum(hits) / jnp.sum(tries)
     else:
-        shares = {"binary": jnp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[
-            average
-        ]
+        shares = {"binary": jnp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[average]
         result = ratio(jnp.sum(shares * ratio(hits, tries)), jnp.sum(shares, dtype=hits.dtype))
     return jnp.where(jnp.isnan(rows.weight), jnp.nan, result)
 
@@ -140,8 +128,5 @@ def _indexed(
     """Rows `(true, predicted, w)` of class indices."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
     known = _inputs.find_classes(classes, traced_default, y_true, y_pred)
-    (true, a), (predicted, b) = (
-        inputs.match("y_true", y_true, known, w),
-        inputs.match("y_pred", y_pred, known, w),
-    )
+    (true, a), (predicted, b) = (inputs.match("y_true", y_true, known, w), inputs.match("y_pred", y_pred, known, w))
     return inputs.assemble(true[:, None], (predicted,), w, *flagged, a, b), known

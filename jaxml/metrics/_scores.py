@@ -28,14 +28,10 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     if classes is None and len(known) < count and set(known.values.tolist()) <= set(range(count)):
         known = Labels(np.arange(count))
     if len(known) != count:
-        raise ValueError(
-            f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=."
-        )
+        raise ValueError(f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=.")
     wrong = ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
     if not is_traced(p) and (row := inputs.first_with_weight(wrong, w)) is not None:
-        raise ValueError(
-            f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not."
-        )
+        raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = inputs.match("y_true", y_true, known, w)
     return _log_loss(inputs.assemble(p.astype(w.dtype), (index,), w, *flagged, wrong, unknown))
 
@@ -44,9 +40,7 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
 def _log_loss(rows: Rows) -> Array:
     def loss(p: Array, y: Array, w: Array) -> Array:
         p = jnp.concatenate([1 - p, p], axis=1) if rows.n == 1 else p
-        return -jnp.sum(
-            w * jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], eps(p.dtype)))
-        )
+        return -jnp.sum(w * jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], eps(p.dtype))))
 
     return rows.sum(loss) / rows.weight
 
@@ -85,26 +79,18 @@ def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, 
     known = _inputs.find_classes(classes, max(columns, 2), y_true)
     index, unknown = inputs.match("y_true", y_true, known, w)
     if columns > 1 and columns != len(known):
-        raise ValueError(
-            f"y_pred has {columns} columns, but the classes are {known}. Each needs one, and rows."
-        )
+        raise ValueError(f"y_pred has {columns} columns, but the classes are {known}. Each needs one, and rows.")
     if columns == 1 and len(known) > 2 and positive is None:
-        raise ValueError(
-            f"y_true has {len(known)} classes. Say which y_pred scores with positive=, or give [m, K]."
-        )
+        raise ValueError(f"y_true has {len(known)} classes. Say which y_pred scores with positive=, or give [m, K].")
     one = positive is not None or len(known) <= 2
     targets = np.array([_inputs.positive_index(known, positive)]) if one else np.arange(columns)
     if not is_traced(index, w):
         totals = np.bincount(index, w, len(known) + 1)
         if (totals[targets] == 0).any() or (metric is _roc_auc and np.count_nonzero(totals) < 2):
-            raise ValueError(
-                "y_true has only one class, or lacks the positive one, so there is nothing to rank."
-            )
+            raise ValueError("y_true has only one class, or lacks the positive one, so there is nothing to rank.")
     scores = scores if columns == 1 else scores[:, targets]
     if not is_traced(scores) and not np.can_cast(scores.dtype, w.dtype):  # rounding would make ties
-        scores = np.stack(
-            [np.unique(column, return_inverse=True)[1].astype(np.int32) for column in scores.T], axis=1
-        )
+        scores = np.stack([np.unique(column, return_inverse=True)[1].astype(np.int32) for column in scores.T], axis=1)
     return metric(inputs.assemble(scores, (index,), w, *flagged, unknown), targets)
 
 

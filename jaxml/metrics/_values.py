@@ -35,9 +35,7 @@ def _rows(y_true: Any, y_pred: Any, sample_weight: Any) -> Rows:
     wide = w.dtype if is_traced(y_true, y_pred) else np.float64
     y_true, y_pred = y_true.astype(wide), y_pred.astype(wide)
     base = jnp.asarray(y_true)[jnp.argmax(w)] if is_traced(w) else y_true[np.argmax(w)]
-    return inputs.assemble(
-        (y_true - base).astype(w.dtype)[:, None], ((y_pred - y_true).astype(w.dtype),), w, a, b
-    )
+    return inputs.assemble((y_true - base).astype(w.dtype)[:, None], ((y_pred - y_true).astype(w.dtype),), w, a, b)
 
 
 def _mean_squared_error(rows: Rows) -> Array:

@@ -26,9 +26,7 @@ def test_whitener_is_the_inverse_cholesky_factor(n):
 def test_weighted_grams_under_vmap(groups):
     x, w = rng.standard_normal((2, 30, 4)), rng.random((2, groups, 30))
     assert_close(jax.vmap(linalg.weighted_grams)(x, w), np.einsum("bgm,bmi,bmj->bgij", w, x, x), 1e-5)
-    assert_close(
-        jax.vmap(linalg.weighted_grams, (None, 0))(x[0], w), np.einsum("bgm,mi,mj->bgij", w, x[0], x[0]), 1e-5
-    )
+    assert_close(jax.vmap(linalg.weighted_grams, (None, 0))(x[0], w), np.einsum("bgm,mi,mj->bgij", w, x[0], x[0]), 1e-5)
 
 
 def test_conjugate_gradient_gives_nan_if_there_is_no_solution():

@@ -43,11 +43,7 @@ def test_the_bar_appears_only_when_asked_or_watched(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [
-        optax.lbfgs(),
-        optax.chain(optax.clip(1.0), optax.sgd(1.0, 0.5)),
-        optax.inject_hyperparams(optax.sgd)(1.0),
-    ],
+    [optax.lbfgs(), optax.chain(optax.clip(1.0), optax.sgd(1.0, 0.5)), optax.inject_hyperparams(optax.sgd)(1.0)],
     ids=["line search", "chain", "injected"],
 )
 def test_optimizers_of_every_kind(optimizer):

@@ -15,15 +15,11 @@ def test_each_row_counts_once(m):
     rows = inputs.labelled(X, y, w, None, 5).rows
     assert_close(rows.sum(lambda x, y, w: w @ x), w @ X, 1e-6)
     assert_close(rows.map(lambda x, y, w: 2 * x), 2 * X, 1e-7)
-    assert_close(
-        rows.sum_by_label(lambda k, x, w: (k + 1) * w @ x, 5), (np.diag(np.arange(1, 6))[:, y] * w) @ X, 1e-6
-    )
+    assert_close(rows.sum_by_label(lambda k, x, w: (k + 1) * w @ x, 5), (np.diag(np.arange(1, 6))[:, y] * w) @ X, 1e-6)
 
     def total(X, w):
         rows = inputs.labelled(X, y, w, None, 5).rows
-        return rows.sum(lambda x, y, w: jnp.sum(w @ x**2)) + jnp.sum(
-            rows.sum_by_label(lambda k, x, w: w @ x, 5)
-        )
+        return rows.sum(lambda x, y, w: jnp.sum(w @ x**2)) + jnp.sum(rows.sum_by_label(lambda k, x, w: w @ x, 5))
 
     assert_close(jax.grad(total, (0, 1))(X, w), (w[:, None] * (2 * X + 1), np.sum(X**2 + X, axis=1)), 1e-6)
 

@@ -73,7 +73,7 @@ def fit(
     l2 = settings.number("l2", l2, rows.dtype)
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     hardware.require_memory(
-        40 * rows.n * np.prod(classes) * rows.dtype.itemsize,
+        40 * rows.n * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
         "Use fewer columns or classes.",
     )

@@ -29,6 +29,4 @@ class LinearClassifier(Classifier):
 
 def _decision(params: Linear, rows: Rows) -> Array:
     inner = by_class(params)
-    return rows.map(lambda x, w: scores(inner, x).T, width=len(inner.coef)).reshape(
-        rows.m, *params.intercept.shape
-    )
+    return rows.map(lambda x, w: scores(inner, x).T, width=len(inner.coef)).reshape(rows.m, *params.intercept.shape)

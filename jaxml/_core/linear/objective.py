@@ -56,9 +56,7 @@ def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
 def sum_over(rows: Rows, params: Linear, function: Callable[..., Any]) -> Any:
     """`Rows.sum` of `function(z, x, y, w)`, with blocks sized for the scores `z`."""
     classes = len(params.coef)
-    return rows.sum(
-        lambda x, y, w: function(scores(params, x), x, y, w), width=4 * classes, at_least=4 * classes
-    )
+    return rows.sum(lambda x, y, w: function(scores(params, x), x, y, w), width=4 * classes, at_least=4 * classes)
 
 
 def mean_cost(family: Family, params: Linear, rows: Rows, l2: Array) -> Array:

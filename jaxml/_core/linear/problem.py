@@ -4,22 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxml._core.lbfgs import Whitening
 from jaxml._core.linalg import inner, matmul
-from jaxml._core.linear.objective import (
-    Family,
-    Linear,
-    by_class,
-    mean_cost,
-    mean_cost_and_grad,
-    scores,
-    sum_over,
-)
+from jaxml._core.linear.objective import Family, Linear, by_class, mean_cost, mean_cost_and_grad, scores, sum_over
 from jaxml._core.linear.whitening import Columns, Dense, LowRank, measure_columns, whiten_scores
 from jaxml._core.rows import Rows
 from jaxml._core.status import Status, first_status
@@ -64,9 +56,7 @@ class Centred:
     def outward(self, params: Linear) -> Linear:
         """The inverse of `inward`, still by class."""
         coef, intercept = params
-        return (
-            params if self.rows.origin is None else Linear(coef, intercept - matmul(coef, self.rows.origin))
-        )
+        return params if self.rows.origin is None else Linear(coef, intercept - matmul(coef, self.rows.origin))
 
     def value_and_grad(self, params: Linear) -> tuple[Array, Linear]:
         return mean_cost_and_grad(self.family, params, self.rows, self.l2)
@@ -100,9 +90,7 @@ class Centred:
         def separable() -> Array:
             # At a true optimum the step moves no score. On the way to infinity it keeps widening the margins
             # of some rows by about 1, and narrows none.
-            widening, narrowing, total, wrong = sum_over(
-                self.rows, params, functools.partial(evidence, newton_step())
-            )
+            widening, narrowing, total, wrong = sum_over(self.rows, params, functools.partial(evidence, newton_step()))
             drifting = (widening > 1e-3 * total) & (narrowing < 0.05 * widening)
             return (wrong == 0) | (drifting & (status == Status.CONVERGED.value))
 
@@ -122,12 +110,7 @@ def _survey(rows: Rows, fit_intercept: bool) -> tuple[Array | None, Columns, Arr
     _, y, w = rows.columns
     one_class = jnp.max(jnp.where(w > 0, y, -1)) == jnp.min(jnp.where(w > 0, y, 2**30))
     lightest = jnp.min(jnp.where(w > 0, w, jnp.inf)) / rows.weight
-    return (
-        rows.origin,
-        measure_columns(rows),
-        one_class & fit_intercept,
-        math.log(2) * jnp.maximum(lightest, 1e-12),
-    )
+    return (rows.origin, measure_columns(rows), one_class & fit_intercept, math.log(2) * jnp.maximum(lightest, 1e-12))
 
 
 @pytree
@@ -141,20 +124,16 @@ class Plain:
 
     def cost(self, params: Linear) -> Array:
         problem = self.centred
-        params = by_class(
-            params if problem.fit_intercept else params._replace(intercept=0 * params.intercept)
-        )
+        params = by_class(params if problem.fit_intercept else params._replace(intercept=0 * params.intercept))
         return mean_cost(problem.family, params, dataclasses.replace(problem.rows, origin=None), problem.l2)
 
-    def inspect(self, params: Linear) -> tuple[Linear, Dense | LowRank]:
+    def inspect(self, params: Linear) -> tuple[Linear, Whitening]:
         return params, self.centred.whitening(self.centred.inward(params), 0.0)
 
-    def error(self, gauge: Any, params: Linear, cost: Array, grad: Linear) -> Array:
+    def error(self, gauge: Whitening, params: Linear, cost: Array, grad: Linear) -> Array:
         coef, intercept = by_class(grad)
         origin = self.centred.rows.origin
-        white = gauge.whiten(
-            Linear(coef if origin is None else coef - intercept[:, None] * origin, intercept)
-        )
+        white = gauge.whiten(Linear(coef if origin is None else coef - intercept[:, None] * origin, intercept))
         # Along a shift of all classes alike, the only curvature is the penalty's, which the gauge cannot see.
         given = by_class(params)
         shift = given.coef - self.centred.family.level(given).coef

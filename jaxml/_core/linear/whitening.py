@@ -82,9 +82,7 @@ class LowRank:
 
     def restore(self, white: tuple[Array, Array, Array]) -> Linear:
         coef = white[0] * self.scale
-        return self.family.level(
-            Linear(coef, white[2] * self.intercept_scale - jnp.sum(self.mean * coef, axis=1))
-        )
+        return self.family.level(Linear(coef, white[2] * self.intercept_scale - jnp.sum(self.mean * coef, axis=1)))
 
 
 def _apply(matrices: Array, vectors: Array) -> Array:
@@ -96,13 +94,7 @@ def _apply_transposed(matrices: Array, vectors: Array) -> Array:
 
 
 def whiten_scores(
-    family: Family,
-    params: Linear,
-    rows: Rows,
-    columns: Columns,
-    ridge: Array,
-    fit_intercept: bool,
-    rough: Array | bool,
+    family: Family, params: Linear, rows: Rows, columns: Columns, ridge: Array, fit_intercept: bool, rough: Array | bool
 ) -> Dense | LowRank:
     """Whiten the curvature of the mean loss at `params`, plus the diagonal `ridge`.
 
@@ -122,9 +114,7 @@ def whiten_scores(
     if dense and (n <= _FEW_COLUMNS or m <= 2 * count):
         width = (n + 1) * min(n + 1, classes) // 2
         grams = rows.sum(
-            lambda x, y, w: weighted_grams(_with_ones(x), curvature(x, y, w)),
-            width=width,
-            at_least=max(n, 512),
+            lambda x, y, w: weighted_grams(_with_ones(x), curvature(x, y, w)), width=width, at_least=max(n, 512)
         )
         return _dense(family, grams, ridge, fit_intercept)
 

@@ -75,9 +75,7 @@ def fit(
         )
     best = _closed_form(rows, shrinkage, classes, covariance, budget.history)
     if optimizer is not None:
-        free, info = descend(
-            objective.Unconstrained(best.params), _first(best, init), optimizer, budget, progress
-        )
+        free, info = descend(objective.Unconstrained(best.params), _first(best, init), optimizer, budget, progress)
         best = _finish(best, free, info, rows, shrinkage, covariance)
     loop.report(name, best.info, budget)
     return best
@@ -95,9 +93,7 @@ def _closed_form(rows: Rows, shrinkage: Array, classes: int, covariance: str, hi
     if covariance != "diag":
         # Rounding in the moments, harmless otherwise, is magnified by an ill-conditioned inverse.
         frozen = lax.stop_gradient((params, factors, exact, cost))
-        condition = jnp.sum(
-            exact.priors * density.whitened_trace(factors, diagonal_matrix(density.variances(cov)))
-        )
+        condition = jnp.sum(exact.priors * density.whitened_trace(factors, diagonal_matrix(density.variances(cov))))
         magnified = eps(rows.dtype) * (condition - rows.n) > 2e-5 * jnp.maximum(jnp.abs(cost), rows.n)
 
         def correction() -> Array:
@@ -106,7 +102,8 @@ def _closed_form(rows: Rows, shrinkage: Array, classes: int, covariance: str, hi
         cost += when(magnified, correction, jnp.zeros_like(cost))
     status = first_status((~jnp.isfinite(cost + shrinkage), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
     info = Info(status, jnp.int32(0), cost, None if history is None else jnp.full(history, cost))
-    return Fitted(*loop.nan_if_invalid(info, (params, factors)), constant, info)
+    params, factors = loop.nan_if_invalid(info, (params, factors))
+    return Fitted(params, factors, constant, info)
 
 
 @jax.jit
@@ -126,6 +123,4 @@ def _finish(best: Fitted, free: Any, info: Info, rows: Rows, shrinkage: Array, c
     reached = params._replace(cov=objective.covariance_of(factors)), factors
     # The optimizer aims at the closed form, so that is what its result moves with.
     params, factors = loop.nan_if_invalid(info, moving_with(reached, (best.params, best.factors)))
-    return Fitted(
-        params, factors, best.constant, info._ended(objective.cost(params, rows, covariance, shrinkage))
-    )
+    return Fitted(params, factors, best.constant, info._ended(objective.cost(params, rows, covariance, shrinkage)))

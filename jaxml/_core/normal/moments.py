@@ -1,6 +1,5 @@
 """Means and covariances by class, in two passes so that an offset costs no digits."""
 
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,11 +22,7 @@ def class_sums(values: Float[Array, "m n"], block: tuple[Array, ...], classes: i
 
 def own(values: Array, labels: list[Array]) -> Array:
     """Each row's entry of `values`, which has one per class."""
-    return (
-        values.at[labels[0]].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        if labels
-        else values[0]
-    )
+    return values.at[labels[0]].get(mode="promise_in_bounds", wrap_negative_indices=False) if labels else values[0]
 
 
 def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
@@ -43,9 +38,9 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
     def second(x: Array, *rest: Array) -> tuple[Array, Array]:
         *labels, w = rest
         d = x - own(anchors, labels)
-        return class_sums(d, rest, classes), class_sums(
-            d * d, rest, classes
-        ) if covariance == "diag" else gram(d, w)[None]
+        return class_sums(d, rest, classes), class_sums(d * d, rest, classes) if covariance == "diag" else gram(d, w)[
+            None
+        ]
 
     def second_of_class(k: Array, x: Array, w: Array) -> tuple[Array, Array]:
         d = x - anchors[k]
@@ -63,18 +58,14 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
     else:
         excess = outer(shifts, scatter)
         cov = ratio(scatter, per_class(counts, scatter)) - excess
-    varies = variances(cov) > jnp.maximum(
-        256 * eps(rows.dtype) * variances(excess), 1e3 * jnp.finfo(rows.dtype).tiny
-    )
+    varies = variances(cov) > jnp.maximum(256 * eps(rows.dtype) * variances(excess), 1e3 * jnp.finfo(rows.dtype).tiny)
     cov = cov if is_diagonal(cov) else (cov + cov.mT) / 2
     return Normals(priors, anchors + shifts, jnp.where(outer(varies, cov), cov, 0))
 
 
 def shrunk(cov: Array, shrinkage: Array) -> Array:
     """`cov` moved toward its diagonal, which unlike a multiple of the identity has no unit of its own."""
-    return (
-        cov if is_diagonal(cov) else jnp.where(jnp.eye(cov.shape[-1], dtype=bool), cov, (1 - shrinkage) * cov)
-    )
+    return cov if is_diagonal(cov) else jnp.where(jnp.eye(cov.shape[-1], dtype=bool), cov, (1 - shrinkage) * cov)
 
 
 def overall(fit: Normals) -> tuple[Float[Array, "n"], Float[Array, "n"]]:

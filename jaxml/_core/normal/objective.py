@@ -19,23 +19,17 @@ def cost_of_rows(params: Normals, factors: Array, rows: Rows) -> Array:
     peaks = density.log_peak(factors) + density.log_priors(priors)
 
     def loss(peak: Array, factor: Array, d: Array, w: Array) -> Array:
-        return jnp.sum(
-            w * (density.mahalanobis(factor, d) / 2 - jnp.where((w == 0) & jnp.isinf(peak), 0, peak))
-        )
+        return jnp.sum(w * (density.mahalanobis(factor, d) / 2 - jnp.where((w == 0) & jnp.isinf(peak), 0, peak)))
 
     def loss_of_all(x: Array, *rest: Array) -> Array:
         *labels, w = rest
         d = x - moments.own(means, labels)
         if len(factors) == 1:
             return loss(moments.own(peaks, labels), factors[0], d, w)
-        return loss(
-            moments.own(peaks, labels), jnp.ones_like(factors[0]), d * moments.own(factors, labels), w
-        )
+        return loss(moments.own(peaks, labels), jnp.ones_like(factors[0]), d * moments.own(factors, labels), w)
 
     if len(factors) == 1 or is_diagonal(factors):
-        return (
-            rows.sum(loss_of_all, width=rows.n, at_least=1 if is_diagonal(factors) else rows.n) / rows.weight
-        )
+        return rows.sum(loss_of_all, width=rows.n, at_least=1 if is_diagonal(factors) else rows.n) / rows.weight
     losses = rows.sum_by_label(lambda k, x, w: loss(peaks[k], factors[k], x - means[k], w), len(priors))
     return jnp.sum(losses) / rows.weight
 
@@ -49,9 +43,7 @@ def cost(params: Normals, rows: Rows, covariance: str, shrinkage: Array | None) 
         return total
     fit = moments.estimate(rows, len(params.priors), covariance)
     return (
-        total
-        + jnp.sum(fit.priors * density.whitened_trace(factors, moments.shrunk(fit.cov, shrinkage) - fit.cov))
-        / 2
+        total + jnp.sum(fit.priors * density.whitened_trace(factors, moments.shrunk(fit.cov, shrinkage) - fit.cov)) / 2
     )
 
 
