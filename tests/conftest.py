@@ -24,6 +24,13 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(case.name if case else item.path.stem))
 
 
+@pytest.fixture(autouse=True)
+def _quick_compiles(request):
+    """Small programs compile in two thirds of the time without LLVM's optimisations. A test marked `optimised`,
+    whose data is large or whose subject is rounding, gets the code that users get."""
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

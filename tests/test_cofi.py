@@ -104,6 +104,7 @@ def test_memory_follows_the_ratings():
     assert compiled.memory_analysis().temp_size_in_bytes < 100 * 2 * len(ids) * 5 * 4
 
 
+@pytest.mark.optimised
 def test_movielens():
     table = pd.read_csv(datasets.path("ml-latest-small/ratings.csv"))
     train, test = table[table.index % 5 > 0], table[::5]

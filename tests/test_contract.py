@@ -112,7 +112,13 @@ def test_gradients_through_fit_match_finite_differences(case, x64):
     # One-sided, since some weights are 0 and their gradient must be right too.
     at = [float(loss(*(p + h * d for p, d in zip(point, direction, strict=True)))) for h in (0, 1e-4, 2e-4)]
     expected = (4 * at[1] - 3 * at[0] - at[2]) / 2e-4
-    forward, reverse = jax.jit(lambda p, d: (jax.jvp(loss, p, d)[1], jax.grad(loss, (0, 1, 2))(*p)))(point, direction)
+
+    @jax.jit
+    def both(point, direction):
+        derivative = jax.linearize(loss, *point)[1]  # one fit for both modes
+        return derivative(*direction), jax.linear_transpose(derivative, *point)(1.0)
+
+    forward, reverse = both(point, direction)
     assert float(forward) == pytest.approx(expected, rel=1e-4)
     assert sum(np.vdot(g, d) for g, d in zip(reverse, direction, strict=True)) == pytest.approx(expected, rel=1e-4)
 

@@ -48,6 +48,13 @@ def test_docstring_examples(name):
     assert (failed, attempted > 0) == (0, True)
 
 
+@pytest.mark.parametrize("page", ["conventions", "models"])
+def test_examples_in_the_docs(page):
+    example = examples(ROOT / "docs" / f"{page}.md")
+    assert "assert" in example
+    exec(example, {})
+
+
 def test_readme_example_runs_from_a_built_wheel(tmp_path):
     run("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path))
     (wheel,) = tmp_path.glob("jaxml_learn-*.whl")

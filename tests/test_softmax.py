@@ -32,6 +32,7 @@ def test_raw_data_agrees_with_scikit_learn(load):
     assert abs(ours.intercept.sum()) < 1e-5 * np.abs(ours.intercept).max()
 
 
+@pytest.mark.optimised
 def test_nearly_separable_data_at_a_large_scale():
     X, y = load_digits(return_X_y=True)
     assert excess_cost(softmax.fit(100 * X, y), 100 * X, y) < 1e-5
@@ -43,6 +44,7 @@ def test_wide_data():
 
 
 @pytest.mark.parametrize("load", [datasets.letter, datasets.mnist])
+@pytest.mark.optimised
 def test_public_data(load):
     X, y = load().values()
     theirs = LogisticRegression(solver="newton-cholesky" if X.shape[1] < 99 else "newton-cg", tol=1e-7).fit(

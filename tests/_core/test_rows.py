@@ -24,9 +24,24 @@ def test_each_row_counts_once(m):
     assert_close(jax.grad(total, (0, 1))(X, w), (w[:, None] * (2 * X + 1), np.sum(X**2 + X, axis=1)), 1e-6)
 
 
+@pytest.mark.optimised
 def test_a_sum_of_millions_of_rows_keeps_its_digits():
     rows = inputs.unlabelled(np.full((20_000_000, 1), 0.1, np.float32), None).rows
     assert rows.sum(lambda x, w: jnp.sum(w * x[:, 0])) == pytest.approx(2e6, rel=3e-7)
+
+
+@pytest.mark.parametrize("lead", [0, 16, 32])
+def test_a_large_array_gives_the_same_rows_wherever_it_starts(lead):
+    buffer = np.full(2**22 + 200, np.nan, np.float32)
+    skip = 16 + (lead - buffer.ctypes.data) % 64 // 4
+    X = buffer[skip : skip + 64 * 65_537].reshape(-1, 64)
+    X[:] = np.random.default_rng(0).random(X.shape)
+    rows = inputs.unlabelled(X, None, fitting=True).rows
+    (held,) = jax.tree.leaves(rows.columns[0])
+    if jax.default_backend() == "cpu":
+        assert np.shares_memory(held, X) == (lead < 32)
+    assert_close(rows.sum(lambda x, w: jnp.sum(w[:, None] * x, axis=0)), X.sum(axis=0, dtype=float), 1e-5)
+    np.testing.assert_array_equal(rows.take(jnp.array([0, 65_536]))[0], X[[0, -1]])
 
 
 def test_a_gradient_does_not_store_the_blocks():

@@ -84,14 +84,14 @@ class Centred:
             loss, residual = self.family.loss_and_residual(z, y)
             gain = self.family.margins(scores(step, x), y)
             energy = w * jnp.abs(residual) * gain**2
-            parts = (jnp.sum(jnp.where(part, energy, 0)) for part in (gain > 0.4, gain < -0.05, True))
+            parts = (jnp.sum(jnp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True))
             return *parts, jnp.sum(jnp.where(loss >= math.log(2) * 0.999, w, 0))
 
         def separable() -> Array:
             # At a true optimum the step moves no score. On the way to infinity it keeps widening the margins
-            # of some rows by about 1, and narrows none.
+            # of some rows over some class by about 1, and narrows none.
             widening, narrowing, total, wrong = sum_over(self.rows, params, functools.partial(evidence, newton_step()))
-            drifting = (widening > 1e-3 * total) & (narrowing < 0.05 * widening)
+            drifting = jnp.any((widening > 1e-3 * total) & (narrowing < 0.05 * widening))
             return (wrong == 0) | (drifting & (status == Status.CONVERGED.value))
 
         invalid = status == Status.INVALID_INPUT.value
