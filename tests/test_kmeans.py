@@ -75,7 +75,8 @@ def test_seeding_finds_a_tiny_far_cluster_and_ignores_weight_zero():
 )
 def test_an_empty_cluster_is_repaired(options):
     model = kmeans.fit([[0], [0], [5], [5]], 2, init=[[0], [0]], **options)
-    assert sorted(model.centroids[:, 0].tolist()) == [0, 5]
+    # A mean is exact, and a gradient step is rounded.
+    assert_close(np.sort(model.centroids[:, 0]), np.array([0, 5]), 1e-7 * ("optimizer" in options))
 
 
 @pytest.mark.parametrize(("init", "metric"), [("kmeans++", "euclidean"), ("random", "cosine")])

@@ -47,11 +47,13 @@ def test_wide_data():
 @pytest.mark.optimised
 def test_public_data(load):
     X, y = load().values()
-    theirs = LogisticRegression(solver="newton-cholesky" if X.shape[1] < 99 else "newton-cg", tol=1e-7).fit(
-        X.astype(float), y
-    )
+    ours = softmax.fit(X, y)
+    # The cost is convex, so the reference may start from here, which saves it most of its time.
+    theirs = LogisticRegression(solver="newton-cholesky" if X.shape[1] < 99 else "newton-cg", tol=1e-7, warm_start=True)
+    theirs.coef_, theirs.intercept_ = np.array(ours.coef.T, float), np.array(ours.intercept, float)
+    theirs.fit(X.astype(float), y)
     best = objectives.linear(theirs.coef_.T, theirs.intercept_, X, y)
-    assert objectives.linear(*softmax.fit(X, y).params, X, y) < best * (1 + 1e-6)
+    assert objectives.linear(*ours.params, X, y) < best * (1 + 1e-6)
 
 
 def test_a_class_of_weight_zero_keeps_its_column():

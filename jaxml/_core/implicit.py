@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxml._core.linalg import conjugate_gradient
 
@@ -37,11 +38,26 @@ def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tupl
     def solve(multiply: Callable[[Any], Any], b: Any) -> Any:
         return conjugate_gradient(multiply, b, lambda g: whitening.restore(whitening.whiten(g)))
 
-    movement = lax.custom_linear_solve(hessian_times, change, solve, symmetric=True)
-    return solution, jax.tree.map(jnp.negative, movement)
+    return solution, jax.tree.map(jnp.negative, solve_symmetric(hessian_times, change, solve))
 
 
 _at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)
+
+
+def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[[T], T], T], T]) -> T:
+    """`solve(multiply, b)`, differentiable as the solution of that linear system.
+
+    It is solved as one vector, since jax 0.10.2 cannot transpose a solve in which some leaf of `b` is constant.
+    """
+    flat, unflatten = ravel_pytree(b)
+
+    def on_vectors(function: Callable[[T], T]) -> Callable[[Any], Any]:
+        return lambda vector: ravel_pytree(function(unflatten(vector)))[0]
+
+    def solve_flat(times: Callable[[Any], Any], vector: Any) -> Any:
+        return on_vectors(lambda b: solve(lambda v: unflatten(times(ravel_pytree(v)[0])), b))(vector)
+
+    return unflatten(lax.custom_linear_solve(on_vectors(multiply), flat, solve_flat, symmetric=True))
 
 
 def moving_with(value: T, guide: T) -> T:

@@ -50,10 +50,12 @@ def test_optimizers_of_every_kind(optimizer):
     assert_close(logistic.fit(X, Y, optimizer=optimizer).coef, newton(X, Y)[0], 1e-3)
 
 
-def test_the_learning_rate_and_max_steps_can_be_mapped_without_leaks():
+def test_the_learning_rate_and_max_steps_can_be_mapped_without_leaks(request):
     def fit(rate, steps):
         return logistic.fit(X, Y, optimizer=optax.sgd(rate), max_steps=steps, tol=0)
 
+    gc.freeze()  # the check searches every object that the collector tracks
+    request.addfinalizer(gc.unfreeze)
     with jax.checking_leaks():
         batch = jax.vmap(fit)(jnp.array([0.1, 0.5]), jnp.array([3, 8]))
         rates = jax.vmap(fit, (0, None))(jnp.array([0.1, 0.5]), 8)

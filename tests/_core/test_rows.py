@@ -8,6 +8,7 @@ from jaxml._core.rows import priority_sample, stratified_sample
 from tests.support import assert_close
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("m", [1, 8192, 8193, 30_001])
 def test_each_row_counts_once(m):
     rng = np.random.default_rng(m)
