@@ -34,7 +34,7 @@ class Iterate(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """What the loop tells a step. `now` is its number, the same in all lanes, and `live` says if this one still runs."""
+    """What the loop tells a step. `now` is its number, the same in all lanes, and `live` says if this one runs."""
 
     now: Array
     live: Array
