@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float
@@ -82,10 +83,15 @@ def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
 @custom_vmap
 def weighted_grams(x: Float[Array, "m n"], weights: Float[Array, "g m"]) -> Float[Array, "g n n"]:
     """`xᵀ diag(w) x` for each row `w` of `weights`. Not differentiable."""
-    (m, n), groups = x.shape, weights.shape[0]
-    if groups >= n:  # one product with the rows' outer products is the smaller intermediate
-        return matmul(weights, (x[:, :, None] * x[:, None, :]).reshape(m, n * n)).reshape(groups, n, n)
-    return matmul(weights[:, None, :] * x.T, x)
+    n = x.shape[1]
+    if 2 * len(weights) < n:
+        return matmul(weights[:, None, :] * x.T, x)
+    # The products of all pairs of columns are the smaller intermediate, and take half the arithmetic.
+    i, j = np.triu_indices(n)
+    place = np.zeros((n, n), np.int32)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    columns = stored(x.T)
+    return stored(row_products(weights, stored(columns[i] * columns[j])))[:, place]
 
 
 @weighted_grams.def_vmap
