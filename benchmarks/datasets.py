@@ -64,3 +64,23 @@ def blobs(m, n, k, spread, starts=0):
     y = rng.integers(k, size=m)
     X = (spread * rng.standard_normal((k, n))[y] + rng.standard_normal((m, n))).astype(np.float32)
     return {"X": X, "y": y, "starts": X[rng.choice(m, (starts, k), replace=False)]}
+
+
+def anomalies(name):
+    with np.load(path(f"anomaly/{name}.npz")) as file:
+        return {"X": file["X"], "y": file["y"]}
+
+
+def sparse_signal(m, n):
+    """The columns of `correlated`, and a noisy sum of a tenth of them, or of 20 if that is fewer."""
+    rng = np.random.default_rng(2)
+    X, count = correlated(m, n)["X"], min(n // 10, 20)
+    y = X[:, rng.choice(n, count, replace=False)] @ rng.standard_normal(count) + rng.standard_normal(m)
+    return {"X": X, "y": y.astype(np.float32)}
+
+
+def contaminated(m, n):
+    """The columns of `correlated`, with a fifth of the rows moved away from the rest."""
+    X = correlated(m, n)["X"]
+    X[::5] += 3 * np.random.default_rng(3).standard_normal(n, np.float32)
+    return {"X": X}

@@ -24,7 +24,7 @@ from jaxml._core.model import Classifier
 from jaxml._core.normal import density, fitting, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
-from jaxml._core.tracing import Scalar, is_traced, pytree, static
+from jaxml._core.tracing import Scalar, pytree, static
 
 __all__ = ["GDA", "Params", "cost", "fit", "grad", "log_likelihood"]
 
@@ -89,14 +89,9 @@ def _arguments(
 
 def _as_normals(name: str, params: Any, rows: Rows, classes: int, covariance: str | None) -> tuple[Normals, str]:
     priors, means, cov = settings.fields(name, params, Params)
-    shapes = {"shared": (rows.n, rows.n), "full": (classes, rows.n, rows.n), "diag": (classes, rows.n)}
-    forms = _FORMS if covariance is None else [settings.choice("covariance", covariance, _FORMS)]
     priors = settings.parameter(f"{name}: priors", priors, rows.dtype, (classes,))
     means = settings.parameter(f"{name}: means", means, rows.dtype, (classes, rows.n))
-    cov = settings.parameter(f"{name}: cov", cov, rows.dtype, *(shapes[form] for form in forms))
-    form, *others = (form for form in forms if shapes[form] == cov.shape)
-    if others and not is_traced(cov) and not np.allclose(cov, np.transpose(cov), 0.01, 0.01 * np.diagonal(cov).min()):
-        raise ValueError(f"{name}: cov is square but not symmetric. If it is diagonal, pass covariance='diag'.")
+    cov, form = fitting.as_covariance(name, cov, rows, classes, covariance, _FORMS)
     return fitting.checked(name, Normals(priors, means, cov[None] if form == "shared" else cov)), form
 
 

@@ -1,6 +1,6 @@
 """Logistic regression for two classes: `p(y = 1 | x) = σ(z)`, where `z = x @ coef + intercept`.
 
-    cost = (Σ wᵢ·[log(1 + eᶻ) - yᵢ·z] + λ/2·‖coef‖²) / Σ wᵢ
+    cost = (Σ wᵢ·[log(1 + eᶻ) - yᵢ·z] + λ/2·‖coef‖² + l1·‖coef‖₁) / Σ wᵢ
 
 >>> from jaxml import logistic
 >>> model = logistic.fit([[0.0], [1.0], [2.0], [3.0]], ["no", "no", "yes", "yes"])
@@ -45,15 +45,31 @@ _FAMILY = Family(_loss_and_residual, _margins, shiftable=False)
 
 
 def cost(
-    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None
+    params: Any,
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 0.0,
+    l1: Scalar | None = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
 ) -> Float[Array, ""]:
     """The mean log-loss plus the penalty. `params` is `(coef [n], intercept)`, and `y` holds 0 and 1."""
-    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, sample_weight, class_weight, ()))
+    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ()))
 
 
-def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None) -> Any:
-    """The gradient of `cost`: `(Xᵀ(w·(σ(z) - y)) + λ·coef) / Σw` and `Σ w·(σ(z) - y) / Σw`."""
-    arguments = fitting.arguments(params, X, y, l2, sample_weight, class_weight, ())
+def grad(
+    params: Any,
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 0.0,
+    l1: Scalar | None = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+) -> Any:
+    """The gradient of `cost`: `(Xᵀ(w·(σ(z) - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(σ(z) - y) / Σw`."""
+    arguments = fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ())
     return settings.like(params, fitting.grad(_FAMILY, *arguments))
 
 
@@ -61,7 +77,7 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    return fitting.log_likelihood(_FAMILY, *fitting.arguments(params, X, y, 0, sample_weight, class_weight, ()))
+    return fitting.log_likelihood(_FAMILY, *fitting.arguments(params, X, y, 0, None, sample_weight, class_weight, ()))
 
 
 @pytree
@@ -93,6 +109,7 @@ def fit(
     y: Any,
     *,
     l2: Scalar = 1.0,
+    l1: Scalar | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
     class_weight: Any = None,
@@ -110,11 +127,13 @@ def fit(
         X: `[m, n]`, an array or a data frame.
         y: `[m]` labels of two classes, of any type.
         l2: λ; scikit-learn's `C` is `1 / l2`. The intercept is not penalised.
+        l1: a penalty that gives exact zeros. It adds to `l2`, so pass `l2=0` for `l1` alone.
         fit_intercept: `False` holds the intercept at 0.
         sample_weight: `[m]`; an integer weight equals repeating the row.
         class_weight: `"balanced"` or a mapping from label to factor.
         classes: the two labels. Found from a concrete `y`, and 0 and 1 for a traced one.
-        optimizer: any optax optimizer, run on `cost` itself. The default is preconditioned L-BFGS.
+        optimizer: any optax optimizer, run on `cost` itself. The default is preconditioned L-BFGS, or with
+            `l1` a proximal Newton method.
         init: the starting `(coef, intercept)`; zeros by default.
         max_steps: the most steps to take. A step is one pass over the rows.
         tol: converged means `√(gᵀH⁻¹g / cost) ≤ tol`; 1e-4 in float32, 1e-9 in float64. 0 runs all `max_steps`.
@@ -125,7 +144,8 @@ def fit(
     rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
+    penalty = fitting.as_penalty(l2, l1, rows)
     params, info = fitting.fit(
-        "logistic.fit", _FAMILY, rows, (), l2, fit_intercept, optimizer, init, max_steps, tol, history, progress
+        "logistic.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
     )
     return Logistic(info, names, labels, *params)

@@ -1,6 +1,6 @@
 """Softmax (multinomial logistic) regression: `p(y = k | x) ∝ exp(zₖ)`, where `z = x @ coef + intercept`.
 
-    cost = (Σ wᵢ·[log Σₖ exp(zₖ) - z at yᵢ] + λ/2·‖coef‖²) / Σ wᵢ
+    cost = (Σ wᵢ·[log Σₖ exp(zₖ) - z at yᵢ] + λ/2·‖coef‖² + l1·‖coef‖₁) / Σ wᵢ
 
 >>> from jaxml import softmax
 >>> model = softmax.fit([[0, 0], [0, 1], [5, 0], [5, 1], [0, 9], [1, 9]], [0, 0, 1, 1, 2, 2])
@@ -50,15 +50,31 @@ _FAMILY = Family(_loss_and_residual, _margins, shiftable=True)
 
 
 def cost(
-    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None
+    params: Any,
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 0.0,
+    l1: Scalar | None = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
 ) -> Float[Array, ""]:
     """The mean cross-entropy plus the penalty. `params` is `(coef [n, K], intercept [K])`; `y` holds 0..K-1."""
-    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, sample_weight, class_weight, ("K",)))
+    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ("K",)))
 
 
-def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, sample_weight: Any = None, class_weight: Any = None) -> Any:
-    """The gradient of `cost`: with `R = w·(P - one_hot(y))`, `(XᵀR + λ·coef) / Σw` and `ΣR / Σw`."""
-    arguments = fitting.arguments(params, X, y, l2, sample_weight, class_weight, ("K",))
+def grad(
+    params: Any,
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 0.0,
+    l1: Scalar | None = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+) -> Any:
+    """The gradient of `cost`: with `R = w·(P - one_hot(y))`, `(XᵀR + λ·coef + l1·sign(coef)) / Σw` and `ΣR / Σw`."""
+    arguments = fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
     return settings.like(params, fitting.grad(_FAMILY, *arguments))
 
 
@@ -66,7 +82,7 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    arguments = fitting.arguments(params, X, y, 0, sample_weight, class_weight, ("K",))
+    arguments = fitting.arguments(params, X, y, 0, None, sample_weight, class_weight, ("K",))
     return fitting.log_likelihood(_FAMILY, *arguments)
 
 
@@ -80,6 +96,7 @@ def fit(
     y: Any,
     *,
     l2: Scalar = 1.0,
+    l1: Scalar | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
     class_weight: Any = None,
@@ -98,7 +115,8 @@ def fit(
     """
     rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
     shape = (len(labels),)
+    penalty = fitting.as_penalty(l2, l1, rows)
     params, info = fitting.fit(
-        "softmax.fit", _FAMILY, rows, shape, l2, fit_intercept, optimizer, init, max_steps, tol, history, progress
+        "softmax.fit", _FAMILY, rows, shape, penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
     )
     return Softmax(info, names, labels, *params)

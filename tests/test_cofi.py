@@ -110,3 +110,21 @@ def test_movielens():
     train, test = table[table.index % 5 > 0], table[::5]
     model = cofi.fit(Ratings.from_triples(train.userId, train.movieId, train.rating), 16, tol=1e-3)
     assert metrics.rmse(test.rating, model.predict(test.userId, test.movieId)) < 0.86
+
+
+@pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")
+def test_an_offset_in_the_ratings_leaves_the_cost_as_it_is():
+    Y = np.random.default_rng(0).integers(1, 6, (9, 8))
+    plain, shifted = (cofi.fit(cofi.Ratings.from_matrix(Y + c, rows="users"), 2, l2=1).info.cost for c in (0, 1e5))
+    assert shifted == pytest.approx(float(plain), rel=1e-4)
+
+
+def test_ids_that_are_easily_confused():
+    ids = np.uint64(2**60) + np.arange(3, dtype=np.uint64)
+    model = cofi.fit(cofi.Ratings.from_triples(ids, [1, 1, 1], [1, 3, 5]), 1, l2=0.01)
+    np.testing.assert_allclose(model.predict(ids.tolist(), 1), [1, 3, 5], atol=0.05)
+    with pytest.raises(TypeError, match="tuples"):
+        cofi.Ratings.from_triples(pd.Series([(1, 2), (3, 4)]), [1, 2], [1, 2])
+    Y = pd.DataFrame({"a": [1, 0], "b": [0, 2]})
+    with pytest.raises(ValueError, match="same order"):
+        cofi.Ratings.from_matrix(Y, (Y > 0)[["b", "a"]], rows="users")

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import scipy.special
@@ -82,3 +83,9 @@ def test_a_square_diagonal_covariance_must_be_named():
     assert_close(gda.cost(model.params, X[:, :3], Y, covariance="diag"), model.info.cost, 1e-5)
     with pytest.raises(ValueError, match="covariance='diag'"):
         gda.cost(model.params, X[:, :3], Y)
+
+
+def test_a_traced_diagonal_that_looks_shared_is_not_misread():
+    X, y = classification(60, 2)
+    model = gda.fit(X * np.where(y[:, None] == 0, [3, 1], [2, 3]), y, covariance="diag")
+    assert np.isnan(jax.jit(gda.cost)(model.params, X, y))

@@ -225,15 +225,11 @@ def test_bootstrap_in_nested_vmaps():
 
 
 def test_first_and_second_derivatives_in_the_penalty_in_float32():
-    raw, held = HARD["scale and offset"], slice(200, None)
-
-    def loss(l2):
-        return logistic.cost(logistic.fit(raw[:200], Y[:200], l2=l2).params, raw[held], Y[held])
-
-    at = [objectives.linear(*newton(raw[:200], Y[:200], l2), raw[held], Y[held], 0) for l2 in (19.9, 20, 20.1)]
-    first, second = jax.jvp(jax.grad(loss), (20.0,), (1.0,))
-    assert first == pytest.approx((at[2] - at[0]) / 0.2, rel=1e-2)
-    assert second == pytest.approx((at[2] - 2 * at[1] + at[0]) / 0.01, rel=1e-2)
+    raw, probe = HARD["scale and offset"], np.array([1e4, 1, 1, 0, 0])
+    at = [newton(raw, Y, l2)[0] @ probe for l2 in (19.9, 20, 20.1)]
+    first, second = jax.jvp(jax.grad(lambda l2: logistic.fit(raw, Y, l2=l2).coef @ probe), (20.0,), (1.0,))
+    assert first == pytest.approx((at[2] - at[0]) / 0.2, rel=1e-3)
+    assert second == pytest.approx((at[2] - 2 * at[1] + at[0]) / 0.01, rel=1e-3)
 
 
 def test_labels_have_no_gradient_and_text_cannot_be_traced():
@@ -241,3 +237,14 @@ def test_labels_have_no_gradient_and_text_cannot_be_traced():
         jax.grad(lambda y: logistic.fit(X, y).intercept)(Y.astype(float))
     with pytest.raises(TypeError, match="cannot be returned under jit"):
         jax.jit(logistic.fit(X, np.array(["a", "b"])[Y]).predict)(X)
+
+
+@pytest.mark.parametrize("code", [1e6, -1e7, 1e12])
+def test_a_code_for_a_missing_value_hides_no_column(code):
+    X, y = classification(200, 4)
+    for row in np.argmin(y), np.argmax(y):  # one of them sits far on its own side
+        spoilt = X.copy()
+        spoilt[row, 1] = code
+        model = logistic.fit(spoilt, y)
+        assert model.info.cost <= logistic.cost(logistic.fit(X, y).params, spoilt, y, l2=1) + 1e-6
+        assert model.info.cost <= logistic.fit(X * [1, 0, 1, 1], y).info.cost + 1e-6

@@ -100,3 +100,41 @@ def test_undefined_cases():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_silhouette_agrees_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    labels = np.append(rng.integers(4, size=1499), 4)  # the last row is alone
+    X = (rng.standard_normal((1500, 6)) + labels[:, None] + 1e4 * (labels[:, None] > 1)).astype(np.float32)
+    names, w = np.array(list("abcde"))[labels], rng.integers(3, size=1500)
+    assert metrics.silhouette(X, names) == pytest.approx(reference.silhouette_score(X.astype(float), labels), abs=1e-5)
+    weighted = jax.jit(lambda *data: metrics.silhouette(*data, classes=5, sample_weight=w))(X, labels)
+    assert weighted == pytest.approx(
+        reference.silhouette_score(X.repeat(w, 0).astype(float), labels.repeat(w)), abs=1e-5
+    )
+    with pytest.raises(ValueError, match="labels has only one class"):
+        metrics.silhouette(X, 0 * labels)
+
+
+def test_adjusted_rand_agrees_with_scikit_learn():
+    rng = np.random.default_rng(0)
+    first, w = rng.integers(5, size=300), rng.integers(3, size=300)
+    for second in np.where(rng.random(300) < 0.3, 7, first), rng.integers(200, size=300), -first, 0 * first:
+        assert metrics.adjusted_rand(first.astype(str), second) == pytest.approx(
+            reference.adjusted_rand_score(first, second)
+        )
+        weighted = jax.jit(lambda *pair: metrics.adjusted_rand(*pair, sample_weight=w))(first, second)
+        assert weighted == pytest.approx(reference.adjusted_rand_score(first.repeat(w), second.repeat(w)), abs=1e-5)
+    assert metrics.adjusted_rand([0, 0], [1, 1]) == metrics.adjusted_rand([0, 1], [1, 0]) == 1
+
+
+def test_extreme_labels_and_values():
+    large = np.array([2**62 + 1, 2**62 + 2])
+    assert metrics.f1(large.astype(np.uint64), large[::-1]) == 0
+    with pytest.raises(TypeError, match="cannot hold"):
+        jax.jit(lambda y: metrics.accuracy(large, y))(np.array([1, 2]))
+    with pytest.raises(ValueError, match="continuous"):
+        metrics.accuracy([0, 1], [0.2, 0.8])
+    for unit in 1e-25, 1e20:
+        assert metrics.rmse([3 * unit, 0], [0, 4 * unit]) == pytest.approx(12.5**0.5 * unit, rel=1e-6, abs=0)
+        assert metrics.r2([unit, 3 * unit], [unit, 2 * unit]) == pytest.approx(0.5)

@@ -80,3 +80,13 @@ def test_traced_labels_need_classes_and_may_be_any_numbers():
     fit = jax.jit(lambda y: softmax.fit(X, y, classes=[30, 10, 20]))
     np.testing.assert_array_equal(fit(10 * Y + 10).predict(X), 10 * softmax.fit(X, Y).predict(X) + 10)
     assert not fit(Y).info.converged
+
+
+@pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")
+def test_a_code_for_a_missing_value_never_gives_false_convergence():
+    X, y = classification(200, 4, 4)
+    for label in range(4):
+        spoilt = X.copy()
+        spoilt[np.argmax(y == label), 1] = 1e7
+        model = softmax.fit(spoilt, y)
+        assert not model.info.converged or excess_cost(model, spoilt, y) < 1e-5

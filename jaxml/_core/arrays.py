@@ -132,7 +132,7 @@ def describe_unusable(value: Any, dtype: np.dtype) -> tuple[str, str]:
     return f"{value:g}, too large to square in {dtype}", "Rescale the column."
 
 
-def warn_if_wiped_out(X: Any, names: Names, w: np.ndarray | None) -> None:
+def warn_if_wiped_out(name: str, X: Any, names: Names, w: np.ndarray | None) -> None:
     """Warn about columns of the concrete `X` whose variation float32 cannot hold."""
     if isinstance(X, jax.Array) and X.dtype.itemsize <= 4 and not jnp.issubdtype(X.dtype, jnp.integer):
         return
@@ -144,10 +144,11 @@ def warn_if_wiped_out(X: Any, names: Names, w: np.ndarray | None) -> None:
         low, high = few.min(axis=0).astype(np.float64), few.max(axis=0).astype(np.float64)
         size = np.maximum(-low, high)
         narrow = (high - low < 1e-5 * size) & (not np.can_cast(X.dtype, np.float32))
-        lost = [j for j in np.flatnonzero(narrow | ((size > 0) & (size < 1e-15))) if _is_wiped_out(X[live, j])]
+        lost = [j for j in np.flatnonzero(narrow | ((size > 0) & (size < 1e-12))) if _is_wiped_out(X[live, j])]
     if lost:
+        place = f" column {listed([names[j] for j in lost] if names else lost)}" if name == "X" else ""
         warn(
-            f"float32 cannot hold the variation of X column {listed([names[j] for j in lost] if names else lost)}. "
+            f"float32 cannot hold the variation of {name}{place}. "
             "Subtract its offset or rescale it first, or turn on jax_enable_x64 and pass float64.",
             PrecisionWarning,
         )
@@ -158,4 +159,4 @@ def _is_wiped_out(column: np.ndarray) -> bool:
     spread = np.std(column - column[0])
     if spread <= 1e-14 * abs(column[0]):  # constant, but for float64's own rounding
         return False
-    return bool(spread < 1e-17 or np.std(column.astype(np.float32) - column) > 0.05 * spread)
+    return bool(spread < 1e-15 or np.std(column.astype(np.float32) - column) > 0.05 * spread)

@@ -11,8 +11,8 @@ def is_frame(data: Any) -> bool:
     return hasattr(data, "columns") or hasattr(data, "column_names")
 
 
-def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarray, Names]:
-    """The frame as an array, missing values as NaN, with its column names. `wanted` picks and orders them."""
+def lined_up(name: str, frame: Any, wanted: Names = None) -> tuple[Any, Names]:
+    """The frame as a narwhals table, with its column names. `wanted` picks and orders them."""
     import narwhals as nw
 
     try:
@@ -28,14 +28,29 @@ def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarra
         if missing := [column for column in wanted if column not in place]:
             raise ValueError(f"{name} lacks columns that the model was fitted on: {listed(missing)}.")
         table, names = table[:, [place[column] for column in wanted]], wanted
+    return table, names
 
+
+def column_values(table: Any, place: int) -> np.ndarray:
+    """One column of a table in its own type, missing values as NaN or `None`."""
+    column = table[:, int(place)]
+    if column.dtype.is_numeric() and not column.null_count():
+        return column.to_numpy()
+    return np.where(column.is_null().to_numpy(), None, np.array(column.to_list(), object))  # type: ignore[call-overload]
+
+
+def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarray, Names]:
+    """The columns of `lined_up` as an array of numbers, missing values as NaN, with their names."""
+    import narwhals as nw
+
+    table, names = lined_up(name, frame, wanted)
     schema = list(table.schema.values())
     if schema and all(dtype == schema[0] and dtype.is_float() for dtype in schema):
         values = table.to_numpy()
         if values.dtype.kind == "f":
-            return values, None if numbered else names
-    values = np.empty((len(table), len(names)), order="F")
-    for i, (column, dtype) in enumerate(zip(names, schema, strict=True)):
+            return values, names
+    values = np.empty(table.shape, order="F")
+    for i, (column, dtype) in enumerate(zip(table.columns, schema, strict=True)):
         try:
             if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
                 raise TypeError
@@ -46,7 +61,7 @@ def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarra
                 f"{name} column {column!r} is not numeric: it holds {kind} values ({dtype}). "
                 "Encode it as numbers, or drop it."
             ) from None
-    return values, None if numbered else names
+    return values, names
 
 
 def listed(items: Any, most: int = 6) -> str:

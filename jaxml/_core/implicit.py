@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core.linalg import conjugate_gradient
+from jaxml._core.linalg import conjugate_gradient, eps
 
 T = TypeVar("T")
+_MOST_TERMS = 20_000
 
 
 def at_minimum(solution: T, problem: Any) -> T:
@@ -29,7 +30,7 @@ def _at_minimum(solution: Any, problem: Any) -> Any:
 def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     problem = primals[1]
     solution = _at_minimum(*primals)  # so that derivatives of this rule are right too
-    change = _partial_jvp(lambda problem: problem.value_and_grad(solution)[1], problem, tangents[1])
+    change = partial_jvp(lambda problem: problem.value_and_grad(solution)[1], problem, tangents[1])
     whitening = problem.frozen().whitening(lax.stop_gradient(solution), 0.0)
 
     def hessian_times(vector: Any) -> Any:
@@ -42,6 +43,63 @@ def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tupl
 
 
 _at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)
+
+
+@jax.custom_jvp
+def first_order_only(value: T, condition: Array) -> T:
+    """`value`, part of a derivative rule. Where `condition` holds that rule's own derivative is unknown, so NaN."""
+    return value
+
+
+@first_order_only.defjvp
+def _first_order_only_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    spoilt = jnp.where(primals[1], jnp.nan, 1)
+    return first_order_only(*primals), jax.tree.map(lambda tangent: tangent * spoilt, tangents[0])
+
+
+def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
+    """`solution`, differentiable in `inputs`, where `step(solution, inputs)` stays put and draws nearby points in.
+
+    With J the derivative of the step, the solution moves by `(I + J + J² + ...) ∂step`.
+    """
+    flat, unflatten = ravel_pytree(lax.stop_gradient(solution))
+
+    def flat_step(point: Array, inputs: Any) -> Array:
+        return ravel_pytree(step(unflatten(point), inputs))[0]
+
+    def series(multiply: Callable[[Array], Array], b: Array) -> Array:
+        def unfinished(term: Array, total: Array) -> Array:
+            leaves = (jax.tree.leaves(unflatten(jnp.abs(a))) for a in (term, total))
+            return jnp.stack(
+                [
+                    t.max() > eps(b.dtype) ** 0.75 * s.max() + eps(b.dtype) ** 2 * jnp.abs(b).max()
+                    for t, s in zip(*leaves, strict=True)
+                ]
+            ).any()
+
+        def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            count, term, total = state
+            term -= multiply(term)
+            return count + 1, term, total + term
+
+        _, term, total = lax.while_loop(lambda s: (s[0] < _MOST_TERMS) & unfinished(*s[1:]), add, (0, b, b))
+        return jnp.where(unfinished(term, total), jnp.nan, total)
+
+    @jax.custom_jvp
+    def attach(point: Array, inputs: Any) -> Array:
+        return point
+
+    def attach_jvp(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+        point, inputs = attach(*primals), primals[1]
+        change = partial_jvp(lambda inputs: flat_step(point, inputs), inputs, tangents[1])
+
+        def multiply(vector: Array) -> Array:
+            return vector - jax.jvp(lambda point: flat_step(point, inputs), (point,), (vector,))[1]
+
+        return point, lax.custom_linear_solve(multiply, change, series, series)
+
+    attach.defjvp(attach_jvp, symbolic_zeros=True)
+    return unflatten(attach(flat, inputs))
 
 
 def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[[T], T], T], T]) -> T:
@@ -73,13 +131,13 @@ def with_gradient_of(value: T, function: Callable[[Any], T], inputs: Any) -> T:
         return value
 
     def attach_jvp(primals: tuple[T, Any], tangents: tuple[Any, Any]) -> tuple[T, T]:
-        return attach(*primals), _partial_jvp(function, primals[1], tangents[1])
+        return attach(*primals), partial_jvp(function, primals[1], tangents[1])
 
     attach.defjvp(attach_jvp, symbolic_zeros=True)
     return attach(lax.stop_gradient(value), inputs)
 
 
-def _partial_jvp(function: Callable[[Any], T], inputs: Any, tangents: Any) -> T:
+def partial_jvp(function: Callable[[Any], T], inputs: Any, tangents: Any) -> T:
     """The derivative of `function` along `tangents`, with no zeros the size of X made for what is fixed."""
     leaves, structure = jax.tree.flatten(inputs)
     moving = {

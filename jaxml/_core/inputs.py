@@ -27,6 +27,13 @@ class Data(NamedTuple):
     names: Names
 
 
+class Named(NamedTuple):
+    """Stands in for `X` when a model has read the frame itself."""
+
+    values: Any
+    names: Names
+
+
 class LabelledData(NamedTuple):
     rows: Rows
     names: Names
@@ -34,7 +41,7 @@ class LabelledData(NamedTuple):
 
 
 def as_matrix(X: Any, wanted: Names = None) -> tuple[Any, Names]:
-    X, names = arrays.as_numbers("X", X, wanted)
+    X, names = X if isinstance(X, Named) else arrays.as_numbers("X", X, wanted)
     if X.ndim != 2:
         cure = " Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row." if X.ndim == 1 else ""
         raise ValueError(f"X must be 2-D, with shape [m, n] and a row per example, not {list(X.shape)}.{cure}")
@@ -59,6 +66,8 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X") -> An
         raise ValueError(f"sample_weight holds {kind} ({w[row]}) in row {row}. Weights must be finite, from 0 up.")
     if not w.any():
         raise ValueError("sample_weight is zero in every row, which leaves no rows.")
+    if not 1e-12 <= w.max() <= 1e12 and w.dtype == np.float32:
+        raise ValueError(f"The largest sample_weight is {w.max():g}, beyond what float32 can sum. Rescale the weights.")
     return w
 
 
@@ -69,6 +78,8 @@ def check_length(name: str, values: Any, m: int, against: str) -> None:
 
 def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, nonzero: bool = False) -> Data:
     """Rows `(x, w)`. `fitting` warns about columns that float32 wipes out; `nonzero` refuses rows of zeros."""
+    if isinstance(X, Data):  # from a model that is built on another
+        return X
     X, names, w = _checked(X, sample_weight)
     X, unusable = features(X, names, w, fitting)
     zeros: Any = None
@@ -82,30 +93,67 @@ def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, nonzero: bo
 
 
 def labelled(
-    X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, *, fitting: bool = False
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    class_weight: Any,
+    classes: Any,
+    *,
+    fitting: bool = False,
+    missing: bool = False,
+    name: str = "y",
 ) -> LabelledData:
-    """Rows `(x, y, w)`, where `y` indexes the classes and `w` includes the class weights."""
+    """Rows `(x, y, w)`, where `y` indexes the classes and `w` includes the class weights. `missing` keeps NaN."""
     X, names, w = _checked(X, sample_weight)
-    y = as_vector("y", y)
-    check_length("y", y, len(X), "X")
-    labels, index, unknown = _label_indices(y, None if classes is None else as_classes(classes), w)
+    y = as_vector(name, y)
+    check_length(name, y, len(X), "X")
+    labels, index, unknown = label_indices(y, None if classes is None else as_classes(classes), w, name)
     if len(labels) < 2:
-        raise ValueError(f"y has only one class, {labels}. A classifier needs at least two classes.")
+        raise ValueError(f"{name} has only one class, {labels}. At least two classes are needed.")
     if class_weight is not None:
         w = _weigh_classes(class_weight, labels, index, w)
-    X, unusable = features(X, names, w, fitting)
+    X, unusable = features(X, names, w, fitting, missing=missing)
     return LabelledData(assemble(X, (index,), w, unusable, unknown), names, labels)
 
 
-def to_predict(X: Any, n: int, names: Names, dtype: Any) -> Rows:
+def with_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False) -> Data:
+    """Rows `(x, y, w)` for a real-valued `y`."""
+    X, names, w = _checked(X, sample_weight)
+    y = as_vector("y", arrays.as_numbers("y", y)[0])
+    check_length("y", y, len(X), "X")
+    y, unusable_y = features(y[:, None], None, w, fitting, "y")
+    X, unusable = features(X, names, w, fitting)
+    return Data(assemble(X, (y[:, 0],), w, unusable, unusable_y), names)
+
+
+def to_predict(X: Any, n: int, names: Names, dtype: Any, *, missing: bool = False) -> Rows:
     """Rows for a fitted model of `n` columns. A traced NaN is left in place, to spoil only its own row."""
-    X, names = as_matrix(X, names)
-    if X.shape[1] != n:
-        raise ValueError(f"X has {X.shape[1]:,} columns, but the model was fitted on {n:,}.")
+    if isinstance(X, Data):
+        return X.rows
+    X, names = _like_the_fit(X, n, names)
     dtype, w = np.dtype(dtype), np.ones(len(X), dtype)
     if is_traced(X):
         return Rows((X.astype(dtype), w), w.sum(), None, (0,))  # type: ignore[arg-type]
-    return Rows((features(X, names, w, False)[0] if len(X) else X.astype(dtype), w), w.sum())  # type: ignore[arg-type]
+    return Rows((features(X, names, w, missing=missing)[0] if len(X) else X.astype(dtype), w), w.sum())  # type: ignore[arg-type]
+
+
+def to_score(X: Any, sample_weight: Any, n: int, names: Names, dtype: Any) -> Rows:
+    """Weighted rows for a fitted model of `n` columns."""
+    X, names = _like_the_fit(X, n, names)
+    w = as_weights(sample_weight, len(_checked(X, None)[0]), dtype)
+    X, unusable = features(X, names, w)
+    return assemble(X, (), w, unusable)
+
+
+def _like_the_fit(X: Any, n: int, names: Names) -> tuple[Any, Names]:
+    X, names = as_matrix(X, names)
+    check_columns(X.shape[1], n)
+    return X, names
+
+
+def check_columns(given: int, fitted: int) -> None:
+    if given != fitted:
+        raise ValueError(f"X has {given:,} columns, but the model was fitted on {fitted:,}.")
 
 
 def _checked(X: Any, sample_weight: Any) -> tuple[Any, Names, Any]:
@@ -115,30 +163,33 @@ def _checked(X: Any, sample_weight: Any) -> tuple[Any, Names, Any]:
     return X, names, as_weights(sample_weight, len(X), arrays.float_dtype(X.dtype))
 
 
-def features(X: Any, names: Names, w: Any, fitting: bool = False) -> tuple[Any, Any]:
+def features(
+    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", missing: bool = False
+) -> tuple[Any, Any]:
     """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided."""
     if is_traced(X):
-        return _cleaned(X, w.dtype)
+        return _cleaned(X, w.dtype, missing)
     converted, usable = arrays.as_float(X, w.dtype, in_place=fitting)
     unusable = None
     if not usable:
         converted = np.array(converted)
-        cells = ~(np.abs(converted) <= arrays.largest_value(w.dtype))
+        cells = (np.abs(converted) > arrays.largest_value(w.dtype)) | (np.isnan(converted) & (not missing))
         unusable = cells.any(axis=1)
         if (row := first_with_weight(unusable, w)) is not None:
             column = int(np.argmax(cells[row]))
             fault, cure = arrays.describe_unusable(float(np.asarray(X)[row, column]), w.dtype)
-            raise ValueError(f"X holds {fault} in row {row}, column {names[column] if names else column!r}. {cure}")
+            place = f", column {names[column] if names else column!r}" if name == "X" else ""
+            raise ValueError(f"{name} holds {fault} in row {row}{place}. {cure}")
         converted[cells] = 0
     if fitting and w.dtype == np.float32:
-        arrays.warn_if_wiped_out(X, names, None if is_traced(w) or w.all() else w)
+        arrays.warn_if_wiped_out(name, X, names, None if is_traced(w) or w.all() else w)
     return converted, unusable
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _cleaned(X: Array, dtype: Any) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _cleaned(X: Array, dtype: Any, missing: bool) -> tuple[Array, Array]:
     X = X.astype(dtype)
-    usable = jnp.abs(X) <= arrays.largest_value(dtype)
+    usable = (jnp.abs(X) <= arrays.largest_value(dtype)) | (jnp.isnan(X) & missing)
     return jnp.where(usable, X, 0), ~jnp.all(usable, axis=1)
 
 
@@ -150,26 +201,26 @@ def first_with_weight(flagged: np.ndarray, w: Any) -> int | None:
     return int(np.argmax(guilty)) if guilty.any() else None
 
 
-def _label_indices(y: Any, labels: Labels | None, w: Any) -> tuple[Labels, Any, Any]:
+def label_indices(y: Any, labels: Labels | None, w: Any, name: str = "y") -> tuple[Labels, Any, Any]:
     """The classes, the index of each label, and the rows whose label is missing or unknown."""
     if is_traced(y):
         if labels is None:
-            raise ValueError("y is traced, so its classes cannot be found. Pass classes=, a count or the labels.")
-        return labels, *match("y", y, labels, w)
-    y, missing = split_missing("y", y)
+            raise ValueError(f"{name} is traced, so its classes cannot be found. Pass classes=, a count or the labels.")
+        return labels, *match(name, y, labels, w)
+    y, missing = split_missing(name, y)
     if missing is not None and (row := first_with_weight(missing, w)) is not None:
         raise ValueError(
-            f"y holds NaN, infinity or a missing value in row {row}. Drop the row, or give it sample_weight 0."
+            f"{name} holds NaN, infinity or a missing value in row {row}. Drop the row, or give it sample_weight 0."
         )
     if labels is None:
         labels, index = distinct(y)
         if y.dtype.kind == "f" and (fractions := labels.values[labels.values % 1 != 0]).size and len(labels) > 2:
             raise ValueError(
-                f"y looks continuous ({listed(fractions, 3)}), and a classifier needs labels. "
+                f"{name} looks continuous ({listed(fractions, 3)}), and labels are needed. "
                 "If these are its labels, name them in classes=."
             )
         return labels, index, missing
-    index, unknown = match("y", y, labels, w)
+    index, unknown = match(name, y, labels, w)
     return labels, index, unknown if missing is None else unknown | missing
 
 

@@ -62,8 +62,17 @@ class Labels:
                 raise TypeError(f"{name} is traced, so it cannot be matched with the labels {self}.")
             return _find_traced(known, refuse_gradient(values, f"{name} holds labels, which have no gradient."))
         check_same_kind(name, values, self.values)
-        index = np.minimum(np.searchsorted(self.values, values), len(self) - 1)
-        return index.astype(np.int32), self.values[index] == values
+        known, values = comparable(self.values, values)
+        index = np.minimum(np.searchsorted(known, values), len(self) - 1)
+        return index.astype(np.int32), known[index] == values
+
+
+def comparable(*vectors: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`vectors` in types that NumPy compares exactly. It would take a mix of uint64 and int64 to float64."""
+    if all(v.dtype.kind in "iu" for v in vectors) and np.result_type(*vectors).kind == "f":
+        common = np.uint64 if all(v.min(initial=0) >= 0 for v in vectors) else object
+        return tuple(v.astype(common) for v in vectors)
+    return vectors
 
 
 @jax.jit
@@ -100,7 +109,7 @@ def as_vector(name: str, values: Any) -> Any:
     return values
 
 
-def split_missing(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
     """`values` in a plain dtype, a present value standing in for each missing one, and where those are."""
     if values.dtype.kind == "c":
         raise TypeError(f"{name} must hold labels, not complex numbers.")
@@ -114,6 +123,8 @@ def split_missing(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
         missing = ~np.isfinite(values)
     if missing.any():
         if missing.all():
+            if allow_all:
+                return np.zeros(len(values)), missing
             raise ValueError(f"{name} holds only NaN or missing values.")
         values = np.where(missing, values[np.argmin(missing)], values)
     if values.dtype == object and len(values):
@@ -121,6 +132,8 @@ def split_missing(name: str, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
         if len({issubclass(kind, str) for kind in kinds}) > 1:
             names = " and ".join(sorted(kind.__name__ for kind in kinds))
             raise TypeError(f"{name} mixes values of type {names}. Convert them to one type.")
+        if kinds & {tuple, list}:
+            raise TypeError(f"{name} holds tuples or lists. Join each into one string or number.")
         values = np.array(values.tolist())
     return values, missing if missing.any() else None
 
@@ -143,16 +156,16 @@ def distinct(values: np.ndarray) -> tuple[Labels, np.ndarray]:
     return Labels(found), index.astype(np.int32)
 
 
-def as_classes(classes: Any) -> Labels:
+def as_classes(classes: Any, name: str = "classes") -> Labels:
     """The `classes` argument, a count or the labels."""
     if is_traced(classes):
-        raise TypeError("classes fixes a shape, so it cannot be traced. Close over it or make it static.")
+        raise TypeError(f"{name} fixes a shape, so it cannot be traced. Close over it or make it static.")
     values = np.asarray(sorted(classes) if isinstance(classes, set | frozenset) else classes)
     if values.ndim == 0:
         if values.dtype.kind not in "iu":
-            raise TypeError(f"classes must be a count or the labels, not {classes!r}.")
+            raise TypeError(f"{name} must be a count or the labels, not {classes!r}.")
         return Labels(np.arange(int(values)))
-    labels, _ = distinct(complete("classes", as_vector("classes", values)))
+    labels, _ = distinct(complete(name, as_vector(name, values)))
     if len(labels) < len(values):
-        raise ValueError("classes holds a label twice.")
+        raise ValueError(f"{name} holds a label twice.")
     return labels

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxml._core.linalg import add_scaled, eps, inner, ratio
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.status import Status, first_status
-from jaxml._core.tracing import Scalar, any_lane, pytree, select, zeros_from
+from jaxml._core.tracing import Scalar, any_lane, pytree, select, when, zeros_from
 
 _DIRECTION = optax.scale_by_lbfgs(memory_size=8)
 _PATIENCE = 40
@@ -45,6 +45,9 @@ class Smooth(Protocol):
 
     def scale(self, cost: Array) -> Array:
         """What `tol` is relative to."""
+
+    def misleads(self, params: Any, step: Any, enough: Array) -> Array:
+        """Whether the curvature at `params` may hide a descent of more than `enough` beyond the last `step`."""
 
     def hopeless(self, cost: Array) -> Array:
         """A status if `cost` proves that there is no minimum, else `MAX_STEPS`."""
@@ -99,7 +102,7 @@ class LBFGS:
     def step(self, at: Iterate, clock: Clock) -> Iterate:
         problem, here, work, index = self.problem.frozen(), at.params.params, at.work, clock.now
         renew = _renewal_due(work, clock)
-        distance = jnp.minimum(work.decrement, at.cost)
+        distance = jnp.where(work.settled, 0, jnp.minimum(work.decrement, at.cost))
 
         def renewed() -> tuple[Whitening, Any]:
             whitening = problem.whitening(here, distance, index == 1)
@@ -125,9 +128,11 @@ class LBFGS:
         settled = decrement <= enough
         gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
         marks = jnp.where(gains[0], cost, work.marks[0]), jnp.where(gains[1], decrement, work.marks[1])
-        idle = jnp.where(gains[0] | gains[1] | settled, 0, work.idle + 1)
+        step, confirmed = jax.tree.map(jnp.negative, move), renew & work.settled & (before <= enough)
+        misled = when(clock.live & confirmed, lambda: problem.misleads(here, step, enough), jnp.bool_(False))
+        idle = jnp.where(gains[0] | gains[1] | (settled & ~misled), 0, work.idle + 1)
         status = first_status(
-            (renew & work.settled & (before <= enough), Status.CONVERGED),
+            (confirmed & ~misled, Status.CONVERGED),
             (idle >= _PATIENCE + index // 2, Status.STALLED),
             otherwise=problem.hopeless(cost),
         )
@@ -148,7 +153,7 @@ class LBFGS:
             marks,
             idle,
         )
-        return Iterate(Reached(params, jax.tree.map(jnp.negative, move)), cost, status, work)
+        return Iterate(Reached(params, step), cost, status, work)
 
 
 def _renewal_due(work: _Work, clock: Clock) -> Array:

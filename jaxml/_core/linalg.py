@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
@@ -17,6 +17,7 @@ from jaxml._core.tracing import any_lane
 
 T = TypeVar("T")
 _LARGEST_BY_HAND = 32
+_TILE = 64
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -76,8 +77,28 @@ def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:
 
 
 def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
-    """`xᵀ diag(w) x`."""
-    return matmul(w * x.T, x)
+    """`xᵀ diag(w) x`, for weights from 0 up."""
+    m, n = x.shape
+    return _gram_in_tiles(x, w) if hardware.on_cpu() and n >= 3 * _TILE and m >= 256 else matmul(w * x.T, x)
+
+
+@jax.custom_jvp
+def _gram_in_tiles(x: Array, w: Array) -> Array:
+    """Only the tiles on and above the diagonal are multiplied, since XLA has no symmetric product."""
+    n, root_w = x.shape[1], jnp.sqrt(jnp.maximum(w, 0))[:, None]
+    size = 16 * -(-n // (16 * min(n // _TILE, 4)))
+    panels = [stored(x[:, start : start + size] * root_w) for start in range(0, n, size)]
+    upper = {(i, j): stored(matmul(a.T, b)) for i, a in enumerate(panels) for j, b in enumerate(panels) if i <= j}
+    places = range(len(panels))
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in places] for i in places])
+
+
+def _gram_jvp_in_x(dx: Array, result: Array, x: Array, w: Array) -> Array:
+    half = matmul(w * dx.T, x)
+    return half + half.T
+
+
+_gram_in_tiles.defjvps(_gram_jvp_in_x, lambda dw, result, x, w: matmul(dw * x.T, x))
 
 
 @custom_vmap
@@ -149,6 +170,22 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
     work = jnp.moveaxis(lax.fori_loop(0, n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)
     return (jnp.tril(work, -1) + jnp.eye(n, dtype=a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
+
+
+def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, which calls LAPACK, made to loop under `vmap` on a CPU, for the reason above. No gradient."""
+    return sequential_vmap(function) if hardware.on_cpu() else function
+
+
+def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:
+    """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
+    values, vectors = one_at_a_time(lambda a: jnp.linalg.eigh(a))(jnp.nan_to_num(a))
+    return values[::-1], vectors.T[::-1]
+
+
+def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
+    """Orthonormal rows whose first j span the first j of `a`, even if those are dependent."""
+    return one_at_a_time(lambda a: jnp.linalg.qr(a.T)[0].T)(a)
 
 
 def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:

@@ -23,7 +23,8 @@ class Rows:
     """Weighted rows of data. A function given to `sum` or `map` is called as `f(x, *labels, w)` on blocks.
 
     Attributes:
-        columns: the arrays `(X, *labels, w)`, each with a row per example, all finite.
+        columns: the arrays `(X, *labels, w)`, each with a row per example. All are finite, but for the
+            missing values of a model that takes them.
         weight: the sum of `w`. It is NaN if a traced input was invalid, and so is every mean taken with it.
         origin: a point that is subtracted from each block of `X`, or `None`.
         differentiable: the places in `columns` of those in which gradients may be asked for.
@@ -61,7 +62,7 @@ class Rows:
 
     def centred(self) -> "Rows":
         """The same rows, seen from a typical one, so that a column's offset costs no digits."""
-        return dataclasses.replace(self, origin=_typical_row(self.frozen()))
+        return dataclasses.replace(self, origin=_origin(self))
 
     def sum(self, function: Callable[..., T], *, width: int = 0, at_least: int = 1) -> T:
         """Add up `function` over all blocks. It must give rows of weight 0 no say.
@@ -110,15 +111,15 @@ class Rows:
         (total, _), results = self._scan(add, (zero, zero), block, places)
         return total, jax.tree.map(join, results)
 
-    def sum_by_label(self, function: Callable[..., T], classes: int) -> T:
+    def sum_by_label(self, function: Callable[..., T], classes: int, *, width: int = 0, is_sorted: bool = False) -> T:
         """For each class `k`, the sum of `function(k, x, w)` over its rows, in time that does not grow with
         the number of classes. Rows without labels are one class."""
         if len(self.columns) == 2:
             total = self.sum(lambda x, w: function(0, x, w), at_least=self.n)
             return jax.tree.map(lambda a: a[None], total)
         X, labels, w = self.columns
-        size = min(max(hardware.block_rows(self.n), self.n), -(-self.m // (2 * classes)))
-        order = jnp.argsort(labels)
+        size = min(max(hardware.block_rows(self.n + width), self.n), -(-self.m // (2 * classes)))
+        order = jnp.arange(self.m) if is_sorted else jnp.argsort(labels)
         members = jnp.bincount(labels, length=classes)
         blocks = -(-members // size)
         row_ends, block_ends = jnp.cumsum(members), jnp.cumsum(blocks)
@@ -216,6 +217,11 @@ def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
 def _golden(count: int) -> Array:
     """Evenly spread numbers in (0, 1], which no period in the data lines up with."""
     return (jnp.arange(1, count + 1, dtype=jnp.uint32) * np.uint32(2654435769)).astype(jnp.float32) * 2.0**-32
+
+
+@jax.jit
+def _origin(rows: Rows) -> Array:
+    return _typical_row(rows.frozen())
 
 
 @custom_vmap

@@ -44,7 +44,8 @@ _MESSAGES = {
     Status.MAX_STEPS: "The fit reached max_steps before it met tol. Raise max_steps, or loosen tol.",
     Status.STALLED: (
         "The fit stalled before it met tol: rounding hides any further progress. "
-        "Loosen tol, raise l2, or use float64 (jax_enable_x64)."
+        "Look for extreme values in X, such as 9999999 for a missing one. Else loosen tol, raise l2, or use "
+        "float64 (jax_enable_x64)."
     ),
     Status.SEPARABLE: (
         "The classes are separable, wholly or in part, so the likelihood has no maximum and the coefficients "
@@ -55,7 +56,8 @@ _MESSAGES = {
         "The cost stopped being finite, and the fit kept its last finite point. Lower the learning rate."
     ),
     Status.INVALID_INPUT: (
-        "A traced input is invalid, so the result is NaN: NaN or infinity in a row that has weight, a label "
+        "The result is NaN, since a sum overflowed or a traced input is invalid: "
+        "NaN or infinity in a row that has weight, a label "
         "outside classes, a negative weight, no weight at all, or a setting out of range. "
         "Run the same fit outside jit and vmap to have the cause named."
     ),
@@ -114,6 +116,12 @@ class Info:
         if history is not None:
             history = jnp.where(jnp.arange(1, history.shape[0] + 1) >= self.steps, cost, history)
         return Info(self._code if code is None else code, self.steps, cost, history)
+
+
+def closed_form(cost: Array, history: int | None, valid: Array | bool = True) -> Info:
+    """The outcome of a fit that takes no steps."""
+    status = first_status((~(jnp.isfinite(cost) & valid), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
+    return Info(status, jnp.int32(0), cost, None if history is None else jnp.full(history, cost))
 
 
 def first_status(*cases: tuple[Array, Status], otherwise: Array | Status = Status.MAX_STEPS) -> Array:

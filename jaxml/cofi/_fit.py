@@ -146,6 +146,8 @@ def fit(
     if init is not None and init.offsets is not None and not bias:
         raise ValueError("init has offsets, but bias=False. Drop them, or set bias=True.")
     init = _first(problem, key, init, users, items, rank, bias)
+    if init.offsets is not None:
+        problem = Problem(problem.rows, problem.l2, init.offsets.mean)
     if optimizer is None:
         (params, _), info = loop.solve(LBFGS(problem, init), budget, progress)
     else:

@@ -105,9 +105,10 @@ class Problem:
 
     rows: Rows
     l2: Array
+    level: Array | float = 0.0  # what the offsets' mean takes from every rating
 
     def frozen(self) -> "Problem":
-        return Problem(self.rows.frozen(), lax.stop_gradient(self.l2))
+        return Problem(self.rows.frozen(), *lax.stop_gradient((self.l2, self.level)))
 
     def _sum(self, params: Params, function: Callable[..., Any]) -> Any:
         # A block's gradient is as large as the factors, so a block has at least as many rows as they do.
@@ -143,11 +144,14 @@ class Problem:
     def scale(self, cost: Array) -> Array:
         """The cost, or if the ratings can be fitted exactly, a size that rounding lets it reach."""
         return cost + 100 * eps(cost.dtype) * self.rows.sum(
-            lambda values, items, users, w: jnp.sum(w * values[:, 0] ** 2)
+            lambda values, items, users, w: jnp.sum(w * (values[:, 0] - self.level) ** 2)
         )
 
     def first_point(self, init: Params) -> Params:
         return init
+
+    def misleads(self, params: Params, step: Params, enough: Array) -> Array:
+        return jnp.bool_(False)
 
     def hopeless(self, cost: Array) -> Array:
         return first_status()

@@ -51,7 +51,7 @@ class Ratings:
 
     @classmethod
     def from_triples(cls, users: Any, items: Any, values: Any, *, duplicates: str = "error") -> "Ratings":
-        """Ratings from three columns of equal length, kept in their order. Ids may be of any type.
+        """Ratings from three columns of equal length, kept in their order. Ids are numbers, text or dates.
 
         A pair that is rated more than once is an error, unless `duplicates` is `"last"`, `"mean"` or `"sum"`.
         The merged rating takes the place of the last one.
@@ -75,7 +75,9 @@ class Ratings:
         positions, or a frame's column names and pandas index.
         """
         by_user = settings.choice("rows", rows, ["items", "users"]) == "users"
-        frame = Y if is_frame(Y) else None
+        frame, axes = Y if is_frame(Y) else None, ("index", "columns")
+        if is_frame(Y) and is_frame(R) and any(list(getattr(Y, a, ())) != list(getattr(R, a, ())) for a in axes):
+            raise ValueError("R must have the index and the columns of Y, in the same order.")
         Y, R = _as_matrix("Y", Y), None if R is None else _as_matrix("R", R)
         if R is not None and R.shape != Y.shape:
             raise ValueError(f"R has shape {list(R.shape)}, but Y has shape {list(Y.shape)}.")

@@ -5,12 +5,14 @@
 0.5
 """
 
+from jaxml.metrics._clusters import adjusted_rand, silhouette
 from jaxml.metrics._labels import accuracy, confusion_matrix, f1, precision, recall
 from jaxml.metrics._scores import average_precision, log_loss, roc_auc
 from jaxml.metrics._values import r2, rmse
 
 __all__ = [
     "accuracy",
+    "adjusted_rand",
     "average_precision",
     "confusion_matrix",
     "f1",
@@ -20,4 +22,5 @@ __all__ = [
     "recall",
     "rmse",
     "roc_auc",
+    "silhouette",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxml._core import arrays, inputs
 from jaxml._core.frames import listed
-from jaxml._core.labels import Labels, as_classes, as_vector, check_same_kind, distinct, split_missing
+from jaxml._core.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.tracing import is_traced
 
 
@@ -37,13 +37,18 @@ def label_pair(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, 
     w = weights(y_true, y_pred, sample_weight)
     (y_true, a), (y_pred, b) = labels("y_true", y_true, w), labels("y_pred", y_pred, w)
     check_same_kind("y_pred", y_pred, y_true)
+    for name, own, other in ("y_true", y_true, y_pred), ("y_pred", y_pred, y_true):
+        if is_traced(other) and not is_traced(own) and Labels(own).for_jax() is None:
+            raise TypeError(f"JAX cannot hold the labels in {name} exactly, to match them with traced ones.")
+    if not is_traced(y_pred) and y_pred.dtype.kind == "f" and y_true.dtype.kind != "f" and (y_pred % 1).any():
+        raise ValueError("y_pred looks continuous, and this metric needs labels.")
     return y_true, y_pred, w, [a, b]
 
 
 def find_classes(classes: Any, traced_default: int | None, *vectors: Any) -> Labels:
     """The classes that were given, or else those that occur."""
     if classes is None and not is_traced(vectors):
-        return distinct(np.concatenate(vectors))[0]
+        return distinct(np.concatenate(comparable(*vectors)))[0]
     if classes is None and traced_default is None:
         raise ValueError(
             "The labels are traced, so their classes cannot be found. Pass classes=, a count or the labels."

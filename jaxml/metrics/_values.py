@@ -38,18 +38,20 @@ def _rows(y_true: Any, y_pred: Any, sample_weight: Any) -> Rows:
     return inputs.assemble((y_true - base).astype(w.dtype)[:, None], ((y_pred - y_true).astype(w.dtype),), w, a, b)
 
 
-def _mean_squared_error(rows: Rows) -> Array:
-    return rows.sum(lambda y, error, w: jnp.sum(w * error * error)) / rows.weight
+def _root_mean_square(rows: Rows, values: Float[Array, "m"]) -> Array:
+    """Taken at unit size, where no square overflows or underflows."""
+    size = jax.lax.stop_gradient(jnp.max(jnp.where(rows.w > 0, jnp.abs(values), 0)))
+    squares = Rows.of(ratio(values, size)[:, None], rows.w).sum(lambda v, w: jnp.sum(w * v[:, 0] * v[:, 0]))
+    return size * root(squares / rows.weight)
 
 
 @jax.jit
 def _rmse(rows: Rows) -> Array:
-    return root(_mean_squared_error(rows))
+    return _root_mean_square(rows, rows.columns[1])
 
 
 @jax.jit
 def _r2(rows: Rows) -> Array:
     mean = rows.sum(lambda y, error, w: jnp.sum(w * y[:, 0])) / rows.weight
-    variance = rows.sum(lambda y, error, w: jnp.sum(w * (y[:, 0] - mean) * (y[:, 0] - mean))) / rows.weight
-    error = _mean_squared_error(rows)
-    return jnp.where(variance == 0, error == 0, 1 - ratio(error, variance))
+    spread, error = _root_mean_square(rows, rows.columns[0][:, 0] - mean), _rmse(rows)
+    return jnp.where(spread == 0, error == 0, 1 - ratio(error, spread) ** 2)

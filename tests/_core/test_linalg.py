@@ -47,3 +47,12 @@ several = jax.jit(lambda matrices: sum(jax.vmap(whitener)(a)[0][0, 0, 0, 0] ** -
 print(round(float(several(matrices))))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300).strip() == "10"
+
+
+def test_a_gram_matrix_in_tiles_and_its_gradient():
+    rng = np.random.default_rng(0)
+    x, dx = rng.standard_normal((2, 300, 210), np.float32)
+    w, dw = rng.integers(0, 3, (2, 300)).astype(np.float32)
+    value, slope = jax.jit(lambda *point: jax.jvp(linalg.gram, point, (dx, dw)))(x, w)
+    x = x.astype(float)
+    assert_close((value, slope), (w * x.T @ x, w * dx.T @ x + w * x.T @ dx + dw * x.T @ x), 1e-5)

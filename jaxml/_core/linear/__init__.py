@@ -1,1 +1,1 @@
-"""What linear classifiers share: the cost of linear scores, its curvature, and the fit."""
+"""What linear models share: the cost of linear scores, its curvature, and the fit."""

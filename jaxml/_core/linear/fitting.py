@@ -1,4 +1,4 @@
-"""The public verbs of a linear classifier, from checked arguments to parameters and outcome."""
+"""The public verbs of a linear model, from checked arguments to parameters and outcome."""
 
 import functools
 from typing import Any
@@ -12,12 +12,13 @@ from jaxml._core import hardware, inputs, loop, settings
 from jaxml._core.descent import check_optimizer, descend
 from jaxml._core.implicit import at_minimum, moving_with
 from jaxml._core.lbfgs import LBFGS
-from jaxml._core.linear import objective
-from jaxml._core.linear.objective import Family, Linear, by_class, shaped_like
+from jaxml._core.linear import least_squares, objective, proximal
+from jaxml._core.linear.objective import Family, Linear, Penalty, by_class, shaped_like
 from jaxml._core.linear.problem import Centred, Plain
+from jaxml._core.linear.proximal import OnSupport, with_exact_zeros
 from jaxml._core.rows import Rows
-from jaxml._core.status import Info
-from jaxml._core.tracing import Scalar
+from jaxml._core.status import Info, Status
+from jaxml._core.tracing import Scalar, select
 
 _TOLS = 1e-4, 1e-9
 
@@ -31,28 +32,39 @@ def as_linear(name: str, params: Any, rows: Rows, classes: tuple[int, ...]) -> L
     )
 
 
+def as_penalty(l2: Scalar, l1: Scalar | None, rows: Rows) -> Penalty:
+    return Penalty(settings.number("l2", l2, rows.dtype), None if l1 is None else settings.number("l1", l1, rows.dtype))
+
+
 def arguments(
-    params: Any, X: Any, y: Any, l2: Scalar, sample_weight: Any, class_weight: Any, classes: tuple[str, ...]
-) -> tuple[Linear, Rows, Array]:
-    """Check the arguments of `cost` and its kin. `classes` is `("K",)` if there is a score for each class."""
+    params: Any,
+    X: Any,
+    y: Any,
+    l2: Scalar,
+    l1: Scalar | None,
+    sample_weight: Any,
+    class_weight: Any,
+    classes: tuple[str, ...],
+) -> tuple[Linear, Rows, Penalty]:
+    """Check the arguments of a classifier's `cost`. `classes` is `("K",)` if there is a score for each class."""
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
     rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2)).rows
-    return as_linear("params", params, rows, shape), rows, settings.number("l2", l2, rows.dtype)
+    return as_linear("params", params, rows, shape), rows, as_penalty(l2, l1, rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def cost(family: Family, params: Linear, rows: Rows, l2: Array) -> Array:
-    return objective.mean_cost(family, by_class(params), rows, l2)
+def cost(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Array:
+    return objective.mean_cost(family, by_class(params), rows, penalty)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def grad(family: Family, params: Linear, rows: Rows, l2: Array) -> Linear:
-    return shaped_like(params, objective.mean_cost_and_grad(family, by_class(params), rows, l2)[1])
+def grad(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Linear:
+    return shaped_like(params, objective.mean_cost_and_grad(family, by_class(params), rows, penalty)[1])
 
 
-def log_likelihood(family: Family, params: Linear, rows: Rows, l2: Array) -> Array:
-    return -cost(family, params, rows, l2) * rows.weight
+def log_likelihood(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Array:
+    return -cost(family, params, rows, penalty) * rows.weight
 
 
 def fit(
@@ -60,7 +72,7 @@ def fit(
     family: Family,
     rows: Rows,
     classes: tuple[int, ...],
-    l2: Scalar,
+    penalty: Penalty,
     fit_intercept: bool,
     optimizer: Any,
     init: Any,
@@ -70,7 +82,7 @@ def fit(
     progress: bool | None,
 ) -> tuple[Linear, Info]:
     check_optimizer(optimizer)
-    l2 = settings.number("l2", l2, rows.dtype)
+    fit_intercept = settings.flag("fit_intercept", fit_intercept)
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     hardware.require_memory(
         40 * rows.n * max(classes, default=1) * rows.dtype.itemsize,
@@ -80,13 +92,19 @@ def fit(
     if init is None:
         init = np.zeros((rows.n, *classes), rows.dtype), np.zeros(classes, rows.dtype)
     init = as_linear("init", init, rows, classes)
-    problem = Centred.of(family, rows, l2, settings.flag("fit_intercept", fit_intercept))
-    if optimizer is None:
-        reached, info = loop.solve(LBFGS(problem, init), budget, progress)
-        params, info = _finish_tuned(problem, reached, info, init)
-    else:
+    if optimizer is not None:
+        problem = Centred.of(family, rows, penalty, fit_intercept)
         reached, info = descend(Plain(problem), init, optimizer, budget, progress)
         params, info = _finish_plain(problem, reached, info)
+    elif family.is_quadratic and penalty.l1 is None:
+        params, info = least_squares.fit(family, rows, penalty, fit_intercept, budget)
+    else:
+        problem = Centred.of(family, rows, penalty, fit_intercept)
+        if penalty.l1 is None:
+            reached, info = loop.solve(LBFGS(problem, init), budget, progress)
+        else:
+            reached, info = proximal.solve(problem, init, budget, progress)
+        params, info = _finish_tuned(problem, reached, info, init)
     loop.report(name, info, budget)
     return params, info
 
@@ -94,7 +112,7 @@ def fit(
 @jax.jit
 def _finish_tuned(problem: Centred, reached: Any, info: Info, like: Linear) -> tuple[Linear, Info]:
     status = problem.frozen().verdict(reached.params, lambda: reached.step, info._code)
-    params = shaped_like(like, problem.family.level(problem.outward(at_minimum(reached.params, problem))))
+    params = shaped_like(like, _differentiable(problem, reached.params))
     return _closed(problem, params, info, status)
 
 
@@ -105,8 +123,17 @@ def _finish_plain(problem: Centred, reached: Linear, info: Info) -> tuple[Linear
     frozen = problem.frozen()
     inner = frozen.inward(reached)
     status = frozen.verdict(inner, lambda: Plain(frozen).newton_step(reached), info._code)
-    moving = shaped_like(reached, problem.family.level(problem.outward(at_minimum(inner, problem))))
+    if problem.penalty.l1 is not None:
+        # An optimizer hovers about 0 and never lands there, but the support has to be known for the gradient.
+        inner = with_exact_zeros(inner, frozen)
+        reached = select(info._code == Status.CONVERGED.value, shaped_like(reached, frozen.outward(inner)), reached)
+    moving = shaped_like(reached, _differentiable(problem, inner))
     return _closed(problem, moving_with(reached, moving), info, status)
+
+
+def _differentiable(problem: Centred, solution: Linear) -> Linear:
+    smooth = problem if problem.penalty.l1 is None else OnSupport.at(solution, problem)
+    return problem.level(problem.outward(at_minimum(solution, smooth)))
 
 
 def _closed(problem: Centred, params: Linear, info: Info, status: Array) -> tuple[Linear, Info]:

@@ -1,4 +1,4 @@
-"""The fitted model that linear classifiers share."""
+"""The fitted model that linear classifiers share, and the scores of any linear model."""
 
 from typing import Any
 
@@ -21,12 +21,12 @@ class LinearClassifier(Classifier):
 
     def decision_function(self, X: Any) -> Array:
         """The scores `X @ coef + intercept`."""
-        return self._each(_decision, self.params, self._rows(X))
+        return self._each(decision, self.params, self._rows(X))
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.coef.shape[len(self.batch_shape)], "classes": self._labels}
 
 
-def _decision(params: Linear, rows: Rows) -> Array:
+def decision(params: Linear, rows: Rows) -> Array:
     inner = by_class(params)
     return rows.map(lambda x, w: scores(inner, x).T, width=len(inner.coef)).reshape(rows.m, *params.intercept.shape)

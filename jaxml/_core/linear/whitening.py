@@ -4,8 +4,6 @@ Leaving out the curvature between classes costs about twice the steps of the ful
 work. One matrix shared by all classes takes four times as many.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -22,27 +20,13 @@ from jaxml._core.linalg import (
     weighted_grams,
     whitener,
 )
+from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, scores
 from jaxml._core.rows import Rows, priority_sample, stratified_sample
 from jaxml._core.tracing import pytree, static
 
 _FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
 _RANK = 384
-
-
-class Columns(NamedTuple):
-    """Two squared sizes of each centred column: of its average value, and of the values that matter in it.
-
-    They differ for a column that is mostly 0, such as a rare category.
-    """
-
-    spread: Float[Array, "n"]
-    reach: Float[Array, "n"]
-
-
-def measure_columns(rows: Rows) -> Columns:
-    sizes, squares = rows.sum(lambda x, y, w: (matmul(w, jnp.abs(x)), matmul(w, x * x)))
-    return Columns(squares / rows.weight, ratio(squares, sizes) ** 2)
 
 
 @pytree
@@ -108,8 +92,7 @@ def whiten_scores(
     count = min(count, max(m * n, 2**24) // (classes * n))
 
     def curvature(x: Array, y: Array, w: Array) -> Float[Array, "C m"]:
-        size = jnp.abs(family.loss_and_residual(scores(params, x), y)[1])
-        return size * (1 - size) * (w / rows.weight)
+        return family.curvature(family.loss_and_residual(scores(params, x), y)[1]) * (w / rows.weight)
 
     if dense and (n <= _FEW_COLUMNS or m <= 2 * count):
         width = (n + 1) * min(n + 1, classes) // 2
@@ -130,7 +113,7 @@ def whiten_scores(
         return exact, h.T, size
 
     def guessed() -> tuple[Array, Array, Array]:
-        h = jnp.full((classes, 1), (1 - 1 / max(classes, 2)) / max(classes, 2), rows.dtype)
+        h = family.curvature(jnp.full((classes, 1), 1 / max(classes, 2), rows.dtype))
         return h * columns.spread, h * pool.w / rows.weight, jnp.ones_like(pool.w)
 
     exact, h, size = lax.cond(rough, guessed, surveyed)
@@ -140,15 +123,15 @@ def whiten_scores(
         sample = Rows.of(index[:, None], h[index] * factor).frozen()
         return sample.sum(lambda i, h: gram(_with_ones(pool.take(i[:, 0])[0]), h), width=4 * n, at_least=n)
 
-    def low_rank(of_class: tuple[Array, Array]) -> tuple[Array, ...]:
-        h, exact = of_class
+    def low_rank(of_class: tuple[Array, Array, Array]) -> tuple[Array, ...]:
+        h, exact, ridge = of_class
         index, factor = priority_sample(h * size, count)
         x = pool.take(index)[0]
         left_out = jnp.maximum(exact - matmul(h[index], x * x), 0)
         return _low_rank(x, h[index] * factor, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
 
     if not dense:
-        return LowRank(family, *lax.map(low_rank, (h, exact)))
+        return LowRank(family, *lax.map(low_rank, (h, exact, jnp.broadcast_to(ridge, exact.shape))))
     grams = lax.map(sampled_gram, h)
     unseen = jnp.maximum(exact - 2 * diagonal(grams)[:, :-1], 0)
     return _dense(family, grams, ridge + unseen, fit_intercept)

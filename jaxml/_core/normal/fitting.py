@@ -15,7 +15,7 @@ from jaxml._core.linalg import diagonal_matrix, eps, with_ridge
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
-from jaxml._core.status import Info, Status, first_status
+from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, when
 
 _TOLS = 1e-4, 1e-9
@@ -34,10 +34,29 @@ def as_shrinkage(shrinkage: Scalar, rows: Rows) -> Array | None:
     return value if is_traced(value) or value > 0 else None
 
 
-def checked(name: str, params: Normals) -> Normals:
+def as_covariance(
+    name: str, cov: Any, rows: Rows, count: int, covariance: str | None, forms: list[str]
+) -> tuple[Array, str]:
+    """Check the `cov` of `count` Gaussians. Its form is `covariance`, or else the first of `forms` that fits."""
+    n = rows.n
+    shapes = {"shared": (n, n), "full": (count, n, n), "diag": (count, n), "spherical": (count,)}
+    forms = forms if covariance is None else [settings.choice("covariance", covariance, forms)]
+    cov = settings.parameter(f"{name}: cov", cov, rows.dtype, *(shapes[form] for form in forms))
+    form, *others = (form for form in forms if shapes[form] == cov.shape)
+    if others:
+        xp: Any = jnp if is_traced(cov) else np
+        symmetric = xp.allclose(cov, xp.transpose(cov), 0.01, 0.01 * xp.diagonal(cov).min())
+        if is_traced(cov):
+            return cov * jnp.where(symmetric, 1, jnp.nan), form
+        if not symmetric:
+            raise ValueError(f"{name}: cov is square but not symmetric. If it is diagonal, pass covariance='diag'.")
+    return cov, form
+
+
+def checked(name: str, params: Normals, priors: str = "priors") -> Normals:
     """Refuse concrete parameters that describe no distribution."""
     if not is_traced(params.priors) and (np.asarray(params.priors) < 0).any():
-        raise ValueError(f"{name}: priors must not be negative.")
+        raise ValueError(f"{name}: {priors} must not be negative.")
     if not is_traced(params.cov):
         with jax.ensure_compile_time_eval():
             if not _is_positive(params.cov):
@@ -48,6 +67,16 @@ def checked(name: str, params: Normals) -> Normals:
 @jax.jit
 def _is_positive(cov: Array) -> Array:
     return jnp.all(jnp.isfinite(density.factorise(cov)[0]))
+
+
+def require_memory(rows: Rows, classes: int, covariance: str) -> None:
+    if covariance != "diag":
+        count = classes if covariance == "full" else 1
+        hardware.require_memory(
+            8 * count * rows.n**2 * rows.dtype.itemsize,
+            f"A full covariance of {rows.n:,} columns" + (f" for {count:,} classes" if count > 1 else ""),
+            "Use covariance='diag'.",
+        )
 
 
 def fit(
@@ -66,13 +95,7 @@ def fit(
     check_optimizer(optimizer)
     shrinkage = settings.number("shrinkage", shrinkage, rows.dtype, high=1)
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
-    if covariance != "diag":
-        count = classes if covariance == "full" else 1
-        hardware.require_memory(
-            8 * count * rows.n**2 * rows.dtype.itemsize,
-            f"A full covariance of {rows.n:,} columns" + (f" for {count:,} classes" if count > 1 else ""),
-            "Use covariance='diag'.",
-        )
+    require_memory(rows, classes, covariance)
     best = _closed_form(rows, shrinkage, classes, covariance, budget.history)
     if optimizer is not None:
         free, info = descend(objective.Unconstrained(best.params), _first(best, init), optimizer, budget, progress)
@@ -100,8 +123,7 @@ def _closed_form(rows: Rows, shrinkage: Array, classes: int, covariance: str, hi
             return objective.cost_of_rows(*frozen[:2], rows.frozen()) - objective.cost_of_moments(*frozen[:3])
 
         cost += when(magnified, correction, jnp.zeros_like(cost))
-    status = first_status((~jnp.isfinite(cost + shrinkage), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
-    info = Info(status, jnp.int32(0), cost, None if history is None else jnp.full(history, cost))
+    info = closed_form(cost, history, jnp.isfinite(shrinkage))
     params, factors = loop.nan_if_invalid(info, (params, factors))
     return Fitted(params, factors, constant, info)
 

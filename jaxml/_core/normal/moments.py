@@ -38,9 +38,8 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
     def second(x: Array, *rest: Array) -> tuple[Array, Array]:
         *labels, w = rest
         d = x - own(anchors, labels)
-        return class_sums(d, rest, classes), class_sums(d * d, rest, classes) if covariance == "diag" else gram(d, w)[
-            None
-        ]
+        scatter = class_sums(d * d, rest, classes) if covariance == "diag" else gram(d, w)[None]
+        return class_sums(d, rest, classes), scatter
 
     def second_of_class(k: Array, x: Array, w: Array) -> tuple[Array, Array]:
         d = x - anchors[k]
@@ -58,9 +57,14 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
     else:
         excess = outer(shifts, scatter)
         cov = ratio(scatter, per_class(counts, scatter)) - excess
-    varies = variances(cov) > jnp.maximum(256 * eps(rows.dtype) * variances(excess), 1e3 * jnp.finfo(rows.dtype).tiny)
+    real = varies(variances(cov), variances(excess))
     cov = cov if is_diagonal(cov) else (cov + cov.mT) / 2
-    return Normals(priors, anchors + shifts, jnp.where(outer(varies, cov), cov, 0))
+    return Normals(priors, anchors + shifts, jnp.where(outer(real, cov), cov, 0))
+
+
+def varies(variance: Array, subtracted: Array) -> Array:
+    """Whether `variance`, a mean square less `subtracted`, is more than rounding."""
+    return variance > jnp.maximum(256 * eps(variance.dtype) * subtracted, 1e3 * jnp.finfo(variance.dtype).tiny)
 
 
 def shrunk(cov: Array, shrinkage: Array) -> Array:

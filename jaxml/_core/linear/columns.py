@@ -1,0 +1,40 @@
+"""The sizes of the columns, which the solvers damp and sample by."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.linalg import matmul, ratio
+from jaxml._core.rows import Rows, stratified_sample
+
+_ORDINARY = 100  # times a column's typical size
+
+
+class Columns(NamedTuple):
+    """Squared sizes of each centred column.
+
+    Attributes:
+        spread: of its average value.
+        reach: of the values that matter in it, which is more for a column that is mostly 0, such as a rare category.
+        ordinary: of the largest value that is not extreme, as a code of 9999999 for "missing" would be.
+    """
+
+    spread: Float[Array, "n"]
+    reach: Float[Array, "n"]
+    ordinary: Float[Array, "n"]
+
+    @property
+    def extreme(self) -> Array:
+        """Which columns are dominated by extreme values."""
+        return self.reach > self.ordinary
+
+
+def measure_columns(rows: Rows) -> Columns:
+    sizes, squares = rows.sum(lambda x, y, w: (matmul(w, jnp.abs(x)), matmul(w, x * x)))
+    few = jnp.abs(rows.take(stratified_sample(rows.w, 64)[0])[0])
+    count = jnp.sum(few > 0, axis=0, dtype=few.dtype)
+    typical = jnp.exp(jnp.sum(jnp.log(jnp.where(few > 0, few, 1)), axis=0) / jnp.maximum(count, 1))
+    ordinary = jnp.where(count > 0, (_ORDINARY * typical) ** 2, jnp.inf)
+    return Columns(squares / rows.weight, ratio(squares, sizes) ** 2, ordinary)

@@ -1,0 +1,38 @@
+"""Whether rows with extreme values, such as 9999999 for "missing", make a classifier only seem to have converged."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxml._core.linalg import eps, matmul, ratio
+from jaxml._core.linear.columns import Columns
+from jaxml._core.linear.objective import Family, Linear, Penalty, scores, sum_over
+from jaxml._core.rows import Rows
+
+
+def hide_descent(
+    family: Family, rows: Rows, penalty: Penalty, columns: Columns, params: Linear, step: Linear, enough: Array
+) -> Array:
+    """Whether their curvature at `params` hides the pull of the other rows. `step` is the one that remains."""
+
+    def evidence(z: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
+        residual = family.loss_and_residual(z, y)[1]
+        h, squares = w * family.curvature(residual), x * x
+        is_extreme = jnp.any(columns.extreme & (squares > columns.ordinary), axis=1)
+        widens = family.margins(scores(step, x), y) > 0.4  # type: ignore[misc]
+        leaving = jnp.sum(is_extreme & widens & (h > 1e-30 * rows.weight), dtype=w.dtype)
+        return leaving, matmul(w * residual, x), matmul(h * is_extreme, squares), matmul(h * ~is_extreme, squares)
+
+    # A row whose margin is still growing takes its curvature with it.
+    leaving, slope, extreme, ordinary = sum_over(rows, params, evidence)
+    ordinary += penalty.l2
+    # A row that is extreme in several columns leaves the rest of the Hessian below rounding.
+    drowned = jnp.sum(columns.extreme & (eps(rows.dtype) * extreme > 10 * ordinary), axis=1) > 1
+    hidden = (leaving > 0) | jnp.any(drowned)
+    if len(slope) <= 2 or penalty.l1 is not None:
+        return hidden
+    # A row can tie classes together, which a whitening of each class on its own takes for holding them still.
+    tied = columns.extreme & (extreme > 100 * ordinary)
+    slope, curvature = (jnp.sum(jnp.where(tied, a, 0), axis=0) for a in (slope + penalty.l2 * params.coef, ordinary))
+    return hidden | (jnp.sum(ratio(slope**2, curvature)) > 100 * enough * rows.weight)

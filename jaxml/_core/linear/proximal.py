@@ -1,0 +1,229 @@
+"""The tuned solver under `l1`: a proximal Newton method on a working set of coefficients.
+
+Each step takes the exact Hessian of the working set, which is all the coefficients unless there are many, and
+minimises that quadratic plus the penalty.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxml._core import loop
+from jaxml._core.lbfgs import Reached
+from jaxml._core.linalg import add_scaled, diagonal, eps, gram, matmul, ratio
+from jaxml._core.linear.lasso import solve_lasso
+from jaxml._core.linear.objective import Linear, Penalty, mean_cost_and_grad, scores, soft_threshold, sum_over
+from jaxml._core.linear.problem import Centred
+from jaxml._core.linear.whitening import Dense, LowRank, whiten_scores
+from jaxml._core.loop import Budget, Clock, Iterate
+from jaxml._core.status import Info, Status, first_status
+from jaxml._core.tracing import Scalar, is_traced, pytree, select, static, when
+
+_WORKING_SETS = 512, 1024, 2048, 4096
+_TRACED_WORKING_SET = 1024
+_PATIENCE = 30
+
+
+class _Work(NamedTuple):
+    grad: Linear  # of the smooth part
+    target: Linear  # the minimum of the last quadratic
+    promised: Array  # the rate of descent toward it
+    length: Array  # the fraction of the way to try next
+    chosen: Int[Array, "s"]
+    hessian: Float[Array, "s s"]
+    marks: tuple[Array, Array]  # the cost and decrement when progress was last seen
+    idle: Array
+
+
+def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None) -> tuple[Reached, Info]:
+    """A working set that is smaller than the support still converges, but slowly. So a concrete fit moves on to a
+    larger one when its own is full."""
+    first = _first_point(problem, init)
+    needed = min(first.coef.size, max(2 * len(first.coef) * problem.rows.m, 64))
+    if is_traced(problem, budget, first):
+        return loop.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
+    info = None
+    for size in _WORKING_SETS:
+        can_grow = size < min(needed, _WORKING_SETS[-1])
+        left = budget if info is None else loop.remainder(budget, info)
+        reached, last = loop.solve(ProximalNewton(problem, first, min(needed, size), can_grow), left, progress)
+        first, info = reached.params, last if info is None else loop.joined(info, last)
+        if not can_grow or info.status != Status.STALLED:
+            break
+    return reached, info  # type: ignore[return-value]
+
+
+_first_point = jax.jit(Centred.first_point)
+
+
+@pytree
+class ProximalNewton:
+    """Minimise `problem` from `first`. Converged means that the descent which the Newton step promises, plus
+    that of each coefficient outside the working set on its own, is at most `tol²·scale`."""
+
+    problem: Centred
+    first: Linear
+    size: int = static()
+    stops_when_full: bool = static()
+
+    def start(self) -> tuple[Reached, _Work]:
+        first, size = self.first, self.size + len(self.first.coef)
+        zero, still = jnp.zeros((), first.coef.dtype), jax.tree.map(jnp.zeros_like, first)
+        hessian, marks = jnp.zeros((size, size), zero.dtype), (zero + jnp.inf, zero + jnp.inf)
+        work = _Work(still, first, zero, zero + 1, jnp.full(size, -1, jnp.int32), hessian, marks, jnp.int32(0))
+        return Reached(first, still), work
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        problem, here, work = self.problem.frozen(), at.params.params, at.work
+        l1 = problem.penalty.l1 / problem.rows.weight  # type: ignore[operator]
+        move = add_scaled(work.target, -1, here)
+        trial = select(work.length == 1, work.target, add_scaled(here, work.length, move))
+        cost, grad = mean_cost_and_grad(problem.family, trial, problem.rows, Penalty(problem.penalty.l2, None))
+        cost += l1 * jnp.sum(jnp.abs(trial.coef))
+        rounding = 64 * eps(cost.dtype) * problem.scale(at.cost)
+        accept = (clock.now == 0) | (cost <= at.cost - 1e-4 * work.length * work.promised + rounding)
+        params, cost, grad = select(accept, (trial, cost, grad), (here, at.cost, work.grad))
+        enough = clock.tol**2 * problem.scale(cost)
+
+        def proposed() -> tuple[_Work, Array]:
+            chosen, outside = _working_set(problem, params, grad, l1, len(work.chosen))
+            stale = jnp.any(chosen != work.chosen) | (not problem.family.is_quadratic)
+            hessian = when(clock.live & stale, lambda: _hessian(problem, params, chosen), work.hessian)
+            target, promised, unsolved = _newton_point(problem, params, grad, l1, chosen, hessian, enough)
+            new = _Work(grad, target, promised, jnp.ones_like(cost), chosen, hessian, work.marks, work.idle)
+            return new, promised + unsolved + outside
+
+        shorter = work._replace(length=work.length / 3), jnp.full_like(cost, jnp.inf)
+        work, decrement = when(clock.live & accept, proposed, shorter)
+        gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
+        marks = jnp.where(gains[0], cost, work.marks[0]), jnp.where(gains[1], decrement, work.marks[1])
+        work = work._replace(marks=marks, idle=jnp.where(gains[0] | gains[1], 0, work.idle + 1))
+        # The last step is taken too: it is what sets a coefficient to exactly 0.
+        step, met = add_scaled(work.target, -1, params), decrement <= enough
+        converged = met & ~when(clock.live & met, lambda: problem.misleads(params, step, enough), jnp.bool_(False))
+        status = first_status(
+            (converged, Status.CONVERGED),
+            (self.stops_when_full & (jnp.count_nonzero(params.coef) > 0.9 * self.size), Status.STALLED),
+            (work.idle >= _PATIENCE + clock.now // 2, Status.STALLED),
+            otherwise=problem.hopeless(cost),
+        )
+        reached = Reached(select(converged & (clock.tol > 0), work.target, params), step)
+        return Iterate(reached, cost, status, work)
+
+
+def _flat(params: Linear) -> Array:
+    return jnp.concatenate([params.coef.ravel(), params.intercept])
+
+
+def _working_set(problem: Centred, params: Linear, grad: Linear, l1: Array, size: int) -> tuple[Array, Array]:
+    """Places in `_flat(params)`, ending in the intercepts, and the descent that the others offer."""
+    classes, total = len(params.coef), params.coef.size
+    if size == total + classes:
+        return jnp.arange(size, dtype=jnp.int32), jnp.zeros_like(l1)
+
+    def curvatures(z: Array, x: Array, y: Array, w: Array) -> Array:
+        return matmul(w * problem.family.curvature(problem.family.loss_and_residual(z, y)[1]), x * x)
+
+    rows, spread = problem.rows, problem.columns.spread
+    h = spread if problem.family.is_quadratic else sum_over(rows, params, curvatures) / rows.weight
+    h += problem.penalty.l2 / rows.weight + eps(rows.dtype) * spread
+    gain = ratio((h * params.coef - soft_threshold(h * params.coef - grad.coef, l1)) ** 2, h).ravel()
+    used = params.coef.ravel() != 0
+    # Those in use come first while they fit, then those that want to move, then those that nearly do.
+    rank = jnp.where(gain > 0, gain, ratio(jnp.abs(grad.coef) - l1, jnp.sqrt(h)).ravel().clip(max=0))
+    rank = jnp.where(
+        used & (jnp.sum(used) <= 0.9 * size),
+        jnp.inf,
+        jnp.where(spread > 0, rank.reshape(classes, -1), -jnp.inf).ravel(),
+    )
+    chosen = jnp.sort(lax.top_k(rank, size - classes)[1])
+    return jnp.concatenate([chosen, total + jnp.arange(classes, dtype=jnp.int32)]), jnp.sum(gain.at[chosen].set(0))
+
+
+def _hessian(problem: Centred, params: Linear, chosen: Int[Array, "s"]) -> Float[Array, "s s"]:
+    (classes, n), family, rows = params.coef.shape, problem.family, problem.rows
+    owner, column = jnp.divmod(chosen[:-classes], n)
+    owner = jnp.concatenate([owner, jnp.arange(classes, dtype=owner.dtype)])
+
+    def block(x: Array, y: Array, w: Array) -> Array:
+        z = scores(params, x)
+        h = w * family.curvature(family.loss_and_residual(z, y)[1])
+        picked = x if classes == 1 and len(column) == n else x[:, column]
+        a = jnp.concatenate([picked, jnp.full((len(x), classes), problem.fit_intercept, x.dtype)], axis=1)
+        if classes == 1:
+            return gram(a, h[0])
+        within, between = a * jnp.sqrt(h).T[:, owner], a * jax.nn.softmax(z, axis=0).T[:, owner]
+        return jnp.where(owner[:, None] == owner, gram(within, jnp.ones_like(w)), -gram(between, w))
+
+    hessian = rows.sum(block, width=len(chosen), at_least=min(4 * len(chosen), 2**24 // n))
+    return (hessian + jnp.diag(jnp.where(chosen < classes * n, problem.penalty.l2, 0))) / rows.weight
+
+
+def _newton_point(
+    problem: Centred, params: Linear, grad: Linear, l1: Array, chosen: Array, hessian: Array, enough: Array
+) -> tuple[Linear, Array, Array]:
+    """The minimum of the quadratic, the rate of descent toward it, and how much descent was left unsolved."""
+    total, flat = params.coef.size, _flat(params)
+    start, slope, l1s = flat[chosen], _flat(grad)[chosen], jnp.where(chosen < total, l1, 0)
+    # A coefficient with no curvature has no effect on the scores, so the penalty alone decides.
+    moves = diagonal(hessian) > jnp.finfo(hessian.dtype).tiny * 1e4
+    scale = jnp.where(moves, lax.rsqrt(diagonal(hessian)), 0)
+    unit = jnp.where(jnp.eye(len(scale), dtype=bool), 1, hessian * scale[:, None] * scale)
+    scaled = ratio(start, scale)
+    step, unsolved = solve_lasso(unit, slope * scale, l1s * scale, scaled, enough)
+    end = jnp.where(moves | (chosen >= total), start + step * scale, 0)
+    end = jnp.where(moves & (scaled + step == 0), 0, end)
+    promised = -jnp.sum(slope * (end - start) + l1s * (jnp.abs(end) - jnp.abs(start)))
+    flat = flat.at[chosen].set(end)
+    return Linear(flat[:total].reshape(params.coef.shape), flat[total:]), jnp.maximum(promised, 0), unsolved
+
+
+def with_exact_zeros(params: Linear, problem: Centred) -> Linear:
+    """`params`, with 0 for each coefficient that a proximal gradient step would take there."""
+    l2, l1 = problem.penalty
+    _, grad = mean_cost_and_grad(problem.family, params, problem.rows, Penalty(l2, None))
+    used = jnp.abs(problem.columns.spread * params.coef - grad.coef) * problem.rows.weight > jnp.asarray(l1)
+    return params._replace(coef=jnp.where(used, params.coef, 0))
+
+
+@pytree
+class OnSupport:
+    """The cost with the coefficients that are 0 held there, which is smooth near the solution."""
+
+    problem: Centred
+    used: Array
+
+    @classmethod
+    def at(cls, solution: Linear, problem: Centred) -> "OnSupport":
+        return cls(problem, solution.coef != 0)
+
+    def frozen(self) -> "OnSupport":
+        return OnSupport(self.problem.frozen(), self.used)
+
+    def value_and_grad(self, params: Linear) -> tuple[Array, Linear]:
+        cost, grad = self.problem.value_and_grad(params._replace(coef=jnp.where(self.used, params.coef, 0)))
+        return cost, grad._replace(coef=jnp.where(self.used, grad.coef, 0))
+
+    def whitening(self, params: Linear, distance: Scalar) -> "_Masked":
+        problem, rows = self.problem, self.problem.rows
+        ridge = problem.penalty.l2 / rows.weight + jnp.where(self.used, 0, 1e4 * problem.columns.spread)
+        family = dataclasses.replace(problem.family, shiftable=False)
+        return _Masked(
+            whiten_scores(family, params, rows, problem.columns, ridge, problem.fit_intercept, False), self.used
+        )
+
+
+class _Masked(NamedTuple):
+    whitening: Dense | LowRank
+    used: Array
+
+    def whiten(self, grad: Linear) -> object:
+        return self.whitening.whiten(grad._replace(coef=jnp.where(self.used, grad.coef, 0)))
+
+    def restore(self, white: object) -> Linear:
+        step = self.whitening.restore(white)  # type: ignore[arg-type]
+        return step._replace(coef=jnp.where(self.used, step.coef, 0))

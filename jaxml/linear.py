@@ -1,0 +1,133 @@
+"""Linear regression: `y = x @ coef + intercept`, plus Gaussian noise.
+
+    cost = (½·Σ wᵢ·(zᵢ - yᵢ)² + λ/2·‖coef‖² + l1·‖coef‖₁) / Σ wᵢ        z = x @ coef + intercept
+
+With no penalty this is least squares, the MLE. `l2` gives ridge regression, `l1` the lasso, and both the elastic net.
+
+>>> from jaxml import linear
+>>> model = linear.fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0])
+>>> round(float(model.predict([[10.0]])[0]), 3)
+21.0
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core import inputs, settings
+from jaxml._core.linear import fitting
+from jaxml._core.linear.model import decision
+from jaxml._core.linear.objective import Family, Linear, Penalty
+from jaxml._core.model import TableModel
+from jaxml._core.rows import Rows
+from jaxml._core.tracing import Scalar, is_traced, pytree, when
+
+__all__ = ["LinearRegression", "Params", "cost", "fit", "grad", "log_likelihood"]
+
+Params = Linear
+
+
+def _loss_and_residual(z: Float[Array, "1 m"], y: Float[Array, "m"]) -> tuple[Array, Array]:
+    residual = z - y
+    return residual[0] * residual[0] / 2, residual
+
+
+_FAMILY = Family(_loss_and_residual, margins=None, shiftable=False)
+
+
+def cost(
+    params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None
+) -> Float[Array, ""]:
+    """Half the mean squared error, plus the penalty. `params` is `(coef [n], intercept)`."""
+    return fitting.cost(_FAMILY, *_arguments(params, X, y, l2, l1, sample_weight))
+
+
+def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None) -> Any:
+    """The gradient of `cost`: `(Xᵀ(w·(z - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(z - y) / Σw`."""
+    return settings.like(params, fitting.grad(_FAMILY, *_arguments(params, X, y, l2, l1, sample_weight)))
+
+
+def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weight: Any = None) -> Float[Array, ""]:
+    """`Σ wᵢ·log N(yᵢ; zᵢ, variance)`."""
+    params, rows, penalty = _arguments(params, X, y, 0, None, sample_weight)
+    variance = settings.number("variance", variance, rows.dtype)
+    if not is_traced(variance) and variance == 0:
+        raise ValueError("variance must be above 0.")
+    return -rows.weight * (
+        fitting.cost(_FAMILY, params, rows, penalty) / variance + jnp.log(2 * math.pi * variance) / 2
+    )
+
+
+def _arguments(
+    params: Any, X: Any, y: Any, l2: Scalar, l1: Scalar | None, sample_weight: Any
+) -> tuple[Linear, Rows, Penalty]:
+    rows = inputs.with_values(X, y, sample_weight).rows
+    return fitting.as_linear("params", params, rows, ()), rows, fitting.as_penalty(l2, l1, rows)
+
+
+@pytree
+class LinearRegression(TableModel):
+    """A fitted regression, with `coef [n]`, `intercept` and `noise_variance`, the mean squared residual."""
+
+    coef: Array
+    intercept: Array
+    noise_variance: Array
+
+    @property
+    def params(self) -> Linear:
+        return Linear(self.coef, self.intercept)
+
+    def predict(self, X: Any) -> Float[Array, "m"]:
+        """`X @ coef + intercept`."""
+        return self._each(decision, self.params, self._rows(X))
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"features": self.coef.shape[-1]}
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    l2: Scalar = 0.0,
+    l1: Scalar | None = None,
+    fit_intercept: bool = True,
+    sample_weight: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    init: Any = None,
+    max_steps: Scalar = 1000,
+    tol: Scalar | None = None,
+    history: bool = False,
+    progress: bool | None = None,
+) -> LinearRegression:
+    """Minimise `cost`. The columns need no scaling, and collinear ones get the coefficients of least norm.
+
+    Args:
+        X: `[m, n]`, an array or a data frame.
+        y: `[m]` numbers.
+        l2: λ, which is `alpha` in scikit-learn's `Ridge`. The intercept is not penalised.
+        l1: a penalty that gives exact zeros; `m·alpha` in scikit-learn's `Lasso`.
+        optimizer: any optax optimizer, run on `cost` itself. The default is a direct solver, which needs none of
+            the remaining arguments, or with `l1` a proximal Newton method.
+
+    The other arguments are those of `logistic.fit`.
+    """
+    rows, names = inputs.with_values(X, y, sample_weight, fitting=True)
+    penalty = fitting.as_penalty(l2, l1, rows)
+    params, info = fitting.fit(
+        "linear.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
+    )
+    return LinearRegression(info, names, *params, _noise_variance(params, rows, penalty, info.cost))
+
+
+@jax.jit
+def _noise_variance(params: Linear, rows: Rows, penalty: Penalty, cost: Array) -> Array:
+    # The cost less the penalty saves a pass over the rows, unless the penalty is nearly all of it.
+    loss = cost - penalty.value(params.coef) / rows.weight
+    no_penalty = Penalty(jnp.zeros_like(cost), None)
+    return 2 * when(loss < cost / 16, lambda: fitting.cost(_FAMILY, params, rows, no_penalty), loss)
