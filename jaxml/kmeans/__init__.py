@@ -12,5 +12,6 @@ With `metric="cosine"`, rows and centroids are scaled to length 1 first, so each
 
 from jaxml.kmeans._fit import KMeans, fit
 from jaxml.kmeans._kernels import assign, cost, grad, step, update
+from jaxml.kmeans._sweep import Sweep, sweep
 
-__all__ = ["KMeans", "assign", "cost", "fit", "grad", "step", "update"]
+__all__ = ["KMeans", "Sweep", "assign", "cost", "fit", "grad", "step", "sweep", "update"]

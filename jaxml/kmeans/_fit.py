@@ -22,7 +22,7 @@ from jaxml.kmeans._nearest import prepare
 from jaxml.kmeans._refine import ROUGH_TOL, Refine
 from jaxml.kmeans._tally import Points
 
-_TOLS = 1e-4, 1e-9
+TOLS = 1e-4, 1e-9
 
 
 @pytree
@@ -85,12 +85,12 @@ def fit(
     """
     check_optimizer(optimizer)
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_key(key)
-    refine = settings.flag("refine", refine) and k > 1 and optimizer is None
+    refine = settings.flag("refine", refine) and k > 1
     cosine = _kernels.is_cosine(metric)
     rows, names = inputs.unlabelled(X, sample_weight, fitting=True, nonzero=cosine)
     if k > rows.m:
         raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = loop.as_budget(max_steps, tol, history, rows.dtype, TOLS)
     points = Points(rows, cosine)
     centre = _seeding.centre(points)
     if isinstance(init, str):
@@ -102,18 +102,13 @@ def fit(
         starts = starts.reshape(-1, k, rows.n)
 
     if optimizer is None:
-        loosest: Any = np.asarray(ROUGH_TOL * refine, rows.dtype)
-        each, info = loop.solve(Restarts(points, centre, loosest, starts), budget, progress)
-        runs = each.params
+        best, runs, info = by_lloyd(points, centre, starts, np.int32(k), refine, key, budget, progress)
     else:
         distortion = Distortion(points.shared_by(len(starts)), centre)
         ends, info = descend_from_each(distortion, starts, optimizer, budget, progress)
         runs = measure_each(distortion, ends)
-    best = _best(runs)
-    if refine and (is_traced(budget.tol) or budget.tol > 0):
-        best, later = loop.solve(Refine(points, centre, best.centroids, key), loop.remainder(budget, info), progress)
-        info = loop.joined(info, later)
-    centroids, restart_costs, info = _finish(points, best, runs, info)
+        best = _best(runs)
+    centroids, restart_costs, info = finish(points, best, runs, info, np.int32(k))
 
     loop.report("kmeans.fit", info, budget)
     if not is_traced(best, info) and info.converged and (found := np.count_nonzero(best.counts)) < k:
@@ -122,25 +117,46 @@ def fit(
     return KMeans(info, names, metric, centroids, restart_costs)
 
 
+def by_lloyd(
+    points: Points,
+    centre: Array,
+    starts: Array,
+    k: Any,
+    refine: bool,
+    key: Array,
+    budget: loop.Budget,
+    progress: bool | None,
+) -> tuple[Run, Run, Info]:
+    """The best run and all the restarts, using the first `k` centroids of each of `starts`."""
+    loosest: Any = np.asarray(ROUGH_TOL * refine, points.rows.dtype)
+    each, info = loop.solve(Restarts(points, centre, loosest, k, starts), budget, progress)
+    best = _best(each.params)
+    if refine and (is_traced(budget.tol) or budget.tol > 0):
+        best, later = loop.solve(Refine(points, centre, best.centroids, k, key), loop.remainder(budget, info), progress)
+        info = loop.joined(info, later)
+    return best, each.params, info
+
+
 @jax.jit
 def _best(runs: Run) -> Run:
     return jax.tree.map(lambda a: a[jnp.argmin(runs.cost)], runs)
 
 
 @jax.jit
-def _finish(points: Points, best: Run, runs: Run, info: Info) -> tuple[Array, Array, Info]:
+def finish(points: Points, best: Run, runs: Run, info: Info, k: Array) -> tuple[Array, Array, Info]:
     """Give the results their gradients: those of the clusters' means, with the assignments held fixed."""
 
-    def means(inputs: tuple[Points, Array]) -> Array:
+    def means(inputs: tuple[Points, Array, Array]) -> Array:
         points, centroids = inputs[0], lax.stop_gradient(inputs[1])
-        return points.moved(centroids, points.tally(prepare(centroids)))
+        return points.moved(centroids, points.tally(prepare(centroids, active=inputs[2])))
 
-    def cost(inputs: tuple[Points, Array]) -> Array:
-        return inputs[0].cost(prepare(inputs[1]))
+    def cost(inputs: tuple[Points, Array, Array]) -> Array:
+        return inputs[0].cost(prepare(inputs[1], active=inputs[2]))
 
     def solution(centroids: Array, value: Array) -> tuple[Array, Array]:
-        centroids = with_gradient_of(centroids, means, (points, centroids))
-        return centroids, with_gradient_of(value, cost, (points, centroids))
+        active = jnp.arange(len(centroids)) < k
+        centroids = with_gradient_of(centroids, means, (points, centroids, active))
+        return centroids, with_gradient_of(value, cost, (points, centroids, active))
 
     centroids, value = solution(best.centroids[: runs.centroids.shape[1]], best.cost)
     restart_costs = jax.vmap(solution)(runs.centroids, runs.cost)[1]

@@ -70,13 +70,14 @@ class _Lloyd(NamedTuple):
     points: Points
     centre: Array
     loosest: Array
+    k: Array
     first: Float[Array, "k n"]
 
     def start(self) -> tuple[Run, None]:
         return unmeasured(self.points.project(self.first)), None
 
     def step(self, at: Iterate, clock: Clock) -> Iterate:
-        active = jnp.ones(len(self.first), bool)
+        active = jnp.arange(len(self.first)) < self.k
         run = measure(self.points, self.centre, next_centroids(self.points, self.centre, at.params, active), active)
         tol = jnp.where(clock.tol > 0, jnp.maximum(clock.tol, self.loosest), 0)
         return Iterate(run, run.cost, first_status((run.is_settled(tol), Status.CONVERGED)), None)
@@ -84,16 +85,18 @@ class _Lloyd(NamedTuple):
 
 @pytree
 class Restarts:
-    """Lloyd's algorithm from each start. `tol` is raised to `loosest`, which suits it if refinement follows."""
+    """Lloyd's algorithm from the first `k` centroids of each start. `tol` is raised to `loosest`, which suits it if
+    refinement follows."""
 
     points: Points
     centre: Array
     loosest: Array
+    k: Array
     starts: Float[Array, "r k n"]
 
     def _method(self) -> BestOf:
         points = self.points.frozen().shared_by(len(self.starts))
-        return BestOf(lambda first: _Lloyd(points, self.centre, self.loosest, first), self.starts)
+        return BestOf(lambda first: _Lloyd(points, self.centre, self.loosest, self.k, first), self.starts)
 
     def start(self) -> tuple[Iterate, None]:
         return self._method().start()

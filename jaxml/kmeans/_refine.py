@@ -32,11 +32,12 @@ class _Work(NamedTuple):
 
 @pytree
 class Refine:
-    """Improve on the centroids `first`. The cost is that of the best k centroids so far, so it never rises."""
+    """Improve on the first `k` centroids of `first`. The cost is that of the best k so far, so it never rises."""
 
     points: Points
     centre: Array
     first: Array
+    k: Array
     key: Array
 
     @property
@@ -48,14 +49,14 @@ class Refine:
 
     def start(self) -> tuple[Run, _Work]:
         run, zero = unmeasured(self._padded(self.first)), jnp.int32(0)
-        return run, _Work(run, zero, zero + self._spares, run.cost, zero)
+        return run, _Work(run, zero, jnp.minimum(self.k, self._spares), run.cost, zero)
 
     def step(self, at: Iterate, clock: Clock) -> Iterate:
-        points, best, k = self.points.frozen(), at.params, len(self.first)
+        points, best, k = self.points.frozen(), at.params, self.k
         run, extra, breadth, mark, rounds = at.work
 
         def in_use(extra: Array) -> Array:
-            return jnp.arange(k + self._spares) < k + extra
+            return jnp.arange(len(run.centroids)) < k + extra
 
         # Half of the steps are kept for the last descent.
         exploring = breadth > 0
@@ -81,16 +82,17 @@ class Refine:
 
     def _split(self, run: Run, centroids: Array, count: Array, rounds: Array) -> Array:
         """Split the `count` clusters with the most error in two, each along a random direction."""
-        k, n = self.first.shape
-        _, worst = lax.top_k(run.errors[:k], self._spares)
+        n = centroids.shape[1]
+        _, worst = lax.top_k(jnp.where(jnp.arange(len(centroids)) < self.k, run.errors, -1), self._spares)
         noise = jax.random.normal(jax.random.fold_in(self.key, rounds), (self._spares, n), centroids.dtype)
         radius = jnp.sqrt(ratio(run.errors[worst], run.counts[worst])) * (jnp.arange(self._spares) < count)
         offset = noise * 0.3 * radius[:, None] / jnp.linalg.norm(noise, axis=1, keepdims=True)
-        return self.points.project(jnp.concatenate([centroids[:k].at[worst].add(-offset), centroids[worst] + offset]))
+        halves = centroids.at[worst].add(-offset), centroids[worst] + offset
+        return self.points.project(lax.dynamic_update_slice_in_dim(*halves, self.k, 0))
 
     def _pruned(self, points: Points, centroids: Array, count: Array) -> Array:
         """Remove the `count` centroids whose rows would lose least by going to their second nearest."""
-        k, total = len(self.first), len(centroids)
+        k, total = self.k, len(centroids)
         index = jnp.arange(total)
         active = index < k + count
         search = prepare(centroids, self.centre, active)
