@@ -1,0 +1,134 @@
+"""The kind of each column, and the way from categories of any type to numeric codes."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxml._core import arrays, frames, inputs, settings
+from jaxml._core.frames import Names
+from jaxml._core.labels import Labels, as_classes, distinct, split_missing
+from jaxml._core.tracing import is_traced
+
+KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
+_CODES = 256  # whole numbers below this are their own codes
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`kind` is one for all `n` columns or one for each. `levels` are the categories of the categorical ones."""
+
+    n: int
+    kind: str | tuple[str, ...]
+    levels: tuple[Labels, ...] = ()
+
+    def places(self, kind: str) -> np.ndarray:
+        return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))
+
+    def pick(self, x: Array, kind: str) -> Array:
+        return x if self.kind == kind else x[:, self.places(kind)]
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        return np.array([len(levels) for levels in self.levels], np.int32)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each categorical column begins in the table that holds them all side by side."""
+        return np.cumsum(self.sizes, dtype=np.int32) - self.sizes
+
+
+def as_kind(kind: Any) -> str | tuple[str, ...]:
+    if isinstance(kind, str) or not isinstance(kind, Sequence | np.ndarray):
+        return settings.choice("kind", kind, KINDS)
+    return tuple(str(settings.choice("kind", each, KINDS)) for each in kind)
+
+
+def read(
+    X: Any, kind: str | tuple[str, ...], categories: Any, wanted: Names = None, fitted: int | None = None
+) -> tuple[Any, Names, Layout]:
+    """`X` as numbers, with codes for categories and NaN for what is missing or not among `categories`.
+
+    `categories` is `None` to find them, a count for all categorical columns, or a count or the values for each.
+    `wanted` and `fitted` are the names and the number of the columns of a fitted model.
+    """
+    if "categorical" not in ([kind] if isinstance(kind, str) else kind):
+        X, names = inputs.as_matrix(X, wanted)
+        return X, names, _layout(X.shape[1], kind, fitted)
+    column, names, n, numbers = _opened(X, wanted)
+    layout = _layout(n, kind, fitted)
+    places = layout.places("categorical")
+    titles = [f"X column {names[j] if names else int(j)!r}" for j in places]
+    if categories is None:
+        if is_traced(X):
+            raise ValueError("X is traced, so its categories cannot be found. Pass categories=, a count or the values.")
+        levels = tuple(_found(title, column(j)) for title, j in zip(titles, places, strict=True))
+    else:
+        each = [categories] * len(places) if isinstance(categories, int | np.integer) else list(categories)
+        if len(each) != len(places):
+            raise ValueError(f"categories has {len(each):,} entries, but {len(places):,} columns are categorical.")
+        levels = tuple(given if isinstance(given, Labels) else as_classes(given, "categories") for given in each)
+    layout = dataclasses.replace(layout, levels=levels)
+
+    # Numbers that are their own codes need no work here: compiled code takes any other number as missing.
+    todo = [i for i, known in enumerate(levels) if numbers is None or not is_codes(known)]
+    if not todo:
+        return numbers, names, layout
+    if is_traced(numbers):
+        found = [levels[i].find(titles[i], lax.stop_gradient(column(places[i]))) for i in todo]
+        codes = jnp.stack([jnp.where(hit, index, jnp.nan) for index, hit in found], axis=1)
+        return numbers.astype(arrays.float_dtype(numbers.dtype)).at[:, places[todo]].set(codes), names, layout
+    narrow = numbers is not None and numbers.dtype == np.float32
+    out = np.empty((len(column(0)), n), np.float32 if narrow else np.float64, order="F")
+    for j in np.setdiff1d(np.arange(n), places[todo]):
+        out[:, j] = arrays.as_numbers(f"X column {names[j] if names else int(j)!r}", column(j))[0]
+    for i in todo:
+        out[:, places[i]] = _codes(titles[i], column(places[i]), levels[i])
+    return out, names, layout
+
+
+def _layout(n: int, kind: str | tuple[str, ...], fitted: int | None) -> Layout:
+    inputs.check_columns(n, n if fitted is None else fitted)
+    if not isinstance(kind, str) and len(kind) != n:
+        raise ValueError(f"X has {n:,} columns, but kind names {len(kind):,}.")
+    return Layout(n, kind)
+
+
+def _opened(X: Any, wanted: Names) -> tuple[Any, Names, int, Any]:
+    """A function that gives a column, the names, the number of columns, and `X` if it is an array of numbers."""
+    if frames.is_frame(X):
+        table, names = frames.lined_up("X", X, wanted)
+        return functools.partial(frames.column_values, table), names, table.shape[1], None
+    if isinstance(X, list | tuple) and not is_traced(X):
+        X = np.array(X, dtype=object)
+    if isinstance(X, np.ndarray) and X.dtype.kind in "OUST" and X.ndim == 2:
+        return lambda j: X[:, j], None, X.shape[1], None
+    X, _ = inputs.as_matrix(X)
+    X = X if isinstance(X, jax.core.Tracer) else np.asarray(X)
+    return lambda j: X[:, j], None, X.shape[1], X
+
+
+def is_codes(levels: Labels) -> bool:
+    return levels.values.dtype.kind in "iu" and np.array_equal(levels.values, np.arange(len(levels)))
+
+
+def _found(title: str, values: np.ndarray) -> Labels:
+    values, missing = split_missing(title, values, allow_all=True)
+    levels, _ = distinct(values if missing is None else values[~missing])
+    found = levels.values
+    if found.dtype.kind in "biuf" and ((found >= 0) & (found < _CODES) & (found % 1 == 0)).all():
+        return Labels(np.arange(int(found.max(initial=0)) + 1))
+    return levels
+
+
+def _codes(title: str, values: np.ndarray, levels: Labels) -> np.ndarray:
+    values, missing = split_missing(title, values, allow_all=True)
+    if missing is not None and missing.all():
+        return np.full(len(values), np.nan)
+    index, found = levels.find(title, values)
+    return np.where(found if missing is None else found & ~missing, index, np.nan)
