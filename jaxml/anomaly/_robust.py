@@ -1,0 +1,127 @@
+"""A Gaussian that outliers cannot pull: the minimum covariance determinant (Rousseeuw and Van Driessen, 1999).
+
+A concentration step fits a Gaussian to the half of the rows that the last one found nearest, and never raises its
+determinant. Many starts take a few steps on a sample, and the best goes on with all the rows.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import scipy.special
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxml._core import loop
+from jaxml._core.linalg import ratio, with_ridge
+from jaxml._core.loop import Clock, Iterate
+from jaxml._core.normal import density, moments, objective
+from jaxml._core.normal.density import Normals
+from jaxml._core.order import lowest_share, upper_value
+from jaxml._core.rows import Rows, draw
+from jaxml._core.status import Info, Status, first_status
+from jaxml._core.tracing import pytree, static, zeros_from
+
+_STARTS = 64
+_EARLY_STEPS = 6
+_KEPT = 0.975
+
+
+class _Fit(NamedTuple):
+    normal: Normals
+    factors: Array
+    cost: Array  # half the log determinant, plus a constant
+    constant: Array  # which columns have one value in the rows that were kept
+
+
+def _reweighted(rows: Rows, w: Array) -> Rows:
+    return dataclasses.replace(rows, columns=(rows.columns[0], w), weight=jnp.sum(w) + 0 * rows.weight)
+
+
+def _fitted(rows: Rows, form: str, floor: Float[Array, "n"]) -> _Fit:
+    """The Gaussian of `rows`, a constant column getting the variance `floor`."""
+    normal = moments.estimate(rows, 1, form)
+    constant = density.variances(normal.cov) == 0
+    cov = density.with_variances(normal.cov, jnp.where(constant, floor, 0))
+    factors, ridge = density.factorise(cov)
+    normal = normal._replace(cov=cov if form == "diag" else with_ridge(cov, ridge))
+    return _Fit(normal, factors, -density.log_peak(factors)[0], constant)
+
+
+def _distances(rows: Rows, mean: Array, factor: Array) -> Float[Array, "m"]:
+    return rows.map(lambda x, w: density.mahalanobis(factor, x - mean), width=rows.n, at_least=factor.size // rows.n)
+
+
+def _overall_variances(rows: Rows) -> Float[Array, "n"]:
+    return moments.floored(moments.estimate(rows, 1, "diag"))[0][0]
+
+
+def _share(rows: Rows) -> Array:
+    """`(m + n + 1) / 2m`, the share of the rows to keep that tolerates the most outliers."""
+    return jnp.minimum((1 + (rows.n + 1) / jnp.maximum(rows.weight, jnp.sum(rows.w > 0, dtype=rows.dtype))) / 2, 1)
+
+
+@pytree
+class Concentration:
+    """Concentration steps on all the rows. Converged means that the kept rows no longer change."""
+
+    rows: Rows
+    key: Array
+    form: str = static()
+
+    def _concentrated(self, rows: Rows, fit: _Fit, share: Array, floor: Array) -> _Fit:
+        kept = lowest_share(_distances(rows, fit.normal.means[0], fit.factors[0]), rows.w, share)
+        return _fitted(_reweighted(rows, kept), self.form, floor)
+
+    def start(self) -> tuple[_Fit, Array]:
+        rows, (pool_key, key) = self.rows.frozen(), jax.random.split(self.key)
+        share, floor = _share(rows), 1e-6 * _overall_variances(rows)
+        pool = rows.sample(max(1500, 10 * rows.n), key=pool_key)
+        x, w = pool.take(jnp.arange(pool.m))
+        pool = Rows.of(x, w).frozen()
+
+        def median(values: Float[Array, "m n"]) -> Float[Array, "n"]:
+            return jax.vmap(upper_value, (1, None, None))(values, w, pool.weight / 2)
+
+        def run(first: Float[Array, "m"]) -> _Fit:
+            def step(_: int, state: tuple[Array, _Fit]) -> tuple[Array, _Fit]:
+                fit = _fitted(_reweighted(pool, state[0]), self.form, floor)
+                return lowest_share(_distances(pool, fit.normal.means[0], fit.factors[0]), w, share), fit
+
+            return lax.fori_loop(0, _EARLY_STEPS, step, (first, zeros_from(lambda: _fitted(pool, self.form, floor))))[1]
+
+        # A few random rows are unlikely to be all clean in many columns. The rows nearest the medians are the
+        # start for that case.
+        gaps = jnp.abs(x - median(x))
+        central = lowest_share(jnp.sum(ratio(gaps, median(gaps)) ** 2, axis=1), w, share)
+        drawn, _ = draw(w, jax.random.uniform(key, (_STARTS - 1, rows.n + 1), rows.dtype))
+        firsts = jnp.concatenate([central[None], jax.vmap(lambda index: jnp.zeros_like(w).at[index].add(1))(drawn)])
+        fits = lax.map(run, firsts, batch_size=2 ** min(6, max(0, 22 - x.size.bit_length())))
+        return jax.tree.map(lambda a: a[jnp.argmin(jnp.nan_to_num(fits.cost, nan=jnp.inf))], fits), floor
+
+    def step(self, at: Iterate, clock: Clock) -> Iterate:
+        rows = self.rows.frozen()
+        fit = self._concentrated(rows, at.params, _share(rows), at.work)
+        # The determinant falls whenever the kept rows change.
+        return Iterate(fit, fit.cost, first_status((fit.cost >= at.cost - clock.tol**2, Status.CONVERGED)), at.work)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def reweighted(rows: Rows, raw: _Fit, info: Info, form: str) -> tuple[Array, Array, Array, Info]:
+    """The mean, covariance and its factor from all the rows that `raw` finds ordinary, scaled to be right for
+    Gaussian data. The choice of rows is held fixed under `grad`."""
+    n, frozen, variances = rows.n, rows.frozen(), _overall_variances(rows)
+    # A column that is constant in the central half, such as a rare flag, has only its overall variance to go by.
+    cov = density.with_variances(raw.normal.cov, jnp.where(raw.constant, lax.stop_gradient(variances), 0))
+    distances = _distances(frozen, raw.normal.means[0], density.factorise(cov)[0][0])
+    inflation = jnp.maximum(
+        upper_value(distances, frozen.w, frozen.weight / 2) / float(scipy.special.chdtri(n, 0.5)), 1
+    )
+    limit = float(scipy.special.chdtri(n, 1 - _KEPT))
+    kept = _reweighted(rows, jnp.where(distances <= limit * inflation, rows.w, 0))
+    normal, factors, *_ = _fitted(kept, form, variances)
+    scale = _KEPT / float(scipy.special.chdtr(n + 2, limit))
+    mean, cov, factors = loop.nan_if_invalid(info, (normal.means, scale * normal.cov, factors / scale**0.5))
+    return mean[0], cov[0], factors[0], info._ended(objective.cost_of_rows(normal, factors, kept))
