@@ -106,3 +106,99 @@ def discriminant(library, data, solver=None):
         return model.priors_, model.means_, model.covariance_
 
     return fit
+
+
+def em(library, data, solver=None):
+    X, (means,), steps = data["X"], data["starts"], 20
+    k, n = means.shape
+    weights, identities = np.full(k, 1 / k), np.tile(np.eye(n, dtype=X.dtype), (k, 1, 1))
+    if library == "jaxml":
+        from jaxml import mixture
+
+        return lambda: _ready(mixture.fit(X, k, init=(weights, means, identities), max_steps=steps, tol=0).params)
+    estimator = _module(library, "mixture").GaussianMixture
+    start = {"weights_init": weights, "means_init": means, "precisions_init": identities}
+
+    def fit():
+        model = estimator(k, max_iter=steps, tol=0, reg_covar=0, init_params="random_from_data", **start).fit(X)
+        return model.weights_, model.means_, model.covariances_
+
+    return fit
+
+
+def principal_axes(library, data, solver=None):
+    X, k = data["X"], 32
+    if library == "jaxml":
+        from jaxml import pca
+
+        return lambda: _ready(pca.fit(X, k).params)
+    estimator = _module(library, "decomposition").PCA
+
+    def fit():
+        model = estimator(k, svd_solver=solver, random_state=0).fit(X)
+        return model.components_, model.mean_
+
+    return fit
+
+
+def independent_gaussians(library, data, solver=None):
+    X, y = data["X"], data["y"]
+    if library == "jaxml":
+        from jaxml import naive_bayes
+
+        return lambda: _ready(naive_bayes.fit(X, y).params[:3])
+    estimator = _module(library, "naive_bayes").GaussianNB
+
+    def fit():
+        model = estimator().fit(X, y)
+        return model.class_prior_, model.theta_, model.var_
+
+    return fit
+
+
+def regression(library, data, solver=None, tol=None):
+    """Ridge regression or the lasso, as the data's `l2` and `l1` say."""
+    X, y, l2, l1 = data["X"], data["y"], float(data["l2"]), float(data["l1"])
+    if library == "jaxml":
+        from jaxml import linear
+
+        return lambda: _ready(linear.fit(X, y, l2=l2, l1=l1 or None).params)
+    if library == "glum":
+        from glum import GeneralizedLinearRegressor
+
+        share = l1 / (l1 + l2)
+        model = GeneralizedLinearRegressor(alpha=(l1 + l2) / len(X), l1_ratio=share, solver=solver, gradient_tol=tol)
+    elif l1:
+        model = _module(library, "linear_model").Lasso(l1 / len(X), precompute=solver == "gram", tol=tol)
+    else:
+        model = _module(library, "linear_model").Ridge(l2, solver=solver, tol=tol)
+    return lambda: (model.fit(X, y).coef_, model.intercept_)
+
+
+def robust_gaussian(library, data, solver=None):
+    X = data["X"]
+    if library == "jaxml":
+        from jaxml import anomaly
+
+        return lambda: _ready(anomaly.fit(X, robust=True).params)
+    model = _module(library, "covariance").MinCovDet(random_state=0)
+    return lambda: (model.fit(X).location_, model.covariance_)
+
+
+def codebook(library, data, solver=None, tol=None):
+    x, levels = data["x"], 16
+    if library == "jaxml":
+        from jaxml import quantize
+
+        return lambda: _ready([quantize.fit(x, levels).codebook])
+    if library == "faiss":
+        import faiss
+
+        def fit():  # it has no tolerance, so the size of its sample stands in for one
+            model = faiss.Kmeans(1, levels, niter=200, max_points_per_centroid=min(int(10 / tol), len(x)))
+            model.train(x[:, None])
+            return (model.centroids[:, 0],)
+
+        return fit
+    model = _module(library, "cluster").KMeans(levels, n_init=1, tol=tol, random_state=0, algorithm=solver)
+    return lambda: (model.fit(x[:, None]).cluster_centers_[:, 0],)

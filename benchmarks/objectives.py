@@ -25,3 +25,38 @@ def shared_gaussians(priors, means, cov, X, y):
     densities = scipy.stats.multivariate_normal(cov=np.asarray(cov, float)).logpdf(deviations)
     priors = np.asarray(priors, float)
     return -np.mean(densities + np.log(priors / priors.sum())[y])
+
+
+def mixture(weights, means, cov, X):
+    parts = zip(*(np.asarray(a, float) for a in (weights, means, cov)), strict=True)
+    joint = [np.log(w / np.sum(weights)) + scipy.stats.multivariate_normal(mean, c).logpdf(X) for w, mean, c in parts]
+    return -np.mean(scipy.special.logsumexp(joint, axis=0))
+
+
+def reconstruction(components, mean, X):
+    d, components = np.asarray(X, float) - mean, np.asarray(components, float)
+    return np.sum((d - d @ components.T @ components) ** 2) / len(X)
+
+
+def independent_gaussians(priors, means, variances, X, y):
+    priors, means, variances = (np.asarray(a, float) for a in (priors, means, variances))
+    misfit = ((X - means[y]) ** 2 / variances[y]).sum(axis=1) + np.log(2 * np.pi * variances).sum(axis=1)[y]
+    return np.mean(misfit / 2 - np.log(priors / priors.sum())[y])
+
+
+def least_squares(coef, intercept, X, y, l2, l1):
+    coef = np.asarray(coef, float)
+    residuals = np.asarray(X, float) @ coef + intercept - y
+    return (residuals @ residuals / 2 + l2 / 2 * coef @ coef + l1 * np.abs(coef).sum()) / len(X)
+
+
+def central_determinant(mean, cov, X):
+    """The n-th root of the determinant of the covariance of the half of the rows that are nearest."""
+    (m, n), X = X.shape, np.asarray(X, float)
+    nearest = np.argsort(-scipy.stats.multivariate_normal(mean, cov).logpdf(X))[: (m + n + 1) // 2]
+    return np.exp(np.linalg.slogdet(np.cov(X[nearest].T))[1] / n)
+
+
+def quantisation(codebook, x):
+    levels = np.sort(np.asarray(codebook, float))
+    return np.mean((x - levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, x)]) ** 2)

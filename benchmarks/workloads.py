@@ -44,6 +44,19 @@ def _regression(title, data, peers, target, *, exact="newton-cholesky", **change
     return dataclasses.replace(workload, **changes)
 
 
+def _least_squares(title, l2, l1, peers, exact):
+    return Workload(
+        title,
+        lambda: datasets.sparse_signal(200_000, 256) | {"l2": np.float64(l2), "l1": np.float64(l1)},
+        contenders.regression,
+        lambda result, data: objectives.least_squares(*result, **data),
+        peers,
+        2,
+        {"solver": exact, "tol": 1e-12},
+        tolerances=TOLERANCES,
+    )
+
+
 _CHOLESKY = (("scikit-learn", "newton-cholesky"),)
 _FIRST_ORDER = tuple((library, s) for library in ("scikit-learn", "intelex") for s in ("newton-cg", "lbfgs"))
 _BINARY = (*_CHOLESKY, ("glum", "irls-ls"), *_FIRST_ORDER)
@@ -96,5 +109,67 @@ WORKLOADS = {
         (("scikit-learn", "lsqr"), ("scikit-learn", "eigen")),
         3,
         {"solver": "lsqr"},
+    ),
+    "mixture": Workload(
+        "mixture, 100,000 × 16, k=16, full, 20 steps",
+        lambda: datasets.blobs(100_000, 16, 16, spread=1, starts=1),
+        contenders.em,
+        lambda result, data: objectives.mixture(*result, data["X"]),
+        (("scikit-learn", None),),
+        5,
+        {},
+    ),
+    "pca": Workload(
+        "PCA, 200,000 × 256, k=32",
+        lambda: datasets.correlated(200_000, 256),
+        contenders.principal_axes,
+        lambda result, data: objectives.reconstruction(*result, data["X"]),
+        (("scikit-learn", "covariance_eigh"), ("intelex", "covariance_eigh"), ("scikit-learn", "randomized")),
+        1,
+        {"solver": "covariance_eigh"},
+    ),
+    "naive-bayes": Workload(
+        "Gaussian naive Bayes, 200,000 × 256, 10 classes",
+        lambda: datasets.blobs(200_000, 256, 10, spread=0.1),
+        contenders.independent_gaussians,
+        lambda result, data: objectives.independent_gaussians(*result, data["X"], data["y"]),
+        (("scikit-learn", None),),
+        2,
+        {},
+    ),
+    "ridge": _least_squares(
+        "ridge, 200,000 × 256, correlated",
+        1,
+        0,
+        (("scikit-learn", "cholesky"), ("intelex", "auto"), ("scikit-learn", "lsqr"), ("glum", "irls-ls")),
+        "cholesky",
+    ),
+    "lasso": _least_squares(
+        "lasso, the same, l1=2,000",
+        0,
+        2000,
+        (("scikit-learn", "gram"), ("scikit-learn", "rows"), ("intelex", "rows"), ("glum", "irls-cd")),
+        "gram",
+    ),
+    "robust": Workload(
+        "robust Gaussian, 50,000 × 16, a fifth outliers",
+        lambda: datasets.contaminated(50_000, 16),
+        contenders.robust_gaussian,
+        lambda result, data: objectives.central_determinant(*result, data["X"]),
+        (("scikit-learn", None),),
+        2,
+        {},
+        within=1e-3,
+    ),
+    "codebook": Workload(
+        "codebook of 16 levels for 10 million values",
+        lambda: {"x": np.random.default_rng(0).standard_normal(10**7, np.float32)},
+        contenders.codebook,
+        lambda result, data: objectives.quantisation(*result, data["x"]),
+        (("faiss", None), ("intelex", "lloyd"), ("scikit-learn", "lloyd")),
+        2,
+        0.009497,  # the least error of 16 levels for a Gaussian (Max, 1960)
+        within=2e-3,
+        tolerances=TOLERANCES,
     ),
 }

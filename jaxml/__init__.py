@@ -1,6 +1,20 @@
 """Classical machine learning as pure JAX functions: `jit`, `vmap` and `grad` a whole fit."""
 
-from jaxml import cofi, gaussian, gda, kmeans, logistic, metrics, softmax
+from jaxml import (
+    anomaly,
+    cofi,
+    gaussian,
+    gda,
+    kmeans,
+    linear,
+    logistic,
+    metrics,
+    mixture,
+    naive_bayes,
+    pca,
+    quantize,
+    softmax,
+)
 from jaxml._core.status import ConvergenceWarning, PrecisionWarning, Status
 
 __version__ = "0.1.0"
@@ -8,11 +22,17 @@ __all__ = [
     "ConvergenceWarning",
     "PrecisionWarning",
     "Status",
+    "anomaly",
     "cofi",
     "gaussian",
     "gda",
     "kmeans",
+    "linear",
     "logistic",
     "metrics",
+    "mixture",
+    "naive_bayes",
+    "pca",
+    "quantize",
     "softmax",
 ]

@@ -2,7 +2,8 @@
 # # Quickstart
 #
 # Each model on raw data that scikit-learn ships: the Wisconsin breast cancer table (Wolberg, Street and
-# Mangasarian) and the handwritten digits (Alpaydin and Kaynak), both from the UCI repository.
+# Mangasarian) and the handwritten digits (Alpaydin and Kaynak), both from the UCI repository, and the diabetes
+# table (Efron, Hastie, Johnstone and Tibshirani).
 
 # %%
 import time
@@ -11,9 +12,23 @@ from pathlib import Path
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 
-from jaxml import cofi, gaussian, gda, kmeans, logistic, metrics, softmax
+from jaxml import (
+    anomaly,
+    cofi,
+    gaussian,
+    gda,
+    kmeans,
+    linear,
+    logistic,
+    metrics,
+    mixture,
+    naive_bayes,
+    pca,
+    quantize,
+    softmax,
+)
 
 rng = np.random.default_rng(0)
 
@@ -55,6 +70,24 @@ def digit_accuracy(model):
 show("logistic", "breast cancer", lambda: logistic.fit(X, y), "held-out ROC AUC", cancer_auc)
 show("softmax", "digits", lambda: softmax.fit(pixels, digit), "held-out accuracy", digit_accuracy)
 show("gda", "digits", lambda: gda.fit(pixels, digit), "held-out accuracy", digit_accuracy)
+show(
+    "naive_bayes",
+    "digits",
+    lambda: naive_bayes.fit(pixels, digit, kind="multinomial"),
+    "held-out accuracy",
+    digit_accuracy,
+)
+
+# %% Least squares, and the lasso.
+patients, progress, patients_test, progress_test = split(*load_diabetes(return_X_y=True, scaled=False))
+
+
+def diabetes_r2(model):
+    return metrics.r2(progress_test, model.predict(patients_test))
+
+
+show("linear", "diabetes", lambda: linear.fit(patients, progress), "held-out R²", diabetes_r2)
+show("linear, l1", "diabetes", lambda: linear.fit(patients, progress, l1=1000), "held-out R²", diabetes_r2)
 
 # %% Forty penalties are one program under `vmap`.
 penalties = np.logspace(-3, 4, 40)
@@ -82,8 +115,28 @@ show(
     lambda model: metrics.roc_auc(y_test, model.log_prob(X_test)),
 )
 
-# %% k-means finds the digits without their labels.
-clusters = show("kmeans", "digits", lambda: kmeans.fit(pixels, 10), "mean squared distance", lambda m: m.info.cost)
+# %% A robust detector finds them too, though it is fitted on both kinds and sees no label.
+show(
+    "anomaly, robust",
+    "breast cancer",
+    lambda: anomaly.fit(X, robust=True),
+    "held-out ROC AUC",
+    lambda model: metrics.roc_auc(y_test == 0, model.anomaly_score(X_test)),
+)
+
+
+# %% k-means finds the digits without their labels, and so does a mixture of their principal components.
+def agreement(rows):
+    return lambda model: metrics.adjusted_rand(digit, model.predict(rows))
+
+
+clusters = show("kmeans", "digits", lambda: kmeans.fit(pixels, 10), "adjusted Rand index", agreement(pixels))
+principal = show("pca", "digits", lambda: pca.fit(pixels, retain=0.9), "components for 90%", lambda m: m.n_components)
+reduced = principal.transform(pixels)
+show("mixture", "digits", lambda: mixture.fit(reduced, 10), "adjusted Rand index", agreement(reduced))
+
+# %% Four levels store a pixel in two bits.
+show("quantize", "digits", lambda: quantize.fit(pixels, 4), "RMSE at 2 bits", lambda m: m.info.cost**0.5)
 
 # %% Collaborative filtering fills in hidden pixels: an image is a user, and a pixel an item.
 hidden = rng.random(pixels_test.shape) < 0.3

@@ -1,12 +1,13 @@
 """The models of the contract suite. To add a model, add a row to `CASES`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 
-from jaxml import cofi, gaussian, gda, kmeans, logistic, softmax
+from jaxml import anomaly, cofi, gaussian, gda, kmeans, linear, logistic, mixture, naive_bayes, pca, quantize, softmax
 from tests.support import classification
 
 M = 60
@@ -28,6 +29,11 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)  # options of `fit` alone
     iterative: bool = True
     table: bool = True
+    variant: bool = False  # whether another case already covers its checks and its model class
+    unusable: float = np.nan  # a value that X may not hold
+
+    def takes(self, keyword):
+        return keyword in inspect.signature(self.module.fit).parameters
 
     @property
     def values(self):
@@ -39,9 +45,12 @@ class Case:
 
     def fit(self, X=None, y=None, w=None, value=None, **options):
         data = self.data(self.X if X is None else X, self.y if y is None else y)
+        options = {key: value for key, value in options.items() if key not in ("tol", "max_steps") or self.takes(key)}
         return self.module.fit(*data, *self.size, **self._keywords(w, value) | self.options | options)
 
     def call(self, verb, params, w=None, value=None):
+        if self.module is anomaly:  # its cost is that of its density
+            return getattr(gaussian, verb)(params, self.X, sample_weight=w)
         return getattr(self.module, verb)(params, *self.data(self.X, self.y), **self._keywords(w, value))
 
     def result(self, model):
@@ -61,18 +70,51 @@ def _unsupervised(name, module, X, output, **rest):
 
 def _gaussian(form):
     options = {"setting": ("shrinkage", 0.1, 0.4), "objective": {"covariance": form}, "iterative": False}
+    options["variant"] = form != "full"
     return _unsupervised(f"gaussian-{form}", gaussian, classification(M, 5)[0], lambda m, X: m.log_prob(X), **options)
 
 
 def _gda(form):
-    return _classifier(f"gda-{form}", gda, 3, ("shrinkage", 0.1, 0.4), objective={"covariance": form}, iterative=False)
+    options = {"objective": {"covariance": form}, "iterative": False, "variant": form != "shared"}
+    return _classifier(f"gda-{form}", gda, 3, ("shrinkage", 0.1, 0.4), **options)
 
 
 def _kmeans(metric, n, refine):
     rng = np.random.default_rng(0)
     X = (5 * np.eye(n)[np.arange(M) % 3] + rng.standard_normal((M, n))).astype(np.float32)
     options = {"size": (3,), "objective": {"metric": metric}, "options": {"init": X[:3], "refine": refine}}
+    options["variant"] = not refine
     return _unsupervised(f"kmeans-{metric}", kmeans, X, lambda m, X: m.transform(X).sort(axis=-1), **options)
+
+
+def _linear(name, setting, **rest):
+    X, _ = classification(M, 5)
+    y = X @ np.float32([2, 0, -1, 0, 1]) + 3 + np.random.default_rng(1).standard_normal(M, np.float32)
+    return Case(name, linear, X, y, lambda m, X: m.predict(X), setting=setting, **rest)
+
+
+def _mixture(form):
+    rng = np.random.default_rng(0)
+    means = np.float32([[0, 0, 0], [5, 5, 0]])
+    X = means[np.arange(M) % 2] + rng.standard_normal((M, 3), np.float32)
+    init = np.full(2, 0.5), means, {"full": np.stack([np.eye(3)] * 2), "spherical": np.ones(2)}[form]
+    options = {"size": (2,), "objective": {"covariance": form}, "options": {"init": init}}
+    return _unsupervised(f"mixture-{form}", mixture, X, lambda m, X: m.log_prob(X), variant=form != "full", **options)
+
+
+def _naive_bayes():
+    kind = ["gaussian", "multinomial", "gaussian", "multinomial", "bernoulli"]
+    case = _classifier("naive_bayes", naive_bayes, 3, ("smoothing", 1.0, 3.0), objective={"kind": kind})
+    X = np.where(np.array(kind) == "multinomial", np.abs(case.X) + 1, case.X)
+    return dataclasses.replace(case, X=X, iterative=False, unusable=np.inf)
+
+
+def _anomaly():
+    def margin(model, X):
+        return model.anomaly_score(X) - model.threshold[..., None]
+
+    options = {"setting": ("false_alarm_rate", 0.137, 0.213), "iterative": False}
+    return _unsupervised("anomaly", anomaly, classification(M, 5)[0], margin, **options)
 
 
 def _cofi():
@@ -102,4 +144,12 @@ CASES = [
     _kmeans("euclidean", 5, refine=True),
     _kmeans("cosine", 3, refine=False),
     _cofi(),
+    _linear("linear", ("l2", 1.0, 5.0), iterative=False),
+    _linear("lasso", ("l1", 10.0, 20.0), variant=True),
+    _mixture("full"),
+    _mixture("spherical"),
+    _naive_bayes(),
+    _anomaly(),
+    _unsupervised("pca", pca, classification(M, 5)[0], lambda m, X: m.transform(X), size=(2,), iterative=False),
+    _unsupervised("quantize", quantize, classification(M, 1)[0], lambda m, X: m.codebook, size=(4,), table=False),
 ]

@@ -27,7 +27,8 @@ def over(cases):
 
 
 every = over(CASES)
-tables = over([case for case in CASES if case.table])
+tables = over([case for case in CASES if case.table and not case.variant])
+models = over([case for case in CASES if not case.variant])
 iterative = over([case for case in CASES if case.iterative])
 
 
@@ -42,7 +43,7 @@ def test_info_describes_the_fit(case):
     assert {leaf.dtype for leaf in jax.tree.leaves(model.params)} == {np.dtype("float32")}
 
 
-@every
+@models
 def test_model_is_an_immutable_value(case):
     model = case.fit()
     assert_close(case.result(pickle.loads(pickle.dumps(model))), case.result(model), 0)
@@ -60,7 +61,7 @@ def test_jit_and_vmap_equal_a_loop_and_report_invalid_lanes(case):
     values = np.float32([*case.values, case.values[0], case.values[0], case.values[0]])
     w, X = WEIGHTS[[0, 1, 2, 0, 0]], np.stack([case.X] * 5)
     X[2, np.argmin(w[2])] = np.nan  # at weight 0
-    X[3, 0] = np.nan
+    X[3, 0] = case.unusable
     w[4, 0] = -1
     batch = jax.jit(jax.vmap(case.fit, (0, None, 0, 0)))(X, case.y, w, values)
 
@@ -78,7 +79,7 @@ def test_jit_and_vmap_equal_a_loop_and_report_invalid_lanes(case):
         batch[5]
 
 
-@every
+@over([case for case in CASES if hasattr(case.module, "grad")])
 def test_grad_is_the_gradient_of_cost(case):
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda a: a * np.float32(1.1) + np.float32(0.02), case.fit().params)
@@ -144,9 +145,10 @@ def test_new_settings_do_not_recompile(case, compilations):
     assert compilations
 
 
-@every
+@over([case for case in CASES if case.takes("optimizer")])
 def test_any_optimizer_reaches_the_same_optimum(case):
-    model = case.fit(w=WEIGHTS[0], optimizer=ADAM, max_steps=5000, history=True)
+    tol = 1e-3 if "l1" in case.setting else None  # a gradient method is slow at a kink
+    model = case.fit(w=WEIGHTS[0], optimizer=ADAM, max_steps=5000, tol=tol, history=True)
     assert model.info.converged
     assert_close(case.result(model), case.result(case.fit(w=WEIGHTS[0])), 2e-3)
     assert_close(model.info.cost, case.call("cost", model.params, WEIGHTS[0]), 1e-5)
@@ -166,7 +168,7 @@ def test_tol_zero_takes_every_step_and_the_cost_never_rises(case):
 @iterative
 def test_running_out_of_steps_warns_at_the_callers_line(case):
     with pytest.warns(jaxml.ConvergenceWarning, match="max_steps") as caught:
-        info = case.fit(max_steps=0).info
+        info = case.fit(max_steps=0, tol=1e-12).info
     assert caught[0].filename.endswith("cases.py")
     assert (info.converged, info.status, info.steps) == (False, jaxml.Status.MAX_STEPS, 0)
 
@@ -194,6 +196,8 @@ def test_data_as_users_hold_it(case):
     model = case.fit(frame)
     assert model.feature_names == tuple(names)
     assert case.fit().feature_names is None
+    numbered = pd.DataFrame(case.X)
+    assert_close(case.output(case.fit(numbered), numbered.iloc[:, ::-1]), expected[0], 1e-6)
     for later in frame[names[::-1]].assign(note="text"), pl.DataFrame(case.X, names)[names[::-1]]:
         assert_close(case.output(model, later), expected[0], 1e-6)
     with pytest.raises(ValueError, match=r"lacks columns.*'b'"):
@@ -211,15 +215,16 @@ def spoilt(X, value):
 def test_bad_input_names_its_cause(case):
     X, model = case.X, case.fit()
     faults = [
-        (spoilt(X, np.nan), ValueError, "NaN.* row 7, column 2"),
         (spoilt(X, -np.inf), ValueError, "infinity in row 7, column 2"),
         (spoilt(X, 1e300), ValueError, "too large.* row 7, column 2"),
-        (np.ma.masked_invalid(spoilt(X, np.nan)), ValueError, "NaN.* row 7, column 2"),
         (pd.DataFrame(X).astype(object).mask(X[7, 2] == X, "n/a"), TypeError, "column 2 is not numeric"),
         (X[:, 0], ValueError, "reshape"),
         (X.astype(complex), TypeError, "real numbers"),
         (scipy.sparse.csr_array(X), TypeError, "sparse"),
     ]
+    if np.isnan(case.unusable):
+        gaps = spoilt(X, np.nan), np.ma.masked_invalid(spoilt(X, np.nan))
+        faults += [(bad, ValueError, "NaN.* row 7, column 2") for bad in gaps]
     for bad, error, message in faults:
         with pytest.raises(error, match=message):
             case.fit(bad)
@@ -229,14 +234,15 @@ def test_bad_input_names_its_cause(case):
         case.fit(X[:0], case.y[:0])
     with pytest.raises(ValueError, match="2 columns"):
         case.output(model, X[:, :2])
-    with pytest.raises(ValueError, match=r"NaN.* row 7"):  # concrete data is checked while something else is traced
-        jax.jit(lambda tol: case.fit(spoilt(X, np.nan), tol=tol))(1e-3)
+    with pytest.raises(ValueError, match="row 7"):  # concrete data is checked while something else is traced
+        jax.jit(lambda tol: case.fit(spoilt(X, case.unusable), value=tol, tol=tol))(1e-3)
 
 
-@every
+@models
 def test_bad_settings_name_their_cause(case):
     faults = [
         ({"w": -WEIGHTS[0]}, ValueError, "negative weight"),
+        ({"w": 1e-30 * WEIGHTS[0]}, ValueError, "Rescale the weights"),
         ({"w": 0 * WEIGHTS[0]}, ValueError, "zero in every row"),
         ({"w": WEIGHTS[0, 1:]}, ValueError, "60 rows but sample_weight has 59"),
         ({"tol": -1}, ValueError, "tol must be"),
@@ -244,6 +250,7 @@ def test_bad_settings_name_their_cause(case):
         ({"optimizer": "adam"}, TypeError, "optax optimizer"),
         ({"init": np.zeros((7, 7, 7, 7))}, (TypeError, ValueError), "init must"),
     ]
+    faults = [fault for fault in faults if "w" in fault[0] or case.takes(*fault[0])]
     if case.setting:
         faults += [({"value": bad}, ValueError, f"{case.setting[0]} must be") for bad in (-1, np.nan, [1, 2])]
     for options, error, message in faults:

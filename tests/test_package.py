@@ -35,11 +35,13 @@ print(changed, xla_bridge.backends_are_initialized(), {"sklearn", "matplotlib", 
 
 
 def test_imports_point_down():
+    built_on = {"mixture": {"kmeans"}, "anomaly": {"gaussian", "mixture"}}
     for file in (ROOT / "jaxml").rglob("*.py"):
         own = file.relative_to(ROOT / "jaxml").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxml") and own != "__init__":
-                assert node.module.split(".")[1] in (own, "_core"), file
+                used = {f"{node.module}.{name.name}".split(".")[1] for name in node.names}
+                assert used <= {own, "_core", *built_on.get(own, ())}, file
 
 
 @pytest.mark.parametrize("name", MODULES)
