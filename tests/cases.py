@@ -130,7 +130,9 @@ def _cofi():
     def output(model, X):
         return model.predict(np.arange(9)[:, None], np.arange(8))
 
-    return Case("cofi", cofi, values[:, None], pairs, output, data, (2,), ("l2", 1.0, 2.0), table=False)
+    # The suite compares predictions more closely than the default tolerance places them.
+    rest = {"table": False, "options": {"tol": 1e-5}}
+    return Case("cofi", cofi, values[:, None], pairs, output, data, (2,), ("l2", 1.0, 2.0), **rest)
 
 
 CASES = [

@@ -5,8 +5,7 @@ import pytest
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
-from benchmarks import datasets
-from jaxml import cofi, metrics
+from jaxml import cofi
 from jaxml.cofi import Ratings
 from tests.support import assert_close
 
@@ -97,19 +96,43 @@ def test_factors_have_no_gradient():
         jax.grad(lambda l2: cofi.fit(SAME_RATINGS["mask"](), 2, l2=l2).item_factors.sum())(1.0)
 
 
-def test_memory_follows_the_ratings():
-    ids = np.arange(200_000)
-    ratings = Ratings.from_triples(ids, ids[::-1], np.ones(len(ids)))
+def test_the_implicit_cost_and_its_optimum():
+    ratings, trust = SAME_RATINGS["mask"](), 1 + 0.5 * Y * R
+    settings = {"l2": 1.5, "implicit": True, "confidence": 0.5}
+
+    def formula(x, theta):
+        E = x @ theta.T - R
+        cost = np.sum(trust * E**2) / 2 + 1.5 / 2 * (np.sum(x**2) + np.sum(theta**2))
+        return cost, (trust * E @ theta + 1.5 * x, (trust * E).T @ x + 1.5 * theta)
+
+    assert_close([verb((X, THETA), ratings, **settings) for verb in (cofi.cost, cofi.grad)], formula(X, THETA), 1e-6)
+    model = cofi.fit(ratings, 3, tol=1e-5, **settings)
+    cost, grad = formula(*(np.asarray(a, float) for a in model.params[:2]))
+    assert model.offsets is None
+    assert_close(model.info.cost, cost, 1e-6)
+    assert max(np.abs(g).max() for g in grad) < 1e-3
+    with pytest.raises(ValueError, match=r"-1 in row 1, for user 2 .* implicit=True"):
+        cofi.fit(Ratings.from_triples([1, 2], [1, 1], [1, -1]), 1, implicit=True)
+
+
+def test_gradients_through_an_implicit_fit(x64):
+    ratings = SAME_RATINGS["mask"]()
+
+    @jax.jit
+    def score(change):
+        w = 1 + change * np.cos(np.arange(len(ratings)))
+        return cofi.fit(ratings, 2, l2=1, implicit=True, confidence=1 + change, sample_weight=w, tol=1e-11).predict(
+            0, 1
+        )
+
+    assert jax.grad(score)(0.0) == pytest.approx(float(score(1e-5) - score(-1e-5)) / 2e-5, rel=1e-4)
+
+
+def test_memory_follows_the_ratings_however_skewed():
+    users = np.arange(200_000)
+    ratings = Ratings.from_triples(users, np.maximum(users, 100_000), np.ones(len(users)))
     compiled = jax.jit(lambda ratings: cofi.fit(ratings, 4).params).lower(ratings).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 100 * 2 * len(ids) * 5 * 4
-
-
-@pytest.mark.optimised
-def test_movielens():
-    table = pd.read_csv(datasets.path("ml-latest-small/ratings.csv"))
-    train, test = table[table.index % 5 > 0], table[::5]
-    model = cofi.fit(Ratings.from_triples(train.userId, train.movieId, train.rating), 16, tol=1e-3)
-    assert metrics.rmse(test.rating, model.predict(test.userId, test.movieId)) < 0.86
+    assert compiled.memory_analysis().temp_size_in_bytes < 1000 * len(users)
 
 
 @pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")

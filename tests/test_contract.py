@@ -147,7 +147,7 @@ def test_new_settings_do_not_recompile(case, compilations):
 
 @over([case for case in CASES if case.takes("optimizer")])
 def test_any_optimizer_reaches_the_same_optimum(case):
-    tol = 1e-3 if "l1" in case.setting else None  # a gradient method is slow at a kink
+    tol = 1e-3 if "l1" in case.setting else case.options.get("tol")  # a gradient method is slow at a kink
     model = case.fit(w=WEIGHTS[0], optimizer=ADAM, max_steps=5000, tol=tol, history=True)
     assert model.info.converged
     assert_close(case.result(model), case.result(case.fit(w=WEIGHTS[0])), 2e-3)

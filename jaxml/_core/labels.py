@@ -42,17 +42,25 @@ class Labels:
             narrowed = self.values.astype(jax.dtypes.canonicalize_dtype(self.values.dtype))
         return narrowed if np.array_equal(narrowed, self.values) else None
 
-    def decode(self, index: Array) -> Any:
-        """The values at `index`: a JAX array if JAX can hold them, else a NumPy one."""
+    def decode(self, index: Array, *, gaps: bool = False) -> Any:
+        """The values at `index`: a JAX array if JAX can hold them, else a NumPy one.
+
+        With `gaps`, an index of -1 gives a blank: -1 as a number, empty text, NaT or `None`.
+        """
+
+        def table(values: np.ndarray) -> np.ndarray:
+            blank = {"U": "", "S": b"", "O": None, "M": "NaT", "m": "NaT"}.get(values.dtype.kind, -1)
+            return np.append(values, np.array([blank]).astype(values.dtype)) if gaps else values
+
         values = self.for_jax()
         if values is not None:
-            return jnp.take(values, index)
+            return jnp.take(table(values), index)
         if is_traced(index):
             raise TypeError(
                 f"JAX cannot hold the labels {self}, so they cannot be returned under jit or vmap. "
-                "Take the argmax of predict_proba there, and index model.classes with it outside."
+                "Make this call outside them. For a classifier, predict_proba works anywhere."
             )
-        return self.values[np.asarray(index)]
+        return table(self.values)[np.asarray(index)]
 
     def find(self, name: str, values: Any) -> tuple[Any, Any]:
         """The index of each of `values`, and whether it was found; where not, the index is still in range."""

@@ -24,12 +24,9 @@ def matmul(a: Array, b: Array) -> Array:
     """`a @ b` at full precision, which GPUs and TPUs do not give unless asked."""
     if a.ndim == b.ndim == 2 and len(a) == 1:  # as a vector, this runs faster on a CPU
         return matmul(a[0], b)[None]
-    highest = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    if a.ndim + b.ndim != 3:
-        return highest(a, b)
-    # A CPU always multiplies at full precision, and asking for it turns off XLA's fast matrix-vector kernel.
-    plain = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
-    return lax.platform_dependent(a, b, cpu=plain, default=highest)
+    if a.ndim + b.ndim == 3:
+        return _with_vectors(jnp.matmul, a, b)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def row_products(a: Float[Array, "... p n"], b: Float[Array, "... q n"]) -> Float[Array, "... p q"]:
@@ -37,6 +34,17 @@ def row_products(a: Float[Array, "... p n"], b: Float[Array, "... q n"]) -> Floa
     if a.ndim == b.ndim == 2 and len(a) == 1:
         return matmul(b, a[0])[None]
     return jnp.einsum("...pn,...qn->...pq", a, b, precision=lax.Precision.HIGHEST)
+
+
+def product(subscripts: str, a: Array, b: Array) -> Array:
+    """`einsum` at full precision, for batches of matrices and vectors."""
+    return _with_vectors(functools.partial(jnp.einsum, subscripts), a, b)
+
+
+def _with_vectors(multiply: Callable[..., Array], a: Array, b: Array) -> Array:
+    plain, highest = (functools.partial(multiply, precision=p) for p in (lax.Precision.DEFAULT, lax.Precision.HIGHEST))
+    # A CPU always multiplies at full precision, and asking for it turns off XLA's fast matrix-vector kernel.
+    return lax.platform_dependent(a, b, cpu=plain, default=highest)
 
 
 def stored(value: T) -> T:
@@ -66,6 +74,12 @@ def ratio(a: Any, b: Array) -> Array:
 def root(a: Array) -> Array:
     """The square root, with gradient 0 at 0."""
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
+
+
+def unit(x: Array) -> Array:
+    """Rows scaled to length 1; a row of zeros stays as it is."""
+    x = ratio(x, lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True)))
+    return ratio(x, root(jnp.sum(x * x, axis=-1, keepdims=True)))
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:

@@ -2,6 +2,8 @@
 
     J(X, Θ) = ½ Σ ((XΘᵀ - Y) ∘ R)² + λ/2 (‖X‖² + ‖Θ‖²)
 
+With `implicit=True` the first term is `½ Σ (1 + confidence·value)·(p - xᵀθ)²` over all pairs, p being 1 where rated.
+
 Only the ratings that exist are stored, so time and memory follow their number.
 
 >>> from jaxml import cofi
@@ -11,7 +13,8 @@ Only the ratings that exist are stored, so time and memory follow their number.
 4.0
 """
 
-from jaxml.cofi._fit import CoFi, fit
+from jaxml.cofi._fit import fit
+from jaxml.cofi._model import CoFi
 from jaxml.cofi._objective import Offsets, Params, cost, grad
 from jaxml.cofi._ratings import Ratings
 

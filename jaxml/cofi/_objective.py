@@ -1,4 +1,4 @@
-"""J, its gradient, and the problem that the solvers see."""
+"""J and its gradient, as sums over the ratings."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,15 +9,16 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import settings
-from jaxml._core.linalg import eps, inner, ratio
+from jaxml._core.linalg import eps, gram, inner, matmul, ratio
 from jaxml._core.rows import Rows
-from jaxml._core.status import first_status
 from jaxml._core.tracing import Scalar, pytree
 from jaxml.cofi._ratings import Ratings, as_ratings
 
+_OFFSET_PRIOR = 5  # ratings
+
 
 class Offsets(NamedTuple):
-    """Added to each prediction. Those of users and items are penalised like the factors; `mean` is not."""
+    """Added to each prediction. Those of users and items have the penalty `5λ / (5 + λ)`; `mean` has none."""
 
     mean: Float[Array, ""]
     users: Float[Array, "users"]
@@ -30,49 +31,100 @@ class Params(NamedTuple):
     offsets: Offsets | None = None
 
 
-def cost(params: Any, ratings: Ratings, *, l2: Scalar = 0.0, sample_weight: Any = None) -> Float[Array, ""]:
+def cost(
+    params: Any,
+    ratings: Ratings,
+    *,
+    l2: Scalar = 0.0,
+    implicit: bool = False,
+    confidence: Scalar = 1.0,
+    sample_weight: Any = None,
+) -> Float[Array, ""]:
     """J of `(item_factors, user_factors, offsets=None)`, whose rows follow the ids of `ratings`."""
-    return _cost(*_arguments(params, ratings, l2, sample_weight))
+    problem = as_problem(ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
+    return _cost(problem, as_params("params", params, ratings, "rank", not implicit))
 
 
-def grad(params: Any, ratings: Ratings, *, l2: Scalar = 0.0, sample_weight: Any = None) -> Any:
+def grad(
+    params: Any,
+    ratings: Ratings,
+    *,
+    l2: Scalar = 0.0,
+    implicit: bool = False,
+    confidence: Scalar = 1.0,
+    sample_weight: Any = None,
+) -> Any:
     """The gradient of `cost`: with `E = (XΘᵀ - Y) ∘ R`, `EΘ + λX` and `EᵀX + λΘ`."""
-    return settings.like(params, _grad(*_arguments(params, ratings, l2, sample_weight)))
+    problem = as_problem(ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
+    return settings.like(params, _grad(problem, as_params("params", params, ratings, "rank", not implicit)))
 
 
-def _arguments(params: Any, ratings: Ratings, l2: Scalar, sample_weight: Any) -> tuple["Problem", Params]:
-    problem = as_problem(ratings, l2, sample_weight)
-    return problem, as_params("params", params, ratings, "rank")
+class Loss(NamedTuple):
+    """The settings of the cost. `confidence` is `None` for explicit ratings.
+
+    The implicit cost has `½·score²` for every pair, which the factors' Gram matrices give. A rating's own loss is
+    what it changes in that.
+    """
+
+    l2: Array
+    confidence: Array | None
+
+    @property
+    def is_implicit(self) -> bool:
+        return self.confidence is not None
+
+    @property
+    def offset_unit(self) -> Array:
+        """An offset of this size has the penalty of a factor of 1.
+
+        λ grows with the ratings' unit, but an offset's penalty is a count of ratings, so it levels out.
+        """
+        return jnp.sqrt(1 + self.l2 / _OFFSET_PRIOR)
+
+    def with_slope(self, scores: Array, values: Array, w: Array) -> tuple[Array, Array]:
+        """Each rating's loss, and its derivative in the score."""
+        if self.confidence is None:
+            return w * (scores - values) ** 2 / 2, w * (scores - values)
+        trust, rated = w * (1 + self.confidence * values), _rated(w)
+        return (trust * (scores - 1) ** 2 - rated * scores**2) / 2, trust * (scores - 1) - rated * scores
+
+    def curvature(self, values: Array, w: Array) -> Array:
+        return w if self.confidence is None else w * (1 + self.confidence * values) - _rated(w)
+
+    def penalty_slope(self, params: Params) -> Params:
+        x, theta, offsets = jax.tree.map(lambda a: self.l2 * a, params)
+        if offsets is not None:
+            offsets = Offsets(jnp.zeros_like(offsets.mean), *(a / self.offset_unit**2 for a in offsets[1:]))
+        return Params(x, theta, offsets)
 
 
-def as_problem(ratings: Ratings, l2: Scalar, sample_weight: Any) -> "Problem":
-    rows = as_ratings(ratings)._rows(sample_weight)
-    return Problem(rows, settings.number("l2", l2, rows.dtype))
+def _rated(w: Array) -> Array:
+    """How far a rating of weight `w` displaces its pair's term as an unrated one. It is smooth at 1, for gradients."""
+    return 1 - jnp.maximum(1 - w, 0) ** 2
 
 
-def as_params(name: str, params: Any, ratings: Ratings, rank: int | str) -> Params:
+def as_loss(ratings: Ratings, l2: Scalar, implicit: bool, confidence: Scalar) -> Loss:
+    dtype = as_ratings(ratings).values.dtype
+    l2, confidence = settings.number("l2", l2, dtype), settings.number("confidence", confidence, dtype)
+    return Loss(l2, confidence if settings.flag("implicit", implicit) else None)
+
+
+def as_problem(ratings: Ratings, loss: Loss, sample_weight: Any) -> "Problem":
+    return Problem(as_ratings(ratings)._rows(sample_weight, counts=loss.is_implicit), loss)
+
+
+def as_params(name: str, params: Any, ratings: Ratings, rank: int | str, may_have_offsets: bool) -> Params:
     x, theta, offsets = settings.fields(name, params, Params)
     users, items, dtype = len(ratings.user_ids), len(ratings.item_ids), ratings.values.dtype
     x = settings.parameter(f"{name}: item_factors", x, dtype, (items, rank))
     theta = settings.parameter(f"{name}: user_factors", theta, dtype, (users, x.shape[1]))
     if offsets is not None:
+        if not may_have_offsets:
+            raise ValueError(f"{name} has offsets, but there are none with bias=False or implicit=True. Drop them.")
         given = settings.fields(f"{name}: offsets", offsets, Offsets)
         fields = zip(Offsets._fields, given, [(), (users,), (items,)], strict=True)
         offsets = Offsets(*(settings.parameter(f"{name}: offsets.{f}", a, dtype, shape) for f, a, shape in fields))
     return Params(x, theta, offsets)
-
-
-def _penalised(params: Params) -> Params:
-    if params.offsets is None:
-        return params
-    return params._replace(offsets=params.offsets._replace(mean=jnp.zeros_like(params.offsets.mean)))
-
-
-def errors(params: Params, values: Array, items: Array, users: Array) -> Array:
-    products = jnp.sum(params.item_factors[items] * params.user_factors[users], axis=1)
-    if params.offsets is None:
-        return products - values
-    return products + params.offsets.users[users] + params.offsets.items[items] + (params.offsets.mean - values)
 
 
 def _spread(params: Params, items: Array, users: Array, amounts: Array, power: int = 1) -> Params:
@@ -101,67 +153,79 @@ class _Diagonal:
 
 @pytree
 class Problem:
-    """J for both solvers, preconditioned by the diagonal of its Hessian."""
+    """J over rows `(value, item, user, w)`. An optimizer's test and the gradients use its Hessian's diagonal."""
 
     rows: Rows
-    l2: Array
-    level: Array | float = 0.0  # what the offsets' mean takes from every rating
+    loss: Loss
 
     def frozen(self) -> "Problem":
-        return Problem(self.rows.frozen(), *lax.stop_gradient((self.l2, self.level)))
+        return Problem(self.rows.frozen(), lax.stop_gradient(self.loss))
 
-    def _sum(self, params: Params, function: Callable[..., Any]) -> Any:
+    def _sum(self, params: Params, function: Callable[..., Any], at_least: int) -> Any:
+        width = 2 * params.item_factors.shape[1]
+        return self.rows.sum(lambda values, *rest: function(values[:, 0], *rest), width=width, at_least=at_least)
+
+    def _sum_of_gradients(self, params: Params, function: Callable[..., Any]) -> Any:
         # A block's gradient is as large as the factors, so a block has at least as many rows as they do.
-        x, theta, _ = params
-        return self.rows.sum(
-            lambda values, *rest: function(values[:, 0], *rest),
-            width=2 * x.shape[1],
-            at_least=2 * (len(x) + len(theta)),
-        )
+        return self._sum(params, function, 2 * (len(params.item_factors) + len(params.user_factors)))
+
+    def _terms(self, params: Params, values: Array, items: Array, users: Array, w: Array) -> tuple[Array, Array]:
+        x, theta, offsets = params
+        scores = jnp.sum(x[items] * theta[users], axis=1)
+        if offsets is not None:
+            scores, values = scores + offsets.users[users] + offsets.items[items], values - offsets.mean
+        return self.loss.with_slope(scores, values, w)
+
+    def _of_all_pairs(self, params: Params) -> tuple[Array, Params]:
+        """The part of the cost that needs no rating, and its gradient."""
+        slope, (x, theta, _) = self.loss.penalty_slope(params), params
+        total = inner(slope, params) / 2
+        if not self.loss.is_implicit:
+            return total, slope
+        of_items, of_users = (gram(a, jnp.ones_like(a[:, 0])) for a in (x, theta))
+        slope = Params(slope.item_factors + matmul(x, of_users), slope.user_factors + matmul(theta, of_items))
+        return total + jnp.sum(of_items * of_users) / 2, slope
 
     def _if_valid(self, results: Any) -> Any:
         return jax.tree.map(lambda a: a * jnp.where(jnp.isnan(self.rows.weight), jnp.nan, 1), results)
 
     def cost(self, params: Params) -> Array:
-        loss = self._sum(params, lambda values, items, users, w: jnp.sum(w * errors(params, values, items, users) ** 2))
-        return self._if_valid(loss + self.l2 * inner(_penalised(params), params)) / 2
+        total = self._sum_of_gradients(params, lambda *block: jnp.sum(self._terms(params, *block)[0]))
+        return self._if_valid(total + self._of_all_pairs(params)[0])
 
     def value_and_grad(self, params: Params) -> tuple[Array, Params]:
         def terms(values: Array, items: Array, users: Array, w: Array) -> tuple[Array, Params]:
-            error = errors(params, values, items, users)
-            return jnp.sum(w * error**2), _spread(params, items, users, w * error)
+            losses, slopes = self._terms(params, values, items, users, w)
+            return jnp.sum(losses), _spread(params, items, users, slopes)
 
-        (loss, grad), penalised = self._sum(params, terms), _penalised(params)
-        grad = jax.tree.map(lambda g, p: g + self.l2 * p, grad, penalised)
-        return self._if_valid(((loss + self.l2 * inner(penalised, params)) / 2, grad))
+        return self._if_valid(jax.tree.map(jnp.add, self._sum_of_gradients(params, terms), self._of_all_pairs(params)))
 
-    def whitening(self, params: Params, distance: Scalar, rough: Array | bool = False) -> _Diagonal:
-        curvature = self._sum(params, lambda values, items, users, w: _spread(params, items, users, w, power=2))
-        ones = _penalised(jax.tree.map(jnp.ones_like, params))
-        curvature = jax.tree.map(lambda h, one: h + self.l2 * one, curvature, ones)
+    def whitening(self, params: Params, distance: Scalar) -> _Diagonal:
+        def terms(values: Array, items: Array, users: Array, w: Array) -> Params:
+            return _spread(params, items, users, self.loss.curvature(values, w), power=2)
+
+        rest = self.loss.penalty_slope(jax.tree.map(jnp.ones_like, params))
+        if self.loss.is_implicit:
+            of_items, of_users = (jnp.sum(a**2, axis=0) for a in (params.item_factors, params.user_factors))
+            rest = Params(rest.item_factors + of_users, rest.user_factors + of_items)
+        curvature = jax.tree.map(jnp.add, self._sum_of_gradients(params, terms), rest)
         return _Diagonal(jax.tree.map(lambda h: jnp.where(h > 0, lax.rsqrt(h), 0), curvature))
 
-    def scale(self, cost: Array) -> Array:
-        """The cost, or if the ratings can be fitted exactly, a size that rounding lets it reach."""
-        return cost + 100 * eps(cost.dtype) * self.rows.sum(
-            lambda values, items, users, w: jnp.sum(w * (values[:, 0] - self.level) ** 2)
-        )
+    def negligible(self, params: Params) -> Array:
+        """A cost that is as good as 0, for ratings that can be fitted exactly."""
+        level = 0 if params.offsets is None else params.offsets.mean
 
-    def first_point(self, init: Params) -> Params:
-        return init
+        def unexplained(values: Array, items: Array, users: Array, w: Array) -> Array:
+            return jnp.sum(self.loss.with_slope(jnp.zeros_like(w), values - level, w)[0])
 
-    def misleads(self, params: Params, step: Params, enough: Array) -> Array:
-        return jnp.bool_(False)
+        return 200 * eps(self.rows.dtype) * self._sum(params, unexplained, 1)
 
-    def hopeless(self, cost: Array) -> Array:
-        return first_status()
+    def inspect(self, params: Params) -> tuple[Params, tuple[_Diagonal, Array]]:
+        return params, (self.whitening(params, 0.0), self.negligible(params))
 
-    def inspect(self, params: Params) -> tuple[Params, _Diagonal]:
-        return params, self.whitening(params, 0.0)
-
-    def error(self, gauge: _Diagonal, params: Params, cost: Array, grad: Params) -> Array:
-        white = gauge.whiten(grad)
-        return ratio(inner(white, white), self.scale(cost))
+    def error(self, gauge: tuple[_Diagonal, Array], params: Params, cost: Array, grad: Params) -> Array:
+        white = gauge[0].whiten(grad)
+        return ratio(inner(white, white), cost + gauge[1])
 
 
 _cost = jax.jit(Problem.cost)

@@ -89,13 +89,36 @@ class Ratings:
         order = slice(None, None, 1 if by_user else -1)
         return _on_device(_checked(Ratings(*(down, across)[order], values, present, *ids[order])))  # type: ignore
 
-    def _rows(self, sample_weight: Any) -> Rows:
-        """Rows `(value, item, user, w)`."""
+    def split(self, fraction: float, key: Any = 0) -> tuple["Ratings", "Ratings"]:
+        """`(train, test)`, where `test` is a random `fraction` of the ratings. Both keep all the ids."""
+        if is_traced(fraction):
+            raise TypeError("fraction fixes a shape, so it cannot be traced. Close over it or make it static.")
+        held = round(float(settings.number("fraction", fraction, np.float64, high=1)) * len(self))
+        if not 0 < held < len(self):
+            raise ValueError(f"A fraction of {fraction} of {len(self):,} ratings leaves train or test empty.")
+        draws = jax.random.bits(settings.as_key(key), (len(self),), jnp.uint32)
+        xp: Any = jnp if is_traced(draws, self) else np
+        order = xp.argsort(xp.asarray(draws), stable=True)
+
+        def part(places: Any) -> Ratings:
+            places = xp.sort(places)
+            return _on_device(jax.tree.map(lambda a: xp.asarray(a)[places], self))
+
+        return part(order[held:]), part(order[:held])
+
+    def _rows(self, sample_weight: Any, *, counts: bool) -> Rows:
+        """Rows `(value, item, user, w)`. `counts` refuses negative values."""
         w = inputs.as_weights(sample_weight, len(self), self.values.dtype, "ratings")
         w = w if self._present is None else w * self._present
         values = self.values if is_traced(self.values) else np.asarray(self.values)
         values, unusable = inputs.features(values[:, None], None, w)
-        return inputs.assemble(values, (self.items, self.users), w, unusable)
+        negative = values[:, 0] < 0 if counts else None
+        if counts and not is_traced(values) and (row := inputs.first_with_weight(negative, w)) is not None:  # type: ignore
+            raise ValueError(
+                f"values holds {values[row, 0]:g} in row {row}, for {_pair(self, row)}. "
+                "With implicit=True a value is an amount of use, from 0 up."
+            )
+        return inputs.assemble(values, (self.items, self.users), w, unusable, negative)
 
 
 def as_ratings(ratings: Any) -> Ratings:

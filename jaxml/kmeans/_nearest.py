@@ -8,19 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxml._core.linalg import eps, matmul, ratio, root, row_products, stored
+from jaxml._core.linalg import eps, matmul, row_products, stored
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane
 
 # Up to here, summing squared differences is faster than a matrix product.
 _FEW_COLUMNS = 4
 _GROUPS = 16
-
-
-def unit(x: Array) -> Array:
-    """Rows scaled to length 1; a row of zeros stays as it is."""
-    x = ratio(x, lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True)))
-    return ratio(x, root(jnp.sum(x * x, axis=-1, keepdims=True)))
 
 
 class Search(NamedTuple):

@@ -11,10 +11,10 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import eps, ratio
+from jaxml._core.linalg import eps, ratio, unit
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree, static
-from jaxml.kmeans._nearest import Search, least_squared_distance, nearest, residuals, unit
+from jaxml.kmeans._nearest import Search, least_squared_distance, nearest, residuals
 
 
 class Tally(NamedTuple):

@@ -1,4 +1,6 @@
-"""Measures of predictions, called as `(y_true, y_pred)`. All take `sample_weight`, and work under `jit`.
+"""Measures of predictions, called as `(y_true, y_pred)`. All take `sample_weight`.
+
+All but those of rankings work under `jit`.
 
 >>> from jaxml import metrics
 >>> float(metrics.recall(["ham", "spam", "spam"], ["ham", "spam", "ham"]))
@@ -7,6 +9,7 @@
 
 from jaxml.metrics._clusters import adjusted_rand, silhouette
 from jaxml.metrics._labels import accuracy, confusion_matrix, f1, precision, recall
+from jaxml.metrics._rankings import ndcg_at_k, recall_at_k
 from jaxml.metrics._scores import average_precision, log_loss, roc_auc
 from jaxml.metrics._values import r2, rmse
 
@@ -17,9 +20,11 @@ __all__ = [
     "confusion_matrix",
     "f1",
     "log_loss",
+    "ndcg_at_k",
     "precision",
     "r2",
     "recall",
+    "recall_at_k",
     "rmse",
     "roc_auc",
     "silhouette",

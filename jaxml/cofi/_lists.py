@@ -1,0 +1,113 @@
+"""Each user's ratings, or each item's, in chunks of one length.
+
+A long list takes many chunks and a short one is padded. So one program serves every mix of lengths, and its time and
+memory follow the number of ratings.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxml._core import hardware
+from jaxml._core.linalg import product, stored
+from jaxml._core.tracing import is_traced
+
+
+class Grouping(NamedTuple):
+    """The places of the ratings, sorted by owner, and how many each owner has."""
+
+    order: Int[Array, "ratings"]
+    counts: Int[Array, "owners"]
+
+
+def grouped(owners: Any, count: int) -> Grouping:
+    if is_traced(owners):
+        return Grouping(jnp.argsort(owners).astype(jnp.int32), jnp.bincount(owners, length=count).astype(jnp.int32))
+    # SciPy's counting sort is some fifty times faster than XLA's sort on a CPU.
+    m = len(owners)
+    columns = np.ones(m, bool), np.asarray(owners), np.arange(m + 1, dtype=np.int32)
+    table = scipy.sparse.csc_array(columns, (count, m)).tocsr()
+    return Grouping(table.indices.astype(np.int32, copy=False), np.diff(table.indptr).astype(np.int32))  # type: ignore
+
+
+class Chunks(NamedTuple):
+    """Ratings that belong to `owners`, of or by `others`. Padding has weight 0."""
+
+    owners: Int[Array, "*blocks chunks"]
+    others: Int[Array, "*blocks chunks length"]
+    values: Float[Array, "*blocks chunks length"]
+    w: Float[Array, "*blocks chunks length"]
+
+    def pull(
+        self, own: Float[Array, "owners r"], table: Float[Array, "others r"], terms: Callable[..., tuple[Array, Array]]
+    ) -> tuple[Array, Float[Array, "owners r"]]:
+        """With `loss, amount = terms(own·row of table, block)`: the whole loss, and each owner's `Σ amount·row`."""
+        rank = own.shape[1]
+        # Rows of whole vector registers are faster than shorter ones: 80 columns take two thirds the time of 65.
+        own, table = (jnp.pad(a, ((0, 0), (0, -rank % (16 if rank > 48 else 8)))) for a in (own, table))
+
+        def add(sums: Array, block: Chunks) -> tuple[Array, Array]:
+            rows = stored(take(table, block.others))
+            loss, amounts = terms(product("clr,cr->cl", rows, stored(take(own, block.owners))), block)
+            pulls = product("cl,clr->cr", stored(amounts), rows)
+            return _added(sums, block.owners, stored(pulls)), jnp.sum(loss, axis=1)
+
+        # Where the loss is not used, XLA's CPU backend makes one kernel of this loop, which is thrice as fast.
+        sums, losses = lax.scan(add, jnp.zeros_like(own), self)
+        return jnp.sum(losses), sums[:, :rank]
+
+    def by_owner(self, amounts: Array, count: int) -> Float[Array, "owners"]:
+        return _added(jnp.zeros(count, amounts.dtype), self.owners, jnp.sum(amounts, axis=-1))
+
+
+def take(table: Array, index: Array) -> Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _added(sums: Array, index: Array, terms: Array) -> Array:
+    return sums.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: int) -> Chunks:
+    m, owners = len(grouping.order), len(grouping.counts)
+    # A chunk costs about as much as three ratings, and a list is padded by half a chunk.
+    length = 2 ** int(np.clip(np.round(np.log2(6 * m / owners) / 2), 1, 5))
+    if is_traced(grouping):
+        count = m // length + min(owners, m)
+    else:
+        count = int(np.sum(-(-np.asarray(grouping.counts) // length)))
+    # Blocks an eighth of the usual size stay in one core's cache, which on a CPU beats sharing them among cores.
+    blocks = -(-count // hardware.block_rows(8 * length * (rank + 2)))
+    return _in_chunks(grouping, others, values, w, (blocks, -(-count // blocks), length))
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape: tuple[int, int, int]) -> Chunks:
+    (order, counts), (blocks, size, length) = grouping, shape
+    chunks = -(-counts // length)
+    owners = jnp.repeat(jnp.arange(len(counts), dtype=jnp.int32), chunks, total_repeat_length=blocks * size)
+    ends = jnp.cumsum(counts, dtype=jnp.int32)
+    origins = ends - counts - length * (jnp.cumsum(chunks, dtype=jnp.int32) - chunks)
+
+    # Side by side, a rating's three numbers cost one cache miss.
+    bits = jnp.dtype(f"int{8 * w.dtype.itemsize}")
+    numbers = (lax.bitcast_convert_type(lax.stop_gradient(a), bits) for a in (values[:, 0], w))
+    packed = stored(jnp.stack([others.astype(bits), *numbers], axis=1))
+
+    def block(owners: Array, chunk: Array) -> Chunks:
+        places = (origins[owners] + length * chunk)[:, None] + jnp.arange(length, dtype=jnp.int32)
+        found = stored(take(packed, take(order, jnp.minimum(places, len(order) - 1))))
+        value, weight = (lax.bitcast_convert_type(found[..., j], w.dtype) for j in (1, 2))
+        return Chunks(
+            owners, found[..., 0].astype(jnp.int32), value, jnp.where(places < ends[owners][:, None], weight, 0)
+        )
+
+    ranks = jnp.arange(blocks * size, dtype=jnp.int32)
+    return lax.map(lambda a: block(*a), (owners.reshape(blocks, size), ranks.reshape(blocks, size)))

@@ -1,0 +1,214 @@
+"""The fitted recommender."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core import hardware, settings
+from jaxml._core.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct
+from jaxml._core.linalg import unit
+from jaxml._core.model import Model
+from jaxml._core.rows import Rows
+from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static
+from jaxml.cofi import _als, _lists
+from jaxml.cofi._objective import Loss, Offsets, Params
+from jaxml.cofi._ranking import Rated, best
+from jaxml.cofi._ratings import Ratings, as_ratings
+
+_NO_GRADIENT = (
+    "The factors of a fit have no gradient, since any rotation of them is as good. "
+    "Differentiate predict or the cost instead."
+)
+
+
+@pytree
+class CoFi(Model):
+    """Fitted factors. Their rows follow `item_ids` and `user_ids`."""
+
+    _users: Labels = static()
+    _items: Labels = static()
+    params: Params
+    _loss: Loss
+    _rated: Rated
+
+    @property
+    def item_factors(self) -> Float[Array, "items rank"]:
+        return refuse_gradient(self.params.item_factors, _NO_GRADIENT)
+
+    @property
+    def user_factors(self) -> Float[Array, "users rank"]:
+        return refuse_gradient(self.params.user_factors, _NO_GRADIENT)
+
+    @property
+    def offsets(self) -> Offsets | None:
+        return self.params.offsets
+
+    @property
+    def item_ids(self) -> np.ndarray:
+        return self._items.values
+
+    @property
+    def user_ids(self) -> np.ndarray:
+        return self._users.values
+
+    def predict(self, users: Any, items: Any) -> Array:
+        """The predicted rating for each pair of ids; the two arguments broadcast against each other.
+
+        An unknown user or item has factors and offset 0, so it gets the baseline of the offsets that are known.
+        """
+        found = _find("users", self._users, users), _find("items", self._items, items)
+        try:
+            np.broadcast_shapes(found[0].shape, found[1].shape)
+        except ValueError:
+            shapes = f"users has shape {list(found[0].shape)} but items has shape {list(found[1].shape)}"
+            raise ValueError(f"{shapes}. The lengths must match, or broadcast.") from None
+        return self._each(_predict, self.params, *found)
+
+    def recommend(self, users: Any, n: int = 10, exclude_rated: bool = True) -> tuple[Any, Array]:
+        """The ids of the `n` items with the highest predictions for each user, best first, and those predictions.
+
+        An unfilled place scores -inf, and its id is -1 or empty. An unknown user gets the items with the highest
+        offsets or, in a model without offsets, those that the average user likes.
+        """
+        users, exclude = _find("users", self._users, users), settings.flag("exclude_rated", exclude_rated)
+        model = self.params, self._rated if exclude else None
+        places, scores = self._each(_recommend, model, users, n=self._places(users, n))
+        return self._items.decode(places, gaps=True), scores
+
+    def similar_items(self, items: Any, n: int = 10) -> tuple[Any, Array]:
+        """The ids of the `n` other items whose factors have the highest cosine with each item's, and the cosines.
+
+        Nothing is similar to an item that is unknown or has no ratings, so its places are unfilled.
+        """
+        items = _find("items", self._items, items)
+        places, scores = self._each(_similar, self.params.item_factors, items, n=self._places(items, n))
+        return self._items.decode(places, gaps=True), scores
+
+    def _places(self, queries: Any, n: int) -> int:
+        n = settings.count("n", n)
+        hardware.require_memory(24 * queries.size * n, f"{queries.size:,} lists of {n:,} items", "Lower n.")
+        return n
+
+    def fold_in(self, ratings: Ratings, *, sample_weight: Any = None) -> Self:
+        """A new model with the users who have `ratings` added or replaced, each fitted to those ratings alone.
+
+        The items stay as they are, and ratings of unknown ones are ignored. `info` remains that of the fit.
+        """
+        rows = as_ratings(ratings)._rows(sample_weight, counts=self._loss.is_implicit)
+        (values, items, _, w), dtype = rows.columns, self.info.cost.dtype
+        check_same_kind("ratings.user_ids", ratings.user_ids, self.user_ids)
+        item_places = _find("ratings.item_ids", self._items, ratings.item_ids)
+        if (item_places < 0).all():
+            raise ValueError("ratings holds no item that the model knows.")
+        items = jnp.asarray(item_places)[items]
+        w = jnp.where(items < 0, 0, w).astype(dtype) + 0 * jnp.asarray(rows.weight, dtype)
+        grouping = _lists.grouped(ratings.users, len(ratings.user_ids))
+        lists = grouping, jnp.maximum(items, 0), values.astype(dtype), w
+        chunks = _lists.in_chunks(*lists, self.params.item_factors.shape[-1])
+
+        # The halves of a split share their ids, so some may have no rating here. Those users are left alone.
+        given = np.arange(len(ratings.user_ids)) if is_traced(grouping) else np.flatnonzero(grouping.counts)
+        ids, index = distinct(np.concatenate(comparable(self.user_ids, ratings.user_ids[given])))
+        source = np.empty(len(ids), np.int32)
+        source[index[: len(self._users)]] = np.arange(len(self._users))
+        source[index[len(self._users) :]] = len(self._users) + given
+        model = refuse_gradient((self.params, self._loss, values, w), "fold_in has no gradient.")[:2]
+        added = rated_from(grouping, items, w, len(self._items))
+        params, rated = self._each(_folded, (*model, self._rated), chunks, added, source)
+        return dataclasses.replace(self, _users=ids, params=params, _rated=rated)
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"users": len(self._users), "items": len(self._items), "rank": self.params.item_factors.shape[-1]}
+
+
+@jax.jit
+def rated_from(grouping: _lists.Grouping, items: Array, w: Array, count: int) -> Rated:
+    order, counts = grouping
+    return Rated(
+        jnp.where(w > 0, items, count).astype(jnp.int32)[order], jnp.cumsum(counts, dtype=jnp.int32) - counts, counts
+    )
+
+
+def _find(name: str, known: Labels, ids: Any) -> Any:
+    """The index of each id, or -1."""
+    if isinstance(ids, jax.core.Tracer):
+        return jnp.where(*known.find(name, ids)[::-1], -1)
+    ids = list(ids) if isinstance(ids, set | frozenset) else ids
+    shape = np.shape(ids)
+    index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else np.ravel(ids))))
+    return np.where(found, index, -1).reshape(shape)
+
+
+def _of(table: Array, index: Array) -> Array:
+    """The rows at `index`, and 0 for -1."""
+    return table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _predict(params: Params, users: Array, items: Array) -> Array:
+    x, theta, offsets = params
+
+    def predict(pairs: Array, w: Array) -> Array:
+        users, items = pairs.T
+        products = jnp.sum(_of(x, items) * _of(theta, users), axis=1)
+        if offsets is None:
+            return products
+        return products + _of(offsets.users, users) + _of(offsets.items, items) + offsets.mean
+
+    pairs = jnp.stack(jnp.broadcast_arrays(users, items), axis=-1)
+    rows = Rows.of(pairs.reshape(-1, 2), jnp.ones(pairs.size // 2, x.dtype))
+    return rows.map(predict, width=2 * x.shape[1], at_least=len(x) + len(theta)).reshape(pairs.shape[:-1])
+
+
+def _recommend(model: tuple[Params, Rated | None], users: Array, n: int) -> tuple[Array, Array]:
+    ((x, theta, offsets), rated), shape, users = model, (*users.shape, n), users.ravel()
+    queries = _of(theta, users)
+
+    def bar(scores: Array, users: Array) -> Array:
+        return scores if rated is None else rated.barred(scores, users)
+
+    if offsets is None:
+        cold = jnp.all(queries == 0, axis=1, keepdims=True)
+        scores, places = best(jnp.where(cold, jnp.mean(theta, axis=0), queries), users, x, n, bar)
+        scores = jnp.where(cold & (places >= 0), 0, scores)
+    else:
+        queries, x = jnp.column_stack([queries, jnp.ones_like(queries[:, 0])]), jnp.column_stack([x, offsets.items])
+        scores, places = best(queries, users, x, n, bar)
+        scores = scores + _of(offsets.users, users)[:, None] + offsets.mean
+    return places.reshape(shape), scores.reshape(shape)
+
+
+def _similar(x: Array, items: Array, n: int) -> tuple[Array, Array]:
+    shape, items, x = (*items.shape, n), items.ravel(), unit(x)
+    queries = _of(x, items)
+
+    def bar(scores: Array, items: Array) -> Array:
+        return scores.at[jnp.arange(len(items)), jnp.maximum(items, 0)].set(-jnp.inf)
+
+    scores, places = best(queries, items, x, n, bar)
+    blank = jnp.all(queries == 0, axis=1, keepdims=True)
+    return jnp.where(blank, -1, places).reshape(shape), jnp.where(blank, -jnp.inf, scores).reshape(shape)
+
+
+def _folded(
+    model: tuple[Params, Loss, Rated], lists: _lists.Chunks, added: Rated, source: Array
+) -> tuple[Params, Rated]:
+    """The users of `model` and then those of `lists`, picked by `source`."""
+    (x, theta, offsets), loss, rated = model
+    masses, rank = _als.masses_of(lists, loss, len(added.counts)), x.shape[1]
+    mean, of_items = (jnp.zeros_like(loss.l2), None) if offsets is None else (offsets.mean, offsets.items)
+    users = _als.Side(jnp.zeros((len(masses), rank), x.dtype), offsets and jnp.zeros_like(masses), masses)  # type: ignore
+    items = _als.Side(x, of_items, jnp.full(len(x), jnp.sum(masses) / len(x)))
+    users, _ = _als.improved(users, items, mean, lists, loss, 8 * (rank + 1))
+
+    def merged(old: Array, new: Any) -> Array:
+        return jnp.concatenate([old, new])[source]
+
+    offsets = offsets and offsets._replace(users=merged(offsets.users, users.offsets))
+    starts, counts = merged(rated.starts, added.starts + len(rated.items)), merged(rated.counts, added.counts)
+    rated = Rated(jnp.concatenate([rated.items, added.items]), starts, counts)
+    return Params(x, merged(theta, users.factors), offsets), rated

@@ -1,0 +1,68 @@
+"""Metrics of recommendations. They work on ids of any type, on the host."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core import arrays, inputs, settings
+from jaxml._core.tracing import is_traced
+
+
+def recall_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_weight: Any = None) -> Float[Array, ""]:
+    """The share of a user's relevant ids that are among the first `k` recommended, averaged over users.
+
+    Both arguments have an entry per user, in the same order. A user with no relevant id is left out.
+    """
+    hits, relevant, w = _hits(relevant_id_lists, recommended_ids, k, sample_weight)
+    return _mean(hits.sum(axis=1) / np.maximum(relevant, 1), relevant, w)
+
+
+def ndcg_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_weight: Any = None) -> Float[Array, ""]:
+    """`Σ 1 / log₂(1 + place)` over the hits among the first `k`, as a share of the most possible, averaged over users.
+
+    The arguments are those of `recall_at_k`.
+    """
+    hits, relevant, w = _hits(relevant_id_lists, recommended_ids, k, sample_weight)
+    most = np.clip(relevant, 1, k)
+    gains = 1 / np.log2(2 + np.arange(max(most.max(), hits.shape[1])))
+    return _mean(hits @ gains[: hits.shape[1]] / np.cumsum(gains)[most - 1], relevant, w)
+
+
+def _mean(scores: np.ndarray, relevant: np.ndarray, w: Any) -> Array:
+    if not is_traced(w):
+        if not (w * relevant).any():
+            raise ValueError("No user has a relevant id.")
+        return jnp.asarray(np.average(scores, weights=np.where(relevant > 0, w.astype(np.float64), 0)), w.dtype)
+    return jnp.sum(w * scores) / jnp.sum(w * (relevant > 0)) * jnp.where(jnp.all(w >= 0), 1, jnp.nan)
+
+
+def _hits(
+    relevant_id_lists: Any, recommended_ids: Any, k: int, sample_weight: Any
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Whether each place holds a relevant id for the first time, each user's count of those, and the weights."""
+    k = settings.count("k", k)
+    relevant = [set(ids) for ids in _lists("relevant_id_lists", relevant_id_lists)]
+    recommended = [ids[:k] for ids in _lists("recommended_ids", recommended_ids)]
+    inputs.check_length("recommended_ids", recommended, len(relevant), "relevant_id_lists")
+    if not any(relevant):
+        raise ValueError("No user has a relevant id.")
+    if len({isinstance(next(iter(ids)), str) for ids in (*relevant, *recommended) if ids}) > 1:
+        raise TypeError("The ids mix text and numbers, which never match. Convert them to one type.")
+    counts = np.array([len(ids) for ids in relevant])
+    hits = np.zeros((len(relevant), max(map(len, recommended))), bool)
+    for row, wanted, ids in zip(hits, relevant, recommended, strict=True):
+        row[[ids.index(found) for found in wanted.intersection(ids)]] = True
+    w = inputs.as_weights(sample_weight, len(relevant), arrays.float_dtype(np.float64), "relevant_id_lists")
+    return hits, counts, w
+
+
+def _lists(name: str, lists: Any) -> list[list[Any]]:
+    if is_traced(lists if isinstance(lists, Array) else None):
+        raise TypeError(f"{name} is traced, and ids are matched on the host. Call this outside jit and vmap.")
+    lists = np.asarray(lists) if hasattr(lists, "__array__") else lists
+    if isinstance(lists, dict) or any(isinstance(ids, str) or not np.iterable(ids) for ids in lists):
+        raise TypeError(f"{name} must hold a list of ids for each user, in order.")
+    return [np.asarray(ids).tolist() if hasattr(ids, "__array__") else list(ids) for ids in lists]
