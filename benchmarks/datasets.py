@@ -84,3 +84,35 @@ def contaminated(m, n):
     X = correlated(m, n)["X"]
     X[::5] += 3 * np.random.default_rng(3).standard_normal(n, np.float32)
     return {"X": X}
+
+
+def movielens():
+    """Every fifth rating is held out."""
+    users, items, values = np.loadtxt(
+        path("ml-latest-small/ratings.csv"), delimiter=",", skiprows=1, usecols=range(3)
+    ).T
+    columns = {"users": users.astype(np.int64), "items": items.astype(np.int64), "values": values.astype(np.float32)}
+    held = np.arange(len(values)) % 5 == 0
+    return {name: a[~held] for name, a in columns.items()} | {f"test_{name}": a[held] for name, a in columns.items()}
+
+
+def plays(users, items, count, tastes=50):
+    """Counts of use in no order. Activity is log-normal, popularity follows Zipf's law, and half of a user's plays
+    come from the ranking of one of some tastes."""
+    rng = np.random.default_rng(0)
+    activity, popularity = rng.lognormal(0, 1, users), 1 / (np.arange(items) + 10)
+    rankings = np.stack([rng.permutation(items) for _ in range(tastes + 1)])
+    pairs = np.zeros(0, np.int64)
+    while len(pairs) < count:
+        who = rng.choice(users, count // 2, p=activity / activity.sum())
+        place = rng.choice(items, len(who), p=popularity / popularity.sum())
+        what = rankings[np.where(rng.random(len(who)) < 0.5, tastes, who % tastes), place]
+        pairs = np.sort(np.append(pairs, who * items + what))
+        pairs = pairs[np.append(True, np.diff(pairs) > 0)]
+    who, what = np.divmod(rng.permutation(pairs)[:count], items)
+    who, what = (np.unique(ids, return_inverse=True)[1] for ids in (who, what))  # a few ids were never drawn
+    return {
+        "users": who.astype(np.int32),
+        "items": what.astype(np.int32),
+        "values": rng.geometric(0.3, count).astype(np.float32),
+    }

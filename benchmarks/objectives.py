@@ -60,3 +60,31 @@ def central_determinant(mean, cov, X):
 def quantisation(codebook, x):
     levels = np.sort(np.asarray(codebook, float))
     return np.mean((x - levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, x)]) ** 2)
+
+
+def held_out_rmse(result, data):
+    """Of predictions kept within the range of the ratings. An unknown id has factors and offset 0."""
+
+    def rows(ids, factors, offsets, wanted):
+        places = dict(zip(np.asarray(ids).tolist(), range(len(ids)), strict=True))
+        table = np.vstack([np.column_stack([factors, offsets]), np.zeros(factors.shape[1] + 1)])
+        return table[[places.get(i, -1) for i in wanted.tolist()]]
+
+    users, items = rows(*result[:3], data["test_users"]), rows(*result[3:6], data["test_items"])
+    predictions = np.sum(users[:, :-1] * items[:, :-1], axis=1) + users[:, -1] + items[:, -1] + result[6]
+    return np.sqrt(np.mean((predictions.clip(data["values"].min(), data["values"].max()) - data["test_values"]) ** 2))
+
+
+def implicit_feedback(x, theta, users, items, values, l2):
+    x, theta = np.asarray(x, float), np.asarray(theta, float)
+    scores = np.einsum("mr,mr->m", x[items], theta[users])
+    rated = np.sum((1 + values) * (1 - scores) ** 2 - scores**2)
+    return (np.sum((x.T @ x) * (theta.T @ theta)) + rated + l2 * (np.sum(x**2) + np.sum(theta**2))) / 2
+
+
+def recommended(lists, item_factors, user_factors, users, items, values):
+    """Minus the mean score of the items in `lists`; infinite if one is rated or repeated."""
+    pairs = np.arange(len(lists))[:, None] * len(item_factors) + lists
+    if np.isin(pairs, users * len(item_factors) + items).any() or len(np.unique(pairs)) < pairs.size:
+        return np.inf
+    return -np.mean(np.einsum("unr,ur->un", item_factors[lists], user_factors, dtype=float))

@@ -29,7 +29,7 @@ def race(name, device, pythons, repeats, peers=None):
 
         reference = workload.reference
         if isinstance(reference, dict):
-            with start("scikit-learn") as worker:
+            with start(workload.judge) as worker:
                 reference = workload.objective(worker.run(reference | {"dtype": "float64"})[1], data)
 
         def gap(result):

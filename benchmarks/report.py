@@ -72,7 +72,7 @@ def write_chart(results, file):
     ax.plot(warm, places, "o", color="#1f6fb2", label="jaxml, warm")
     ax.plot(peers, places, "s", color="#d9822b", label="fastest peer")
     ax.plot([e["first"] for e in ours], places, "o", color="#1f6fb2", mfc="none", label="jaxml, first call")
-    for place, seconds, row in zip(places, warm, rows, strict=True):
+    for place, seconds, row in zip(places, np.minimum(warm, peers), rows, strict=True):
         ax.annotate(
             f"{speedup(row):.1f}×", (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
         )

@@ -14,7 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-_DISTRIBUTIONS = {"jaxml": "jax", "intelex": "scikit-learn-intelex", "faiss": "faiss-cpu"}
+_DISTRIBUTIONS = {
+    "jaxml": "jax",
+    "intelex": "scikit-learn-intelex",
+    "faiss": "faiss-cpu",
+    "surprise": "scikit-surprise",
+}
 
 
 class Failed(Exception):
@@ -67,7 +72,7 @@ def _serve(name, library, folder):
             result = fit()
             seconds = time.perf_counter() - start
             np.savez(folder / "result.npz", *result)
-            reply = {"seconds": seconds, "peak_mb": _peak_mb(), **_identity(library)}
+            reply = {"seconds": seconds, "peak_mb": peak_mb(), **_identity(library)}
         except Exception as error:  # a peer that cannot run is listed as such
             reply = {"error": f"{type(error).__name__}: {error}"[:200]}
         print(json.dumps(reply), file=replies, flush=True)
@@ -84,7 +89,7 @@ def _prepare(workload, library, folder, dtype="float32", threads=None, **options
     return fit
 
 
-def _peak_mb():
+def peak_mb():
     if sys.platform == "linux":  # there, ru_maxrss starts from the parent's peak
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,11 +1,12 @@
 """The workloads: their data, their objective, their peers and their targets."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import contenders, datasets, objectives
+from benchmarks import contenders, datasets, objectives, recommenders
 
 # A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
@@ -19,10 +20,11 @@ class Workload:
     objective: Callable  # of (result, data); one value, or one for each fit
     peers: tuple  # pairs of library and solver
     target: float
-    reference: dict | float  # scikit-learn's options for the float64 answer, or the answer itself
+    reference: dict | float  # the options of `judge` for the float64 answer, or the answer itself
     within: float = 1e-5
     tolerances: tuple = ()
     any_peer_counts: bool = False  # whether a peer that misses the objective may still be the baseline
+    judge: str = "scikit-learn"
 
 
 def _linear(result, data):
@@ -36,6 +38,24 @@ def _each_resample(result, data):
 
 def _distortion(result, data):
     return objectives.distortion(*result, data["X"])
+
+
+def _plays():
+    return datasets.plays(20_000, 5_000, 1_800_000)
+
+
+def _plays_and_factors():
+    data, rng = _plays(), np.random.default_rng(0)
+    shapes = {f"{side}_factors": (data[f"{side}s"].max() + 1, recommenders.RANK) for side in ("user", "item")}
+    return data | {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _ratings(title, **ours):
+    contender = functools.partial(recommenders.explicit, ours=ours)
+    # Factors, learning rate and penalty: the quickest of twenty settings to get there.
+    peers = (("surprise", "80 0.01 0.08"), ("surprise", "150 0.01 0.08"))
+    rest = {"within": 0, "tolerances": range(20, 100, 2)}
+    return Workload(title, datasets.movielens, contender, objectives.held_out_rmse, peers, 5, 0.847, **rest)
 
 
 def _regression(title, data, peers, target, *, exact="newton-cholesky", **changes):
@@ -171,5 +191,28 @@ WORKLOADS = {
         0.009497,  # the least error of 16 levels for a Gaussian (Max, 1960)
         within=2e-3,
         tolerances=TOLERANCES,
+    ),
+    "ratings": _ratings("explicit ratings, ml-latest-small, to RMSE 0.847", tol=0.03),
+    "ratings-converged": _ratings("the same, with jaxml run on to convergence"),
+    "implicit": Workload(
+        "implicit ALS, 20,000 × 5,000, 1.8M, rank 32, 10 sweeps",
+        _plays,
+        recommenders.implicit,
+        lambda result, data: objectives.implicit_feedback(*result, **data, l2=recommenders.L2),
+        (("implicit", "cg"), ("implicit", "cholesky")),
+        1.2,
+        {"solver": "cg"},
+        within=1e-3,
+        judge="implicit",
+    ),
+    "recommend": Workload(
+        "top 10 for all users, the same size",
+        _plays_and_factors,
+        recommenders.top_ten,
+        lambda result, data: objectives.recommended(*result, **data),
+        (("implicit", None),),
+        1,
+        {},
+        judge="implicit",
     ),
 }

@@ -1,0 +1,87 @@
+"""The contenders for collaborative filtering. Each starts from columns of ids and values."""
+
+import numpy as np
+import scipy.sparse
+
+RANK, L2, SWEEPS = 32, 10.0, 10
+
+
+def _columns(data):
+    return data["users"], data["items"], data["values"]
+
+
+def explicit(library, data, solver=None, tol=None, ours=()):
+    """Gives the ids, factors and offsets of the users, those of the items, and the mean."""
+    if library == "jaxml":
+        from jaxml import cofi
+
+        def fit():
+            model = cofi.fit(cofi.Ratings.from_triples(*_columns(data)), RANK, **dict(ours))
+            x, theta, (mean, of_users, of_items) = model.params
+            return tuple(map(np.asarray, (model.user_ids, theta, of_users, model.item_ids, x, of_items, mean)))
+
+        return fit
+    import pandas as pd
+    import surprise
+
+    factors, rate, penalty = map(float, solver.split())
+
+    def fit():  # it has no tolerance, so the number of epochs stands in for one
+        table = surprise.Dataset.load_from_df(pd.DataFrame(dict(enumerate(_columns(data)))), surprise.Reader())
+        train = table.build_full_trainset()
+        model = surprise.SVD(int(factors), tol, lr_all=rate, reg_all=penalty, random_state=0).fit(train)
+        users, items = [train.to_raw_uid(u) for u in train.all_users()], map(train.to_raw_iid, train.all_items())
+        return users, model.pu, model.bu, list(items), model.qi, model.bi, train.global_mean
+
+    return fit
+
+
+def _confidences(data):
+    return scipy.sparse.csr_matrix((1 + data["values"], (data["users"], data["items"])))
+
+
+def _peer(data, solver):
+    from implicit.cpu.als import AlternatingLeastSquares
+
+    return AlternatingLeastSquares(RANK, L2, dtype=data["values"].dtype, use_cg=solver == "cg", iterations=SWEEPS)
+
+
+def implicit(library, data, solver=None):
+    """Gives the factors of the items and of the users."""
+    if library == "jaxml":
+        from jaxml import cofi
+
+        def fit():
+            ratings = cofi.Ratings.from_triples(*_columns(data))
+            return tuple(
+                map(np.asarray, cofi.fit(ratings, RANK, l2=L2, implicit=True, max_steps=SWEEPS, tol=0).params[:2])
+            )
+
+        return fit
+    from threadpoolctl import threadpool_limits
+
+    def fit():
+        # As its manual asks, BLAS gets one thread. The start is its usual one, made the same in both dtypes.
+        with threadpool_limits(1, "blas"):
+            model, table, rng = _peer(data, solver), _confidences(data), np.random.default_rng(0)
+            model.user_factors, model.item_factors = (
+                rng.random((n, RANK)).astype(model.dtype) / 100 for n in table.shape
+            )
+            model.fit(table, show_progress=False)
+        return model.item_factors, model.user_factors
+
+    return fit
+
+
+def top_ten(library, data, solver=None):
+    """Gives the ten best items that each user has not rated, by the same factors."""
+    factors, users = (data["item_factors"], data["user_factors"]), np.arange(len(data["user_factors"]))
+    if library == "jaxml":
+        from jaxml import cofi
+
+        ratings = cofi.Ratings.from_triples(*_columns(data))
+        model = cofi.fit(ratings, RANK, implicit=True, init=factors, max_steps=0, tol=0)
+        return lambda: (np.asarray(model.recommend(users, 10)[0]),)
+    model, table = _peer(data, solver), _confidences(data)
+    model.item_factors, model.user_factors = factors
+    return lambda: model.recommend(users, table, 10)[:1]
