@@ -116,3 +116,18 @@ def plays(users, items, count, tastes=50):
         "items": what.astype(np.int32),
         "values": rng.geometric(0.3, count).astype(np.float32),
     }
+
+
+def a9a():
+    from sklearn.datasets import load_svmlight_file
+
+    X, y = load_svmlight_file(str(path("a9a/a9a")), n_features=123)
+    return {"X": X.toarray().astype(np.float32), "y": (y > 0).astype(np.int64)}
+
+
+def ripples(m, n):
+    """Two classes with a curved border, and some noise."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((m, n), np.float32)
+    a, b, c = (X @ np.linalg.qr(rng.standard_normal((n, 3)))[0]).T
+    return {"X": X, "y": (np.sin(2 * a) + b * c + 0.3 * rng.standard_normal(m) > 0).astype(np.int64)}

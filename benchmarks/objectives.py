@@ -88,3 +88,23 @@ def recommended(lists, item_factors, user_factors, users, items, values):
     if np.isin(pairs, users * len(item_factors) + items).any() or len(np.unique(pairs)) < pairs.size:
         return np.inf
     return -np.mean(np.einsum("unr,ur->un", item_factors[lists], user_factors, dtype=float))
+
+
+def hinge(coef, intercept, X, y, C=1.0):
+    coef = np.asarray(coef, float)
+    return C * np.maximum(1 - (2 * y - 1) * (np.asarray(X, float) @ coef + intercept), 0).sum() + coef @ coef / 2
+
+
+def gaussian_expansion(X, vectors, coef, gamma):
+    vectors, coef = np.asarray(vectors, float), np.asarray(coef, float)
+
+    def of_part(x):
+        return np.exp(gamma * (2 * x @ vectors.T - np.sum(x**2, axis=1)[:, None] - np.sum(vectors**2, axis=1))) @ coef
+
+    return np.concatenate([of_part(x) for x in np.array_split(np.asarray(X, float), len(X) // 1000 + 1)])
+
+
+def kernel_dual(vectors, coef, gamma):
+    """The dual objective, with the sign that LIBSVM minimises."""
+    coef = np.asarray(coef, float)
+    return coef @ gaussian_expansion(vectors, vectors, coef, gamma) / 2 - np.abs(coef).sum()

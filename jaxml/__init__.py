@@ -14,6 +14,7 @@ from jaxml import (
     pca,
     quantize,
     softmax,
+    svm,
 )
 from jaxml._core.status import ConvergenceWarning, PrecisionWarning, Status
 
@@ -35,4 +36,5 @@ __all__ = [
     "pca",
     "quantize",
     "softmax",
+    "svm",
 ]

@@ -28,6 +28,7 @@ from jaxml import (
     pca,
     quantize,
     softmax,
+    svm,
 )
 
 rng = np.random.default_rng(0)
@@ -69,6 +70,8 @@ def digit_accuracy(model):
 
 show("logistic", "breast cancer", lambda: logistic.fit(X, y), "held-out ROC AUC", cancer_auc)
 show("softmax", "digits", lambda: softmax.fit(pixels, digit), "held-out accuracy", digit_accuracy)
+show("svm", "breast cancer", lambda: svm.fit(X, y), "held-out ROC AUC", cancer_auc)
+show("svm, Gaussian", "digits", lambda: svm.fit(pixels, digit, kernel="rbf"), "held-out accuracy", digit_accuracy)
 show("gda", "digits", lambda: gda.fit(pixels, digit), "held-out accuracy", digit_accuracy)
 show(
     "naive_bayes",

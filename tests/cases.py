@@ -7,7 +7,21 @@ from types import ModuleType
 
 import numpy as np
 
-from jaxml import anomaly, cofi, gaussian, gda, kmeans, linear, logistic, mixture, naive_bayes, pca, quantize, softmax
+from jaxml import (
+    anomaly,
+    cofi,
+    gaussian,
+    gda,
+    kmeans,
+    linear,
+    logistic,
+    mixture,
+    naive_bayes,
+    pca,
+    quantize,
+    softmax,
+    svm,
+)
 from tests.support import classification
 
 M = 60
@@ -28,11 +42,14 @@ class Case:
     objective: dict = dataclasses.field(default_factory=dict)  # options of both `cost` and `fit`
     options: dict = dataclasses.field(default_factory=dict)  # options of `fit` alone
     iterative: bool = True
+    descends: bool = True  # whether no step raises the cost
     table: bool = True
     variant: bool = False  # whether another case already covers its checks and its model class
     unusable: float = np.nan  # a value that X may not hold
 
     def takes(self, keyword):
+        if keyword in ("optimizer", "init") and self.objective.get("kernel") == "rbf":
+            return False
         return keyword in inspect.signature(self.module.fit).parameters
 
     @property
@@ -135,6 +152,11 @@ def _cofi():
     return Case("cofi", cofi, values[:, None], pairs, output, data, (2,), ("l2", 1.0, 2.0), **rest)
 
 
+def _svm(kernel, classes, **rest):
+    case = _classifier(f"svm-{kernel}", svm, classes, ("C", 0.5, 1.0), objective={"kernel": kernel}, descends=False)
+    return dataclasses.replace(case, output=lambda m, X: m.decision_function(X), **rest)
+
+
 CASES = [
     _classifier("logistic", logistic, 2, ("l2", 1.0, 5.0)),
     _classifier("softmax", softmax, 3, ("l2", 1.0, 5.0)),
@@ -154,4 +176,6 @@ CASES = [
     _anomaly(),
     _unsupervised("pca", pca, classification(M, 5)[0], lambda m, X: m.transform(X), size=(2,), iterative=False),
     _unsupervised("quantize", quantize, classification(M, 1)[0], lambda m, X: m.codebook, size=(4,), table=False),
+    _svm("linear", 3),
+    _svm("rbf", 2, options={"tol": 1e-4}),
 ]

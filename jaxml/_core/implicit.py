@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from jaxml._core.linalg import conjugate_gradient, eps
@@ -43,6 +44,43 @@ def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tupl
 
 
 _at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)
+
+
+def at_root(solution: T, residual: Callable[[T], T], solve: Callable[[T], T]) -> T:
+    """`solution`, differentiable in what `residual` closes over, where `residual(solution)` stays as it is.
+
+    The residual's derivative in the solution is symmetric, and `solve` applies its inverse.
+    """
+    solution = lax.stop_gradient(solution)
+    (of_inputs, inputs), (invert, factors) = _opened(residual, solution), _opened(solve, solution)
+
+    @jax.custom_jvp
+    def attach(solution: T, inputs: Any, factors: Any) -> T:
+        return solution
+
+    def attach_jvp(primals: tuple[T, Any, Any], tangents: tuple[Any, ...]) -> tuple[T, T]:
+        solution, (_, inputs, factors) = attach(*primals), primals
+        change = partial_jvp(lambda inputs: of_inputs(solution, inputs), inputs, tangents[1])
+
+        def multiply(vector: T) -> T:
+            return jax.jvp(lambda solution: of_inputs(solution, inputs), (solution,), (vector,))[1]
+
+        return solution, jax.tree.map(jnp.negative, solve_symmetric(multiply, change, lambda _, b: invert(b, factors)))
+
+    attach.defjvp(attach_jvp, symbolic_zeros=True)
+    return attach(solution, inputs, lax.stop_gradient(factors))
+
+
+def _opened(function: Callable[[T], T], example: T) -> tuple[Callable[[T, Any], T], Any]:
+    """`function`, taking what it closes over as a second argument, and that argument. A derivative rule may run
+    after the trace that made those values has ended."""
+    traced, structure = jax.make_jaxpr(function)(example), jax.tree.structure(example)
+
+    def call(value: T, closed_over: Any) -> T:
+        leaves = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, closed_over))(*jax.tree.leaves(value))
+        return jax.tree.unflatten(structure, leaves)
+
+    return call, list(traced.consts)
 
 
 @jax.custom_jvp

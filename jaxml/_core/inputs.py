@@ -50,6 +50,12 @@ def as_matrix(X: Any, wanted: Names = None) -> tuple[Any, Names]:
     return X, names
 
 
+def as_points(name: str, points: Any) -> Any:
+    """One point `[n]`, or several `[m, n]`, as floats."""
+    points, _ = arrays.as_numbers(name, points)
+    return settings.parameter(name, points, arrays.float_dtype(points.dtype), ("n",), ("m", "n"))
+
+
 def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X") -> Any:
     """`sample_weight` as `[m]` in `dtype`; ones for `None`."""
     if sample_weight is None:

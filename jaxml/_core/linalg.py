@@ -187,7 +187,7 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, which calls LAPACK, made to loop under `vmap` on a CPU, for the reason above. No gradient."""
+    """`function`, made to loop under `vmap` on a CPU, as it must if it calls LAPACK. No gradient."""
     return sequential_vmap(function) if hardware.on_cpu() else function
 
 
@@ -244,17 +244,30 @@ def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -
 
 def conjugate_gradient(multiply: Callable[[Any], Any], b: Any, precondition: Callable[[Any], Any]) -> Any:
     """Solve a symmetric positive semidefinite system over pytrees. NaN if no solution is found."""
-    dtype = jax.tree.leaves(b)[0].dtype
+    _, best, left = _conjugate(multiply, b, precondition, eps(jax.tree.leaves(b)[0].dtype) ** 1.5, 2000)
+    return jax.tree.map(lambda leaf: jnp.where(left <= 1e-4, leaf, jnp.nan), best)
+
+
+def conjugate_steps(
+    multiply: Callable[[Any], Any], b: Any, precondition: Callable[[Any], Any], share: float, most: int
+) -> Any:
+    """Approach the solution of a definite system until `share` of the squared residual is left, in `most` steps."""
+    return _conjugate(multiply, b, precondition, share, most)[0]
+
+
+def _conjugate(
+    multiply: Callable[[Any], Any], b: Any, precondition: Callable[[Any], Any], share: float, most: int
+) -> tuple[Any, Any, Array]:
+    """The last iterate, the one with the least residual, and the share of the squared residual that this leaves."""
     # Solving at unit size keeps the squared norms below in range.
     size = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(leaf)) for leaf in jax.tree.leaves(b)])
     b = jax.tree.map(lambda leaf: ratio(leaf, size), b)
     first = precondition(b)
     initial = inner(b, first)
-    target = eps(dtype) ** 1.5 * initial
 
     def unfinished(state: tuple[Any, ...]) -> Array:
         count, *_, norm, _, least = state
-        return (count < 2000) & (norm > target) & (norm < 1e6 * least)
+        return (count < most) & (norm > share * initial) & (norm < 1e6 * least)
 
     def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, x, residual, direction, norm, best, least = state
@@ -269,5 +282,6 @@ def conjugate_gradient(multiply: Callable[[Any], Any], b: Any, precondition: Cal
         return count + 1, x, residual, direction, new, best, jnp.fmin(new, least)
 
     zero = jax.tree.map(jnp.zeros_like, b)
-    *_, best, least = lax.while_loop(unfinished, iterate, (0, zero, b, first, initial, zero, initial))
-    return jax.tree.map(lambda leaf: jnp.where(least <= 1e-4 * initial, size * leaf, jnp.nan), best)
+    _, last, *_, best, least = lax.while_loop(unfinished, iterate, (0, zero, b, first, initial, zero, initial))
+    last, best = jax.tree.map(lambda leaf: size * leaf, (last, best))
+    return last, best, ratio(least, initial)

@@ -94,8 +94,8 @@ class TableModel(Model):
 
 
 @pytree
-class Classifier(TableModel):
-    """A model with a score for each class: its log probability, up to a term that all classes share."""
+class Scorer(TableModel):
+    """A model with a score for each class or, for two classes, perhaps one for the second."""
 
     _labels: Labels = static()
 
@@ -107,13 +107,20 @@ class Classifier(TableModel):
     def decision_function(self, X: Any) -> Array:
         raise NotImplementedError
 
+    def predict(self, X: Any) -> Any:
+        """The label of each row that has the highest score."""
+        z = self.decision_function(X)
+        single = z.ndim == len(self.batch_shape) + 1
+        return self._labels.decode((z > 0).astype(jnp.int32) if single else jnp.argmax(z, axis=-1))
+
+
+@pytree
+class Classifier(Scorer):
+    """A model whose score for a class is its log probability, up to a term that all classes share."""
+
     def predict_proba(self, X: Any) -> Float[Array, "m K"]:
         """The probability of each class, in the order of `classes`."""
         return _softmax(self.decision_function(X))
-
-    def predict(self, X: Any) -> Any:
-        """The most probable label of each row."""
-        return self._labels.decode(jnp.argmax(self.decision_function(X), axis=-1))
 
 
 _softmax = jax.jit(jax.nn.softmax)

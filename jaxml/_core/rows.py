@@ -60,6 +60,16 @@ class Rows:
         """The same rows, with no gradient."""
         return dataclasses.replace(lax.stop_gradient(self), differentiable=())
 
+    def weighted(self, w: Any) -> "Rows":
+        """Rows `(x, w)` with other weights."""
+        differentiable = (0,) * (0 in self.differentiable) + (1,) * isinstance(w, jax.core.Tracer)
+        return Rows((self.columns[0], w), w.sum(), self.origin, differentiable)
+
+    def beside(self, values: Array) -> "Rows":
+        """Rows `(x, values, 1)`, where `values` has a row for each."""
+        differentiable = (0,) * (0 in self.differentiable) + (1,)
+        return Rows((self.columns[0], values, jnp.ones(self.m, self.dtype)), self.weight, self.origin, differentiable)
+
     def centred(self) -> "Rows":
         """The same rows, seen from a typical one, so that a column's offset costs no digits."""
         return dataclasses.replace(self, origin=_origin(self))

@@ -33,6 +33,13 @@ def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float =
     return array.astype(dtype)
 
 
+def positive(name: str, value: Any, dtype: Any) -> Any:
+    """A `number` above 0."""
+    if not is_traced(value) and number(name, value, dtype) == 0:
+        raise ValueError(f"{name} must be above 0, not {value}.")
+    return number(name, value, dtype, low=float(jnp.finfo(dtype).tiny))
+
+
 @jax.jit
 def _nan_outside(value: Array, low: float, high: float) -> Array:
     return jnp.where((value >= low) & (value <= high), value, jnp.nan)

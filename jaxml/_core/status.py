@@ -51,7 +51,7 @@ _MESSAGES = {
         "The classes are separable, wholly or in part, so the likelihood has no maximum and the coefficients "
         "would grow without bound. Set l2 above 0."
     ),
-    Status.ONE_CLASS: "Only one class has any weight, so the intercept has no finite optimum.",
+    Status.ONE_CLASS: "Only one class has any weight, so there is nothing to tell apart.",
     Status.DIVERGED: (
         "The cost stopped being finite, and the fit kept its last finite point. Lower the learning rate."
     ),
@@ -138,3 +138,8 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def joint_status(each: Array) -> Array:
+    """The code of several problems that are solved together: unfinished while any is, and then that of a failure."""
+    return first_status((jnp.any(each == Status.MAX_STEPS.value), Status.MAX_STEPS), otherwise=jnp.max(each))

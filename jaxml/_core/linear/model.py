@@ -5,13 +5,13 @@ from typing import Any
 from jax import Array
 
 from jaxml._core.linear.objective import Linear, by_class, scores
-from jaxml._core.model import Classifier
+from jaxml._core.model import Classifier, Scorer
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree
 
 
 @pytree
-class LinearClassifier(Classifier):
+class LinearScorer(Scorer):
     coef: Array
     intercept: Array
 
@@ -25,6 +25,11 @@ class LinearClassifier(Classifier):
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.coef.shape[len(self.batch_shape)], "classes": self._labels}
+
+
+@pytree
+class LinearClassifier(LinearScorer, Classifier):
+    """Linear scores that are log probabilities."""
 
 
 def decision(params: Linear, rows: Rows) -> Array:

@@ -1,0 +1,156 @@
+"""Kernels, and their products with coefficients, a block at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jaxtyping import Float
+
+from jaxml._core import hardware, inputs, settings
+from jaxml._core.linalg import matmul, row_products, stored
+from jaxml._core.rows import Rows
+from jaxml._core.subsets import Subset
+from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, static
+
+_FEW_COLUMNS = 4
+_FAR = 64  # γ·‖x‖² beyond which the rounding of a matrix product shows in the kernel
+_SOURCES = 128
+
+
+def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
+    """`exp(-γ·‖a - b‖²)` for each row of `A [p, n]` and of `B [q, n]`. One point, `[n]`, gives no axis."""
+    A, B = (inputs.as_points(name, points) for name, points in (("A", A), ("B", B)))
+    if A.shape[-1] != B.shape[-1]:
+        raise ValueError(f"A has {A.shape[-1]:,} columns but B has {B.shape[-1]:,}. They must match.")
+    dtype = jnp.result_type(A, B)
+    a, b = (jnp.atleast_2d(points).astype(dtype) for points in (A, B))
+    return jax.jit(_gaussian)(a, b, settings.number("gamma", gamma, dtype)).reshape(A.shape[:-1] + B.shape[:-1])
+
+
+def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
+    return jnp.exp(_exponent(a, b, gamma))
+
+
+@jax.custom_jvp
+def _exponent(a: Array, b: Array, gamma: Array) -> Array:
+    if a.shape[1] <= _FEW_COLUMNS:
+        return -gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1]))
+    near_a, near_b = _centred(a, b)
+    of_a, of_b = stored((gamma * jnp.sum(near_a**2, axis=1), gamma * jnp.sum(near_b**2, axis=1)))
+    return lax.cond(
+        any_lane(jnp.minimum(jnp.max(of_a), jnp.max(of_b)) > _FAR),
+        lambda: -gamma * jnp.sum((a[:, None] - b) ** 2, axis=2),
+        lambda: jnp.minimum(stored(row_products(2 * gamma * near_a, near_b)) - of_a[:, None] - of_b, 0),
+    )
+
+
+@_exponent.defjvp
+def _exponent_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    # The derivative of the differences would be held as [p, q, n].
+    (a, b), (da, db, dgamma), gamma = _centred(*primals[:2]), tangents, primals[2]
+    own = jnp.sum(a * da, axis=1)[:, None] + jnp.sum(b * db, axis=1)
+    exponent = _exponent(*primals)
+    return exponent, 2 * gamma * (row_products(a, db) + row_products(da, b) - own) + exponent * (dgamma / gamma)
+
+
+def _centred(a: Array, b: Array) -> tuple[Array, Array]:
+    origin = stored(lax.stop_gradient(jnp.mean(min(a, b, key=len)[:16], axis=0)))
+    return a - origin, b - origin
+
+
+@pytree
+class Kernel:
+    """`function(a, b, *arguments)`, where the arguments may be traced."""
+
+    function: Callable[..., Array] = static()
+    arguments: tuple[Any, ...]
+
+    def __call__(self, a: Float[Array, "p n"], b: Float[Array, "q n"]) -> Float[Array, "p q"]:
+        with jax.default_matmul_precision("highest"):
+            return self.function(a, b, *self.arguments).astype(a.dtype)
+
+    @property
+    def gamma(self) -> Array | None:
+        return self.arguments[0] if self.function is _gaussian else None
+
+    def times(self, x: Float[Array, "q n"], vectors: Float[Array, "s n"], coef: Float[Array, "s *K"]) -> Array:
+        """`k(x, vectors) @ coef`, for a block `x`."""
+
+        def product(vectors: Array, coef: Array, w: Array) -> Array:
+            return matmul(stored(self(x, vectors)), (coef.T * w).T)
+
+        return Rows.of(vectors, coef, jnp.ones(len(coef), x.dtype)).sum(product, width=len(x), at_least=_SOURCES)
+
+    def among(self, take: Callable[[Array], Array], targets: Subset, sources: Subset, coef: Float[Array, "m"]) -> Array:
+        """`K @ coef` for the rows that `take` gives, at `targets` alone, and with `coef` read at `sources` alone."""
+
+        def add(result: Array, places: Array, real: Array) -> Array:
+            x = stored(take(places))
+            terms = sources.sum(_SOURCES, lambda at, real: matmul(coef[at] * real, stored(self(take(at), x))))
+            return result.at[places].add(jnp.where(real, terms, 0))
+
+        most, m = hardware.block_rows(2 * _SOURCES), len(targets.places)
+        return targets.fold(-(-m // -(-m // most)), add, jnp.zeros_like(coef))
+
+
+def _gaussian_function(kernel: Any) -> bool:
+    return kernel is rbf_kernel or (not callable(kernel) and kernel == "rbf")
+
+
+def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, w: Any) -> Kernel | None:
+    """`None` for the linear kernel. `w` are the weights for the default `gamma`."""
+    if not callable(kernel) and settings.choice("kernel", kernel, ["linear", "rbf"]) == "linear":
+        return None
+    if _gaussian_function(kernel):
+        default = gamma is None or (isinstance(gamma, str) and gamma == "scale")
+        gamma = _default_gamma(rows.weighted(w)) if default else settings.positive("gamma", gamma, rows.dtype)
+        return Kernel(_gaussian, (gamma,))
+
+    def probe(p: int, q: int) -> Any:
+        return jax.make_jaxpr(lambda a, b: kernel(a, b))(
+            *(jax.ShapeDtypeStruct((m, rows.n), rows.dtype) for m in (p, q))
+        )
+
+    try:
+        traced = probe(2, 3)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError("kernel is compiled, so it must be written with jax.numpy.") from error
+    if [a.shape for a in traced.out_avals] != [(2, 3)]:
+        raise ValueError("kernel(A, B) must take rows [p, n] and [q, n], and give a matrix [p, q].")
+    if not is_traced(traced.consts):
+        return Kernel(_Given(kernel), ())
+    with jax.default_matmul_precision("highest"):
+        traced = probe(1, 1)
+    return Kernel(_OfPairs(traced.jaxpr), tuple(traced.consts))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    function: Callable[..., Array]
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        return self.function(a, b)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _OfPairs:
+    """A kernel that closed over tracers, which are now its arguments. `jaxpr` takes one row of each side."""
+
+    jaxpr: Any
+
+    def __call__(self, a: Array, b: Array, *arguments: Array) -> Array:
+        of_pair = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, arguments))
+        return jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))(a[:, None], b[:, None])[0][:, :, 0, 0]
+
+
+@jax.jit
+def _default_gamma(rows: Rows) -> Array:
+    """`1 / (n·variance)`, of all the values of X together."""
+    centre = lax.stop_gradient(jnp.mean(rows.take(jnp.argmax(rows.w)[None])[0]))
+    mean = rows.sum(lambda x, w: jnp.sum(matmul(w, x - centre))) / (rows.n * rows.weight)
+    spread = rows.sum(lambda x, w: jnp.sum(matmul(w, (x - centre - mean) ** 2))) / rows.weight
+    return 1 / jnp.where(spread == 0, 1, spread)

@@ -1,0 +1,50 @@
+"""What the conditions of optimality say about one machine's rows.
+
+Throughout, `a` is a row's multiplier with the sign of its label, and `v` the intercept that would put the row on the
+margin. At the optimum no row whose `a` could rise has a higher `v` than one whose `a` could fall.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.linalg import ratio
+
+_AT_BOUND = 1e-3
+
+
+class Box(NamedTuple):
+    """The bounds on `a`."""
+
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, y: Array, most: Array) -> "Box":
+        return cls(jnp.where(y > 0, 0, -most), jnp.where(y > 0, most, 0))
+
+    def sides(self, a: Array, v: Array) -> tuple[Array, Array]:
+        """`v` where `a` can rise, and `-v` where it can fall; -inf elsewhere."""
+        return jnp.where(a < self.high, v, -jnp.inf), jnp.where(a > self.low, -v, -jnp.inf)
+
+    def free(self, a: Array) -> Array:
+        return (a > self.low) & (a < self.high)
+
+    def snapped(self, a: Array) -> Array:
+        """`a`, on its bounds if all of it is nearly there."""
+        share = ratio(jnp.abs(a), self.high - self.low)
+        cornered = jnp.all(jnp.abs(share - 0.5) > 0.5 - _AT_BOUND) & jnp.any(share > 0.5)
+        return jnp.where(cornered, jnp.where(share > 0.5, self.low + self.high, 0), a)
+
+    def deciders(self, a: Array, v: Array) -> Float[Array, "m"]:
+        """The weights with which `v` averages to the intercept.
+
+        With no free row, a whole interval is optimal, and the two rows at its ends give its middle, as in LIBSVM.
+        """
+        a = self.snapped(a)
+        ends = [(side == jnp.max(side)) & (side > -jnp.inf) for side in self.sides(a, v)]
+        weights = sum(ratio(end, jnp.sum(end, dtype=v.dtype)) for end in ends)
+        weights = jnp.where(jnp.any(self.free(a)), self.free(a), weights)
+        return ratio(weights, jnp.sum(weights))
