@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import datasets
 from benchmarks.worker import peak_mb
-from jaxml import cofi
+from jaxml import cofi, svm
 
 
 def _recommender(users, items, values):
@@ -23,6 +23,10 @@ JOBS = {
     "20 million ratings by 140,000 users of 27,000 items: rank 64, 10 sweeps, then the top 10 for all": (
         lambda: datasets.plays(140_000, 27_000, 20_000_000),
         _recommender,
+    ),
+    "a Gaussian-kernel SVM of 500,000 × 20, with 1,000 landmarks": (
+        lambda: datasets.ripples(500_000, 20),
+        lambda X, y: svm.fit(X, y, kernel="rbf", landmarks=1000),
     ),
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import contenders, datasets, objectives, recommenders
+from benchmarks import contenders, datasets, machines, objectives, recommenders
 
 # A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
@@ -75,6 +75,21 @@ def _least_squares(title, l2, l1, peers, exact):
         {"solver": exact, "tol": 1e-12},
         tolerances=TOLERANCES,
     )
+
+
+def _kernel_fit(title, library, target):
+    def dual(result, data):
+        return objectives.kernel_dual(*result, machines.GAMMA)
+
+    rest = {"within": 1e-3, "tolerances": (0.3, 0.2, 0.1, *TOLERANCES)}
+    return Workload(title, datasets.a9a, machines.kernel, dual, ((library, None),), target, {"tol": 1e-3}, **rest)
+
+
+def _kernel_scores(title, library, target):
+    def hinge(result, data):
+        return np.mean(np.maximum(1 - (2 * data["y"][machines.TRAINING_ROWS :] - 1) * result[0].astype(float), 0))
+
+    return Workload(title, datasets.a9a, machines.kernel_scores, hinge, ((library, None),), target, {}, within=1e-3)
 
 
 _CHOLESKY = (("scikit-learn", "newton-cholesky"),)
@@ -192,6 +207,20 @@ WORKLOADS = {
         within=2e-3,
         tolerances=TOLERANCES,
     ),
+    "svm": Workload(
+        "linear SVM, a9a",
+        datasets.a9a,
+        machines.linear,
+        lambda result, data: objectives.hinge(*result, **data),
+        tuple(("scikit-learn", f"LIBLINEAR, intercept ×{scaling}") for scaling in (1, 2, 4)),
+        1,
+        {"solver": "×10", "tol": 1e-4},
+        tolerances=(0.1, 0.03, *TOLERANCES[:5]),
+    ),
+    "rbf": _kernel_fit("Gaussian-kernel SVM, 16,000 rows of a9a, beside LIBSVM", "scikit-learn", 10),
+    "rbf-intelex": _kernel_fit("the same, beside intelex", "intelex", 1),
+    "rbf-scores": _kernel_scores("its scores of the other 16,561 rows, beside LIBSVM", "scikit-learn", 10),
+    "rbf-scores-intelex": _kernel_scores("the same scores, beside intelex", "intelex", 1),
     "ratings": _ratings("explicit ratings, ml-latest-small, to RMSE 0.847", tol=0.03),
     "ratings-converged": _ratings("the same, with jaxml run on to convergence"),
     "implicit": Workload(
