@@ -138,16 +138,37 @@ def test_memory_follows_the_ratings_however_skewed():
 @pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")
 def test_an_offset_in_the_ratings_leaves_the_cost_as_it_is():
     Y = np.random.default_rng(0).integers(1, 6, (9, 8))
-    plain, shifted = (cofi.fit(cofi.Ratings.from_matrix(Y + c, rows="users"), 2, l2=1).info.cost for c in (0, 1e5))
+    plain, shifted = (cofi.fit(Ratings.from_matrix(Y + c, rows="users"), 2, l2=1).info.cost for c in (0, 1e5))
     assert shifted == pytest.approx(float(plain), rel=1e-4)
 
 
 def test_ids_that_are_easily_confused():
     ids = np.uint64(2**60) + np.arange(3, dtype=np.uint64)
-    model = cofi.fit(cofi.Ratings.from_triples(ids, [1, 1, 1], [1, 3, 5]), 1, l2=0.01)
+    model = cofi.fit(Ratings.from_triples(ids, [1, 1, 1], [1, 3, 5]), 1, l2=0.01)
     np.testing.assert_allclose(model.predict(ids.tolist(), 1), [1, 3, 5], atol=0.05)
     with pytest.raises(TypeError, match="tuples"):
-        cofi.Ratings.from_triples(pd.Series([(1, 2), (3, 4)]), [1, 2], [1, 2])
+        Ratings.from_triples(pd.Series([(1, 2), (3, 4)]), [1, 2], [1, 2])
     Y = pd.DataFrame({"a": [1, 0], "b": [0, 2]})
     with pytest.raises(ValueError, match="same order"):
-        cofi.Ratings.from_matrix(Y, (Y > 0)[["b", "a"]], rows="users")
+        Ratings.from_matrix(Y, (Y > 0)[["b", "a"]], rows="users")
+
+
+def test_unsigned_hashes_in_a_list_stay_distinct():
+    for ids in [5, 2**63 + 1, 2**63 + 2], [-5, 2**63 + 1, 2**63 + 2]:
+        assert Ratings.from_triples(ids, [1, 1, 1], [1, 2, 3]).user_ids.tolist() == ids
+
+
+def test_a_sparse_matrix_may_not_rate_a_pair_twice():
+    with pytest.raises(ValueError, match=r"more than one entry at \[0, 1\]"):
+        Ratings.from_matrix(scipy.sparse.coo_array(([1.0, 5.0], ([0, 0], [1, 1]))), rows="users")
+
+
+def test_huge_amounts_of_use_do_not_feign_convergence():
+    model = cofi.fit(SAME_RATINGS["mask"](), 3, l2=1.5, implicit=True, confidence=300.0)
+    x, theta = (np.asarray(a, float) for a in model.params[:2])
+    trust, decrement = 1 + 300 * Y * R, 0
+    for own, other, c, p in (x, theta, trust, R), (theta, x, trust.T, R.T):
+        grad = c * (own @ other.T - p) @ other + 1.5 * own
+        hessians = np.einsum("ij,ja,jb->iab", c, other, other) + 1.5 * np.eye(3)
+        decrement += np.vdot(grad, np.linalg.solve(hessians, grad[..., None]))
+    assert np.sqrt(decrement / model.info.cost) <= 1e-3

@@ -99,6 +99,16 @@ def check_same_kind(name: str, values: Any, expected: Any) -> None:
         raise TypeError(f"{name} is of the wrong type: it holds {given}, but is matched with {wanted}. Convert it.")
 
 
+def exact(values: Any) -> np.ndarray:
+    """`np.asarray`, except that a list of whole numbers on both sides of 2⁶³ is not rounded to floats."""
+    array = np.asarray(values)
+    if isinstance(values, list | tuple) and array.dtype.kind == "f" and array.max(initial=0) >= 2**63:
+        items = np.asarray(values, object)
+        if all(isinstance(item, int | np.integer) for item in items.flat):
+            return items.astype(np.uint64) if items.min() >= 0 else items
+    return array
+
+
 def as_vector(name: str, values: Any) -> Any:
     """`[m]` or `[m, 1]` values of any type as a `[m]` NumPy array, or a tracer."""
     if is_frame(values):
@@ -106,7 +116,7 @@ def as_vector(name: str, values: Any) -> Any:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         values = np.where(values.mask, None, values.data.astype(object))  # type: ignore[call-overload]
     if not isinstance(values, jax.core.Tracer):
-        given, values = values, np.asarray(values)
+        given, values = values, exact(values)
         if isinstance(given, list | tuple) and values.dtype.kind == "U":
             values = np.asarray(given, dtype=object)  # NumPy would turn a NaN among strings into "nan"
     if values.ndim == 2 and values.shape[1] == 1:
@@ -142,7 +152,7 @@ def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> 
             raise TypeError(f"{name} mixes values of type {names}. Convert them to one type.")
         if kinds & {tuple, list}:
             raise TypeError(f"{name} holds tuples or lists. Join each into one string or number.")
-        values = np.array(values.tolist())
+        values = exact(values.tolist())
     return values, missing if missing.any() else None
 
 

@@ -64,8 +64,8 @@ def _quadratics(own: Side, other: Side, mean: Array, lists: Chunks, loss: Loss) 
 
 def improved(
     own: Side, other: Side, mean: Array, lists: Chunks, loss: Loss, steps: int, overshoot: Any = 1.0
-) -> tuple[Side, Array]:
-    """`own` moved toward its least squares, and `gᵀH⁻¹g` as far as the steps have seen it."""
+) -> tuple[Side, Array, Array]:
+    """`own` moved toward its least squares, `gᵀH⁻¹g` as far as the steps have seen it, and a bound on the rest."""
     _, grad, x, table, shared = _quadratics(own, other, mean, lists, loss)
     turn, flat = _common_axes(shared, gram(table, other.masses / len(x)))
     turned = row_products(table, turn)
@@ -74,11 +74,12 @@ def improved(
         return flat * p + lists.pull(p, turned, lambda s, block: (0 * s, loss.curvature(block.values, block.w) * s))[1]
 
     likely = flat + ratio(own.masses, jnp.mean(own.masses))[:, None] * (1 - flat)
-    step, decrement = _descent(hessian_times, row_products(grad, turn), ratio(1, likely), steps)
+    step, decrement, left = _descent(hessian_times, row_products(grad, turn), ratio(1, likely), steps)
+    unseen = jnp.sum(ratio(left**2, flat))  # every Hessian is at least `flat`
     x += overshoot * matmul(step, turn)
     if own.offsets is None:
-        return own._replace(factors=x), decrement
-    return Side(x[:, :-1], x[:, -1] * loss.offset_unit, own.masses), decrement
+        return own._replace(factors=x), decrement, unseen
+    return Side(x[:, :-1], x[:, -1] * loss.offset_unit, own.masses), decrement, unseen
 
 
 def _common_axes(shared: Array, average: Array) -> tuple[Array, Array]:
@@ -89,8 +90,8 @@ def _common_axes(shared: Array, average: Array) -> tuple[Array, Array]:
     return matmul(axes, factor), jnp.clip(flat, 0, 1)
 
 
-def _descent(multiply: Any, grad: Array, scales: Array, steps: int) -> tuple[Array, Array]:
-    """Conjugate gradients for each row on its own: the steps, and twice the descent in all."""
+def _descent(multiply: Any, grad: Array, scales: Array, steps: int) -> tuple[Array, Array, Array]:
+    """Conjugate gradients for each row on its own: the steps, twice the descent in all, and the residuals."""
 
     def dots(a: Array, b: Array) -> Array:
         return jnp.sum(a * b, axis=1, keepdims=True)
@@ -109,8 +110,8 @@ def _descent(multiply: Any, grad: Array, scales: Array, steps: int) -> tuple[Arr
         return count + 1, step + length * direction, residual, following, new, descent + jnp.sum(length * norm)
 
     state = jnp.int32(0), jnp.zeros_like(grad), -grad, -scales * grad, first, jnp.zeros((), grad.dtype)
-    _, step, *_, descent = lax.while_loop(lambda s: (s[0] < steps) & any_lane(s[4] > solved), iterate, state)
-    return step, descent
+    _, step, residual, *_, descent = lax.while_loop(lambda s: (s[0] < steps) & any_lane(s[4] > solved), iterate, state)
+    return step, descent, residual
 
 
 def _centred(side: Side, mean: Array, loss: Loss) -> tuple[Side, Array, Array]:
@@ -192,12 +193,14 @@ class Alternation:
     def _sweep(self, params: Params, masses: tuple[Array, Array], overshoot: Array) -> tuple[Params, Array, Array]:
         """The new `params`, the fall in the cost, and `gᵀH⁻¹g`."""
         (users, items, mean), loss = _sides(params, *masses), self.problem.frozen().loss
-        users, first = improved(users, items, mean, self.by_user, loss, _INNER_STEPS, overshoot)
+        users, first, more_first = improved(users, items, mean, self.by_user, loss, _INNER_STEPS, overshoot)
         users, mean, of_users = _centred(users, mean, loss)
-        items, second = improved(items, users, mean, self.by_item, loss, _INNER_STEPS, overshoot)
+        items, second, more_second = improved(items, users, mean, self.by_item, loss, _INNER_STEPS, overshoot)
         items, mean, of_items = _centred(items, mean, loss)
         users, items, of_both = _balanced(users, items, loss)
         offsets = params.offsets and Offsets(mean, users.offsets, items.offsets)  # type: ignore[arg-type]
         descent, centring = first + second, of_users + of_items + of_both
         saving = (overshoot * (2 - overshoot) * descent + centring) / 2
-        return Params(items.factors, users.factors, offsets), saving, descent + centring
+        # Amounts of use can span many powers of ten, and two steps then see little of what is left.
+        unseen = more_first + more_second if loss.is_implicit else 0
+        return Params(items.factors, users.factors, offsets), saving, descent + centring + unseen

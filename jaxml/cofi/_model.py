@@ -10,7 +10,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import hardware, settings
-from jaxml._core.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct
+from jaxml._core.frames import is_frame
+from jaxml._core.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
 from jaxml._core.linalg import unit
 from jaxml._core.model import Model
 from jaxml._core.rows import Rows
@@ -139,8 +140,9 @@ def _find(name: str, known: Labels, ids: Any) -> Any:
     if isinstance(ids, jax.core.Tracer):
         return jnp.where(*known.find(name, ids)[::-1], -1)
     ids = list(ids) if isinstance(ids, set | frozenset) else ids
+    ids = as_vector(name, ids) if is_frame(ids) else ids
     shape = np.shape(ids)
-    index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else np.ravel(ids))))
+    index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else exact(ids).ravel())))
     return np.where(found, index, -1).reshape(shape)
 
 
@@ -203,7 +205,7 @@ def _folded(
     mean, of_items = (jnp.zeros_like(loss.l2), None) if offsets is None else (offsets.mean, offsets.items)
     users = _als.Side(jnp.zeros((len(masses), rank), x.dtype), offsets and jnp.zeros_like(masses), masses)  # type: ignore
     items = _als.Side(x, of_items, jnp.full(len(x), jnp.sum(masses) / len(x)))
-    users, _ = _als.improved(users, items, mean, lists, loss, 8 * (rank + 1))
+    users, *_ = _als.improved(users, items, mean, lists, loss, 8 * (rank + 1))
 
     def merged(old: Array, new: Any) -> Array:
         return jnp.concatenate([old, new])[source]

@@ -181,8 +181,14 @@ def _as_matrix(name: str, matrix: Any) -> Any:
             data, indices = np.asarray(matrix.data), np.asarray(matrix.indices)
             real = (indices < matrix.shape).all(axis=1)  # BCOO pads with indices out of bounds
             matrix = scipy.sparse.coo_array((data[real], tuple(indices[real].T)), matrix.shape)
-        matrix = scipy.sparse.csr_array(matrix, copy=True)
+        given, matrix = matrix, scipy.sparse.csr_array(matrix, copy=True)
         matrix.sum_duplicates()
+        if given.format == "coo" and matrix.nnz < given.nnz:
+            places, counts = np.unique(np.column_stack(given.coords), axis=0, return_counts=True)
+            raise ValueError(
+                f"{name} has more than one entry at {places[np.argmax(counts)].tolist()}. To add them up, call its "
+                "sum_duplicates(); for other choices, use Ratings.from_triples."
+            )
     else:
         matrix, _ = arrays.as_numbers(name, matrix)
         matrix = matrix if is_traced(matrix) else np.asarray(matrix)

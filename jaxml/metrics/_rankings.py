@@ -62,6 +62,8 @@ def _hits(
 def _lists(name: str, lists: Any) -> list[list[Any]]:
     if is_traced(lists if isinstance(lists, Array) else None):
         raise TypeError(f"{name} is traced, and ids are matched on the host. Call this outside jit and vmap.")
+    if isinstance(lists, tuple) and any(getattr(part, "ndim", 1) > 1 for part in lists):
+        raise TypeError(f"{name} must be the ids alone, not (ids, scores).")
     lists = np.asarray(lists) if hasattr(lists, "__array__") else lists
     if isinstance(lists, dict) or any(isinstance(ids, str) or not np.iterable(ids) for ids in lists):
         raise TypeError(f"{name} must hold a list of ids for each user, in order.")
