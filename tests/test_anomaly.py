@@ -118,3 +118,10 @@ def test_bad_arguments_name_their_cause():
         anomaly.fit(X, robust=True, components=2)
     with pytest.raises(ValueError, match="not NaN"):
         anomaly.fit(X).with_threshold(np.nan)
+
+
+def test_a_category_that_the_central_half_lacks_does_not_set_the_threshold():
+    rng = np.random.default_rng(0)
+    for shares in [0.34, 0.33, 0.33], [0.45, 0.45, 0.1]:
+        table = np.c_[rng.normal(size=2000), np.eye(3)[rng.choice(3, 2000, p=shares)][:, 1:]]
+        assert anomaly.fit(table, robust=True).predict(table + np.array([20, 0, 0])).all()

@@ -6,6 +6,7 @@ determinant. Many starts take a few steps on a sample, and the best goes on with
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,14 +16,14 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import loop
-from jaxml._core.linalg import ratio, with_ridge
+from jaxml._core.linalg import diagonal, eigh, eps, matmul, ratio, row_products, with_ridge
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.order import lowest_share, upper_value
 from jaxml._core.rows import Rows, draw
 from jaxml._core.status import Info, Status, first_status
-from jaxml._core.tracing import pytree, static, zeros_from
+from jaxml._core.tracing import pytree, static, when, zeros_from
 
 _STARTS = 64
 _EARLY_STEPS = 6
@@ -40,14 +41,31 @@ def _reweighted(rows: Rows, w: Array) -> Rows:
     return dataclasses.replace(rows, columns=(rows.columns[0], w), weight=jnp.sum(w) + 0 * rows.weight)
 
 
-def _fitted(rows: Rows, form: str, floor: Float[Array, "n"]) -> _Fit:
+def _fitted(rows: Rows, form: str, floor: Float[Array, "n"], amend: Callable[[Array], Array] = lambda cov: cov) -> _Fit:
     """The Gaussian of `rows`, a constant column getting the variance `floor`."""
     normal = moments.estimate(rows, 1, form)
     constant = density.variances(normal.cov) == 0
-    cov = density.with_variances(normal.cov, jnp.where(constant, floor, 0))
+    cov = amend(density.with_variances(normal.cov, jnp.where(constant, floor, 0)))
     factors, ridge = density.factorise(cov)
     normal = normal._replace(cov=cov if form == "diag" else with_ridge(cov, ridge))
     return _Fit(normal, factors, -density.log_peak(factors)[0], constant)
+
+
+def _widened(cov: Array, rows: Rows, form: str) -> Array:
+    """`cov [1, ...]`, with the variance of all `rows` along directions in which it has none. The kept rows may lack one
+    of a set of one-hot columns, whose rows would otherwise score as more anomalous than any true anomaly."""
+    if form == "diag":
+        return cov
+    fixed = lax.stop_gradient(cov[0])
+    spreads = jnp.sqrt(diagonal(fixed))
+    values, axes = eigh(fixed / spreads / spreads[:, None])
+    null = axes * (values <= 32 * eps(cov.dtype) * rows.n**0.5)[:, None]
+
+    def variance() -> Array:
+        onto = matmul(null.T * spreads[:, None], null / spreads)
+        return row_products(matmul(onto, moments.estimate(rows.frozen(), 1, form).cov[0]), onto)
+
+    return cov + when(jnp.any(null != 0), variance, jnp.zeros_like(fixed))
 
 
 def _distances(rows: Rows, mean: Array, factor: Array) -> Float[Array, "m"]:
@@ -115,13 +133,13 @@ def reweighted(rows: Rows, raw: _Fit, info: Info, form: str) -> tuple[Array, Arr
     n, frozen, variances = rows.n, rows.frozen(), _overall_variances(rows)
     # A column that is constant in the central half, such as a rare flag, has only its overall variance to go by.
     cov = density.with_variances(raw.normal.cov, jnp.where(raw.constant, lax.stop_gradient(variances), 0))
-    distances = _distances(frozen, raw.normal.means[0], density.factorise(cov)[0][0])
+    distances = _distances(frozen, raw.normal.means[0], density.factorise(_widened(cov, rows, form))[0][0])
     inflation = jnp.maximum(
         upper_value(distances, frozen.w, frozen.weight / 2) / float(scipy.special.chdtri(n, 0.5)), 1
     )
     limit = float(scipy.special.chdtri(n, 1 - _KEPT))
     kept = _reweighted(rows, jnp.where(distances <= limit * inflation, rows.w, 0))
-    normal, factors, *_ = _fitted(kept, form, variances)
+    normal, factors, *_ = _fitted(kept, form, variances, lambda cov: _widened(cov, rows, form))
     scale = _KEPT / float(scipy.special.chdtr(n + 2, limit))
     mean, cov, factors = loop.nan_if_invalid(info, (normal.means, scale * normal.cov, factors / scale**0.5))
     return mean[0], cov[0], factors[0], info._ended(objective.cost_of_rows(normal, factors, kept))
