@@ -1,3 +1,6 @@
+import gc
+import itertools
+
 import jax
 import pytest
 from hypothesis import settings
@@ -29,6 +32,19 @@ def _quick_compiles(request):
     """Small programs compile in two thirds of the time without LLVM's optimisations. A test marked `optimised`,
     whose data is large or whose subject is rounding, gets the code that users get."""
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
+
+
+@pytest.fixture(autouse=True)
+def _bounded_programs(_tests_run):
+    """Each compiled program holds memory mappings, and XLA crashes when a process runs out of them."""
+    if next(_tests_run) % 80 == 0:
+        jax.clear_caches()
+        gc.collect()
+
+
+@pytest.fixture(scope="session")
+def _tests_run():
+    return itertools.count(1)
 
 
 @pytest.fixture
