@@ -18,7 +18,7 @@ W = np.random.default_rng(0).uniform(0.5, 2, 200)
 
 
 def libsvm(X=X, y=Y, w=None, **options):
-    return SVC(tol=1e-8, **options).fit(X.astype(float), y, sample_weight=w)
+    return SVC(tol=1e-5, **options).fit(X.astype(float), y, sample_weight=w)
 
 
 def test_the_gaussian_kernel():
@@ -70,6 +70,15 @@ def test_a_kernel_may_close_over_what_is_mapped_or_differentiated():
     assert_close(*(jax.jit(jax.vmap(jax.value_and_grad(f)))(gammas) for f in (by_closure, by_gamma)), 1e-2)
 
 
+def test_a_kernel_that_reads_a_changed_variable_is_compiled_anew():
+    def kernel(A, B):
+        return factor * A @ B.T
+
+    for factor in 1, 4:  # noqa: B007
+        expected = libsvm(kernel=kernel).decision_function(X)
+        assert_close(svm.fit(X, Y, kernel=kernel).decision_function(X), expected, 3e-3)
+
+
 def test_many_classes():
     X, y = classification(200, 6, classes=4)
     model = svm.fit(X, y, kernel="rbf")
@@ -90,6 +99,9 @@ def test_landmarks_give_the_linear_machine_of_nystrom_features():
     features = kernel(X) @ np.linalg.inv(np.linalg.cholesky(kernel(model.support_vectors))).T
     expected = libsvm(features[100:], Y[100:], kernel="linear").decision_function(features)
     assert_close(model.decision_function(X), expected, 3e-3)
+    points = np.asarray(model.support_vectors)
+    given = jax.eval_shape(lambda C: svm.fit(X, Y, C=C, kernel="rbf", landmarks=points), 1.0)
+    assert given.params.support_vectors.shape == (30, 6)
 
 
 @pytest.mark.optimised
@@ -102,9 +114,14 @@ def test_raw_columns_and_a_huge_C():
             best = objectives.hinge(*jax.device_get(svm.fit(X.astype(float), y, C=C).params), X, y, C)
         assert objectives.hinge(*model.params, X, y, C) == pytest.approx(best, rel=1e-4)
 
-    # Without a limit on C, the widest margin between x = 1 and x = 3.
-    model = svm.fit([[0], [1], [3], [7]], [0, 0, 1, 1], C=1e9)
-    assert_close(np.r_[model.coef, model.intercept, model.info.cost], np.array([1, -2, 0.5]), 1e-3)
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_separable_classes_get_the_widest_margin(loss):
+    for y, w in (X[:, 0] > 0, None), (Y, np.arange(200) < 4):  # the second has fewer rows than columns
+        rows = slice(None) if w is None else w
+        expected = libsvm(X[rows], y[rows], kernel="linear", C=1e6).coef_[0]
+        for scale, C in (1e5, 1), (1, 1e12):
+            assert_close(scale * svm.fit(scale * X, y, C=C, loss=loss, sample_weight=w).coef, expected, 1e-3)
 
 
 def test_a_kernel_beyond_the_dtype_stalls():
@@ -125,10 +142,11 @@ def test_no_matrix_of_all_pairs_of_rows_is_held():
     ("options", "error", "message"),
     [
         ({"C": 0}, ValueError, "C must be above 0"),
-        ({"kernel": "poly"}, ValueError, "kernel must be one of"),
+        ({"kernel": "poly"}, ValueError, "'rbf' or a function"),
         ({"kernel": "rbf", "gamma": -1}, ValueError, "gamma must be"),
         ({"kernel": lambda A, B: np.exp(np.asarray(A) @ B.T)}, TypeError, "jax.numpy"),
         ({"kernel": lambda A, B: A.sum()}, ValueError, r"matrix \[p, q\]"),
+        ({"kernel": "rbf", "landmarks": X[:5, :3]}, ValueError, "landmarks must be"),
         ({"landmarks": 10}, ValueError, "approximate a kernel"),
         ({"kernel": "rbf", "init": (np.zeros(6), 0)}, ValueError, "linear"),
         ({"loss": "log"}, ValueError, "loss must be one of"),

@@ -44,8 +44,8 @@ _MESSAGES = {
     Status.MAX_STEPS: "The fit reached max_steps before it met tol. Raise max_steps, or loosen tol.",
     Status.STALLED: (
         "The fit stalled before it met tol: rounding hides any further progress. "
-        "Look for extreme values in X, such as 9999999 for a missing one. Else loosen tol, raise l2, or use "
-        "float64 (jax_enable_x64)."
+        "Look for extreme values in X, such as 9999999 for a missing one. Else loosen tol, raise l2 or lower C, "
+        "or use float64 (jax_enable_x64)."
     ),
     Status.SEPARABLE: (
         "The classes are separable, wholly or in part, so the likelihood has no maximum and the coefficients "

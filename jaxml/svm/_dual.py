@@ -85,7 +85,8 @@ class Duels:
 
 
 class Progress(NamedTuple):
-    """Of one duel. `churn` is the squared size of all that was added to `v`, whose rounding grows with it."""
+    """Of one duel. `churn` is the squared size of all that was added to `v`, whose rounding grows with it.
+    `blurred` counts the rounds since the last check whose violation was near the rounding of `a`."""
 
     status: Array
     cost: Array
@@ -94,6 +95,7 @@ class Progress(NamedTuple):
     churn: Array
     due: Array
     checks: Array
+    blurred: Array
 
 
 @pytree
@@ -106,7 +108,7 @@ class Decomposition:
         duels, dtype = self.duels, self.duels.rows.dtype
         zero, table = jnp.zeros((), dtype), jnp.zeros(duels.classes * duels.rows.m, dtype)
         working = jnp.arange(_working_size(duels.size), dtype=jnp.int32)
-        each = Progress(first_status(), zero, zero, working, zero, jnp.bool_(True), jnp.int32(-1))
+        each = Progress(first_status(), zero, zero, working, zero, jnp.bool_(True), jnp.int32(-1), jnp.int32(0))
         each = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(duels.pairs), *a.shape)), each)
         return (table, each.intercept), (table, each, duels.grouping())
 
@@ -151,7 +153,9 @@ class Decomposition:
         gap = cost - jnp.sum(a * (duel.y + v)) / 2
 
         violation, noise = sum(map(jnp.max, box.sides(a, v))), epsilon * jnp.sqrt(churn)
-        settled = violation <= jnp.maximum(tol, 2 * epsilon * size * jnp.max(jnp.abs(a)))
+        grain = epsilon * size * jnp.max(jnp.abs(a))
+        blurred = jnp.where(old.due, 0, old.blurred + (violation <= 64 * grain))
+        settled = (violation <= jnp.maximum(tol, 2 * grain)) | (blurred > 8 + 2 * len(a) // len(working))
         checked = old.due & (old.checks >= 0)
         proven = (violation <= tol) & (noise <= tol / 2)
         proven |= checked & (noise <= 0.1) & ((violation <= tol) | (gap <= tol * cost))
@@ -160,7 +164,7 @@ class Decomposition:
         status = first_status(
             (broken, Status.INVALID_INPUT), (proven, Status.CONVERGED), (checks >= _CHECKS, Status.STALLED)
         )
-        return a, v, Progress(status, cost, intercept, working, churn, settled & ~old.due, checks)
+        return a, v, Progress(status, cost, intercept, working, churn, settled & ~old.due, checks, blurred)
 
 
 def solve_duels(duels: Duels, budget: Budget, progress: bool | None) -> tuple[tuple[Array, Array], Info]:

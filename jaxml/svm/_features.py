@@ -26,15 +26,17 @@ class Landmarks:
     kernel: Kernel
     points: Float[Array, "L n"]
     whitening: Float[Array, "L L"]
+    size: Array  # the mean of `k(x, x)`
 
 
 @jax.jit
-def at_points(kernel: Kernel, points: Array, live: Array) -> Landmarks:
+def at_rows(kernel: Kernel, rows: Rows) -> Landmarks:
+    points, *_, w = rows.take(jnp.arange(rows.m))
     block = kernel(points, points)
-    live &= jnp.diagonal(block) > 0
+    live, size = (w > 0) & (jnp.diagonal(block) > 0), jnp.mean(jnp.diagonal(block))
     block = jnp.where(live[:, None] & live, block, jnp.eye(len(live), dtype=block.dtype))
     (whitening,), _ = whitener(block[None], 16 * eps(block.dtype) * len(live) ** 0.5)
-    return Landmarks(kernel, points, whitening * live)
+    return Landmarks(kernel, points, whitening * live, size)
 
 
 @pytree
@@ -63,6 +65,14 @@ class Features:
 
     def _width(self, machines: int) -> int:
         return self.n - self.rows.n + 4 * machines
+
+    def squared_size(self) -> Array:
+        """The mean of `w·‖features‖²`, or about that, over the rows that have weight."""
+        if self.landmarks is None:
+            total = self.rows.sum(lambda x, y, w: jnp.sum(w * jnp.sum(x * x, axis=1)))
+        else:
+            total = self.landmarks.size * self.rows.weight
+        return total / jnp.sum(self.rows.w > 0, dtype=total.dtype)
 
     def scores(self, *each: Linear) -> list[Float[Array, "machines m"]]:
         raw = [self.of_raw(params) for params in each]

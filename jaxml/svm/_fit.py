@@ -20,7 +20,7 @@ from jaxml._core.subsets import Subset
 from jaxml._core.tracing import Scalar, is_traced
 from jaxml.svm import _primal
 from jaxml.svm._dual import Duels, solve_duels
-from jaxml.svm._features import Features, Landmarks, at_points
+from jaxml.svm._features import Features, Landmarks, at_rows
 from jaxml.svm._gradients import kernel_duels
 from jaxml.svm._kernels import Kernel, as_kernel
 from jaxml.svm._model import KernelSVM, LinearSVM
@@ -128,12 +128,15 @@ def _unless_one_class(info: Info, y: Array, w: Array) -> Info:
 
 
 def _landmarks(landmarks: Any, kernel: Kernel, rows: Rows, names: Any, key: Array) -> Landmarks:
-    given = None if np.ndim(landmarks) == 0 else inputs.to_predict(landmarks, rows.n, names, rows.dtype)
-    count = min(settings.count("landmarks", landmarks), rows.m) if given is None else given.m
+    try:
+        given = None if np.ndim(landmarks) == 0 else inputs.to_predict(landmarks, rows.n, names, rows.dtype)
+    except ValueError as error:
+        raise ValueError(f"landmarks must be a count, or finite points with the {rows.n:,} columns of X.") from error
+    count = min(
+        settings.count("landmarks", landmarks if given is None else given.m), rows.m if given is None else given.m
+    )
     hardware.require_memory(8 * count**2 * rows.dtype.itemsize, f"A model of {count:,} landmarks", "Use fewer.")
-    chosen = rows.sample(count, key=key) if given is None else given
-    points, *_, w = chosen.take(jnp.arange(settings.count("landmarks", count)))
-    return at_points(kernel, points, w > 0)
+    return at_rows(kernel, rows.sample(count, key=key) if given is None else given)
 
 
 def _largest_duel(rows: Rows, classes: int) -> int:

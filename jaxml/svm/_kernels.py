@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Float
@@ -103,7 +104,9 @@ def _gaussian_function(kernel: Any) -> bool:
 
 def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, w: Any) -> Kernel | None:
     """`None` for the linear kernel. `w` are the weights for the default `gamma`."""
-    if not callable(kernel) and settings.choice("kernel", kernel, ["linear", "rbf"]) == "linear":
+    if not callable(kernel) and not (isinstance(kernel, str) and kernel in ("linear", "rbf")):
+        raise ValueError(f"kernel must be 'linear', 'rbf' or a function of two tables of rows, not {kernel!r}.")
+    if not callable(kernel) and kernel == "linear":
         return None
     if _gaussian_function(kernel):
         default = gamma is None or (isinstance(gamma, str) and gamma == "scale")
@@ -122,7 +125,7 @@ def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, w: Any) -> Kernel |
     if [a.shape for a in traced.out_avals] != [(2, 3)]:
         raise ValueError("kernel(A, B) must take rows [p, n] and [q, n], and give a matrix [p, q].")
     if not is_traced(traced.consts):
-        return Kernel(_Given(kernel), ())
+        return Kernel(_Given(kernel, (str(traced), *(np.asarray(a).tobytes() for a in traced.consts))), ())
     with jax.default_matmul_precision("highest"):
         traced = probe(1, 1)
     return Kernel(_OfPairs(traced.jaxpr), tuple(traced.consts))
@@ -130,7 +133,10 @@ def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, w: Any) -> Kernel |
 
 @dataclasses.dataclass(frozen=True)
 class _Given:
+    """`traced` is what `function` computes, so that it compiles anew once a variable that it reads has changed."""
+
     function: Callable[..., Array]
+    traced: tuple[Any, ...]
 
     def __call__(self, a: Array, b: Array) -> Array:
         return self.function(a, b)

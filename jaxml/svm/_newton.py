@@ -3,7 +3,10 @@
 A row's multiplier is the share `u = clip(u₀ + shortfall / band, 0, 1)` of its bound `C·w`, which rounds the hinge's
 corner off over a band of margins. That cost is piecewise quadratic, and only the rows in the band have curvature.
 Near its minimum `u₀` takes the value of `u` and the band narrows, until `u` stays put, which is the hinge's own
-optimum. The squared hinge is the same with `u₀ = 0`, a band of ½ and no upper bound.
+optimum. The squared hinge is the same with no upper bound, and a band that ends at ½, where `u₀ = 0`.
+
+The curvature in the band is `C·w / band`. Under a large C the band starts wide, so that this does not drown the
+penalty's; if the classes can be separated, the multipliers settle long before it is narrow.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +25,8 @@ from jaxml.svm._features import Features
 from jaxml.svm._objective import Loss, signs
 
 _NARROWING = 2  # a bolder one sends more rows out of the band than Newton's method quickly brings back
+_WIDE_NARROWING = 8
+_STIFFNESS = 100  # at most, at first: a row's curvature against the penalty's
 _NEAR = 0.2
 _PATIENCE = 30
 
@@ -52,7 +57,8 @@ class Newton:
     def start(self) -> tuple[Any, Work]:
         rows, machines = self.features.rows, len(self.init.coef)
         zero, each = jnp.zeros((machines, rows.m), rows.dtype), jnp.ones(machines, rows.dtype)
-        band = each[:, None] * (0.5 if self.loss.squared else 1)
+        stiffness = self.loss.C * self.features.frozen().squared_size() / _STIFFNESS
+        band = each[:, None] * jnp.clip(stiffness, 0.5 if self.loss.squared else 1, eps(rows.dtype) ** -4)
         status, unset = jnp.full(machines, first_status()), jnp.inf * each
         return (self.init, zero), Work(zero, zero, band, status, unset, unset, 0 * each, band < 0)
 
@@ -70,7 +76,7 @@ class Newton:
 
         u = self._shares(work.shortfall, work)
         # Just after a renewal, the rows that were in the band are expected back in it.
-        expected = work.renewed & (work.anchor > 0) & (work.anchor < 1)
+        expected = work.renewed & (self._curvature(work.anchor, work) > 0)
         aim = jnp.where(expected, work.anchor + work.shortfall / work.band, u)
         pull = features.pull(bounds * y * aim)
         grad = Linear(params.coef - pull.coef, -pull.intercept)
@@ -85,33 +91,37 @@ class Newton:
 
         u = jnp.where(w > 0, self._shares(shortfall, work), 0)
         cost = jnp.sum(w * self.loss.of(shortfall), axis=1) + jnp.sum(params.coef**2, axis=1) / 2
-        work = self._reviewed(work._replace(shortfall=shortfall), u, gain, decrement, cost, wanted, clock.tol)
+        # The margins do not show a step that is square to all the rows.
+        size = jnp.sum(params.coef**2, axis=1) + jnp.sum(bounds * u, axis=1)
+        stride = ratio(jnp.sum(direction.coef**2, axis=1), size) ** (2 / 3)
+        moves = jnp.maximum(jnp.abs(gain) / (1 + jnp.abs(shortfall)), stride[:, None])
+        work = self._reviewed(work._replace(shortfall=shortfall), u, moves, decrement, cost, wanted, clock.tol)
         reached = params, jnp.where(wanted[:, None], u, old)
         return Iterate(reached, jnp.sum(cost) + 0 * features.rows.weight, joint_status(work.status), work)
 
     def _reviewed(
-        self, work: Work, u: Array, gain: Array, decrement: Array, cost: Array, wanted: Array, tol: Array
+        self, work: Work, u: Array, moves: Array, decrement: Array, cost: Array, wanted: Array, tol: Array
     ) -> Work:
         """Judge a step, and renew `u₀` if the rounded cost is near its minimum."""
         w, shortfall = self.features.rows.w, work.shortfall
         bounds, epsilon = self.loss.C * w, eps(w.dtype)
-        drift = 0 * u if self.loss.squared else work.band * (u - work.anchor)
-        moves = jnp.maximum(jnp.abs(drift), jnp.abs(gain) / (1 + jnp.abs(shortfall)))
-        error = jnp.max(jnp.where(w > 0, moves, 0), axis=1)
+        own = 0.5 * self.loss.squared  # the part of the band that is the loss's own
+        drift = work.band * (u - work.anchor) - own * u
+        error = jnp.max(jnp.where(w > 0, jnp.maximum(jnp.abs(drift), moves), 0), axis=1)
         closer, lower = error < work.least / 2, cost < work.lowest * (1 - 4 * epsilon)
         idle = jnp.where(closer | lower, 0, work.idle + 1)
-        slack = 0 if self.loss.squared else jnp.sum(bounds * (jax.nn.relu(shortfall) - u * shortfall), axis=1)
+        slack = jnp.sum(w * self.loss.of(shortfall) - bounds * u * (shortfall - own * u / 2), axis=1)
         proven = (error <= tol) | ((idle >= _PATIENCE // 3) & (slack + jnp.abs(decrement) <= tol * cost))
         status = first_status((proven, Status.CONVERGED), (idle >= _PATIENCE, Status.STALLED))
-        least, lowest = jnp.where(wanted & closer, error, work.least), jnp.minimum(cost, work.lowest)
+        least, lowest = jnp.where(wanted & closer, error, work.least), jnp.where(wanted & lower, cost, work.lowest)
         work = work._replace(status=jnp.where(wanted, status, work.status), least=least, lowest=lowest, idle=idle)
-        if self.loss.squared:
-            return work
 
         near = (decrement >= 0) & (decrement <= _NEAR * jnp.sum(bounds * drift**2 / work.band, axis=1))
-        renew, narrowest = (wanted & near)[:, None], jnp.minimum(jnp.maximum(10 * tol, epsilon**0.5), work.band)
-        band = jnp.where(renew, jnp.maximum(work.band / _NARROWING, narrowest), work.band)
-        return work._replace(anchor=jnp.where(renew, u, work.anchor), band=band, renewed=renew)
+        renew, narrowest = (wanted & near)[:, None], own or jnp.clip(10 * tol, epsilon**0.5, work.band)
+        narrower = jnp.maximum(work.band / _WIDE_NARROWING, jnp.minimum(work.band / _NARROWING, 1))
+        band = jnp.where(renew, jnp.maximum(narrower, narrowest), work.band)
+        anchor, idle = jnp.where(renew, u * (1 - own / band), work.anchor), idle * (band == work.band)[:, 0]
+        return work._replace(anchor=anchor, band=band, renewed=renew, idle=idle)
 
     def _directions(self, features: Features, grad: Linear, curvature: Array, wanted: Array) -> Linear:
         def of_machine(item: tuple[Linear, Array, Array]) -> Linear:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxml._core import loop
@@ -49,8 +50,7 @@ def _finish(features: Features, loss: Loss, params: Linear, u: Array, info: Info
         return jax.tree.map(lambda a: a[:, 0], jax.vmap(one)(*lax.stop_gradient(inputs[:3])))
 
     params = with_gradient_of(params, moving, (params, u, y, features, loss))
-    if not loss.squared:
-        params = _settled(params, u, y, features, loss, info.converged & (info.steps > 0))
+    params = _settled(params, u, y, features, loss, info.converged & (info.steps > 0))
     coef, intercept = features.of_raw(params)
     intercept = intercept if rows.origin is None else intercept - matmul(coef, rows.origin)
     if len(u) > 1:
@@ -77,11 +77,11 @@ def _settled(params: Linear, u: Array, y: Array, features: Features, loss: Loss,
     def shift(u: Array, y: Array, z: Array) -> Array:
         box, a = Box.of(y, w), w * y * u
         middle = jnp.sum(box.deciders(a, lax.stop_gradient(y - z)) * (y - z))
-        return jnp.where(converged & ~jnp.any(box.free(box.snapped(a))), middle, 0)
+        return jnp.where(converged & (not loss.squared) & ~jnp.any(box.free(box.snapped(a))), middle, 0)
 
     shifts = jax.vmap(shift)(u, y, z)
     margins, squares = y * (z + shifts[:, None]), jnp.sum(params.coef**2, axis=1)
-    stretches = jnp.append(1, 1 + eps(w.dtype) * 8.0 ** jnp.arange(1, 5)).astype(w.dtype)
+    stretches = jnp.asarray([1, *(1 + np.geomspace(8 * eps(w.dtype), 2 * eps(w.dtype) ** 0.5, 6))], w.dtype)
     costs = lax.map(lambda t: jnp.sum(w * loss.of(1 - t * margins), axis=1) + t * t * squares / 2, stretches)
     stretch = jnp.where(converged, stretches[jnp.argmin(costs * stretches[:, None], axis=0)], 1)
     return Linear(stretch[:, None] * params.coef, stretch * (params.intercept + shifts))
