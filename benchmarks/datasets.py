@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 
 # The sums of squares that Lloyd's algorithm reaches from the true centres, with k.
 BEST_KNOWN = {
@@ -131,3 +132,24 @@ def ripples(m, n):
     X = rng.standard_normal((m, n), np.float32)
     a, b, c = (X @ np.linalg.qr(rng.standard_normal((n, 3)))[0]).T
     return {"X": X, "y": (np.sin(2 * a) + b * c + 0.3 * rng.standard_normal(m) > 0).astype(np.int64)}
+
+
+def sms():
+    """Counts of the words in text messages, and 1 for spam."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    lines = path("sms-spam/SMSSpamCollection").read_text(encoding="utf-8").rstrip("\n").split("\n")
+    labels, texts = zip(*(line.split("\t", 1) for line in lines), strict=True)
+    return {"X": CountVectorizer(dtype=np.float32).fit_transform(texts), "y": (np.array(labels) == "spam").astype(int)}
+
+
+def documents(m, n, words=60):
+    """Sparse counts of words that follow Zipf's law, in documents of log-normal length, with logistic labels."""
+    rng = np.random.default_rng(0)
+    rows = np.repeat(np.arange(m, dtype=np.int32), 1 + rng.lognormal(np.log(words) - 0.125, 0.5, m).astype(int))
+    ranks = (5 * (n / 5 + 1) ** rng.random(len(rows)) - 5).astype(np.int32)
+    X = scipy.sparse.csr_array(
+        (np.ones(len(rows), np.float32), (rows, rng.permutation(n).astype(np.int32)[ranks])), (m, n)
+    )
+    scores = X @ rng.standard_normal(n)
+    return {"X": X, "y": (rng.logistic(size=m) < 4 * (scores - scores.mean()) / scores.std()).astype(np.int64)}

@@ -8,8 +8,8 @@ from scipy.spatial.distance import cdist
 
 def linear(coef, intercept, X, y, l2=1.0, w=None):
     """The cost of logistic regression if `coef` is a vector, else of softmax regression."""
-    coef, w = np.asarray(coef, float), np.ones(len(X)) if w is None else np.asarray(w, float)
-    z = np.asarray(X, float) @ coef + np.asarray(intercept, float)
+    coef, w = np.asarray(coef, float), np.ones(len(y)) if w is None else np.asarray(w, float)
+    z = X.astype(float) @ coef + np.asarray(intercept, float)
     z = np.stack([np.zeros_like(z), z], axis=1) if z.ndim == 1 else z
     losses = -scipy.special.log_softmax(z, axis=1)[np.arange(len(z)), y]
     return (w @ losses + l2 / 2 * np.sum(coef**2)) / w.sum()
@@ -46,8 +46,8 @@ def independent_gaussians(priors, means, variances, X, y):
 
 def least_squares(coef, intercept, X, y, l2, l1):
     coef = np.asarray(coef, float)
-    residuals = np.asarray(X, float) @ coef + intercept - y
-    return (residuals @ residuals / 2 + l2 / 2 * coef @ coef + l1 * np.abs(coef).sum()) / len(X)
+    residuals = X.astype(float) @ coef + intercept - y
+    return (residuals @ residuals / 2 + l2 / 2 * coef @ coef + l1 * np.abs(coef).sum()) / len(y)
 
 
 def central_determinant(mean, cov, X):
@@ -92,7 +92,7 @@ def recommended(lists, item_factors, user_factors, users, items, values):
 
 def hinge(coef, intercept, X, y, C=1.0):
     coef = np.asarray(coef, float)
-    return C * np.maximum(1 - (2 * y - 1) * (np.asarray(X, float) @ coef + intercept), 0).sum() + coef @ coef / 2
+    return C * np.maximum(1 - (2 * y - 1) * (X.astype(float) @ coef + intercept), 0).sum() + coef @ coef / 2
 
 
 def gaussian_expansion(X, vectors, coef, gamma):

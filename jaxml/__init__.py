@@ -17,6 +17,8 @@ from jaxml import (
     svm,
 )
 from jaxml._core.status import ConvergenceWarning, PrecisionWarning, Status
+from jaxml._core.storage.sharded import shard
+from jaxml._core.storage.stream import stream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +37,8 @@ __all__ = [
     "naive_bayes",
     "pca",
     "quantize",
+    "shard",
     "softmax",
+    "stream",
     "svm",
 ]

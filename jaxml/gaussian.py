@@ -18,6 +18,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, row_products
 from jaxml._core.model import TableModel
 from jaxml._core.normal import density, fitting, objective
@@ -33,6 +34,7 @@ class Params(NamedTuple):
     cov: Float[Array, "n n"] | Float[Array, "n"]
 
 
+@on_any_rows
 def cost(
     params: Any, X: Any, *, covariance: str | None = None, shrinkage: Scalar = 0.0, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -43,6 +45,7 @@ def cost(
     return objective.cost(*_arguments(params, X, covariance, shrinkage, sample_weight))
 
 
+@on_any_rows
 def grad(
     params: Any, X: Any, *, covariance: str | None = None, shrinkage: Scalar = 0.0, sample_weight: Any = None
 ) -> Any:
@@ -85,11 +88,11 @@ class Gaussian(TableModel):
 
     def mahalanobis(self, X: Any) -> Float[Array, "m"]:
         """The squared distance of each row from the mean, in standard deviations."""
-        return self._each(_mahalanobis, (self.mean, self._factor), self._rows(X))
+        return self._by_row(_mahalanobis, (self.mean, self._factor), X)
 
     def log_prob(self, X: Any) -> Float[Array, "m"]:
         """The log density of each row."""
-        return self._each(_log_prob, (self.mean, self._factor), self._rows(X))
+        return self._by_row(_log_prob, (self.mean, self._factor), X)
 
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows. `key` is a JAX key or an integer seed."""
@@ -116,6 +119,7 @@ def _sample(model: tuple[Array, Array, Array], key: Array, m: int) -> Array:
     return mean + (noise * jnp.sqrt(cov) if cov.ndim == 1 else matmul(noise, row_products(factor, cov)))
 
 
+@on_any_rows
 def fit(
     X: Any,
     *,

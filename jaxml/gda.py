@@ -19,6 +19,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, row_products
 from jaxml._core.model import Classifier
 from jaxml._core.normal import density, fitting, objective
@@ -37,6 +38,7 @@ class Params(NamedTuple):
     cov: Float[Array, "n n"] | Float[Array, "K n n"] | Float[Array, "K n"]
 
 
+@on_any_rows
 def cost(
     params: Any,
     X: Any,
@@ -55,6 +57,7 @@ def cost(
     return objective.cost(*_arguments(params, X, y, covariance, shrinkage, sample_weight, class_weight))
 
 
+@on_any_rows
 def grad(
     params: Any,
     X: Any,
@@ -70,6 +73,7 @@ def grad(
     return settings.like(params, _public(objective.grad(*arguments), arguments[2]))
 
 
+@on_any_rows
 def log_likelihood(
     params: Any, X: Any, y: Any, *, covariance: str | None = None, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
@@ -118,7 +122,7 @@ class GDA(Classifier):
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, less a term that all classes share."""
         kernel = _linear_scores if self.covariance == "shared" else _quadratic_scores
-        return self._each(kernel, (self.priors, self.means, self._factors, self._constant), self._rows(X))
+        return self._by_row(kernel, (self.priors, self.means, self._factors, self._constant), X, len(self._labels))
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.means.shape[-1], "classes": self._labels, "covariance": self.covariance}
@@ -143,6 +147,7 @@ def _quadratic_scores(model: tuple[Array, ...], rows: Rows) -> Array:
     return peaks - rows.map(distances, width=2 * rows.n, at_least=factors[0].size // rows.n) / 2
 
 
+@on_any_rows
 def fit(
     X: Any,
     y: Any,

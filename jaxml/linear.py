@@ -20,6 +20,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import decision
 from jaxml._core.linear.objective import Family, Linear, Penalty
@@ -40,6 +42,7 @@ def _loss_and_residual(z: Float[Array, "1 m"], y: Float[Array, "m"]) -> tuple[Ar
 _FAMILY = Family(_loss_and_residual, margins=None, shiftable=False)
 
 
+@on_any_rows
 def cost(
     params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -47,11 +50,13 @@ def cost(
     return fitting.cost(_FAMILY, *_arguments(params, X, y, l2, l1, sample_weight))
 
 
+@on_any_rows
 def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(z - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(z - y) / Σw`."""
     return settings.like(params, fitting.grad(_FAMILY, *_arguments(params, X, y, l2, l1, sample_weight)))
 
 
+@on_any_rows
 def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weight: Any = None) -> Float[Array, ""]:
     """`Σ wᵢ·log N(yᵢ; zᵢ, variance)`."""
     params, rows, penalty = _arguments(params, X, y, 0, None, sample_weight)
@@ -66,7 +71,7 @@ def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weig
 def _arguments(
     params: Any, X: Any, y: Any, l2: Scalar, l1: Scalar | None, sample_weight: Any
 ) -> tuple[Linear, Rows, Penalty]:
-    rows = inputs.with_values(X, y, sample_weight).rows
+    rows = inputs.with_values(X, y, sample_weight, rules=SPARSE).rows
     return fitting.as_linear("params", params, rows, ()), rows, fitting.as_penalty(l2, l1, rows)
 
 
@@ -78,18 +83,21 @@ class LinearRegression(TableModel):
     intercept: Array
     noise_variance: Array
 
+    _RULES = SPARSE
+
     @property
     def params(self) -> Linear:
         return Linear(self.coef, self.intercept)
 
     def predict(self, X: Any) -> Float[Array, "m"]:
         """`X @ coef + intercept`."""
-        return self._each(decision, self.params, self._rows(X))
+        return self._by_row(decision, self.params, X)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.coef.shape[-1]}
 
 
+@on_any_rows
 def fit(
     X: Any,
     y: Any,
@@ -117,7 +125,7 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    rows, names = inputs.with_values(X, y, sample_weight, fitting=True)
+    rows, names = inputs.with_values(X, y, sample_weight, fitting=True, rules=SPARSE)
     penalty = fitting.as_penalty(l2, l1, rows)
     params, info = fitting.fit(
         "linear.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress

@@ -17,6 +17,8 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Family, Linear
@@ -44,6 +46,7 @@ def _loss_and_residual(z: Float[Array, "1 m"], y: Int[Array, "m"]) -> tuple[Arra
 _FAMILY = Family(_loss_and_residual, _margins, shiftable=False)
 
 
+@on_any_rows
 def cost(
     params: Any,
     X: Any,
@@ -58,6 +61,7 @@ def cost(
     return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ()))
 
 
+@on_any_rows
 def grad(
     params: Any,
     X: Any,
@@ -73,6 +77,7 @@ def grad(
     return settings.like(params, fitting.grad(_FAMILY, *arguments))
 
 
+@on_any_rows
 def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
@@ -104,6 +109,7 @@ def _reaches(z: Array, threshold: Array) -> Array:
     return (z >= jnp.log(threshold / (1 - threshold))).astype(jnp.int32)
 
 
+@on_any_rows
 def fit(
     X: Any,
     y: Any,
@@ -124,7 +130,7 @@ def fit(
     """Minimise `cost`. The columns need no scaling.
 
     Args:
-        X: `[m, n]`, an array or a data frame.
+        X: `[m, n]`, an array, a data frame or a sparse matrix.
         y: `[m]` labels of two classes, of any type.
         l2: λ; scikit-learn's `C` is `1 / l2`. The intercept is not penalised.
         l1: a penalty that gives exact zeros. It adds to `l2`, so pass `l2=0` for `l1` alone.
@@ -140,8 +146,9 @@ def fit(
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
-    classes = 2 if classes is None and isinstance(y, jax.core.Tracer) else classes
-    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
+    rows, names, labels = inputs.labelled(
+        X, y, sample_weight, class_weight, classes, fitting=True, rules=SPARSE, assumed=2
+    )
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
     penalty = fitting.as_penalty(l2, l1, rows)

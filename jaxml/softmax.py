@@ -16,6 +16,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import SPARSE
 from jaxml._core.linalg import stored
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import LinearClassifier
@@ -49,6 +51,7 @@ def _loss_and_residual(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Arra
 _FAMILY = Family(_loss_and_residual, _margins, shiftable=True)
 
 
+@on_any_rows
 def cost(
     params: Any,
     X: Any,
@@ -63,6 +66,7 @@ def cost(
     return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ("K",)))
 
 
+@on_any_rows
 def grad(
     params: Any,
     X: Any,
@@ -78,6 +82,7 @@ def grad(
     return settings.like(params, fitting.grad(_FAMILY, *arguments))
 
 
+@on_any_rows
 def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
@@ -91,6 +96,7 @@ class Softmax(LinearClassifier):
     """A fitted softmax regression, with `coef [n, K]` and an `intercept [K]` that sums to 0."""
 
 
+@on_any_rows
 def fit(
     X: Any,
     y: Any,
@@ -113,7 +119,7 @@ def fit(
     The arguments are those of `logistic.fit`, but `y` may hold any number of classes from two up, and a traced
     `y` needs `classes`: their count, or the labels.
     """
-    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
+    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True, rules=SPARSE)
     shape = (len(labels),)
     penalty = fitting.as_penalty(l2, l1, rows)
     params, info = fitting.fit(

@@ -47,6 +47,15 @@ class Case:
     variant: bool = False  # whether another case already covers its checks and its model class
     unusable: float = np.nan  # a value that X may not hold
 
+    @property
+    def in_parts(self):
+        """Whether it takes `jaxml.shard` and, if it is a table, `jaxml.stream`."""
+        return self.name not in ("quantize", "svm-rbf")
+
+    @property
+    def sparse(self):
+        return self.module in (logistic, softmax, linear, naive_bayes) or self.name == "svm-linear"
+
     def takes(self, keyword):
         if keyword in ("optimizer", "init") and self.objective.get("kernel") == "rbf":
             return False

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.datasets import MissingData
+from jaxml._core import hardware
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -45,6 +46,12 @@ def _bounded_programs(_tests_run):
 @pytest.fixture(scope="session")
 def _tests_run():
     return itertools.count(1)
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    """Streams are read 16 rows at a time."""
+    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(page=1))
 
 
 @pytest.fixture

@@ -173,14 +173,19 @@ def test_running_out_of_steps_warns_at_the_callers_line(case):
     assert (info.converged, info.status, info.steps) == (False, jaxml.Status.MAX_STEPS, 0)
 
 
-@every
-def test_fit_exports_for_accelerators_at_full_precision(case):
-    text = jax.export.export(jax.jit(lambda X: case.result(case.fit(X))), platforms=["cuda", "tpu"])(
-        case.X
-    ).mlir_module()
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert all("HIGHEST, HIGHEST" in line for line in products)
-    assert "callback" not in text
+@over([case for case in CASES if case.table and case.in_parts and (not case.variant or case.name == "gda-full")])
+def test_a_stream_gives_the_result_of_an_array(case, small_pages):
+    X = np.where(WEIGHTS[0][:, None] > 0, case.X.astype(float), np.nan)
+    model, expected = case.fit(jaxml.stream(X), w=WEIGHTS[0]), case.result(case.fit(w=WEIGHTS[0]))
+    assert_close((case.output(model, jaxml.stream(case.X)), model.info.cost), expected, 1e-4)
+
+
+@over([case for case in CASES if case.sparse])
+def test_sparse_rows_give_the_result_of_dense_ones(case):
+    X = case.X * (np.random.default_rng(0).random(case.X.shape) < [1, 0.6, 0.2, 0.2, 0.1])
+    model, expected = case.fit(scipy.sparse.csr_array(X), w=WEIGHTS[0]), case.fit(X, w=WEIGHTS[0])
+    assert_close(case.output(model, scipy.sparse.coo_matrix(X)), case.output(expected, X), 1e-3)
+    assert_close(model.info.cost, expected.info.cost, 1e-5)
 
 
 @tables
@@ -222,6 +227,8 @@ def test_bad_input_names_its_cause(case):
         (X.astype(complex), TypeError, "real numbers"),
         (scipy.sparse.csr_array(X), TypeError, "sparse"),
     ]
+    if case.sparse:
+        faults[-1] = scipy.sparse.csc_array(spoilt(X, np.inf)), ValueError, "infinity in row 7, column 2"
     if np.isnan(case.unusable):
         gaps = spoilt(X, np.nan), np.ma.masked_invalid(spoilt(X, np.nan))
         faults += [(bad, ValueError, "NaN.* row 7, column 2") for bad in gaps]

@@ -1,6 +1,7 @@
 import ast
 import doctest
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import pytest
 import jaxml
 
 ROOT = Path(__file__).parents[1]
-MODULES = [name for name in jaxml.__all__ if name.islower()]
+MODULES = [name for name in jaxml.__all__ if inspect.ismodule(getattr(jaxml, name))]
+MODULES += ["_core.storage.sharded", "_core.storage.stream"]
 
 
 def run(*arguments, cwd=ROOT):

@@ -9,13 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.borrowed import can_borrow
 from jaxml._core.frames import Names, frame_values, is_frame, listed
 from jaxml._core.status import PrecisionWarning, warn
+from jaxml._core.storage.borrowed import can_borrow
 from jaxml._core.tracing import is_traced
 
 _CHUNK = 2**17
 _THREADED = 2**22
+
+
+class StandIn:
+    """What `jaxml.stream` and `jaxml.shard` give."""
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
+        raise TypeError(f"This needs a plain array in memory, not {self!r}.")
 
 
 def largest_value(dtype: Any) -> float:
@@ -33,6 +40,8 @@ def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
     names = None
     if is_sparse(data):
         raise TypeError(f"{name} is sparse, and this needs dense rows. Convert it with {name}.todense().")
+    if isinstance(data, StandIn):
+        raise TypeError(f"{name} is {data!r}, and this needs a plain array in memory.")
     if is_frame(data):
         data, names = frame_values(name, data, wanted)
     elif isinstance(data, np.ma.MaskedArray):
@@ -135,6 +144,8 @@ def describe_unusable(value: Any, dtype: np.dtype) -> tuple[str, str]:
 def warn_if_wiped_out(name: str, X: Any, names: Names, w: np.ndarray | None) -> None:
     """Warn about columns of the concrete `X` whose variation float32 cannot hold."""
     if isinstance(X, jax.Array) and X.dtype.itemsize <= 4 and not jnp.issubdtype(X.dtype, jnp.integer):
+        return
+    if not (len(X) if w is None else w.any()):  # another process has the rows that count
         return
     X = np.asarray(X)
     live = slice(None) if w is None else np.flatnonzero(w)

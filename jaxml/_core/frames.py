@@ -22,13 +22,19 @@ def lined_up(name: str, frame: Any, wanted: Names = None) -> tuple[Any, Names]:
     except nw.exceptions.DuplicateError as error:
         raise ValueError(f"{name} has columns of the same name. Rename them. {error}") from None
     names = tuple(table.columns)
-    numbered = names == tuple(range(len(names)))  # what pandas calls columns that have no names
-    if wanted is not None and names != wanted and (not numbered or set(wanted) <= set(names)):
-        place = {column: i for i, column in enumerate(names)}
-        if missing := [column for column in wanted if column not in place]:
-            raise ValueError(f"{name} lacks columns that the model was fitted on: {listed(missing)}.")
-        table, names = table[:, [place[column] for column in wanted]], wanted
-    return table, names
+    return (table, names) if (order := order_of(name, names, wanted)) is None else (table[:, order], wanted)
+
+
+def order_of(name: str, names: Names, wanted: Names) -> list[int] | None:
+    """The places of `wanted` among `names`, or `None` if the columns are to be taken as they are."""
+    if names is None or wanted is None or names == wanted:
+        return None
+    if names == tuple(range(len(names))) and not set(wanted) <= set(names):  # pandas numbers unnamed columns
+        return None
+    place = {column: i for i, column in enumerate(names)}
+    if missing := [column for column in wanted if column not in place]:
+        raise ValueError(f"{name} lacks columns that the model was fitted on: {listed(missing)}.")
+    return [place[column] for column in wanted]
 
 
 def column_values(table: Any, place: int) -> np.ndarray:

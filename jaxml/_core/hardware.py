@@ -1,29 +1,49 @@
-"""Everything that depends on the machine: block sizes and the memory limit."""
+"""Everything that depends on the machine: block sizes, layouts and the memory limit."""
 
 import math
 import os
+from typing import NamedTuple
 
 import jax
 
+
+class Platform(NamedTuple):
+    """What suits a kind of device.
+
+    Attributes:
+        block: the numbers in a block of rows, with what is computed from them.
+        most_rows: in a block.
+        page: the numbers that a stream reads at a time.
+        shares_memory: whether the device can read a NumPy array in place.
+        has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
+        batches_lapack: whether factorisations may run side by side.
+    """
+
+    block: int
+    most_rows: int
+    page: int
+    shares_memory: bool
+    has_caches: bool
+    batches_lapack: bool
+
+
 # On a CPU a block should stay in the second-level cache between its two uses. An accelerator wants few, large
 # launches instead.
-_CPU_BLOCK = 2**19
-_ACCELERATOR_BLOCK = 2**26
+CPU = Platform(block=2**19, most_rows=8192, page=2**21, shares_memory=True, has_caches=True, batches_lapack=False)
+ACCELERATOR = Platform(2**26, 2**18, 2**24, shares_memory=False, has_caches=False, batches_lapack=True)
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def platform() -> Platform:
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
 def block_rows(width: int) -> int:
     """How many rows to take at a time, when each needs `width` numbers of working memory."""
-    if on_cpu():
-        return min(max(_CPU_BLOCK // width, 16), 8192)
-    return min(max(_ACCELERATOR_BLOCK // width, 16), 2**18)
+    return min(max(platform().block // width, 16), platform().most_rows)
 
 
 def _memory_limit() -> float:
-    if not on_cpu():
+    if jax.default_backend() != "cpu":
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     if hasattr(os, "sysconf"):
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -37,3 +57,9 @@ def require_memory(size: float, job: str, cure: str) -> None:
         raise ValueError(
             f"{job} needs about {size / 1e9:,.1f} GB of memory, and the device has {limit / 1e9:,.1f} GB. {cure}"
         )
+
+
+def require_countable(count: int, what: str, cure: str) -> None:
+    """Refuse more of `what` than 32-bit indices reach, with room for padding."""
+    if count > 2 * 10**9:
+        raise ValueError(f"There are {count:,} {what}, and the limit is 2,000,000,000. {cure}")

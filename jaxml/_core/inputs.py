@@ -1,9 +1,10 @@
 """Checks of the data, and its way into `Rows`.
 
 Every concrete argument is checked on the host, whatever else is traced. What cannot be decided there is
-decided in compiled code, which makes `Rows.weight` NaN.
+decided in compiled code, which makes `Rows.weight` NaN. Of sharded rows, each process checks its own.
 """
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,12 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import arrays, settings
-from jaxml._core.borrowed import borrow
-from jaxml._core.frames import Names, listed
+from jaxml._core import arrays, hardware, settings
+from jaxml._core.cells import DENSE, Rules, features, first_with_weight
+from jaxml._core.frames import Names, listed, order_of
 from jaxml._core.labels import Labels, as_classes, as_vector, distinct, split_missing
 from jaxml._core.linalg import ratio
 from jaxml._core.rows import Rows
+from jaxml._core.storage import sparse
+from jaxml._core.storage.borrowed import borrow
+from jaxml._core.storage.sharded import Sharded, all_labels
+from jaxml._core.storage.shards import Shards, is_shared, together
+from jaxml._core.storage.stream import Reader
 from jaxml._core.tracing import is_traced
 
 
@@ -40,13 +46,25 @@ class LabelledData(NamedTuple):
     classes: Labels
 
 
-def as_matrix(X: Any, wanted: Names = None) -> tuple[Any, Names]:
-    X, names = X if isinstance(X, Named) else arrays.as_numbers("X", X, wanted)
+def as_matrix(X: Any, wanted: Names = None, rules: Rules = DENSE) -> tuple[Any, Names]:
+    if isinstance(X, Named):
+        return X
+    if rules.parts and isinstance(X, Sharded) and X._labels is None:
+        X = X if (order := order_of("X", X._names, wanted)) is None else X._with_columns(order, wanted)
+        names = X._names
+    elif rules.parts and isinstance(X, Reader):
+        names = None
+    elif rules.sparse and arrays.is_sparse(X):
+        X, names = sparse.checked(X), None
+    else:
+        X, names = arrays.as_numbers("X", X, wanted)
     if X.ndim != 2:
         cure = " Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row." if X.ndim == 1 else ""
         raise ValueError(f"X must be 2-D, with shape [m, n] and a row per example, not {list(X.shape)}.{cure}")
     if X.shape[1] == 0:
         raise ValueError("X has no columns.")
+    hardware.require_countable(X.shape[0], "rows in X", "Use fewer.")
+    hardware.require_countable(X.shape[1], "columns in X", "Hash them to fewer.")
     return X, names
 
 
@@ -56,12 +74,11 @@ def as_points(name: str, points: Any) -> Any:
     return settings.parameter(name, points, arrays.float_dtype(points.dtype), ("n",), ("m", "n"))
 
 
-def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X") -> Any:
-    """`sample_weight` as `[m]` in `dtype`; ones for `None`."""
+def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shards: Shards | None = None) -> Any:
+    """`sample_weight` as `[m]` in `dtype`; ones for `None`. With `shards`, as `beside` gives it."""
     if sample_weight is None:
-        return np.ones(m, dtype)
-    w = as_vector("sample_weight", arrays.as_numbers("sample_weight", sample_weight)[0])
-    check_length("sample_weight", w, m, against)
+        return np.ones(m if shards is None else shards.own_rows, dtype)
+    w = beside("sample_weight", sample_weight, m, against, shards, numbers=True)
     if is_traced(w):
         return w.astype(dtype)
     with np.errstate(over="ignore"):
@@ -70,11 +87,25 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X") -> An
         row = np.argmax(bad)
         kind = "a negative weight" if w[row] < 0 else "NaN or infinity"
         raise ValueError(f"sample_weight holds {kind} ({w[row]}) in row {row}. Weights must be finite, from 0 up.")
-    if not w.any():
+    largest = w.max(initial=0) if shards is None else max(shards.agree(w.max(initial=0)))
+    if largest == 0:
         raise ValueError("sample_weight is zero in every row, which leaves no rows.")
-    if not 1e-12 <= w.max() <= 1e12 and w.dtype == np.float32:
-        raise ValueError(f"The largest sample_weight is {w.max():g}, beyond what float32 can sum. Rescale the weights.")
+    if not 1e-12 <= largest <= 1e12 and w.dtype == np.float32:
+        raise ValueError(f"The largest sample_weight is {largest:g}, beyond what float32 can sum. Rescale the weights.")
     return w
+
+
+def beside(name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False) -> Any:
+    """A vector that goes with `m` rows. With `shards`, it is this process's share or, if traced, padded for all."""
+    padded = False
+    if isinstance(values, Sharded):
+        if values._shards != shards:
+            raise ValueError(f"{name} is sharded, but not as {against} is. Pass both to one call of jaxml.shard.")
+        values, padded = values._own(), is_traced(values)
+    values = as_vector(name, arrays.as_numbers(name, values)[0] if numbers else values)
+    if not padded:
+        check_length(name, values, m if shards is None else shards.own_rows, against)
+    return shards.spread(values) if shards and is_traced(values) and not padded else values
 
 
 def check_length(name: str, values: Any, m: int, against: str) -> None:
@@ -82,20 +113,21 @@ def check_length(name: str, values: Any, m: int, against: str) -> None:
         raise ValueError(f"{against} has {m:,} rows but {name} has {len(values):,}. The lengths must match.")
 
 
-def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, nonzero: bool = False) -> Data:
-    """Rows `(x, w)`. `fitting` warns about columns that float32 wipes out; `nonzero` refuses rows of zeros."""
+def shards_of(X: Any) -> Shards | None:
+    return X._shards if isinstance(X, Sharded) else None
+
+
+def checking(X: Any) -> contextlib.AbstractContextManager[None]:
+    """Around checks of rows that may differ among processes."""
+    return together(X.mesh if isinstance(X, Sharded) and not is_traced(X) else None)
+
+
+def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, rules: Rules = DENSE) -> Data:
+    """Rows `(x, w)`. `fitting` warns about columns that float32 wipes out."""
     if isinstance(X, Data):  # from a model that is built on another
         return X
-    X, names, w = _checked(X, sample_weight)
-    X, unusable = features(X, names, w, fitting)
-    zeros: Any = None
-    if nonzero:
-        zeros = ~(X if is_traced(X) else np.asarray(X)).any(axis=1)
-        if not is_traced(X) and (row := first_with_weight(zeros, w)) is not None:
-            raise ValueError(
-                f"X is all zeros in row {row}, which has no direction. Drop it, or give it sample_weight 0."
-            )
-    return Data(assemble(X, (), w, unusable, zeros), names)
+    X, names = as_matrix(X, None, rules)
+    return Data(_weighted(X, names, sample_weight, arrays.float_dtype(X.dtype), fitting, rules), names)
 
 
 def labelled(
@@ -106,53 +138,73 @@ def labelled(
     classes: Any,
     *,
     fitting: bool = False,
-    missing: bool = False,
+    rules: Rules = DENSE,
     name: str = "y",
+    assumed: int | None = None,
 ) -> LabelledData:
-    """Rows `(x, y, w)`, where `y` indexes the classes and `w` includes the class weights. `missing` keeps NaN."""
-    X, names, w = _checked(X, sample_weight)
-    y = as_vector(name, y)
-    check_length(name, y, len(X), "X")
-    labels, index, unknown = label_indices(y, None if classes is None else as_classes(classes), w, name)
-    if len(labels) < 2:
-        raise ValueError(f"{name} has only one class, {labels}. At least two classes are needed.")
-    if class_weight is not None:
-        w = _weigh_classes(class_weight, labels, index, w)
-    X, unusable = features(X, names, w, fitting, missing=missing)
-    return LabelledData(assemble(X, (index,), w, unusable, unknown), names, labels)
+    """Rows `(x, y, w)`, where `y` indexes the classes and `w` includes the class weights.
+
+    `assumed` is the number of classes of a traced `y`, if `classes` does not say.
+    """
+    X, names = as_matrix(X, None, rules)
+    shards, labels = shards_of(X), None if classes is None else as_classes(classes)
+    coded = y._labels if isinstance(y, Sharded) and is_traced(y) else None
+    with checking(X):
+        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
+        y = beside(name, y, X.shape[0], "X", shards)
+        if coded is not None:
+            labels = labels or coded
+            index, known = (jnp.asarray(a)[y] for a in labels.find(name, coded.values))
+            unknown = ~known | (y < 0)
+        else:
+            labels = as_classes(assumed) if labels is None and assumed and is_traced(y) else labels
+            labels, index, unknown = label_indices(y, labels, w, name, shards)
+        if len(labels) < 2:
+            raise ValueError(f"{name} has only one class, {labels}. At least two classes are needed.")
+        if class_weight is not None:
+            w = _weigh_classes(class_weight, labels, index, w, shards)
+        X, unusable = features(X, names, w, fitting, rules=rules)
+    return LabelledData(assemble(X, (index,), w, unusable, unknown, shards=shards), names, labels)
 
 
-def with_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False) -> Data:
+def with_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, rules: Rules = DENSE) -> Data:
     """Rows `(x, y, w)` for a real-valued `y`."""
-    X, names, w = _checked(X, sample_weight)
-    y = as_vector("y", arrays.as_numbers("y", y)[0])
-    check_length("y", y, len(X), "X")
-    y, unusable_y = features(y[:, None], None, w, fitting, "y")
-    X, unusable = features(X, names, w, fitting)
-    return Data(assemble(X, (y[:, 0],), w, unusable, unusable_y), names)
+    X, names = as_matrix(X, None, rules)
+    shards = shards_of(X)
+    with checking(X):
+        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
+        y = beside("y", y, X.shape[0], "X", shards, numbers=True)
+        y, unusable_y = features(y[:, None], None, w, fitting, "y")
+        X, unusable = features(X, names, w, fitting, rules=rules)
+    return Data(assemble(X, (y[:, 0],), w, unusable, unusable_y, shards=shards), names)
 
 
-def to_predict(X: Any, n: int, names: Names, dtype: Any, *, missing: bool = False) -> Rows:
+def to_predict(X: Any, n: int, names: Names, dtype: Any, rules: Rules = DENSE) -> Rows:
     """Rows for a fitted model of `n` columns. A traced NaN is left in place, to spoil only its own row."""
     if isinstance(X, Data):
         return X.rows
-    X, names = _like_the_fit(X, n, names)
-    dtype, w = np.dtype(dtype), np.ones(len(X), dtype)
+    (X, names), dtype = _like_the_fit(X, n, names, rules), np.dtype(dtype)
+    if X.shape[0] == 0:
+        X = np.zeros(X.shape, dtype)
+    if shards := shards_of(X):
+        if not is_traced(X):
+            return _weighted(X, names, None, dtype, False, rules)
+        return Rows.of(X._array.astype(dtype), shards.real().astype(dtype), shards=shards)
+    w: Any = np.ones(X.shape[0], dtype)
     if is_traced(X):
-        return Rows((X.astype(dtype), w), w.sum(), None, (0,))  # type: ignore[arg-type]
-    return Rows((features(X, names, w, missing=missing)[0] if len(X) else X.astype(dtype), w), w.sum())  # type: ignore[arg-type]
+        return Rows(
+            (sparse.from_bcoo(X, dtype, False) if arrays.is_sparse(X) else X.astype(dtype), w), w.sum(), None, (0,)
+        )
+    return Rows((features(X, names, w, rules=rules)[0], w), w.sum())
 
 
 def to_score(X: Any, sample_weight: Any, n: int, names: Names, dtype: Any) -> Rows:
     """Weighted rows for a fitted model of `n` columns."""
-    X, names = _like_the_fit(X, n, names)
-    w = as_weights(sample_weight, len(_checked(X, None)[0]), dtype)
-    X, unusable = features(X, names, w)
-    return assemble(X, (), w, unusable)
+    return _weighted(*_like_the_fit(X, n, names, DENSE), sample_weight, dtype, False, DENSE)
 
 
-def _like_the_fit(X: Any, n: int, names: Names) -> tuple[Any, Names]:
-    X, names = as_matrix(X, names)
+def _like_the_fit(X: Any, n: int, names: Names, rules: Rules) -> tuple[Any, Names]:
+    X, names = as_matrix(X, names, rules)
     check_columns(X.shape[1], n)
     return X, names
 
@@ -162,52 +214,27 @@ def check_columns(given: int, fitted: int) -> None:
         raise ValueError(f"X has {given:,} columns, but the model was fitted on {fitted:,}.")
 
 
-def _checked(X: Any, sample_weight: Any) -> tuple[Any, Names, Any]:
-    X, names = as_matrix(X)
-    if len(X) == 0:
+def _weighted(X: Any, names: Names, sample_weight: Any, dtype: Any, fitting: bool, rules: Rules) -> Rows:
+    with checking(X):
+        w = _weights_of(X, sample_weight, dtype)
+        converted, unusable = features(X, names, w, fitting, rules=rules)
+    return assemble(converted, (), w, unusable, shards=shards_of(X))
+
+
+def _weights_of(X: Any, sample_weight: Any, dtype: Any) -> Any:
+    m, shards = X.shape[0], shards_of(X)
+    if m == 0:
         raise ValueError("X is empty: it has no rows.")
-    return X, names, as_weights(sample_weight, len(X), arrays.float_dtype(X.dtype))
+    size = 24 * (m if shards is None else shards.size)
+    hardware.require_memory(size, f"Keeping a few numbers for each of {m:,} rows", "Use jaxml.shard on more devices.")
+    if shards and is_traced(X) and sample_weight is None:
+        return shards.real().astype(dtype)
+    return as_weights(sample_weight, m, dtype, "X", shards)
 
 
-def features(
-    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", missing: bool = False
-) -> tuple[Any, Any]:
-    """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided."""
-    if is_traced(X):
-        return _cleaned(X, w.dtype, missing)
-    converted, usable = arrays.as_float(X, w.dtype, in_place=fitting)
-    unusable = None
-    if not usable:
-        converted = np.array(converted)
-        cells = (np.abs(converted) > arrays.largest_value(w.dtype)) | (np.isnan(converted) & (not missing))
-        unusable = cells.any(axis=1)
-        if (row := first_with_weight(unusable, w)) is not None:
-            column = int(np.argmax(cells[row]))
-            fault, cure = arrays.describe_unusable(float(np.asarray(X)[row, column]), w.dtype)
-            place = f", column {names[column] if names else column!r}" if name == "X" else ""
-            raise ValueError(f"{name} holds {fault} in row {row}{place}. {cure}")
-        converted[cells] = 0
-    if fitting and w.dtype == np.float32:
-        arrays.warn_if_wiped_out(name, X, names, None if is_traced(w) or w.all() else w)
-    return converted, unusable
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _cleaned(X: Array, dtype: Any, missing: bool) -> tuple[Array, Array]:
-    X = X.astype(dtype)
-    usable = (jnp.abs(X) <= arrays.largest_value(dtype)) | (jnp.isnan(X) & missing)
-    return jnp.where(usable, X, 0), ~jnp.all(usable, axis=1)
-
-
-def first_with_weight(flagged: np.ndarray, w: Any) -> int | None:
-    """The first flagged row that is known to have weight."""
-    if is_traced(w):
-        return None
-    guilty = flagged & (w > 0)
-    return int(np.argmax(guilty)) if guilty.any() else None
-
-
-def label_indices(y: Any, labels: Labels | None, w: Any, name: str = "y") -> tuple[Labels, Any, Any]:
+def label_indices(
+    y: Any, labels: Labels | None, w: Any, name: str = "y", shards: Shards | None = None
+) -> tuple[Labels, Any, Any]:
     """The classes, the index of each label, and the rows whose label is missing or unknown."""
     if is_traced(y):
         if labels is None:
@@ -220,6 +247,9 @@ def label_indices(y: Any, labels: Labels | None, w: Any, name: str = "y") -> tup
         )
     if labels is None:
         labels, index = distinct(y)
+        if shards is not None:
+            own, labels = labels, all_labels(name, labels, shards)
+            index = labels.find(name, own.values)[0][index] if len(own) else index
         if y.dtype.kind == "f" and (fractions := labels.values[labels.values % 1 != 0]).size and len(labels) > 2:
             raise ValueError(
                 f"{name} looks continuous ({listed(fractions, 3)}), and labels are needed. "
@@ -238,55 +268,64 @@ def match(name: str, values: Any, labels: Labels, w: Any) -> tuple[Any, Any]:
     return index, ~found
 
 
-def _weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any) -> Any:
+def _weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards: Shards | None) -> Any:
+    factors: Any = None
     if isinstance(class_weight, str):
         settings.choice("class_weight", class_weight, ["balanced"])
-        if is_traced(index, w):
-            return _balanced(index, w, len(labels))
-        totals = np.bincount(index, w, len(labels))
-        return (w * (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[index]).astype(w.dtype)
-    if not isinstance(class_weight, Mapping):
+    elif isinstance(class_weight, Mapping):
+        known = labels.values.tolist()
+        if strangers := [label for label in class_weight if label not in known]:
+            raise ValueError(f"class_weight names {listed(strangers)}, not among the classes {labels}.")
+        factors = [settings.number(f"class_weight[{k!r}]", class_weight.get(k, 1), w.dtype) for k in known]
+    else:
         raise TypeError(f"class_weight must be 'balanced' or a mapping from label to weight, not {class_weight!r}.")
-    known = labels.values.tolist()
-    if strangers := [label for label in class_weight if label not in known]:
-        raise ValueError(f"class_weight names {listed(strangers)}, not among the classes {labels}.")
-    factors = [settings.number(f"class_weight[{k!r}]", class_weight.get(k, 1), w.dtype) for k in known]
     if is_traced(factors, index, w):
-        # A negative weight must not hide behind a factor of 0.
-        return jnp.where(w < 0, w, w * jnp.stack(factors)[index])
-    w = w * np.stack(factors)[index]
-    if not w.any():
+        return _traced_class_weights(factors, _spread(index, shards), _spread(w, shards), len(labels), shards)
+    totals = np.bincount(index, w, len(labels))
+    totals = totals if shards is None else np.sum(shards.agree(totals), axis=0)
+    if factors is None:
+        factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
+    if not np.any(totals * factors):
         raise ValueError("class_weight is zero for every row, which leaves no rows.")
-    return w
+    return (w * np.asarray(factors)[index]).astype(w.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _balanced(index: Array, w: Array, classes: int) -> Array:
-    totals = Rows.of(index[:, None], w).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
-    return jnp.where(w < 0, w, w * ratio(jnp.sum(totals) / jnp.count_nonzero(totals), totals)[index])
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, shards: Shards | None) -> Array:
+    if factors is None:
+        totals = Rows.of(index[:, None], w, shards=shards).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
+        factors = ratio(jnp.sum(totals) / jnp.count_nonzero(totals), totals)
+    # A negative weight must not hide behind a factor of 0.
+    return jnp.where(w < 0, w, w * jnp.asarray(factors)[index])
 
 
-def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any) -> Rows:
+def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, shards: Shards | None = None) -> Rows:
     """Put checked columns on the device. Rows that are `flagged` must have no weight."""
-    if is_traced(X, labels, w, flagged):
-        w, weight = _total_weight(w, [rows for rows in flagged if rows is not None])
+    X, labels, w, flagged = jax.tree.map(lambda a: _spread(a, shards), (X, labels, w, flagged))
+    if shards is not None or is_traced(X, labels, w, flagged):
+        w, weight = _total_weight(w, [rows for rows in flagged if rows is not None], shards)
     else:
         weight = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype)
     columns = (borrow(X) if isinstance(X, np.ndarray) else X, *labels, w)
     traced = tuple(i for i, column in enumerate(columns) if is_traced(column))
-    return Rows(tuple(map(_placed, columns)), weight, None, traced)
+    return Rows(tuple(map(_placed, columns)), weight, None, traced, shards)
+
+
+def _spread(column: Any, shards: Shards | None) -> Any:
+    return shards.spread(column) if shards is not None and isinstance(column, np.ndarray) else column
 
 
 def _placed(column: Any) -> Array:
     if is_traced(column):
         return column
-    column = jax.device_put(column)
+    column = column if is_shared(column) else jax.device_put(column)
     # Inside `jit`, data that is closed over is a constant, and XLA would spend minutes folding sums over it.
     return lax.optimization_barrier(column) if is_traced(column) else column
 
 
-@jax.jit
-def _total_weight(w: Array, flagged: list[Array]) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=2)
+def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tuple[Array, Array]:
+    w = w if shards is None else jnp.where(shards.real(), w, 0)
     fine = jnp.isfinite(w) & (w >= 0)
     w = jnp.where(fine, w, 0)
     for rows in flagged:

@@ -17,7 +17,6 @@ from jaxml._core.loop import Clock, Iterate
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import Scalar, any_lane, pytree, select, when, zeros_from
 
-_DIRECTION = optax.scale_by_lbfgs(memory_size=8)
 _PATIENCE = 40
 
 
@@ -93,7 +92,7 @@ class LBFGS:
         whitening = zeros_from(lambda: self.problem.frozen().whitening(first, 0.0))
         white = zeros_from(whitening.whiten, grad)
         zero = jnp.zeros((), jax.tree.leaves(grad)[0].dtype)
-        memory = _DIRECTION.init(white)
+        memory = _directions(white).init(white)
         memory = memory._replace(weights_memory=memory.weights_memory.astype(zero.dtype))
         no, inf = jnp.bool_(False), zero + jnp.inf
         work = _Work(grad, whitening, memory, white, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0))
@@ -164,6 +163,11 @@ def _renewal_due(work: _Work, clock: Clock) -> Array:
     return (age == 0) | (scheduled & any_lane(unsettled & ~work.rapid)) | ((age > 0) & ~any_lane(unsettled))
 
 
+def _directions(white: Any) -> optax.GradientTransformation:
+    """A memory that does not stay in the cache costs more to read at each step than it saves in steps."""
+    return optax.scale_by_lbfgs(memory_size=8 if sum(leaf.size for leaf in jax.tree.leaves(white)) < 2**17 else 4)
+
+
 def _next_direction(work: _Work, white: Any, renew: Array) -> tuple[Any, Any]:
     # optax forms its pair from the state's last point and gradient. Equal ones give a pair that it ignores,
     # which is what a new whitening, a rejected step or negative curvature needs.
@@ -175,7 +179,7 @@ def _next_direction(work: _Work, white: Any, renew: Array) -> tuple[Any, Any]:
         updates=select(usable, work.last_white, white),
         weights_memory=jnp.where(renew, 0, work.memory.weights_memory),
     )
-    return _DIRECTION.update(white, memory, select(usable, step, zero))
+    return _directions(white).update(white, memory, select(usable, step, zero))
 
 
 def _judge(before: Array, promised: Array, after: Array, remaining: Array) -> tuple[Array, Array]:

@@ -20,8 +20,24 @@ _LARGEST_BY_HAND = 32
 _TILE = 64
 
 
-def matmul(a: Array, b: Array) -> Array:
+class Operator:
+    """A matrix `[m, n]` that is not an array. `matmul` and `row_products` take one on either side."""
+
+    def products(self, b: Float[Array, "c n"]) -> Float[Array, "c m"]:
+        """`b @ selfᵀ`."""
+        raise NotImplementedError
+
+    def combined(self, a: Float[Array, "c m"]) -> Float[Array, "c n"]:
+        """`a @ self`."""
+        raise NotImplementedError
+
+
+def matmul(a: Any, b: Any) -> Array:
     """`a @ b` at full precision, which GPUs and TPUs do not give unless asked."""
+    if isinstance(b, Operator):
+        return b.combined(a) if a.ndim == 2 else b.combined(a[None])[0]
+    if isinstance(a, Operator):
+        return a.products(b.T).T if b.ndim == 2 else a.products(b[None])[0]
     if a.ndim == b.ndim == 2 and len(a) == 1:  # as a vector, this runs faster on a CPU
         return matmul(a[0], b)[None]
     if a.ndim + b.ndim == 3:
@@ -29,8 +45,10 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def row_products(a: Float[Array, "... p n"], b: Float[Array, "... q n"]) -> Float[Array, "... p q"]:
-    """`a @ bᵀ`."""
+def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
+    """`a @ bᵀ`, for `a [..., p, n]` and `b [..., q, n]`."""
+    if isinstance(a, Operator) or isinstance(b, Operator):
+        return b.products(a) if isinstance(b, Operator) else a.products(b).T
     if a.ndim == b.ndim == 2 and len(a) == 1:
         return matmul(b, a[0])[None]
     return jnp.einsum("...pn,...qn->...pq", a, b, precision=lax.Precision.HIGHEST)
@@ -51,6 +69,18 @@ def stored(value: T) -> T:
     """`value`, computed once. XLA's CPU backend would otherwise fuse a product or a reduction into each of its
     users, and repeat it for every tile of theirs."""
     return lax.optimization_barrier(value)
+
+
+def top_k(values: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k`, `stored`. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
+    best, index = lax.top_k(values, k)
+    return stored(best), stored(index)
+
+
+def take(table: Array, index: Array, **otherwise: Any) -> Array:
+    """The rows of `table` at `index`, which is in bounds unless `otherwise` gives a `mode`."""
+    # Inside `shard_map`, jax 0.10.2 cannot index an array from outside, but it can index a copy, which costs nothing.
+    return jnp.copy(table).at[index].get(**{"mode": "promise_in_bounds", "wrap_negative_indices": False} | otherwise)
 
 
 def eps(dtype: Any) -> float:
@@ -83,7 +113,7 @@ def unit(x: Array) -> Array:
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
-    return jnp.diagonal(a, axis1=-2, axis2=-1)
+    return jnp.diagonal(jnp.copy(a), axis1=-2, axis2=-1)  # see `take`
 
 
 def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:
@@ -93,7 +123,8 @@ def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:
 def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
     """`xᵀ diag(w) x`, for weights from 0 up."""
     m, n = x.shape
-    return _gram_in_tiles(x, w) if hardware.on_cpu() and n >= 3 * _TILE and m >= 256 else matmul(w * x.T, x)
+    in_tiles = hardware.platform().has_caches and n >= 3 * _TILE and m >= 256
+    return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
 
 
 @jax.custom_jvp
@@ -160,7 +191,7 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype), a.shape)
         return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
-    if not hardware.on_cpu():
+    if hardware.platform().batches_lapack:
         return lapack(a)
     return _eliminate(a) if n <= _LARGEST_BY_HAND else lax.map(lapack, a)
 
@@ -188,7 +219,7 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, made to loop under `vmap` on a CPU, as it must if it calls LAPACK. No gradient."""
-    return sequential_vmap(function) if hardware.on_cpu() else function
+    return function if hardware.platform().batches_lapack else sequential_vmap(function)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxml._core import settings
 from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
+from jaxml._core.storage.shards import is_shared
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static
 
 _CHUNK_SECONDS = 0.2
@@ -174,6 +175,7 @@ def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs
     start, advance = programs
     state = start(method, budget)
     until, chunk, bar, began = 0, 1, None, time.perf_counter()
+    shared = not is_traced(state) and is_shared(state)
     try:
         while not is_traced(method, budget, state):
             before = time.perf_counter()
@@ -191,7 +193,10 @@ def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs
                 bar.update(int(info.steps) - bar.n)
             if not live:
                 return state.at.params, info
-            chunk = int(np.clip(chunk * _CHUNK_SECONDS / (now - before), 1, 64 * chunk))
+            # Processes that work together must stop at the same steps, whatever their clocks say.
+            chunk = (
+                min(2 * chunk, 16) if shared else int(np.clip(chunk * _CHUNK_SECONDS / (now - before), 1, 64 * chunk))
+            )
     finally:
         if bar is not None:
             bar.close()

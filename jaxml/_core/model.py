@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import inputs
+from jaxml._core import hardware, inputs
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import DENSE
 from jaxml._core.frames import Names
 from jaxml._core.labels import Labels
 from jaxml._core.rows import Rows
@@ -89,8 +91,24 @@ class TableModel(Model):
 
     feature_names: Names = static()
 
+    _RULES = DENSE
+
     def _rows(self, X: Any) -> Rows:
-        return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype)
+        return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype, self._RULES)
+
+    @on_any_rows
+    def _by_row(self, kernel: Callable[..., Any], params: Any, X: Any, width: int = 1, **options: Any) -> Array:
+        """`_each` on the rows of `X`, for a `kernel` that gives `width` numbers for each."""
+        return self._on_rows(kernel, params, self._rows(X), width, isinstance(X, inputs.Data), **options)
+
+    def _on_rows(
+        self, kernel: Callable[..., Any], params: Any, rows: Rows, width: int, padded: bool = False, **options: Any
+    ) -> Array:
+        own = rows.m if rows.shards is None else rows.shards.own_rows
+        size = 2 * math.prod(self.batch_shape) * own * width * rows.dtype.itemsize
+        hardware.require_memory(size, f"The result for {own:,} rows", "Pass a slice of the rows at a time.")
+        result = self._each(kernel, params, rows, **options)
+        return result if padded or rows.shards is None else rows.shards.unpadded(result, len(self.batch_shape))
 
 
 @pytree

@@ -5,6 +5,11 @@ from jax import Array, lax
 from jaxtyping import Float
 
 
+def first_largest(values: Float[Array, "m"]) -> Array:
+    """`argmax` by two plain reductions, which over sharded values exchange one number each."""
+    return jnp.min(jnp.where(values == jnp.max(values), jnp.arange(len(values)), len(values) - 1))
+
+
 def upper_value(values: Float[Array, "m"], w: Float[Array, "m"], allowance: Array) -> Array:
     """The least of `values` that has weight, such that the weight above it is at most `allowance`. No gradient.
 

@@ -11,11 +11,13 @@ from jaxtyping import Float, Int
 
 from jaxml import gaussian, mixture
 from jaxml._core import inputs, loop, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul
 from jaxml._core.model import TableModel
 from jaxml._core.normal import fitting
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info, Status, first_status
+from jaxml._core.storage.sharded import Sharded
 from jaxml._core.tracing import Scalar, is_traced, pytree
 from jaxml.anomaly import _threshold
 from jaxml.anomaly._robust import Concentration, reweighted
@@ -44,7 +46,7 @@ class Detector(TableModel):
     def explain(self, X: Any) -> Float[Array, "m n"]:
         """How far each value is from what the row's other columns lead one to expect, in standard deviations,
         with its sign. A mixture answers for the row's most probable component."""
-        return self._each(_explain, self.density, self._rows(X))
+        return self._by_row(_explain, self.density, X, self._sizes()["features"])
 
     def with_threshold(self, t: Any) -> Self:
         """The same detector with another threshold: one number, or one for each model of a batch."""
@@ -57,6 +59,8 @@ class Detector(TableModel):
 
     def calibrate(self, X_val: Any, y_val: Any, *, sample_weight: Any = None) -> Self:
         """The same detector with the threshold that has the best F1 on labelled rows, 1 marking an anomaly."""
+        if isinstance(X_val, Sharded):
+            raise TypeError("calibrate sorts all the scores, so X_val must be a plain array or a stream.")
         scores = self.anomaly_score(X_val)
         labels = _threshold.anomaly_labels(y_val, sample_weight, scores.shape[-1], "X_val")
         return dataclasses.replace(self, threshold=self._each(_threshold.best_cut, scores, *labels)[0])
@@ -87,6 +91,7 @@ def _explain(density: gaussian.Gaussian | mixture.Mixture, rows: Rows) -> Array:
     return over_blocks(rows.map, parts, given_the_others)
 
 
+@on_any_rows
 def fit(
     X: Any,
     *,

@@ -4,7 +4,6 @@ A concentration step fits a Gaussian to the half of the rows that the last one f
 determinant. Many starts take a few steps on a sample, and the best goes on with all the rows.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +20,8 @@ from jaxml._core.loop import Clock, Iterate
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.order import lowest_share, upper_value
-from jaxml._core.rows import Rows, draw
+from jaxml._core.rows import Rows
+from jaxml._core.sampling import draw
 from jaxml._core.status import Info, Status, first_status
 from jaxml._core.tracing import pytree, static, when, zeros_from
 
@@ -35,10 +35,6 @@ class _Fit(NamedTuple):
     factors: Array
     cost: Array  # half the log determinant, plus a constant
     constant: Array  # which columns have one value in the rows that were kept
-
-
-def _reweighted(rows: Rows, w: Array) -> Rows:
-    return dataclasses.replace(rows, columns=(rows.columns[0], w), weight=jnp.sum(w) + 0 * rows.weight)
 
 
 def _fitted(rows: Rows, form: str, floor: Float[Array, "n"], amend: Callable[[Array], Array] = lambda cov: cov) -> _Fit:
@@ -91,13 +87,13 @@ class Concentration:
 
     def _concentrated(self, rows: Rows, fit: _Fit, share: Array, floor: Array) -> _Fit:
         kept = lowest_share(_distances(rows, fit.normal.means[0], fit.factors[0]), rows.w, share)
-        return _fitted(_reweighted(rows, kept), self.form, floor)
+        return _fitted(rows.weighted(kept), self.form, floor)
 
     def start(self) -> tuple[_Fit, Array]:
         rows, (pool_key, key) = self.rows.frozen(), jax.random.split(self.key)
         share, floor = _share(rows), 1e-6 * _overall_variances(rows)
         pool = rows.sample(max(1500, 10 * rows.n), key=pool_key)
-        x, w = pool.take(jnp.arange(pool.m))
+        x, w = pool.whole()
         pool = Rows.of(x, w).frozen()
 
         def median(values: Float[Array, "m n"]) -> Float[Array, "n"]:
@@ -105,7 +101,7 @@ class Concentration:
 
         def run(first: Float[Array, "m"]) -> _Fit:
             def step(_: int, state: tuple[Array, _Fit]) -> tuple[Array, _Fit]:
-                fit = _fitted(_reweighted(pool, state[0]), self.form, floor)
+                fit = _fitted(pool.weighted(state[0]), self.form, floor)
                 return lowest_share(_distances(pool, fit.normal.means[0], fit.factors[0]), w, share), fit
 
             return lax.fori_loop(0, _EARLY_STEPS, step, (first, zeros_from(lambda: _fitted(pool, self.form, floor))))[1]
@@ -138,7 +134,7 @@ def reweighted(rows: Rows, raw: _Fit, info: Info, form: str) -> tuple[Array, Arr
         upper_value(distances, frozen.w, frozen.weight / 2) / float(scipy.special.chdtri(n, 0.5)), 1
     )
     limit = float(scipy.special.chdtri(n, 1 - _KEPT))
-    kept = _reweighted(rows, jnp.where(distances <= limit * inflation, rows.w, 0))
+    kept = rows.weighted(jnp.where(distances <= limit * inflation, rows.w, 0))
     normal, factors, *_ = _fitted(kept, form, variances, lambda cov: _widened(cov, rows, form))
     scale = _KEPT / float(scipy.special.chdtr(n + 2, limit))
     mean, cov, factors = loop.nan_if_invalid(info, (normal.means, scale * normal.cov, factors / scale**0.5))

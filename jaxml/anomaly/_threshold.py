@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, inputs
+from jaxml._core import arrays, cells, inputs
 from jaxml._core.labels import Labels, as_vector
 from jaxml._core.linalg import eps
 from jaxml._core.order import upper_value
@@ -38,7 +38,7 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
         scores = jnp.asarray(scores, arrays.float_dtype(scores.dtype))
         return best_cut(scores, anomalous, w, unknown)
     scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)
-    if (row := inputs.first_with_weight(np.isnan(scores), w)) is not None:
+    if (row := cells.first_with_weight(np.isnan(scores), w)) is not None:
         raise ValueError(f"scores holds NaN in row {row}. Drop that row.")
     return _best_cut(np, scores, anomalous, w.astype(np.float64), unknown)
 

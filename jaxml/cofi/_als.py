@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import diagonal, eigh, eps, gram, matmul, ratio, row_products, whitener
+from jaxml._core.linalg import diagonal, eigh, eps, gram, matmul, ratio, row_products, take, whitener
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, when
-from jaxml.cofi._lists import Chunks, take
+from jaxml.cofi._lists import Chunks, Lists
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem
 
 _INNER_STEPS = 2
@@ -30,8 +30,8 @@ class Side(NamedTuple):
     masses: Float[Array, "count"]
 
 
-def masses_of(lists: Chunks, loss: Loss, count: int) -> Array:
-    return lists.by_owner(jnp.maximum(loss.curvature(lists.values, lists.w), 0), count)
+def masses_of(lists: Lists, loss: Loss, count: int) -> Array:
+    return lists.by_owner(lambda own: jnp.maximum(loss.curvature(own.values, own.w), 0), count)
 
 
 def _sides(params: Params, of_users: Array, of_items: Array) -> tuple[Side, Side, Array]:
@@ -40,7 +40,7 @@ def _sides(params: Params, of_users: Array, of_items: Array) -> tuple[Side, Side
     return Side(params.user_factors, offsets[0], of_users), Side(params.item_factors, offsets[1], of_items), mean
 
 
-def _quadratics(own: Side, other: Side, mean: Array, lists: Chunks, loss: Loss) -> tuple[Array, ...]:
+def _quadratics(own: Side, other: Side, mean: Array, lists: Lists, loss: Loss) -> tuple[Array, ...]:
     """The cost, its gradient in `own`, both sides as tables, and the part of the Hessian that all of `own` share."""
     x, table = own.factors, other.factors
     penalty = loss.l2 * jnp.sum(table**2)
@@ -63,7 +63,7 @@ def _quadratics(own: Side, other: Side, mean: Array, lists: Chunks, loss: Loss) 
 
 
 def improved(
-    own: Side, other: Side, mean: Array, lists: Chunks, loss: Loss, steps: int, overshoot: Any = 1.0
+    own: Side, other: Side, mean: Array, lists: Lists, loss: Loss, steps: int, overshoot: Any = 1.0
 ) -> tuple[Side, Array, Array]:
     """`own` moved toward its least squares, `gᵀH⁻¹g` as far as the steps have seen it, and a bound on the rest."""
     _, grad, x, table, shared = _quadratics(own, other, mean, lists, loss)
@@ -159,8 +159,8 @@ class Alternation:
     blocks of the Hessian that belong to one user or one item."""
 
     problem: Problem
-    by_user: Chunks
-    by_item: Chunks
+    by_user: Lists
+    by_item: Lists
     init: Params
 
     def start(self) -> tuple[Params, Work]:

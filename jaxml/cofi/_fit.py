@@ -9,12 +9,14 @@ import optax
 from jax import Array, lax
 
 from jaxml._core import hardware, loop, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.descent import check_optimizer, descend
 from jaxml._core.implicit import at_minimum, with_gradient_of
 from jaxml._core.status import Info
+from jaxml._core.storage.shards import local
 from jaxml._core.tracing import Scalar
 from jaxml.cofi._als import Alternation
-from jaxml.cofi._lists import grouped, in_chunks
+from jaxml.cofi._lists import grouped, in_chunks, on_each_device
 from jaxml.cofi._model import CoFi, rated_from
 from jaxml.cofi._objective import Offsets, Params, Problem, as_loss, as_params, as_problem
 from jaxml.cofi._ratings import Ratings
@@ -22,6 +24,7 @@ from jaxml.cofi._ratings import Ratings
 _TOLS = 1e-3, 1e-7
 
 
+@on_any_rows
 def fit(
     ratings: Ratings,
     rank: int,
@@ -42,7 +45,7 @@ def fit(
     """Minimise `cost`, to a local optimum.
 
     Args:
-        ratings: a `Ratings`.
+        ratings: a `Ratings`, perhaps from `jaxml.shard`.
         rank: the number of factors.
         l2: λ. J is a sum, not a mean, so λ is in units of ratings.
         bias: add `Offsets` to the predictions. `False` minimises exactly J.
@@ -63,15 +66,23 @@ def fit(
     rank, bias, key = settings.count("rank", rank), settings.flag("bias", bias) and not implicit, settings.as_key(key)
     dtype, users, items = problem.rows.dtype, len(ratings.user_ids), len(ratings.item_ids)
     budget = loop.as_budget(max_steps, tol, history, dtype, _TOLS)
-    size = (16 * (users + items + rank) * rank + 16 * len(ratings)) * dtype.itemsize
+    devices = 1 if ratings._shards is None else len(ratings._shards.counts)
+    size = (16 * (users + items + rank) * rank + 16 * len(ratings) // devices) * dtype.itemsize
     hardware.require_memory(size, f"Rank {rank:,} for {users:,} users and {items:,} items", "Lower the rank.")
     init = None if init is None else as_params("init", init, ratings, rank, bias)
     init = _first(problem, key, init, users, items, rank, bias)
-    (values, item_index, user_index, w), by_user = problem.rows.columns, grouped(ratings.users, users)
+    (values, item_index, user_index, w), sharded = problem.rows.columns, problem.rows.shards is not None
+    # The model remembers who has rated what, so every process needs those pairs in the end.
+    raters, rated, counted = local((ratings.users, item_index, w)) if sharded else (ratings.users, item_index, w)
+    by_user = grouped(raters, users)
     if optimizer is None:
-        lists = (
-            in_chunks(by_user, item_index, values, w, rank),
-            in_chunks(grouped(ratings.items, items), user_index, values, w, rank),
+        lists: Any = (
+            on_each_device(problem.rows, users, items, rank)
+            if sharded
+            else (
+                in_chunks(by_user, item_index, values, w, rank),
+                in_chunks(grouped(ratings.items, items), user_index, values, w, rank),
+            )
         )
         method = Alternation(problem, *lists, init)
         params, info = loop.solve(method, budget, progress)
@@ -82,7 +93,7 @@ def fit(
     params, info = _finish(problem, params, info, cost)
     loop.report("cofi.fit", info, budget)
     loss = jax.tree.map(jnp.asarray, problem.loss)
-    return CoFi(info, ratings._users, ratings._items, params, loss, rated_from(by_user, item_index, w, items))
+    return CoFi(info, ratings._users, ratings._items, params, loss, rated_from(by_user, rated, counted, items))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))

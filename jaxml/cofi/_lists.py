@@ -16,8 +16,10 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import hardware
-from jaxml._core.linalg import product, stored
-from jaxml._core.tracing import is_traced
+from jaxml._core.linalg import product, stored, take
+from jaxml._core.rows import Rows
+from jaxml._core.storage.shards import AXIS, BY_ROW, WHOLE, Shards
+from jaxml._core.tracing import is_traced, pytree, static
 
 
 class Grouping(NamedTuple):
@@ -63,12 +65,47 @@ class Chunks(NamedTuple):
         sums, losses = lax.scan(add, jnp.zeros_like(own), self)
         return jnp.sum(losses), sums[:, :rank]
 
-    def by_owner(self, amounts: Array, count: int) -> Float[Array, "owners"]:
-        return _added(jnp.zeros(count, amounts.dtype), self.owners, jnp.sum(amounts, axis=-1))
+    def by_owner(self, amounts: Callable[["Chunks"], Array], count: int) -> Float[Array, "owners"]:
+        return _added(jnp.zeros(count, self.w.dtype), self.owners, jnp.sum(amounts(self), axis=-1))
 
 
-def take(table: Array, index: Array) -> Array:
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+@pytree
+class ShardedChunks:
+    """Each device has the `Chunks` of its own ratings. The sums of each owner go to one device, so the users and the
+    items are dealt out too, and each device solves for its share of them."""
+
+    chunks: Chunks
+    shards: Shards = static()
+
+    def pull(self, own: Array, table: Array, terms: Callable[..., tuple[Array, Array]]) -> tuple[Array, Array]:
+        def of_device(chunks: Chunks, own: Array, table: Array) -> tuple[Array, Array]:
+            loss, sums = chunks.pull(own, table, terms)
+            sums = jnp.pad(sums, ((0, -len(own) % len(self.shards.counts)), (0, 0)))
+            return lax.psum(loss, AXIS), lax.psum_scatter(sums, AXIS, tiled=True)
+
+        loss, sums = self.shards.map(of_device, (BY_ROW, WHOLE, WHOLE), (WHOLE, BY_ROW))(self.chunks, own, table)
+        return loss, sums[: len(own)]
+
+    def by_owner(self, amounts: Callable[[Chunks], Array], count: int) -> Float[Array, "owners"]:
+        return self.shards.map(lambda own: lax.psum(own.by_owner(amounts, count), AXIS), (BY_ROW,), WHOLE)(self.chunks)
+
+
+Lists = Chunks | ShardedChunks
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[ShardedChunks, ShardedChunks]:
+    """The lists of the users and of the items, from sharded rows `(value, item, user, w)`. No rating moves."""
+
+    def of_device(values: Array, item: Array, user: Array, w: Array) -> tuple[Chunks, Chunks]:
+        return (
+            in_chunks(grouped(user, users), item, values, w, rank),
+            in_chunks(grouped(item, items), user, values, w, rank),
+        )
+
+    shards: Any = rows.shards
+    by_user, by_item = shards.map(of_device, BY_ROW, BY_ROW)(*rows.frozen().columns)
+    return ShardedChunks(by_user, shards), ShardedChunks(by_item, shards)
 
 
 def _added(sums: Array, index: Array, terms: Array) -> Array:

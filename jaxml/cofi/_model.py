@@ -100,7 +100,8 @@ class CoFi(Model):
 
         The items stay as they are, and ratings of unknown ones are ignored. `info` remains that of the fit.
         """
-        rows = as_ratings(ratings)._rows(sample_weight, counts=self._loss.is_implicit)
+        as_ratings(ratings)._require_whole("fold_in")
+        rows = ratings._rows(sample_weight, counts=self._loss.is_implicit)
         (values, items, _, w), dtype = rows.columns, self.info.cost.dtype
         check_same_kind("ratings.user_ids", ratings.user_ids, self.user_ids)
         item_places = _find("ratings.item_ids", self._items, ratings.item_ids)

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import settings
-from jaxml._core.linalg import eps, gram, inner, matmul, ratio
+from jaxml._core.calls import on_any_rows
+from jaxml._core.linalg import eps, gram, inner, matmul, ratio, take
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import Scalar, pytree
 from jaxml.cofi._ratings import Ratings, as_ratings
@@ -31,6 +32,7 @@ class Params(NamedTuple):
     offsets: Offsets | None = None
 
 
+@on_any_rows
 def cost(
     params: Any,
     ratings: Ratings,
@@ -45,6 +47,7 @@ def cost(
     return _cost(problem, as_params("params", params, ratings, "rank", not implicit))
 
 
+@on_any_rows
 def grad(
     params: Any,
     ratings: Ratings,
@@ -135,8 +138,8 @@ def _spread(params: Params, items: Array, users: Array, amounts: Array, power: i
         lambda terms: jax.ops.segment_sum(terms, users, len(theta)),
     )
     return Params(
-        by_item(amounts[:, None] * theta[users] ** power),
-        by_user(amounts[:, None] * x[items] ** power),
+        by_item(amounts[:, None] * take(theta, users) ** power),
+        by_user(amounts[:, None] * take(x, items) ** power),
         None if offsets is None else Offsets(jnp.sum(amounts), by_user(amounts), by_item(amounts)),
     )
 
@@ -171,9 +174,9 @@ class Problem:
 
     def _terms(self, params: Params, values: Array, items: Array, users: Array, w: Array) -> tuple[Array, Array]:
         x, theta, offsets = params
-        scores = jnp.sum(x[items] * theta[users], axis=1)
+        scores = jnp.sum(take(x, items) * take(theta, users), axis=1)
         if offsets is not None:
-            scores, values = scores + offsets.users[users] + offsets.items[items], values - offsets.mean
+            scores, values = scores + take(offsets.users, users) + take(offsets.items, items), values - offsets.mean
         return self.loss.with_slope(scores, values, w)
 
     def _of_all_pairs(self, params: Params) -> tuple[Array, Params]:

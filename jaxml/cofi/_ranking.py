@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.linalg import row_products, stored
+from jaxml._core.linalg import row_products, stored, top_k
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane
 
@@ -65,7 +65,7 @@ def _top(scores: Float[Array, "b items"], n: int) -> tuple[Array, Array]:
     rows, groups = len(scores), scores.shape[1] // _GROUP
     if groups < 4 * n:
         return lax.top_k(scores, n)
-    _, leaders = stored(lax.top_k(stored(jnp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n))
+    _, leaders = top_k(stored(jnp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
     places = (leaders[:, :, None] + groups * jnp.arange(_GROUP, dtype=jnp.int32)).reshape(rows, -1)
-    top, among = stored(lax.top_k(stored(jnp.take_along_axis(scores, places, 1, mode="promise_in_bounds")), n))
+    top, among = top_k(stored(jnp.take_along_axis(scores, places, 1, mode="promise_in_bounds")), n)
     return top, jnp.take_along_axis(places, among, 1, mode="promise_in_bounds")

@@ -6,18 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import arrays, inputs, settings
+from jaxml._core import arrays, cells, inputs, settings
 from jaxml._core.frames import is_frame, listed
 from jaxml._core.labels import Labels, as_vector, complete, distinct
 from jaxml._core.rows import Rows
+from jaxml._core.storage import sparse
+from jaxml._core.storage.sharded import Sharded, all_labels
+from jaxml._core.storage.shards import Shardable, Shards, together
 from jaxml._core.tracing import is_traced, pytree, static
 
 
 @pytree
-class Ratings:
+class Ratings(Shardable):
     """Ratings, built by `from_triples` or `from_matrix`. A pytree, differentiable in `values`.
 
     Attributes:
@@ -31,6 +35,7 @@ class Ratings:
     _present: Array | None  # from a traced matrix, which entries are ratings
     _users: Labels = static()
     _items: Labels = static()
+    _shards: Shards | None = static(default=None)  # the arrays are then padded
 
     @property
     def user_ids(self) -> np.ndarray:
@@ -43,7 +48,7 @@ class Ratings:
         return self._items.values
 
     def __len__(self) -> int:
-        return np.shape(self.values)[-1]
+        return np.shape(self.values)[-1] if self._shards is None else self._shards.m
 
     def __repr__(self) -> str:
         count = f"{len(self):,} ratings, " if np.ndim(self.values) else ""
@@ -54,8 +59,14 @@ class Ratings:
         """Ratings from three columns of equal length, kept in their order. Ids are numbers, text or dates.
 
         A pair that is rated more than once is an error, unless `duplicates` is `"last"`, `"mean"` or `"sum"`.
-        The merged rating takes the place of the last one.
+        The merged rating takes the place of the last one. Columns from `jaxml.shard` give sharded ratings.
         """
+        if isinstance(values, Sharded) and not is_traced(values):
+            with together(values.mesh):
+                given = {"users": users, "items": items, "values": values}
+                own = [inputs.beside(name, a, len(values), "values", values._shards) for name, a in given.items()]
+                ratings = cls.from_triples(*own, duplicates=duplicates)
+                return ratings._sharded(Shards.of(values.mesh, len(ratings)))
         settings.choice("duplicates", duplicates, ["error", "last", "mean", "sum"])
         if is_traced(*(ids for ids in (users, items) if isinstance(ids, jax.Array))):
             raise TypeError("users and items fix the shapes, so they cannot be traced. Build Ratings outside jit.")
@@ -91,6 +102,7 @@ class Ratings:
 
     def split(self, fraction: float, key: Any = 0) -> tuple["Ratings", "Ratings"]:
         """`(train, test)`, where `test` is a random `fraction` of the ratings. Both keep all the ids."""
+        self._require_whole("split")
         if is_traced(fraction):
             raise TypeError("fraction fixes a shape, so it cannot be traced. Close over it or make it static.")
         held = round(float(settings.number("fraction", fraction, np.float64, high=1)) * len(self))
@@ -106,19 +118,48 @@ class Ratings:
 
         return part(order[held:]), part(order[:held])
 
+    def _require_whole(self, verb: str) -> None:
+        if self._shards is not None:
+            raise TypeError(f"{verb} needs ratings that are not sharded.")
+
+    def _sharded(self, shards: Shards) -> "Ratings":
+        """These ratings, and those of the other processes, under the ids of them all."""
+        self._require_whole("jaxml.shard")
+        ids = all_labels("users", self._users, shards), all_labels("items", self._items, shards)
+        users, items = (
+            index if every == own else every.find("ids", own.values)[0][np.asarray(index)]
+            for index, own, every in zip((self.users, self.items), (self._users, self._items), ids, strict=True)
+        )
+        columns = jax.tree.map(
+            lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), (users, items, self.values, self._present)
+        )
+        return Ratings(*columns, *ids, shards)
+
     def _rows(self, sample_weight: Any, *, counts: bool) -> Rows:
         """Rows `(value, item, user, w)`. `counts` refuses negative values."""
-        w = inputs.as_weights(sample_weight, len(self), self.values.dtype, "ratings")
+        shards = self._shards
+        with together(None if shards is None or is_traced(self) else shards.mesh):
+            own = self if shards is None else jax.tree.map(lambda a: a if is_traced(a) else shards.own(a), self)
+            values, w, *flagged = own._checked_values(sample_weight, counts)
+        return inputs.assemble(values, (self.items, self.users), w, *flagged, shards=shards)
+
+    def _checked_values(self, sample_weight: Any, counts: bool) -> tuple[Any, ...]:
+        """The values, the weights, and the ratings that must have no weight."""
+        shards, dtype = self._shards, self.values.dtype
+        if shards is not None and is_traced(self.values) and sample_weight is None:
+            w = shards.real().astype(dtype)
+        else:
+            w = inputs.as_weights(sample_weight, len(self), dtype, "ratings", shards)
         w = w if self._present is None else w * self._present
         values = self.values if is_traced(self.values) else np.asarray(self.values)
-        values, unusable = inputs.features(values[:, None], None, w)
+        values, unusable = cells.features(values[:, None], None, w)
         negative = values[:, 0] < 0 if counts else None
-        if counts and not is_traced(values) and (row := inputs.first_with_weight(negative, w)) is not None:  # type: ignore
+        if counts and not is_traced(values) and (row := cells.first_with_weight(negative, w)) is not None:  # type: ignore
             raise ValueError(
                 f"values holds {values[row, 0]:g} in row {row}, for {_pair(self, row)}. "
                 "With implicit=True a value is an amount of use, from 0 up."
             )
-        return inputs.assemble(values, (self.items, self.users), w, unusable, negative)
+        return values, w, unusable, negative
 
 
 def as_ratings(ratings: Any) -> Ratings:
@@ -174,13 +215,7 @@ def _merged(ratings: Ratings, duplicates: str) -> Ratings:
 
 def _as_matrix(name: str, matrix: Any) -> Any:
     if arrays.is_sparse(matrix):
-        import scipy.sparse
-
-        if not scipy.sparse.issparse(matrix):
-            matrix = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
-            data, indices = np.asarray(matrix.data), np.asarray(matrix.indices)
-            real = (indices < matrix.shape).all(axis=1)  # BCOO pads with indices out of bounds
-            matrix = scipy.sparse.coo_array((data[real], tuple(indices[real].T)), matrix.shape)
+        matrix = sparse.as_scipy(sparse.checked(matrix))
         given, matrix = matrix, scipy.sparse.csr_array(matrix, copy=True)
         matrix.sum_duplicates()
         if given.format == "coo" and matrix.nnz < given.nnz:

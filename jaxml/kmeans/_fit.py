@@ -10,6 +10,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import Rules
 from jaxml._core.descent import check_optimizer, descend_from_each
 from jaxml._core.implicit import with_gradient_of
 from jaxml._core.model import TableModel
@@ -39,16 +41,18 @@ class KMeans(TableModel):
 
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's nearest centroid."""
-        return self._each(_kernels.labels, self.centroids, self._rows(X), cosine=self.metric == "cosine")
+        return self._by_row(_kernels.labels, self.centroids, X, cosine=self.metric == "cosine")
 
     def transform(self, X: Any) -> Float[Array, "m k"]:
         """The distance of each row from each centroid; under the cosine metric, `√(2 - 2·cos)`."""
-        return self._each(_kernels.distances, self.centroids, self._rows(X), cosine=self.metric == "cosine")
+        k = self.centroids.shape[-2]
+        return self._by_row(_kernels.distances, self.centroids, X, k, cosine=self.metric == "cosine")
 
     def _sizes(self) -> dict[str, Any]:
         return {"k": self.centroids.shape[-2], "features": self.centroids.shape[-1], "metric": self.metric}
 
 
+@on_any_rows
 def fit(
     X: Any,
     k: int,
@@ -87,7 +91,7 @@ def fit(
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_key(key)
     refine = settings.flag("refine", refine) and k > 1
     cosine = _kernels.is_cosine(metric)
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, nonzero=cosine)
+    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, rules=Rules(zero_rows=not cosine))
     if k > rows.m:
         raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, TOLS)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core import arrays, inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import root
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import Scalar, is_traced
@@ -17,11 +18,13 @@ from jaxml.kmeans._nearest import nearest, prepare, squared_distances
 from jaxml.kmeans._tally import Points
 
 
+@on_any_rows
 def cost(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a row from its nearest centroid. `centroids` is `[k, n]`."""
     return _cost(*_arguments(centroids, X, metric, sample_weight))
 
 
+@on_any_rows
 def grad(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """The gradient of `cost`: `2·Σ w·(centroid - x) / Σw` over each cluster's rows."""
     return _grad(*_arguments(centroids, X, metric, sample_weight))
@@ -38,12 +41,14 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
     return _labels(centroids, rows, is_cosine(metric)).reshape(X.shape[:-1])
 
 
+@on_any_rows
 def step(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """One Lloyd step on `X [..., n]`: each centroid moves to the mean of its rows, or stays if it has none."""
     centroids, points = _arguments(centroids, X, metric, sample_weight)
     return _update(centroids, np.zeros(len(centroids), centroids.dtype), points)[0]
 
 
+@on_any_rows
 def update(
     centroids: Any, counts: Any, X: Any, decay: Scalar = 1.0, *, metric: str = "euclidean", sample_weight: Any = None
 ) -> tuple[Float[Array, "k n"], Float[Array, "k"]]:

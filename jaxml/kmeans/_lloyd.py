@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 
 from jaxml._core.linalg import eps
 from jaxml._core.loop import BestOf, Clock, Iterate
+from jaxml._core.order import first_largest
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, when
 from jaxml.kmeans._nearest import least_squared_distance, prepare
@@ -56,7 +57,7 @@ def next_centroids(points: Points, centre: Array, run: Run, active: Array) -> Ar
         def fill(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             centroids, empty, gaps = state
             which = (jnp.arange(k) == jnp.argmax(empty)) & empty
-            row = points.project(points.rows.take(jnp.argmax(gaps)[None])[0])
+            row = points.project(points.rows.take(first_largest(gaps)[None])[0])
             gaps = jnp.minimum(gaps, points.map(lambda x, w: jnp.sum((x - row) ** 2, axis=1), 1))
             return jnp.where(which[:, None], row, centroids), empty & ~which, gaps
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxml._core.linalg import eps, matmul, row_products, stored
+from jaxml._core.linalg import eps, matmul, row_products, stored, take
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane
 
@@ -95,7 +95,7 @@ def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
 
 def residuals(centroids: Array, index: Int[Array, "m"], x: Float[Array, "m n"]) -> Float[Array, "m n"]:
     """Each row's difference from its centroid, which is exact however the centroid was found."""
-    return x - centroids.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return x - take(centroids, index)
 
 
 def least_squared_distance(search: Search, x: Float[Array, "m n"]) -> Float[Array, "m"]:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.linalg import matmul, ratio, row_products
-from jaxml._core.rows import draw
+from jaxml._core.sampling import draw
 from jaxml.kmeans._tally import Points
 
 
@@ -26,7 +26,7 @@ def seeds(points: Points, mean: Array, key: Array, k: int, restarts: int, init: 
     if init == "random":
 
         def rows(key: Array) -> Array:
-            return points.project(points.rows.sample(k, key=key).take(jnp.arange(k))[0])
+            return points.project(points.rows.sample(k, key=key).whole()[0])
 
         return lax.map(rows, jax.random.split(key, restarts))
 
@@ -34,7 +34,7 @@ def seeds(points: Points, mean: Array, key: Array, k: int, restarts: int, init: 
     # small distant cluster is in it (the lightweight coreset of Bachem, Lucic and Krause, 2018).
     far, w = points.map(lambda x, w: (w * jnp.sum((x - mean) ** 2, axis=1), w), 1)
     pool = points.rows.sample(max(4096, 64 * k), w / jnp.sum(w) + ratio(far, jnp.sum(far)), pool_key)
-    x, w = pool.take(jnp.arange(pool.m))
+    x, w = pool.whole()
     positions = jax.random.uniform(key, (restarts, k, 2 + int(math.log(k))), x.dtype)
     greedy = functools.partial(_greedy, points.project(x), w, mean)
     return lax.map(greedy, positions, batch_size=min(restarts, 16))

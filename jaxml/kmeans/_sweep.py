@@ -11,6 +11,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import inputs, loop, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import Rules
 from jaxml._core.linalg import ratio
 from jaxml._core.rows import Rows
 from jaxml._core.silhouette import silhouette
@@ -49,6 +51,7 @@ class Sweep:
         return f"Sweep(ks={self._ks[0]}..{self._ks[-1]}, criterion={self.criterion}, best={self.best})"
 
 
+@on_any_rows
 def sweep(
     X: Any,
     ks: Any,
@@ -82,7 +85,7 @@ def sweep(
         raise ValueError("ks is empty.")
     restarts, key, cosine = settings.count("restarts", restarts), settings.as_key(key), _kernels.is_cosine(metric)
     refine = settings.flag("refine", refine) and ks[-1] > 1
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, nonzero=cosine)
+    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, rules=Rules(zero_rows=not cosine))
     if ks[-1] > rows.m:
         raise ValueError(f"ks goes up to {ks[-1]:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
     budget, points = loop.as_budget(max_steps, tol, False, rows.dtype, TOLS), Points(rows, cosine)

@@ -80,7 +80,7 @@ class Points:
 
         def tally(x: Array, w: Array) -> Tally:
             # One restart at a time keeps its differences in the cache.
-            in_turn = hardware.on_cpu() and not differentiable and x.size >= 2**16
+            in_turn = hardware.platform().has_caches and not differentiable and x.size >= 2**16
             return (sequential_vmap(add_up) if in_turn else add_up)(search.centroids, nearest(search, x), x, w)
 
         return self.sum(tally, k)

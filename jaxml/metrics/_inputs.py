@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import arrays, inputs
+from jaxml._core import arrays, cells, inputs
 from jaxml._core.frames import listed
 from jaxml._core.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.tracing import is_traced
@@ -25,7 +25,7 @@ def labels(name: str, values: Any, w: Any) -> tuple[Any, Any]:
     if is_traced(values):
         return values, ~jnp.isfinite(values)
     values, missing = split_missing(name, values)
-    if missing is not None and (row := inputs.first_with_weight(missing, w)) is not None:
+    if missing is not None and (row := cells.first_with_weight(missing, w)) is not None:
         raise ValueError(f"{name} holds NaN or a missing value in row {row}. Drop that row.")
     if values.dtype.kind == "f" and (fractions := values[values % 1 != 0]).size and len(np.unique(values)) > 2:
         raise ValueError(f"{name} looks continuous ({listed(fractions, 3)}), and this metric needs labels.")
@@ -74,6 +74,6 @@ def numbers(name: str, values: Any, w: Any, *, infinite: bool = False) -> tuple[
     values = xp.asarray(values)
     cells = xp.isnan(values) if infinite else ~xp.isfinite(values)
     unusable = cells.reshape(len(values), -1).any(axis=1)
-    if not is_traced(values) and (row := inputs.first_with_weight(unusable, w)) is not None:
+    if not is_traced(values) and (row := cells.first_with_weight(unusable, w)) is not None:
         raise ValueError(f"{name} holds NaN{'' if infinite else ' or infinity'} in row {row}. Drop that row.")
     return xp.where(cells, 0, values), unusable

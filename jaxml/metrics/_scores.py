@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import arrays, inputs
+from jaxml._core import arrays, cells, inputs
 from jaxml._core.labels import Labels, as_vector
 from jaxml._core.linalg import eps, ratio
 from jaxml._core.rows import Rows
@@ -30,7 +30,7 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     if len(known) != count:
         raise ValueError(f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=.")
     wrong = ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
-    if not is_traced(p) and (row := inputs.first_with_weight(wrong, w)) is not None:
+    if not is_traced(p) and (row := cells.first_with_weight(wrong, w)) is not None:
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = inputs.match("y_true", y_true, known, w)
     return _log_loss(inputs.assemble(p.astype(w.dtype), (index,), w, *flagged, wrong, unknown))

@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.descent import check_optimizer, descend_from_each
 from jaxml._core.implicit import at_fixed_point, with_gradient_of
 from jaxml._core.linalg import with_ridge
@@ -26,6 +27,7 @@ from jaxml.mixture._starts import starts
 _TOLS = 2e-4, 1e-7
 
 
+@on_any_rows
 def fit(
     X: Any,
     k: int,

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, row_products
 from jaxml._core.model import TableModel
 from jaxml._core.rows import Rows
@@ -46,15 +47,15 @@ class Mixture(TableModel):
 
     def log_prob(self, X: Any) -> Float[Array, "m"]:
         """The log density of each row."""
-        return self._each(_log_prob, self._components, self._rows(X))
+        return self._by_row(_log_prob, self._components, X)
 
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's most probable component; -1 for a traced NaN."""
-        return self._each(_predict, self._components, self._rows(X))
+        return self._by_row(_predict, self._components, X)
 
     def predict_proba(self, X: Any) -> Float[Array, "m k"]:
         """The probability that each row came from each component."""
-        return self._each(_predict_proba, self._components, self._rows(X))
+        return self._by_row(_predict_proba, self._components, X, self.weights.shape[-1])
 
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows, in random order. `key` is a JAX key or an integer seed."""
@@ -71,6 +72,7 @@ class Mixture(TableModel):
         deviance, m = self._deviance(X, sample_weight)
         return deviance + self._free_parameters * jnp.log(m)
 
+    @on_any_rows
     def _deviance(self, X: Any, sample_weight: Any) -> tuple[Array, Array]:
         rows = inputs.to_score(X, sample_weight, self.means.shape[-1], self.feature_names, self.means.dtype)
         return self._each(_deviance, self._components, rows), rows.weight

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, stored
 from jaxml._core.normal import density, fitting
 from jaxml._core.normal.density import Normals, is_diagonal
@@ -32,6 +33,7 @@ class Components(NamedTuple):
     factors: Array
 
 
+@on_any_rows
 def cost(params: Any, X: Any, *, covariance: str | None = None, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean negative log density of `(weights, means, cov)`.
 
@@ -41,6 +43,7 @@ def cost(params: Any, X: Any, *, covariance: str | None = None, sample_weight: A
     return _cost(*_arguments(params, X, covariance, sample_weight))
 
 
+@on_any_rows
 def grad(params: Any, X: Any, *, covariance: str | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the weights taken as free numbers."""
     return settings.like(params, _grad(*_arguments(params, X, covariance, sample_weight)))

@@ -37,7 +37,7 @@ def starts(
     # Half of the sample favours far rows, so that a small distant cluster is in it.
     far = rows.map(lambda x, w: w * (1 + jnp.mean(ratio((x - mean) ** 2, variances), axis=1)))
     pool = rows.sample(max(8192, 128 * k), far, pool_key)
-    x, w = pool.take(jnp.arange(pool.m))
+    x, w = pool.whole()
     w = w / jnp.sum(w)
     if form != "spherical":
         variances = variances * _entropy_power(ratio(x - mean, root(variances)), w)

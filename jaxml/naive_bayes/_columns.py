@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import arrays, frames, inputs, settings
+from jaxml._core import arrays, cells, frames, inputs, settings
+from jaxml._core.cells import SPARSE, Rules
 from jaxml._core.frames import Names
 from jaxml._core.labels import Labels, as_classes, distinct, split_missing
 from jaxml._core.tracing import is_traced
@@ -21,11 +22,18 @@ _CODES = 256  # whole numbers below this are their own codes
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """`kind` is one for all `n` columns or one for each. `levels` are the categories of the categorical ones."""
+    """`kind` is one for all `n` columns or one for each. `levels` are the categories of the categorical ones. Unless
+    the rows are `coded`, they hold those categories themselves, not their indices."""
 
     n: int
     kind: str | tuple[str, ...]
     levels: tuple[Labels, ...] = ()
+    coded: bool = True
+
+    @property
+    def rules(self) -> Rules:
+        counts = self.places("multinomial")
+        return Rules(sparse=True, missing=True, counts=counts if len(counts) else None)
 
     def places(self, kind: str) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))
@@ -58,16 +66,20 @@ def read(
     `wanted` and `fitted` are the names and the number of the columns of a fitted model.
     """
     if "categorical" not in ([kind] if isinstance(kind, str) else kind):
-        X, names = inputs.as_matrix(X, wanted)
+        X, names = inputs.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
-    column, names, n, numbers = _opened(X, wanted)
+    in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
+    if in_place:
+        X, names = inputs.as_matrix(X, wanted, SPARSE)
+    column, names, n, numbers = (None, names, X.shape[1], X) if in_place else _opened(X, wanted)
     layout = _layout(n, kind, fitted)
     places = layout.places("categorical")
     titles = [f"X column {names[j] if names else int(j)!r}" for j in places]
     if categories is None:
         if is_traced(X):
             raise ValueError("X is traced, so its categories cannot be found. Pass categories=, a count or the values.")
-        levels = tuple(_found(title, column(j)) for title, j in zip(titles, places, strict=True))
+        seen = cells.values_in(X, places) if in_place else map(column, places)
+        levels = tuple(_found(title, values) for title, values in zip(titles, seen, strict=True))
     else:
         each = [categories] * len(places) if isinstance(categories, int | np.integer) else list(categories)
         if len(each) != len(places):
@@ -79,6 +91,12 @@ def read(
     todo = [i for i, known in enumerate(levels) if numbers is None or not is_codes(known)]
     if not todo:
         return numbers, names, layout
+    if in_place:
+        for i in todo:
+            values, dtype = levels[i].values, arrays.float_dtype(X.dtype)
+            if values.dtype.kind not in "biuf" or not np.diff(values.astype(dtype)).all():
+                raise TypeError(f"{titles[i]} has categories that {dtype} cannot tell apart, {levels[i]}. Number them.")
+        return X, names, dataclasses.replace(layout, coded=False)
     if is_traced(numbers):
         found = [levels[i].find(titles[i], lax.stop_gradient(column(places[i]))) for i in todo]
         codes = jnp.stack([jnp.where(hit, index, jnp.nan) for index, hit in found], axis=1)

@@ -1,5 +1,6 @@
 """The public verbs of naive Bayes, and its model."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.frames import Names
 from jaxml._core.inputs import Named
 from jaxml._core.labels import Labels
@@ -22,6 +24,7 @@ from jaxml.naive_bayes._columns import Layout
 from jaxml.naive_bayes._tables import Params
 
 
+@on_any_rows
 def cost(
     params: Any,
     X: Any,
@@ -40,6 +43,7 @@ def cost(
     return _cost(*_arguments(params, X, y, kind, smoothing, categories, sample_weight, class_weight))
 
 
+@on_any_rows
 def grad(
     params: Any,
     X: Any,
@@ -57,6 +61,7 @@ def grad(
     )
 
 
+@on_any_rows
 def log_likelihood(
     params: Any,
     X: Any,
@@ -115,27 +120,9 @@ def _rows(
 ) -> tuple[Rows, Names, Labels, Layout]:
     X, names, layout = _columns.read(X, kind, categories)
     rows, _, labels = inputs.labelled(
-        Named(X, names), y, sample_weight, class_weight, classes, fitting=fitting, missing=True
+        Named(X, names), y, sample_weight, class_weight, classes, fitting=fitting, rules=layout.rules
     )
-    _refuse_negative_counts(X, names, layout, rows.w)
     return rows, names, labels, layout
-
-
-def _refuse_negative_counts(X: Any, names: Names, layout: Layout, w: Any) -> None:
-    places = layout.places("multinomial")
-    if not len(places) or is_traced(X, w):
-        return
-    counts: Any = layout.pick(np.asarray(X), "multinomial")  # type: ignore[arg-type]
-    if (
-        counts.size
-        and not counts.min() >= 0
-        and (row := inputs.first_with_weight((counts < 0).any(axis=1), np.asarray(w))) is not None
-    ):
-        column = int(places[np.argmax(counts[row] < 0)])
-        raise ValueError(
-            f"X holds a negative value in row {row}, column {names[column] if names else column!r}, and a "
-            "multinomial column holds counts. Use kind='gaussian' for it."
-        )
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -176,19 +163,20 @@ class NaiveBayes(Classifier):
         tables = jnp.split(self._joined.categorical, self._layout.starts[1:].tolist(), axis=-1)
         return self._joined._replace(categorical=tuple(tables))
 
+    @on_any_rows
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, leaving out missing values and unseen categories."""
         layout = self._layout
-        X, names, _ = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
-        rows = inputs.to_predict(Named(X, names), layout.n, None, self.priors.dtype, missing=True)
-        _refuse_negative_counts(X, names, layout, rows.w)
-        return self._each(_tables.scores, (self._joined, self._constant), rows, layout=layout)
+        X, names, layout = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
+        rows = inputs.to_predict(Named(X, names), layout.n, None, self.priors.dtype, layout.rules)
+        return self._on_rows(_tables.scores, (self._joined, self._constant), rows, len(self._labels), layout=layout)
 
     def _sizes(self) -> dict[str, Any]:
         kinds = "+".join(kind for kind in _columns.KINDS if len(self._layout.places(kind)))
         return {"features": self._layout.n, "classes": self._labels, "kind": kinds}
 
 
+@on_any_rows
 def fit(
     X: Any,
     y: Any,
@@ -203,7 +191,7 @@ def fit(
     """The minimum of `cost`, in closed form. NaN, or `None` among categories, means missing.
 
     Args:
-        X: `[m, n]`, an array or a data frame. Categorical columns may hold text.
+        X: `[m, n]`, an array, a data frame or a sparse matrix. Categorical columns may hold text.
         y: `[m]` labels of any type.
         kind: for all columns, or a list with one for each: `"gaussian"`; `"bernoulli"`, which is on above 0;
             `"multinomial"`, for counts, all such columns sharing one distribution; or `"categorical"`.
@@ -220,7 +208,7 @@ def fit(
     size = 10 * len(labels) * (rows.n + int(layout.sizes.sum())) * rows.dtype.itemsize
     hardware.require_memory(size, f"A model of {len(labels):,} classes", "Use fewer columns, categories or classes.")
     params, constant, info = _fit(rows, settings.number("smoothing", smoothing, rows.dtype), layout, len(labels))
-    return NaiveBayes(info, names, labels, layout, params, constant)
+    return NaiveBayes(info, names, labels, dataclasses.replace(layout, coded=True), params, constant)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -1,6 +1,7 @@
 """The mathematics of naive Bayes: what the rows add up to, and the estimates, cost and scores that follow."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import eps, ratio, row_products
+from jaxml._core.linalg import eps, ratio, row_products, take
 from jaxml._core.normal import density, moments
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
+from jaxml._core.storage.sparse import entrywise, row_sums
 from jaxml.naive_bayes._columns import Layout
 
 
@@ -53,14 +55,57 @@ def _on_and_off(x: Array) -> tuple[Array, Array]:
     return (x > 0).astype(x.dtype), (x <= 0).astype(x.dtype)
 
 
+def _code(levels: Array, values: Array) -> Array:
+    index = jnp.searchsorted(levels, values)
+    return jnp.where(levels.at[index].get(mode="clip") == values, index, -1)
+
+
 def _places(layout: Layout, x: Array) -> Array:
     """The place of each categorical value in the joint table; one past its end if it is not a code."""
     x = layout.pick(x, "categorical")
+    if not layout.coded:
+        found = [
+            _code(jnp.asarray(levels.values, x.dtype), values)
+            for levels, values in zip(layout.levels, x.T, strict=True)
+        ]
+        x = jnp.stack(found, axis=1)
     known = (x >= 0) & (x < layout.sizes) & (x == jnp.floor(x))
     return jnp.where(known, x.astype(jnp.int32) + layout.starts, int(layout.sizes.sum()))
 
 
+def _takes_entries_alone(rows: Rows, layout: Layout) -> bool:
+    """Whether sparse rows can be summed without their zeros."""
+    return rows.is_sparse and layout.kind in ("bernoulli", "multinomial")
+
+
+def _marks(x: Any, test: Callable[[Array], Array]) -> Any:
+    return entrywise(lambda a: test(a).astype(a.dtype), x)
+
+
+def _tally_of_entries(x: Any, y: Array, w: Array, kind: Any, classes: int) -> Tally:
+    counts = Rows.of(y[:, None], w).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
+    if kind == "bernoulli":
+        on, missing = (_marks(x, test).by_label(y, w, classes) for test in (lambda a: a > 0, jnp.isnan))
+        off = counts[:, None] - on - missing
+        return Tally(counts, None, (on, jnp.where(off > 4 * eps(w.dtype) * counts[:, None], off, 0)), None, None)
+    negative = jnp.sum(w * row_sums(_marks(x, lambda a: a < 0))) > 0
+    amounts = entrywise(lambda a: _present(a)[0], x).by_label(y, w, classes)
+    return Tally(counts * jnp.where(negative, jnp.nan, 1), None, None, amounts, None)
+
+
+def _scores_of_entries(x: Any, params: Params) -> Array:
+    if params.multinomial is not None:
+        amounts = entrywise(lambda a: jnp.where(a < 0, jnp.nan, _present(a)[0]), x)
+        return row_products(amounts, _log(params.multinomial))
+    off = _log(1 - params.bernoulli)
+    on = row_products(_marks(x, lambda a: a > 0), _log(params.bernoulli) - off)
+    return jnp.sum(off, axis=1) + on - row_products(_marks(x, jnp.isnan), off)
+
+
 def tally(rows: Rows, layout: Layout, classes: int) -> Tally:
+    if _takes_entries_alone(rows, layout):
+        return rows.sum(lambda x, y, w: _tally_of_entries(x, y, w, layout.kind, classes))
+    rows = rows.densified()
     has = {kind: len(layout.places(kind)) > 0 for kind in ("gaussian", "bernoulli", "multinomial", "categorical")}
 
     def first(x: Array, y: Array, w: Array) -> tuple[Tally, Array]:
@@ -162,6 +207,8 @@ def log_posterior(params: Params, found: Tally, smoothing: Array) -> Array:
 def scores(model: tuple[Params, Array | None], rows: Rows, layout: Layout) -> Float[Array, "m K"]:
     """`log p(x, y)` for each class. A Gaussian column that was constant has no vote."""
     params, constant = model
+    if _takes_entries_alone(rows, layout):
+        return rows.map(lambda x, w: _scores_of_entries(x, params)) + density.log_priors(params.priors)
 
     def of_block(x: Array, w: Array) -> Array:
         total = jnp.zeros_like(x[:, :1]) + density.log_priors(params.priors)
@@ -182,9 +229,9 @@ def scores(model: tuple[Params, Array | None], rows: Rows, layout: Layout) -> Fl
             amounts, _ = _present(layout.pick(x, "multinomial"))
             total += row_products(jnp.where(amounts < 0, jnp.nan, amounts), _log(params.multinomial))
         if logs is not None:
-            total += jnp.sum(logs.at[_places(layout, x)].get(mode="fill", fill_value=0), axis=1)
+            total += jnp.sum(take(logs, _places(layout, x), mode="fill", fill_value=0), axis=1)
         return total
 
     logs = None if params.categorical is None else _log_categories(params.categorical).T
     classes = len(params.priors)
-    return rows.map(of_block, width=rows.n + classes * (1 + len(layout.levels)))
+    return rows.densified().map(of_block, width=rows.n + classes * (1 + len(layout.levels)))

@@ -30,7 +30,7 @@ def decompose(rows: Rows, k: int, retain: Array | None) -> Spectrum:
         return _of_tall(rows, k, retain)
     # Wide rows span at most m directions, so the work is done in a basis of those.
     mean, variances = column_moments(rows)
-    x, w = rows.take(jnp.arange(rows.m))
+    x, w = rows.whole()
     basis = orthonormal_rows(x - mean)
     within = _of_tall(Rows((row_products(x - mean, basis), w), rows.weight), k, retain)
     return Spectrum(within.values, matmul(within.axes, basis), within.rest, mean, variances)

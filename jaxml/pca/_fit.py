@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import arrays, hardware, inputs, loop, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.implicit import with_gradient_of
 from jaxml._core.linalg import eps, matmul, ratio, root, row_products
 from jaxml._core.model import TableModel
@@ -54,7 +55,8 @@ class PCA(TableModel):
 
     def transform(self, X: Any) -> Float[Array, "m k"]:
         """The coordinates of each row. With `whiten` they have variance 1, or are 0 along an axis of no variance."""
-        return self._each(_transform, (self.params, self.explained_variance), self._rows(X), whiten=self.whiten)
+        model = self.params, self.explained_variance
+        return self._by_row(_transform, model, X, self.components.shape[-2], whiten=self.whiten)
 
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
         """The rows that have the coordinates `Z [m, k]`. A batch of models also takes its own `transform`."""
@@ -80,6 +82,7 @@ def _inverse_transform(params: Params, values: Array, Z: Array, whiten: bool) ->
     return matmul(Z, axes) + params.mean[..., None, :]
 
 
+@on_any_rows
 def fit(
     X: Any,
     k: int | None = None,

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, row_products, stored
 from jaxml._core.rows import Rows
 
@@ -17,11 +18,13 @@ class Params(NamedTuple):
     mean: Float[Array, "n"]
 
 
+@on_any_rows
 def cost(params: Any, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a row from its reconstruction. `params` is `(components [k, n], mean [n])`."""
     return _cost(*_arguments(params, X, sample_weight))
 
 
+@on_any_rows
 def grad(params: Any, X: Any, *, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the components taken as free numbers."""
     return settings.like(params, _grad(*_arguments(params, X, sample_weight)))

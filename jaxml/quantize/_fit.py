@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import arrays, hardware, inputs, loop, settings
+from jaxml._core import arrays, cells, hardware, inputs, loop, settings
 from jaxml._core.descent import check_optimizer, descend
 from jaxml._core.implicit import with_gradient_of
 from jaxml._core.model import Model
@@ -48,7 +48,7 @@ def _rows(x: Any, sample_weight: Any) -> Rows:
             raise ValueError(f"sample_weight has shape {list(sample_weight.shape)}, but x has {list(x.shape)}.")
         sample_weight = sample_weight.reshape(-1)
     w = inputs.as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
-    x, unusable = inputs.features(x.reshape(-1, 1), None, w, False, "x")
+    x, unusable = cells.features(x.reshape(-1, 1), None, w, False, "x")
     return inputs.assemble(x, (), w, unusable)
 
 
@@ -75,7 +75,7 @@ class Quantizer(Model):
         x, _ = arrays.as_numbers("x", x)
         values = x.reshape(-1, 1)
         if not is_traced(x) and x.size:
-            values, _ = inputs.features(values, None, np.broadcast_to(self.codebook.dtype.type(1), x.size), False, "x")
+            values, _ = cells.features(values, None, np.broadcast_to(self.codebook.dtype.type(1), x.size), False, "x")
         return self._each(_encode, self.codebook, values.reshape(x.shape))
 
     def decode(self, codes: Any) -> Array:
@@ -155,7 +155,7 @@ def fit(
 def _in_order(rows: Rows) -> tuple[Any, Any]:
     """The values sorted, with their weights. Those of no weight stand at a value that has some."""
     x, w = rows.columns
-    if is_traced(x, w) or not hardware.on_cpu():
+    if is_traced(x, w) or not hardware.platform().shares_memory:
         return _sorted(x, w)
     # NumPy's sort is some thirty times faster than XLA's on a CPU.
     x, w = np.asarray(x)[:, 0], np.asarray(w)

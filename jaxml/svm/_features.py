@@ -10,8 +10,11 @@ from jaxtyping import Float
 
 from jaxml._core import hardware
 from jaxml._core.linalg import eps, gram, matmul, ratio, row_products, stored, whitener
+from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.objective import Linear, scores
+from jaxml._core.linear.whitening import head_of, whiten_sparse
 from jaxml._core.rows import Rows
+from jaxml._core.storage.sparse import row_sums, squared
 from jaxml._core.subsets import Subset
 from jaxml._core.tracing import pytree
 from jaxml.svm._kernels import Kernel
@@ -31,12 +34,17 @@ class Landmarks:
 
 @jax.jit
 def at_rows(kernel: Kernel, rows: Rows) -> Landmarks:
-    points, *_, w = rows.take(jnp.arange(rows.m))
+    points, *_, w = rows.whole()
     block = kernel(points, points)
     live, size = (w > 0) & (jnp.diagonal(block) > 0), jnp.mean(jnp.diagonal(block))
     block = jnp.where(live[:, None] & live, block, jnp.eye(len(live), dtype=block.dtype))
     (whitening,), _ = whitener(block[None], 16 * eps(block.dtype) * len(live) ** 0.5)
     return Landmarks(kernel, points, whitening * live, size)
+
+
+@jax.jit
+def _head(rows: Rows) -> Array:
+    return head_of(rows, measure_columns(rows.frozen()))
 
 
 @pytree
@@ -45,13 +53,19 @@ class Features:
 
     rows: Rows
     landmarks: Landmarks | None
+    head: Array | None = None  # of sparse rows, the columns whose curvature is factorised
+
+    @classmethod
+    def of_columns(cls, rows: Rows) -> "Features":
+        rows = rows.centred()
+        return cls(rows, None, _head(rows) if rows.is_sparse else None)
 
     @property
     def n(self) -> int:
         return self.rows.n if self.landmarks is None else len(self.landmarks.points)
 
     def frozen(self) -> "Features":
-        return Features(self.rows.frozen(), lax.stop_gradient(self.landmarks))
+        return Features(self.rows.frozen(), lax.stop_gradient(self.landmarks), self.head)
 
     def _raw(self, x: Array) -> Array:
         return x if self.landmarks is None else stored(self.landmarks.kernel(x, self.landmarks.points))
@@ -69,7 +83,7 @@ class Features:
     def squared_size(self) -> Array:
         """The mean of `w·‖features‖²`, or about that, over the rows that have weight."""
         if self.landmarks is None:
-            total = self.rows.sum(lambda x, y, w: jnp.sum(w * jnp.sum(x * x, axis=1)))
+            total = self.rows.sum(lambda x, y, w: jnp.sum(w * row_sums(squared(x))))
         else:
             total = self.landmarks.size * self.rows.weight
         return total / jnp.sum(self.rows.w > 0, dtype=total.dtype)
@@ -94,14 +108,18 @@ class Features:
         return total._replace(coef=self._whitened(total.coef))
 
     def hessian(self, curvature: Float[Array, "m"]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-        """Products with one machine's Hessian, and with about its inverse. Both read only rows that have curvature.
+        """Products with one machine's Hessian, and with about its inverse. Of dense rows in one memory, both read
+        only those that have curvature.
 
         With no such row the cost is flat in the intercept, which is given a curvature of 1.
         """
-        band, size = Subset.of(curvature > 0), max(hardware.block_rows(4 * self.n), 128)
+        band = None if self.rows.is_sparse or self.rows.is_in_parts else Subset.of(curvature > 0)
+        size = max(hardware.block_rows(4 * self.n), 128)
         total, dtype = jnp.sum(curvature), curvature.dtype
 
-        def over(subset: Subset, function: Callable[[Array, Array], Any]) -> Any:
+        def over(subset: Subset | None, function: Callable[[Array, Array], Any]) -> Any:
+            if subset is None:
+                return self.rows.weighted(curvature).sum(function, at_least=self.n)
             return subset.sum(
                 size, lambda at, real: function(stored(self._raw(self.rows.take(at)[0])), curvature[at] * real)
             )
@@ -116,8 +134,18 @@ class Features:
             coef, intercept = over(band, of_block)
             return Linear(p.coef + self._whitened(coef), intercept + (total == 0) * p.intercept)
 
+        if self.head is not None:
+            ridge = jnp.ones((), dtype)
+            whitening = whiten_sparse(self.rows, curvature[None], self.head, ridge, True, False)
+
+            def with_intercept(g: Linear) -> Linear:
+                step = whitening.restore(whitening.whiten(g))
+                return step._replace(intercept=step.intercept + (total == 0) * g.intercept)
+
+            return multiply, with_intercept
+
         # About the mean of these rows, the intercept is independent of the coefficients.
-        few, stride = band.thinned(max(8 * self.n, _GRAM_WORK // self.n**2))
+        few, stride = (None, 1) if band is None else band.thinned(max(8 * self.n, _GRAM_WORK // self.n**2))
         sums, mass = over(few, lambda x, c: (matmul(c, x), jnp.sum(c)))
         mean = ratio(sums, mass)
         if self.n <= 512 or self.n <= min(4096, self.rows.m // 16):
@@ -131,7 +159,7 @@ class Features:
 
             def divide(g: Array) -> Array:
                 # With few rows the Hessian is the identity and a term of low rank, which scaling would smear out.
-                return g / (1 + jnp.where(band.count < self.n, 0, squares))
+                return g / (1 + jnp.where(jnp.sum(curvature > 0) < self.n, 0, squares))
 
         centre = self._whitened(mean[None])
 

@@ -10,6 +10,8 @@ import optax
 from jax import Array, lax
 
 from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.cells import IN_MEMORY
 from jaxml._core.descent import check_optimizer
 from jaxml._core.implicit import with_gradient_of
 from jaxml._core.linear.fitting import as_linear
@@ -22,7 +24,7 @@ from jaxml.svm import _primal
 from jaxml.svm._dual import Duels, solve_duels
 from jaxml.svm._features import Features, Landmarks, at_rows
 from jaxml.svm._gradients import kernel_duels
-from jaxml.svm._kernels import Kernel, as_kernel
+from jaxml.svm._kernels import Kernel, as_kernel, rules_of
 from jaxml.svm._model import KernelSVM, LinearSVM
 from jaxml.svm._objective import KernelParams, as_loss, primal
 
@@ -30,6 +32,7 @@ _LINEAR_TOLS, _KERNEL_TOLS = (1e-4, 1e-8), (1e-3, 1e-6)
 _STEPS = 1000
 
 
+@on_any_rows
 def fit(
     X: Any,
     y: Any,
@@ -53,7 +56,7 @@ def fit(
     """Minimise `cost`, giving a `LinearSVM` or a `KernelSVM`.
 
     Args:
-        X: `[m, n]`, an array or a data frame.
+        X: `[m, n]`, an array or a data frame; for the linear kernel, a sparse matrix too.
         y: `[m]` labels of two classes or more, of any type.
         C: the weight of the loss, which plays `1 / l2`. The intercept is not penalised.
         kernel: `"linear"`, `"rbf"`, or a function of rows `[p, n]` and `[q, n]`, in `jax.numpy`, that gives `[p, q]`.
@@ -73,14 +76,12 @@ def fit(
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
     check_optimizer(optimizer)
-    classes = 2 if classes is None and isinstance(y, jax.core.Tracer) else classes
-    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
-    w, key, objective = (
-        inputs.as_weights(sample_weight, rows.m, rows.dtype),
-        settings.as_key(key),
-        as_loss(C, loss, rows),
+    rules = rules_of(kernel)
+    rows, names, labels = inputs.labelled(
+        X, y, sample_weight, class_weight, classes, fitting=True, rules=rules, assumed=2
     )
-    kernel, shape = as_kernel(kernel, gamma, rows, w), () if len(labels) == 2 else (len(labels),)
+    key, objective = settings.as_key(key), as_loss(C, loss, rows)
+    kernel, shape = as_kernel(kernel, gamma, rows, sample_weight), () if len(labels) == 2 else (len(labels),)
     if kernel is None and landmarks is not None:
         raise ValueError("landmarks approximate a kernel. Pass kernel='rbf' or a function, or drop them.")
     if kernel is not None and not (optimizer is None and init is None):
@@ -98,9 +99,7 @@ def fit(
     if kernel is None:
         init = as_linear("init", _zeros(rows.n, shape, rows) if init is None else init, rows, shape)
         own = budget if optimizer is None else loop.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS)
-        params, info = _primal.solve(
-            Features(rows.centred(), None), objective, init, own, optimizer is None and progress
-        )
+        params, info = _primal.solve(Features.of_columns(rows), objective, init, own, optimizer is None and progress)
         if optimizer is not None:
             params, info = _primal.descend_to((params, info), rows, objective, init, optimizer, budget, progress)
         model = LinearSVM(info, names, labels, *params)
@@ -123,13 +122,13 @@ def _zeros(n: int, shape: tuple[int, ...], rows: Rows) -> Linear:
 
 @jax.jit
 def _unless_one_class(info: Info, y: Array, w: Array) -> Info:
-    alone = jnp.all((y == y[jnp.argmax(w)]) | (w == 0)) & (info._code != Status.INVALID_INPUT.value)
+    alone = jnp.all((y == jnp.max(jnp.where(w > 0, y, 0))) | (w == 0)) & (info._code != Status.INVALID_INPUT.value)
     return dataclasses.replace(info, _code=first_status((alone, Status.ONE_CLASS), otherwise=info._code))
 
 
 def _landmarks(landmarks: Any, kernel: Kernel, rows: Rows, names: Any, key: Array) -> Landmarks:
     try:
-        given = None if np.ndim(landmarks) == 0 else inputs.to_predict(landmarks, rows.n, names, rows.dtype)
+        given = None if np.ndim(landmarks) == 0 else inputs.to_predict(landmarks, rows.n, names, rows.dtype, IN_MEMORY)
     except ValueError as error:
         raise ValueError(f"landmarks must be a count, or finite points with the {rows.n:,} columns of X.") from error
     count = min(

@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Float
 
 from jaxml._core import hardware, inputs, settings
+from jaxml._core.cells import IN_MEMORY, SPARSE, Rules
 from jaxml._core.linalg import matmul, row_products, stored
 from jaxml._core.rows import Rows
 from jaxml._core.subsets import Subset
@@ -102,16 +103,22 @@ def _gaussian_function(kernel: Any) -> bool:
     return kernel is rbf_kernel or (not callable(kernel) and kernel == "rbf")
 
 
-def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, w: Any) -> Kernel | None:
-    """`None` for the linear kernel. `w` are the weights for the default `gamma`."""
+def rules_of(kernel: Any) -> Rules:
     if not callable(kernel) and not (isinstance(kernel, str) and kernel in ("linear", "rbf")):
         raise ValueError(f"kernel must be 'linear', 'rbf' or a function of two tables of rows, not {kernel!r}.")
+    return SPARSE if not callable(kernel) and kernel == "linear" else IN_MEMORY
+
+
+def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, sample_weight: Any) -> Kernel | None:
+    """`None` for the linear kernel. The default `gamma` goes by `sample_weight` alone, not by the class weights."""
     if not callable(kernel) and kernel == "linear":
         return None
     if _gaussian_function(kernel):
-        default = gamma is None or (isinstance(gamma, str) and gamma == "scale")
-        gamma = _default_gamma(rows.weighted(w)) if default else settings.positive("gamma", gamma, rows.dtype)
-        return Kernel(_gaussian, (gamma,))
+        if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
+            return Kernel(
+                _gaussian, (_default_gamma(rows.weighted(inputs.as_weights(sample_weight, rows.m, rows.dtype))),)
+            )
+        return Kernel(_gaussian, (settings.positive("gamma", gamma, rows.dtype),))
 
     def probe(p: int, q: int) -> Any:
         return jax.make_jaxpr(lambda a, b: kernel(a, b))(

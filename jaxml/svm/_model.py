@@ -56,7 +56,7 @@ class KernelSVM(Scorer):
         """`[m]` scores of `classes[1]`, or `[m, K]`. With duels, a class scores the number that it wins, and less
         than a third of a point for its margins, which breaks ties."""
         params = self.params if self.batch_shape or is_traced(self.params) else _in_round_size(self.params)
-        return self._each(_decision, (params, self._kernel), self._rows(X))
+        return self._by_row(_decision, (params, self._kernel), X, len(self._labels))
 
     def _sizes(self) -> dict[str, Any]:
         count, features = self.params.support_vectors.shape[-2:]

@@ -56,7 +56,7 @@ class Newton:
 
     def start(self) -> tuple[Any, Work]:
         rows, machines = self.features.rows, len(self.init.coef)
-        zero, each = jnp.zeros((machines, rows.m), rows.dtype), jnp.ones(machines, rows.dtype)
+        zero, each = jnp.zeros((machines, len(rows.w)), rows.dtype), jnp.ones(machines, rows.dtype)
         stiffness = self.loss.C * self.features.frozen().squared_size() / _STIFFNESS
         band = each[:, None] * jnp.clip(stiffness, 0.5 if self.loss.squared else 1, eps(rows.dtype) ** -4)
         status, unset = jnp.full(machines, first_status()), jnp.inf * each

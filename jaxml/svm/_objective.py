@@ -14,12 +14,13 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core import inputs, settings
+from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, stored
 from jaxml._core.linear.fitting import as_linear
 from jaxml._core.linear.objective import Linear, by_class, sum_over
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import Scalar, pytree, static
-from jaxml.svm._kernels import Kernel, as_kernel
+from jaxml.svm._kernels import Kernel, as_kernel, rules_of
 
 QUERIES = 512  # rows in a block that meets all the support vectors
 
@@ -57,6 +58,7 @@ def signs(y: Int[Array, "m"], machines: int, dtype: Any) -> Float[Array, "machin
     return jnp.where(y == positive, 1, -1).astype(dtype)
 
 
+@on_any_rows
 def cost(
     params: Any,
     X: Any,
@@ -73,6 +75,7 @@ def cost(
     return primal(*_arguments(params, X, y, C, kernel, gamma, loss, sample_weight, class_weight))
 
 
+@on_any_rows
 def grad(
     params: Any,
     X: Any,
@@ -97,7 +100,7 @@ def _arguments(
         raise TypeError("params are those of a kernel machine. Pass its kernel and gamma too.")
     params = settings.fields("params", params, Linear if linear else KernelParams)
     shape = settings.parameter("params: intercept", params.intercept, np.float32, (), ("K",), ("K", "K")).shape
-    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2)).rows
+    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), rules=rules_of(kernel)).rows
     if linear:
         params = as_linear("params", params, rows, shape[:1])
     else:
@@ -105,8 +108,7 @@ def _arguments(
         coef = settings.parameter("params: dual_coef", params[1], rows.dtype, (len(vectors), *shape[:1]))
         intercept = settings.parameter("params: intercept", params[2], rows.dtype, shape[:1] * len(shape))
         params = KernelParams(vectors, coef, intercept)
-    w = inputs.as_weights(sample_weight, rows.m, rows.dtype)
-    return params, rows, as_loss(C, loss, rows), as_kernel(kernel, gamma, rows, w)
+    return params, rows, as_loss(C, loss, rows), as_kernel(kernel, gamma, rows, sample_weight)
 
 
 @jax.jit

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxml._core import inputs
-from jaxml._core.rows import priority_sample, stratified_sample
+from jaxml._core.sampling import priority_sample, stratified_sample
 from tests.support import assert_close
 
 

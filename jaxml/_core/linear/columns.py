@@ -7,7 +7,9 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.linalg import matmul, ratio
-from jaxml._core.rows import Rows, stratified_sample
+from jaxml._core.rows import Rows
+from jaxml._core.sampling import stratified_sample
+from jaxml._core.storage.sparse import entrywise, squared
 
 _ORDINARY = 100  # times a column's typical size
 
@@ -32,9 +34,13 @@ class Columns(NamedTuple):
 
 
 def measure_columns(rows: Rows) -> Columns:
-    sizes, squares = rows.sum(lambda x, y, w: (matmul(w, jnp.abs(x)), matmul(w, x * x)))
-    few = jnp.abs(rows.take(stratified_sample(rows.w, 64)[0])[0])
+    sizes, squares = rows.sum(lambda x, y, w: (matmul(w, entrywise(jnp.abs, x)), matmul(w, squared(x))))
+    return Columns(squares / rows.weight, ratio(squares, sizes) ** 2, rows.of_filled_columns(_ordinary, jnp.inf))
+
+
+def _ordinary(rows: Rows) -> Float[Array, "n"]:
+    x, _, w = rows.sample(64).whole() if rows.shards else rows.take(stratified_sample(rows.w, 64)[0])
+    few = jnp.abs(x) * (w > 0)[:, None]
     count = jnp.sum(few > 0, axis=0, dtype=few.dtype)
     typical = jnp.exp(jnp.sum(jnp.log(jnp.where(few > 0, few, 1)), axis=0) / jnp.maximum(count, 1))
-    ordinary = jnp.where(count > 0, (_ORDINARY * typical) ** 2, jnp.inf)
-    return Columns(squares / rows.weight, ratio(squares, sizes) ** 2, ordinary)
+    return jnp.where(count > 0, (_ORDINARY * typical) ** 2, jnp.inf)

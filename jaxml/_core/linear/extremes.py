@@ -9,6 +9,7 @@ from jaxml._core.linalg import eps, matmul, ratio
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, Penalty, scores, sum_over
 from jaxml._core.rows import Rows
+from jaxml._core.storage.sparse import entrywise, row_sums, squared
 
 
 def hide_descent(
@@ -18,8 +19,9 @@ def hide_descent(
 
     def evidence(z: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
         residual = family.loss_and_residual(z, y)[1]
-        h, squares = w * family.curvature(residual), x * x
-        is_extreme = jnp.any(columns.extreme & (squares > columns.ordinary), axis=1)
+        h, squares = w * family.curvature(residual), squared(x)
+        limits = jnp.where(columns.extreme, columns.ordinary, jnp.inf)
+        is_extreme = row_sums(entrywise(lambda a, limit: (a > limit).astype(a.dtype), squares, limits)) > 0
         widens = family.margins(scores(step, x), y) > 0.4  # type: ignore[misc]
         leaving = jnp.sum(is_extreme & widens & (h > 1e-30 * rows.weight), dtype=w.dtype)
         return leaving, matmul(w * residual, x), matmul(h * is_extreme, squares), matmul(h * ~is_extreme, squares)

@@ -1,5 +1,6 @@
 """The public verbs of a linear model, from checked arguments to parameters and outcome."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._core import hardware, inputs, loop, settings
+from jaxml._core.cells import SPARSE
 from jaxml._core.descent import check_optimizer, descend
 from jaxml._core.implicit import at_minimum, moving_with
 from jaxml._core.lbfgs import LBFGS
@@ -18,7 +20,7 @@ from jaxml._core.linear.problem import Centred, Plain
 from jaxml._core.linear.proximal import OnSupport, with_exact_zeros
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info, Status
-from jaxml._core.tracing import Scalar, select
+from jaxml._core.tracing import Scalar, is_traced, select
 
 _TOLS = 1e-4, 1e-9
 
@@ -49,7 +51,7 @@ def arguments(
     """Check the arguments of a classifier's `cost`. `classes` is `("K",)` if there is a score for each class."""
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
-    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2)).rows
+    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), rules=SPARSE).rows
     return as_linear("params", params, rows, shape), rows, as_penalty(l2, l1, rows)
 
 
@@ -96,17 +98,29 @@ def fit(
         problem = Centred.of(family, rows, penalty, fit_intercept)
         reached, info = descend(Plain(problem), init, optimizer, budget, progress)
         params, info = _finish_plain(problem, reached, info)
-    elif family.is_quadratic and penalty.l1 is None:
+    elif family.is_quadratic and penalty.l1 is None and least_squares.suits(rows):
         params, info = least_squares.fit(family, rows, penalty, fit_intercept, budget)
     else:
         problem = Centred.of(family, rows, penalty, fit_intercept)
-        if penalty.l1 is None:
-            reached, info = loop.solve(LBFGS(problem, init), budget, progress)
-        else:
+        if penalty.l1 is not None:
             reached, info = proximal.solve(problem, init, budget, progress)
+        elif family.is_quadratic and (is_traced(penalty.l2) or penalty.l2 == 0):
+            reached, info = _toward_least_norm(problem, init, budget, progress)
+        else:
+            reached, info = loop.solve(LBFGS(problem, init), budget, progress)
         params, info = _finish_tuned(problem, reached, info, init)
     loop.report(name, info, budget)
     return params, info
+
+
+def _toward_least_norm(problem: Centred, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Any, Info]:
+    """Whitening would pick another of many solutions, so it only finishes what plain steps from 0 have left."""
+    steps = jnp.where(problem.penalty.l2 == 0, budget.max_steps - budget.max_steps // 4, 0)
+    plain = LBFGS(dataclasses.replace(problem, least_norm=True), jax.tree.map(jnp.zeros_like, init))
+    reached, first = loop.solve(plain, dataclasses.replace(budget, max_steps=steps, tol=budget.tol / 8), progress)
+    start = shaped_like(init, problem.frozen().outward(reached.params))
+    reached, second = loop.solve(LBFGS(problem, start), loop.remainder(budget, first), progress)
+    return reached, loop.joined(first, second)
 
 
 @jax.jit

@@ -4,21 +4,29 @@ Coordinate descent is the usual way, but its scalar steps suit no accelerator an
 Here accelerated proximal gradient steps (FISTA) find which entries are 0, and a Newton step solves for the rest.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import eps, matmul, ratio, whitener
+from jaxml._core.linalg import conjugate_steps, eps, matmul, ratio, whitener
 from jaxml._core.tracing import any_lane, select
 
 _ROUNDS = 8
 _GRADIENT_STEPS = 60
+_CONJUGATE_STEPS, _DAMPING = 40, 1e-5
+
+
+class Product(NamedTuple):
+    """A Hessian that is too large to hold: `times(vectors [t, s])`."""
+
+    times: Callable[[Array], Array]
 
 
 def solve_lasso(
-    hessian: Float[Array, "s s"],
+    hessian: Float[Array, "s s"] | Product,
     slope: Float[Array, "s"],
     l1: Float[Array, "s"],
     start: Float[Array, "s"],
@@ -29,7 +37,24 @@ def solve_lasso(
     `hessian` has a unit diagonal. An entry that ends at 0 has exactly `d = -start`. It stops once what is left
     is small beside `enough`, or beside what it has gained.
     """
-    rate = 1 / _largest_eigenvalue(hessian)
+    held = not isinstance(hessian, Product)
+
+    def times(v: Array) -> Array:
+        if isinstance(hessian, Product):
+            return hessian.times(v.reshape(-1, len(start))).reshape(v.shape)
+        return matmul(hessian, v) if v.ndim == 1 else matmul(v, hessian)
+
+    def on_face(free: Array, b: Array) -> tuple[Array, Array]:
+        """`H⁻¹b` among the free entries, and `bᵀH⁻¹b`."""
+        if isinstance(hessian, Product):
+            x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS)
+            return x, jnp.sum(x * b)
+        face = jnp.where(free[:, None] & free, hessian, jnp.eye(len(b), dtype=b.dtype))
+        (factor,), _ = whitener(face[None], 4 * eps(b.dtype))
+        white = matmul(factor, b)
+        return matmul(white, factor), jnp.sum(white**2)
+
+    rate = 1 / _largest_eigenvalue(times, start)
 
     def proximal(d: Array, g: Array, rate: Array | float) -> Array:
         # In terms of the step, so that one far smaller than `start` keeps its digits.
@@ -40,47 +65,46 @@ def solve_lasso(
         before = start + d
         same_side = before * (before + moves) > 0
         growth = jnp.where(same_side, jnp.sign(before) * moves, jnp.abs(before + moves) - jnp.abs(before))
-        return jnp.sum(moves * (g + matmul(moves, hessian) / 2) + l1 * growth, axis=1)
+        return jnp.sum(moves * (g + times(moves) / 2) + l1 * growth, axis=1)
 
     def accelerate(_: int, state: tuple[Any, ...]) -> tuple[Any, ...]:
         d, ahead, age = state
-        new = proximal(ahead, slope + matmul(hessian, ahead), rate)
+        new = proximal(ahead, slope + times(ahead), rate)
         age = jnp.where(jnp.sum((ahead - new) * (new - d)) > 0, 0, age + 1)  # restart when momentum points uphill
         return new, new + age / (age + 3) * (new - d), age
 
     def newton(d: Array) -> tuple[Array, Array]:
         """The best point along the Newton step for the present signs, entries stopping at 0."""
-        g, here = slope + matmul(hessian, d), start + d
+        g, here = slope + times(d), start + d
         free = (here != 0) | (l1 == 0)
-        face = jnp.where(free[:, None] & free, hessian, jnp.eye(len(d), dtype=d.dtype))
-        (factor,), _ = whitener(face[None], 4 * eps(d.dtype))
-        white = matmul(factor, jnp.where(free, g + l1 * jnp.sign(here), 0))
-        step = -matmul(white, factor)
+        step, descent = on_face(free, -jnp.where(free, g + l1 * jnp.sign(here), 0))
         reach = jnp.where((here * step < 0) & (l1 > 0), -here / step, jnp.inf)
         first = jnp.minimum(jnp.min(reach), 1)
         lengths = jnp.append(first ** jnp.linspace(0, 1, 15, dtype=d.dtype)[:-1], jnp.stack([first, 0]))[:, None]
         ends = jnp.where(lengths >= reach, -start, d + lengths * step)
         best = jnp.argmin(jnp.nan_to_num(change(d, g, ends - d), nan=jnp.inf))
-        return ends[best], jnp.where(first == 1, 0, jnp.sum(white**2))
+        return ends[best], jnp.where((first == 1) & held, 0, descent)
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, d, _, going = state
         d, _, _ = lax.fori_loop(0, _GRADIENT_STEPS, accelerate, (d, d, jnp.zeros((), d.dtype)))
         d, cut_short = newton(d)
-        left = cut_short + jnp.sum((proximal(d, slope + matmul(hessian, d), 1) - d) ** 2)
+        left = cut_short + jnp.sum((proximal(d, slope + times(d), 1) - d) ** 2)
         gained = -change(jnp.zeros_like(d), slope, d[None])[0]
         return count + 1, *select(going, (d, left, left > jnp.maximum(enough / 16, 1e-5 * gained)), state[1:])
 
     state = jnp.int32(0), jnp.zeros_like(start), jnp.full_like(enough, jnp.inf), jnp.bool_(True)
-    _, d, left, _ = lax.while_loop(lambda state: (state[0] < _ROUNDS) & any_lane(state[3]), improve, state)
+    _, d, left, _ = lax.while_loop(
+        lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state
+    )
     return d, left
 
 
-def _largest_eigenvalue(a: Float[Array, "s s"]) -> Array:
+def _largest_eigenvalue(times: Callable[[Array], Array], like: Array) -> Array:
     """An estimate from above, by the power method, for a matrix with a unit diagonal."""
 
     def power(_: int, v: Array) -> Array:
-        return matmul(a, ratio(v, jnp.linalg.norm(v)))
+        return times(ratio(v, jnp.linalg.norm(v)))
 
-    v = lax.fori_loop(0, 16, power, jnp.cos(jnp.arange(len(a), dtype=a.dtype) ** 2))
+    v = lax.fori_loop(0, 16, power, jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2))
     return 1.2 * jnp.maximum(jnp.linalg.norm(v), 1)

@@ -20,6 +20,13 @@ from jaxml._core.tracing import any_lane, select
 _MOST_STEPS = 12
 
 
+def suits(rows: Rows) -> bool:
+    """Whether the Gram matrix is worth making. That of sparse rows takes the time of dense ones."""
+    if not rows.is_sparse:
+        return True
+    return rows.n <= rows.m and (rows.n <= 256 or rows.m * rows.n**2 <= 2**34)
+
+
 def fit(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool, budget: loop.Budget) -> tuple[Linear, Info]:
     hardware.require_memory(
         (10 * min(rows.m, rows.n) ** 2 + 4 * rows.m * rows.n * (rows.n > rows.m)) * rows.dtype.itemsize,

@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxml._core.cells import SPARSE
 from jaxml._core.linear.objective import Linear, by_class, scores
 from jaxml._core.model import Classifier, Scorer
 from jaxml._core.rows import Rows
@@ -15,13 +16,15 @@ class LinearScorer(Scorer):
     coef: Array
     intercept: Array
 
+    _RULES = SPARSE
+
     @property
     def params(self) -> Linear:
         return Linear(self.coef, self.intercept)
 
     def decision_function(self, X: Any) -> Array:
         """The scores `X @ coef + intercept`."""
-        return self._each(decision, self.params, self._rows(X))
+        return self._by_row(decision, self.params, X, len(self._labels))
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.coef.shape[len(self.batch_shape)], "classes": self._labels}
@@ -34,4 +37,5 @@ class LinearClassifier(LinearScorer, Classifier):
 
 def decision(params: Linear, rows: Rows) -> Array:
     inner = by_class(params)
-    return rows.map(lambda x, w: scores(inner, x).T, width=len(inner.coef)).reshape(rows.m, *params.intercept.shape)
+    z = rows.map(lambda x, w: scores(inner, x).T, width=len(inner.coef))
+    return z.reshape(len(z), *params.intercept.shape)

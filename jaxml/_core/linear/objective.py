@@ -45,7 +45,11 @@ class Family:
 
     def level(self, params: Linear) -> Linear:
         """`params` summing to 0 over the classes, if such a shift leaves the loss as it is."""
-        return jax.tree.map(lambda a: a - jnp.mean(a, axis=0), params) if self.shiftable else params
+        return levelled(params, self.shiftable)
+
+
+def levelled(params: Linear, shiftable: bool) -> Linear:
+    return jax.tree.map(lambda a: a - jnp.mean(a, axis=0), params) if shiftable else params
 
 
 class Penalty(NamedTuple):

@@ -25,7 +25,7 @@ from jaxml._core.linear.objective import (
     soft_threshold,
     sum_over,
 )
-from jaxml._core.linear.whitening import Dense, LowRank, whiten_scores
+from jaxml._core.linear.whitening import whiten_evenly, whiten_scores
 from jaxml._core.rows import Rows
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import Scalar, pytree, static, when
@@ -57,6 +57,7 @@ class Centred:
     targets: Targets
     family: Family = static()
     fit_intercept: bool = static()
+    least_norm: bool = static(default=False)  # whether steps must stay in the span of the rows
 
     @classmethod
     def of(cls, family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool) -> "Centred":
@@ -96,7 +97,9 @@ class Centred:
     def value_and_grad(self, params: Linear) -> tuple[Array, Linear]:
         return mean_cost_and_grad(self.family, params, self.rows, self.penalty)
 
-    def whitening(self, params: Linear, distance: Scalar, rough: Array | bool = False) -> Dense | LowRank:
+    def whitening(self, params: Linear, distance: Scalar, rough: Array | bool = False) -> Whitening:
+        if self.least_norm:
+            return whiten_evenly(self.rows, self.columns, self.fit_intercept)
         # Far from the optimum, a pure Newton step gives rare columns huge coefficients, which the penalty then
         # needs hundreds of steps to take back. This damping fades with the distance.
         reach = jnp.minimum(self.columns.reach, self.columns.ordinary)
@@ -178,7 +181,7 @@ def centred_regression(rows: Rows, fit_intercept: bool) -> tuple[Rows, Array]:
 @jax.jit
 def _origins(rows: Rows) -> tuple[Array | None, Array, Array]:
     _, y, w = rows.columns
-    (offset,) = Rows.of(y[:, None], w).centred().origin  # type: ignore[misc]
+    (offset,) = Rows.of(y[:, None], w, shards=rows.shards).centred().origin  # type: ignore[misc]
     return rows.centred().origin, offset, y - offset
 
 

@@ -1,11 +1,13 @@
 """The tuned solver under `l1`: a proximal Newton method on a working set of coefficients.
 
 Each step takes the exact Hessian of the working set, which is all the coefficients unless there are many, and
-minimises that quadratic plus the penalty.
+minimises that quadratic plus the penalty. With many sparse columns there is no working set, and products with the
+rows stand in for the Hessian.
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +15,15 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import loop
-from jaxml._core.lbfgs import Reached
+from jaxml._core.lbfgs import Reached, Whitening
 from jaxml._core.linalg import add_scaled, diagonal, eps, gram, matmul, ratio
-from jaxml._core.linear.lasso import solve_lasso
+from jaxml._core.linear.lasso import Product, solve_lasso
 from jaxml._core.linear.objective import Linear, Penalty, mean_cost_and_grad, scores, soft_threshold, sum_over
 from jaxml._core.linear.problem import Centred
-from jaxml._core.linear.whitening import Dense, LowRank, whiten_scores
+from jaxml._core.linear.whitening import whiten_scores
 from jaxml._core.loop import Budget, Clock, Iterate
 from jaxml._core.status import Info, Status, first_status
+from jaxml._core.storage.sparse import squared
 from jaxml._core.tracing import Scalar, is_traced, pytree, select, static, when
 
 _WORKING_SETS = 512, 1024, 2048, 4096
@@ -33,8 +36,8 @@ class _Work(NamedTuple):
     target: Linear  # the minimum of the last quadratic
     promised: Array  # the rate of descent toward it
     length: Array  # the fraction of the way to try next
-    chosen: Int[Array, "s"]
-    hessian: Float[Array, "s s"]
+    chosen: Any  # the working set, `[s]`
+    hessian: Any  # `[s, s]`
     marks: tuple[Array, Array]  # the cost and decrement when progress was last seen
     idle: Array
 
@@ -43,6 +46,8 @@ def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None)
     """A working set that is smaller than the support still converges, but slowly. So a concrete fit moves on to a
     larger one when its own is full."""
     first = _first_point(problem, init)
+    if problem.rows.is_sparse and first.coef.size > _WORKING_SETS[0]:
+        return loop.solve(ProximalNewton(problem, first, 0, False), budget, progress)
     needed = min(first.coef.size, max(2 * len(first.coef) * problem.rows.m, 64))
     if is_traced(problem, budget, first):
         return loop.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
@@ -63,7 +68,8 @@ _first_point = jax.jit(Centred.first_point)
 @pytree
 class ProximalNewton:
     """Minimise `problem` from `first`. Converged means that the descent which the Newton step promises, plus
-    that of each coefficient outside the working set on its own, is at most `tol²·scale`."""
+    that of each coefficient outside the working set on its own, is at most `tol²·scale`. A `size` of 0 means that there
+    is no working set."""
 
     problem: Centred
     first: Linear
@@ -90,6 +96,10 @@ class ProximalNewton:
         enough = clock.tol**2 * problem.scale(cost)
 
         def proposed() -> tuple[_Work, Array]:
+            if not self.size:
+                target, promised, unsolved = _newton_point(problem, params, grad, l1, None, None, enough)
+                new = work._replace(grad=grad, target=target, promised=promised, length=jnp.ones_like(cost))
+                return new, promised + unsolved
             chosen, outside = _working_set(problem, params, grad, l1, len(work.chosen))
             stale = jnp.any(chosen != work.chosen) | (not problem.family.is_quadratic)
             hessian = when(clock.live & stale, lambda: _hessian(problem, params, chosen), work.hessian)
@@ -126,7 +136,7 @@ def _working_set(problem: Centred, params: Linear, grad: Linear, l1: Array, size
         return jnp.arange(size, dtype=jnp.int32), jnp.zeros_like(l1)
 
     def curvatures(z: Array, x: Array, y: Array, w: Array) -> Array:
-        return matmul(w * problem.family.curvature(problem.family.loss_and_residual(z, y)[1]), x * x)
+        return matmul(w * problem.family.curvature(problem.family.loss_and_residual(z, y)[1]), squared(x))
 
     rows, spread = problem.rows, problem.columns.spread
     h = spread if problem.family.is_quadratic else sum_over(rows, params, curvatures) / rows.weight
@@ -159,23 +169,48 @@ def _hessian(problem: Centred, params: Linear, chosen: Int[Array, "s"]) -> Float
         within, between = a * jnp.sqrt(h).T[:, owner], a * jax.nn.softmax(z, axis=0).T[:, owner]
         return jnp.where(owner[:, None] == owner, gram(within, jnp.ones_like(w)), -gram(between, w))
 
-    hessian = rows.sum(block, width=len(chosen), at_least=min(4 * len(chosen), 2**24 // n))
+    hessian = rows.densified().sum(block, width=len(chosen), at_least=min(4 * len(chosen), 2**24 // n))
     return (hessian + jnp.diag(jnp.where(chosen < classes * n, problem.penalty.l2, 0))) / rows.weight
 
 
+def _by_products(problem: Centred, params: Linear) -> tuple[Array, Callable[[Array], Array]]:
+    """The diagonal of the whole Hessian of sparse rows, and its product with a vector."""
+    (classes, n), family, rows, l2 = params.coef.shape, problem.family, problem.rows, problem.penalty.l2
+    x, y, w = rows.sum(lambda *block: block)  # they are one block
+    z = scores(params, x)
+    h, p = w * family.curvature(family.loss_and_residual(z, y)[1]), jax.nn.softmax(z, axis=0)
+
+    def gathered(a: Array, x: Any, ridge: Array) -> Array:
+        return _flat(Linear(matmul(a, x) + ridge, problem.fit_intercept * jnp.sum(a, axis=1))) / rows.weight
+
+    def times(flat: Array) -> Array:
+        v = Linear(flat[:-classes].reshape(classes, n), flat[-classes:])
+        dz = scores(v, x)
+        return gathered(h * dz if classes == 1 else w * p * (dz - jnp.sum(p * dz, axis=0)), x, l2 * v.coef)
+
+    return gathered(h, squared(x), l2), times
+
+
 def _newton_point(
-    problem: Centred, params: Linear, grad: Linear, l1: Array, chosen: Array, hessian: Array, enough: Array
+    problem: Centred, params: Linear, grad: Linear, l1: Array, chosen: Any, hessian: Any, enough: Array
 ) -> tuple[Linear, Array, Array]:
     """The minimum of the quadratic, the rate of descent toward it, and how much descent was left unsolved."""
     total, flat = params.coef.size, _flat(params)
-    start, slope, l1s = flat[chosen], _flat(grad)[chosen], jnp.where(chosen < total, l1, 0)
+    own, times = _by_products(problem, params) if hessian is None else (diagonal(hessian), None)
+    chosen = slice(None) if hessian is None else chosen
+    is_coef = jnp.arange(len(flat))[chosen] < total
+    start, slope, l1s = flat[chosen], _flat(grad)[chosen], jnp.where(is_coef, l1, 0)
     # A coefficient with no curvature has no effect on the scores, so the penalty alone decides.
-    moves = diagonal(hessian) > jnp.finfo(hessian.dtype).tiny * 1e4
-    scale = jnp.where(moves, lax.rsqrt(diagonal(hessian)), 0)
-    unit = jnp.where(jnp.eye(len(scale), dtype=bool), 1, hessian * scale[:, None] * scale)
+    moves = own > jnp.finfo(own.dtype).tiny * 1e4
+    scale = jnp.where(moves, lax.rsqrt(own), 0)
+    unit: Any
+    if times is None:
+        unit = jnp.where(jnp.eye(len(scale), dtype=bool), 1, hessian * scale[:, None] * scale)
+    else:
+        unit = Product(lambda vectors: lax.map(lambda v: jnp.where(moves, scale * times(scale * v), v), vectors))
     scaled = ratio(start, scale)
     step, unsolved = solve_lasso(unit, slope * scale, l1s * scale, scaled, enough)
-    end = jnp.where(moves | (chosen >= total), start + step * scale, 0)
+    end = jnp.where(moves | ~is_coef, start + step * scale, 0)
     end = jnp.where(moves & (scaled + step == 0), 0, end)
     promised = -jnp.sum(slope * (end - start) + l1s * (jnp.abs(end) - jnp.abs(start)))
     flat = flat.at[chosen].set(end)
@@ -218,12 +253,12 @@ class OnSupport:
 
 
 class _Masked(NamedTuple):
-    whitening: Dense | LowRank
+    whitening: Whitening
     used: Array
 
     def whiten(self, grad: Linear) -> object:
         return self.whitening.whiten(grad._replace(coef=jnp.where(self.used, grad.coef, 0)))
 
     def restore(self, white: object) -> Linear:
-        step = self.whitening.restore(white)  # type: ignore[arg-type]
+        step = self.whitening.restore(white)
         return step._replace(coef=jnp.where(self.used, step.coef, 0))

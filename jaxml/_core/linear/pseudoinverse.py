@@ -64,9 +64,10 @@ class Pseudoinverse:
 
 def pseudoinverse(rows: Rows, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Linear]:
     """The pseudo-inverse for rows `(x, y, w)`, and the sums `Σ w·y·x` and `Σ w·y`."""
+    rows = rows.densified()
     if rows.n <= rows.m:
         return _of_tall(rows, l2, fit_intercept, None)
-    x, y, w = rows.take(jnp.arange(rows.m))
+    x, y, w = rows.whole()
     basis = orthonormal_rows(x)
     squares = matmul(w, x * x)
     noise = matmul(basis**2, _rounding(rows, squares) + (4 * eps(x.dtype)) ** 2 * squares)

@@ -4,82 +4,30 @@ Leaving out the curvature between classes costs about twice the steps of the ful
 work. One matrix shared by all classes takes four times as many.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jaxml._core.linalg import (
-    diagonal,
-    diagonal_matrix,
-    eps,
-    gram,
-    matmul,
-    ratio,
-    row_products,
-    stored,
-    weighted_grams,
-    whitener,
-)
+from jaxml._core.lbfgs import Whitening
+from jaxml._core.linalg import diagonal, gram, matmul, ratio, top_k, weighted_grams
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, scores
-from jaxml._core.rows import Rows, priority_sample, stratified_sample
-from jaxml._core.tracing import pytree, static
+from jaxml._core.linear.preconditioners import Dense, Headed, LowRank, factorised, inverse_root, low_rank_of, with_ones
+from jaxml._core.order import upper_value
+from jaxml._core.rows import Rows
+from jaxml._core.sampling import stratified_sample
+from jaxml._core.storage.sparse import squared
 
 _FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
 _RANK = 384
-
-
-@pytree
-class Dense:
-    """The inverse Cholesky factor of each class's curvature, the intercept last."""
-
-    family: Family = static()
-    factor: Float[Array, "C n+1 n+1"]
-
-    def whiten(self, grad: Linear) -> Array:
-        return _apply(self.factor, jnp.concatenate([grad.coef, grad.intercept[:, None]], axis=1))
-
-    def restore(self, white: Array) -> Linear:
-        step = _apply_transposed(self.factor, white)
-        return self.family.level(Linear(step[:, :-1], step[:, -1]))
-
-
-@pytree
-class LowRank:
-    """Curvature `I + UᵀU`, after centring the columns on `mean` and multiplying them by `scale`.
-
-    With `Q = [I; U]` it is `QᵀQ`, so `T = (QᵀQ)⁻¹Qᵀ` whitens. A whitened gradient is then `(a, Ua)` for the
-    Newton step `a`, and so is any combination of them: restoring is reading off `a`, with no second product.
-    """
-
-    family: Family = static()
-    mean: Float[Array, "C n"]
-    scale: Float[Array, "C n"]
-    intercept_scale: Float[Array, "C"]
-    u: Float[Array, "C s n"]
-    factor: Float[Array, "C s s"]  # whitens I + UUᵀ
-
-    def whiten(self, grad: Linear) -> tuple[Array, Array, Array]:
-        g = (grad.coef - self.mean * grad.intercept[:, None]) * self.scale
-        image = _apply_transposed(self.factor, _apply(self.factor, _apply(self.u, g)))
-        return g - _apply_transposed(self.u, image), image, grad.intercept * self.intercept_scale
-
-    def restore(self, white: tuple[Array, Array, Array]) -> Linear:
-        coef = white[0] * self.scale
-        return self.family.level(Linear(coef, white[2] * self.intercept_scale - jnp.sum(self.mean * coef, axis=1)))
-
-
-def _apply(matrices: Array, vectors: Array) -> Array:
-    return jnp.sum(matrices * vectors[:, None, :], axis=2)
-
-
-def _apply_transposed(matrices: Array, vectors: Array) -> Array:
-    return jnp.sum(matrices * vectors[:, :, None], axis=1)
+_DWARFING = 1e4
 
 
 def whiten_scores(
     family: Family, params: Linear, rows: Rows, columns: Columns, ridge: Array, fit_intercept: bool, rough: Array | bool
-) -> Dense | LowRank:
+) -> Whitening:
     """Whiten the curvature of the mean loss at `params`, plus the diagonal `ridge`.
 
     `rough` saves a pass over the rows, by taking them all to have the curvature of scores of 0.
@@ -94,73 +42,106 @@ def whiten_scores(
     def curvature(x: Array, y: Array, w: Array) -> Float[Array, "C m"]:
         return family.curvature(family.loss_and_residual(scores(params, x), y)[1]) * (w / rows.weight)
 
+    if rows.is_sparse:
+        h = rows.sum(curvature)  # they are one block
+        return whiten_sparse(rows, h, head_of(rows, columns), ridge, fit_intercept, family.shiftable)
     if dense and (n <= _FEW_COLUMNS or m <= 2 * count):
         width = (n + 1) * min(n + 1, classes) // 2
         grams = rows.sum(
-            lambda x, y, w: weighted_grams(_with_ones(x), curvature(x, y, w)), width=width, at_least=max(n, 512)
+            lambda x, y, w: weighted_grams(with_ones(x), curvature(x, y, w)), width=width, at_least=max(n, 512)
         )
-        return _dense(family, grams, ridge, fit_intercept)
+        return factorised(family.shiftable, grams, ridge, fit_intercept)
 
     # Sample rows by their curvature and, so that rare and extreme values are not missed, by their size.
     def survey(x: Array, y: Array, w: Array) -> tuple[Array, tuple[Array, Array]]:
         h, squares = curvature(x, y, w), x * x
         return matmul(h, squares), (h.T, 1 + matmul(squares, ratio(1 / n, columns.spread)))
 
-    pool = rows.sample(max(m * n, 2**24) // classes)
+    def surveyed(rows: Rows) -> tuple[Rows, Array, Array, Array]:
+        """Few enough rows to hold a number for each class, the curvature's diagonal, and their `h` and size."""
+        most = max(rows.m * n, 2**24) // classes
+        pool = rows if most >= rows.m else rows.sample(most)
 
-    def surveyed() -> tuple[Array, Array, Array]:
-        exact, (h, size) = pool.sum_and_map(survey, width=n // 2 + 4 * classes, at_least=4 * classes)
-        return exact, h.T, size
+        def exactly() -> tuple[Array, Array, Array]:
+            exact, (h, size) = pool.sum_and_map(survey, width=n // 2 + 4 * classes, at_least=4 * classes)
+            return exact, h.T, size
 
-    def guessed() -> tuple[Array, Array, Array]:
-        h = family.curvature(jnp.full((classes, 1), 1 / max(classes, 2), rows.dtype))
-        return h * columns.spread, h * pool.w / rows.weight, jnp.ones_like(pool.w)
+        def guessed() -> tuple[Array, Array, Array]:
+            h = family.curvature(jnp.full((classes, 1), 1 / max(classes, 2), rows.dtype)) / rows.weight
+            return h * jnp.sum(pool.w) * columns.spread, h * pool.w, jnp.ones_like(pool.w)
 
-    exact, h, size = lax.cond(rough, guessed, surveyed)
+        return pool, *lax.cond(rough, guessed, exactly)
 
-    def sampled_gram(h: Array) -> Array:
-        index, factor = stratified_sample(h * size, count)
-        sample = Rows.of(index[:, None], h[index] * factor).frozen()
-        return sample.sum(lambda i, h: gram(_with_ones(pool.take(i[:, 0])[0]), h), width=4 * n, at_least=n)
+    def of_part(part: Rows) -> tuple[Array, Array]:
+        pool, exact, h, size = surveyed(part)
+
+        def sampled_gram(h: Array) -> Array:
+            index, factor = stratified_sample(h * size, max(-(-count * part.m // m), 32))
+            sample = Rows.of(index[:, None], h[index] * factor).frozen()
+            return sample.sum(lambda i, h: gram(with_ones(pool.take(i[:, 0])[0]), h), width=4 * n, at_least=n)
+
+        return exact, lax.map(sampled_gram, h)
+
+    if dense:
+        exact, grams = rows.sum_of_parts(of_part)
+        unseen = jnp.maximum(exact - 2 * diagonal(grams)[:, :-1], 0)
+        return factorised(family.shiftable, grams, ridge + unseen, fit_intercept)
+    pool, exact, h, size = surveyed(rows)
 
     def low_rank(of_class: tuple[Array, Array, Array]) -> tuple[Array, ...]:
         h, exact, ridge = of_class
-        index, factor = priority_sample(h * size, count)
-        x = pool.take(index)[0]
-        left_out = jnp.maximum(exact - matmul(h[index], x * x), 0)
-        return _low_rank(x, h[index] * factor, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
+        x, own, weighted = dataclasses.replace(pool, columns=(pool.columns[0], h, h)).sample(count, h * size).whole()
+        left_out = jnp.maximum(exact - matmul(own, x * x), 0)
+        return low_rank_of(x, weighted, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
 
-    if not dense:
-        return LowRank(family, *lax.map(low_rank, (h, exact, jnp.broadcast_to(ridge, exact.shape))))
+    return LowRank(family.shiftable, *lax.map(low_rank, (h, exact, jnp.broadcast_to(ridge, exact.shape))))
+
+
+def head_of(rows: Rows, columns: Columns) -> Int[Array, "p"]:
+    """The fullest columns of sparse rows: as many as take a few passes' time to factorise."""
+    X = rows.columns[0]
+    most = round((X.values.size + X.dense.size + 2**17) ** (1 / 3))
+    return top_k(ratio(columns.spread, columns.reach).astype(jnp.float32), rows.n if rows.n <= 3 * most else most)[1]
+
+
+def whiten_sparse(
+    rows: Rows, h: Float[Array, "C m"], head: Int[Array, "p"], ridge: Array, fit_intercept: bool, shiftable: bool
+) -> Headed:
+    """Whiten `Xᵀ diag(h) X` plus the diagonal `ridge`, for sparse rows."""
+    X = rows.sum(lambda x, y, w: x)  # they are one block
+    squares, total = squared(X), jnp.sum(h, axis=1, keepdims=True)
+    exact, mean = matmul(h, squares), ratio(matmul(h, X), total * fit_intercept)
+    ridge, count = jnp.broadcast_to(ridge, exact.shape), 8 * len(head)
+    units = ratio(jnp.sum(total) / len(head), jnp.sum(exact[:, head], axis=0))
+    size = 1 + matmul(squares, jnp.zeros(rows.n, h.dtype).at[head].set(units))
+
+    def sampled_gram(h: Array) -> Array:
+        index, factor = (jnp.arange(rows.m), 1) if rows.m <= count else stratified_sample(h * size, count)
+        return gram(with_ones(X.rows_at(index, head)), h[index] * factor)
+
     grams = lax.map(sampled_gram, h)
-    unseen = jnp.maximum(exact - 2 * diagonal(grams)[:, :-1], 0)
-    return _dense(family, grams, ridge + unseen, fit_intercept)
+    unseen = jnp.maximum(exact[:, head] - 2 * diagonal(grams)[:, :-1], 0)
+    dense = factorised(False, grams, ridge[:, head] + unseen, fit_intercept)
+    return Headed(shiftable, head, dense, mean, inverse_root(_evened(ridge + exact, h)).at[:, head].set(0))
 
 
-def _with_ones(x: Array) -> Array:
-    return jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
+def _evened(diagonals: Float[Array, "C n"], h: Float[Array, "C m"]) -> Float[Array, "C n"]:
+    """With more columns than rows, most directions have the penalty's curvature alone. A unit for each rare column
+    would smear that one eigenvalue out, and triple the steps. So they share one, as far as that hides no gradient."""
+    shares = ratio(h, jnp.sum(h, axis=1, keepdims=True))
+    common = ratio(0.1, jnp.sum(shares**2, axis=1))  # a tenth of the rows that count
+    level = lax.map(lambda a: upper_value(a[0], jnp.ones_like(a[0]), a[1]), (diagonals, common))
+    return jnp.clip(level[:, None], diagonals, 100 * diagonals)
 
 
-def _inverse_root(a: Array) -> Array:
-    """`1/√a`, and 0 for a direction with no curvature at all, which is then never moved along."""
-    return jnp.where(a > jnp.finfo(a.dtype).tiny * 1e4, lax.rsqrt(a), 0)
-
-
-def _dense(family: Family, grams: Array, ridge: Array, fit_intercept: bool) -> Dense:
-    hessian = grams + diagonal_matrix(jnp.concatenate([ridge, jnp.zeros_like(ridge[..., :1])], axis=-1))
-    scale = _inverse_root(diagonal(hessian))
-    scale = scale if fit_intercept else scale.at[:, -1].set(0)
-    unit = jnp.where(jnp.eye(scale.shape[1], dtype=bool), 1, hessian * scale[:, :, None] * scale[:, None, :])
-    return Dense(family, whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
-
-
-def _low_rank(x: Array, h: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
-    """The fields of `LowRank` for one class."""
-    total = jnp.sum(h) * fit_intercept
-    mean, scale, root = stored((ratio(matmul(h, x), total), _inverse_root(ridge), jnp.sqrt(h)))
-    u = (x - mean) * root[:, None] * scale
-    products = stored(row_products(u, u))
-    # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not dwarf the diagonal.
-    shrink = stored(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
-    factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
-    return mean, scale, _inverse_root(total), u * jnp.sqrt(shrink), factor[0]
+def whiten_evenly(rows: Rows, columns: Columns, fit_intercept: bool) -> Headed:
+    """For least squares: the centred columns in one unit, so that each step is a sum of rows, as the solution of least
+    norm is. A column whose values dwarf the others' would hide them, so it alone gets its own unit."""
+    mean = rows.sum(lambda x, y, w: matmul(w, x)) * (fit_intercept / rows.weight)
+    used = columns.reach > 0
+    typical = jnp.exp(jnp.sum(jnp.log(jnp.where(used, columns.reach, 1))) / jnp.maximum(jnp.sum(used), 1))
+    unit = jnp.max(jnp.where(columns.reach <= _DWARFING * typical, columns.spread, 0))
+    intercept = Dense(False, jnp.full((1, 1, 1), fit_intercept, rows.dtype))
+    return Headed(
+        False, jnp.zeros(0, jnp.int32), intercept, mean[None], inverse_root(jnp.maximum(columns.spread, unit))[None]
+    )

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import eps, gram, matmul, ratio
+from jaxml._core.linalg import eps, gram, matmul, ratio, take
 from jaxml._core.normal.density import Normals, is_diagonal, outer, per_class, variances, with_variances
 from jaxml._core.rows import Rows
 
@@ -22,7 +22,7 @@ def class_sums(values: Float[Array, "m n"], block: tuple[Array, ...], classes: i
 
 def own(values: Array, labels: list[Array]) -> Array:
     """Each row's entry of `values`, which has one per class."""
-    return values.at[labels[0]].get(mode="promise_in_bounds", wrap_negative_indices=False) if labels else values[0]
+    return take(values, labels[0]) if labels else values[0]
 
 
 def estimate(rows: Rows, classes: int, covariance: str) -> Normals:

@@ -19,7 +19,7 @@ _WORTHWHILE = 2**24  # bytes; below this a copy is quick, and spares a second co
 
 def can_borrow(X: np.ndarray, dtype: np.dtype) -> bool:
     plain = X.dtype == dtype and X.flags.c_contiguous and X.nbytes >= _WORTHWHILE and X.size < 2**31 - _LEAD
-    return plain and X.ctypes.data % 64 in (0, _LEAD) and hardware.on_cpu()
+    return plain and X.ctypes.data % 64 in (0, _LEAD) and hardware.platform().shares_memory
 
 
 @pytree

@@ -1,0 +1,107 @@
+"""The loop under `Rows`: columns cut into blocks of one size, and the results added up without losing digits."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxml._core.tracing import zeros_from
+
+T = TypeVar("T")
+Block = tuple[Any, ...]
+
+
+def sum_and_map(
+    function: Callable[[Block], tuple[Any, Any]], columns: Block, size: int, differentiable: tuple[int, ...]
+) -> tuple[Any, Any]:
+    """The sum of the first result of `function` over blocks of `size` rows, and its second results joined."""
+    m = len(columns[-1])
+    if size == m:
+        return function(tuple(_cut(column, 0, size) for column in columns))
+    count = -(-m // size)
+
+    # The last block overlaps the one before, with the repeated rows at weight 0. So nothing is padded or
+    # copied, and `function` is compiled for one shape.
+    starts = np.minimum(np.arange(count) * size, m - size)
+    places = np.stack([starts, np.arange(count) * size - starts], axis=1).astype(np.int32)
+
+    def block(place: Array) -> Block:
+        start, repeated = place
+        *data, w = (_cut(column, start, size) for column in columns)
+        return *data, jnp.where(jnp.arange(size, dtype=place.dtype) >= repeated, w, 0)
+
+    apply = jax.jit(function)
+
+    def add(total: Any, block: Block) -> tuple[Any, Any]:
+        term, results = apply(block)
+        return _add_compensated(total, term), results
+
+    def join(results: Array) -> Array:
+        head = results[:-1].reshape((count - 1) * size, *results.shape[2:])
+        return jnp.concatenate([head, results[-1, count * size - m :]])
+
+    zero, _ = zeros_from(lambda place: apply(block(place)), places[0])
+    (total, _), results = _scan(add, (zero, zero), block, places, differentiable)
+    return total, jax.tree.map(join, results)
+
+
+def sum_by_label(
+    function: Callable[..., T], columns: Block, order: Array, classes: int, size: int, differentiable: tuple[int, ...]
+) -> T:
+    """For each class `k`, the sum of `function(k, x, w)` over blocks of `size` of its rows. `order` sorts the
+    labels."""
+    X, labels, w = columns
+    m, members = len(w), jnp.bincount(labels, length=classes)
+    blocks = -(-members // size)
+    row_ends, block_ends = jnp.cumsum(members), jnp.cumsum(blocks)
+
+    def block(i: Array) -> Block:
+        k = jnp.minimum(jnp.sum(block_ends <= i), classes - 1)
+        place = (i - block_ends[k] + blocks[k]) * size + jnp.arange(size)
+        index = order[jnp.minimum(row_ends[k] - members[k] + place, m - 1)]
+        return X[index], k, jnp.where(place < members[k], w[index], 0)
+
+    apply = jax.jit(lambda block: function(block[1], *block[::2]))
+
+    def add(totals: Any, block: Block) -> tuple[Any, None]:
+        k = block[1]
+        total = _add_compensated(jax.tree.map(lambda a: a[k], totals), apply(block))
+        return jax.tree.map(lambda a, b: a.at[k].set(b), totals, total), None
+
+    zero = zeros_from(lambda: apply(block(jnp.int32(0))))
+    zero = jax.tree.map(lambda a: jnp.broadcast_to(a, (classes, *a.shape)), zero)
+    return _scan(add, (zero, zero), block, np.arange(m // size + classes, dtype=np.int32), differentiable)[0][0]
+
+
+def _scan(
+    add: Callable[..., Any], zero: Any, block: Callable[[Array], Block], places: Any, differentiable: tuple[int, ...]
+) -> Any:
+    # Checkpointing keeps a gradient from storing every block's intermediates. The gradient of a slice
+    # taken inside the loop is as large as the data, at every block, so differentiable rows are cut first.
+    cut = jax.vmap(block)(places) if differentiable else ()
+
+    def body(total: Any, item: tuple[Array, dict[int, Array]]) -> Any:
+        place, ready = item
+        return add(total, tuple(ready.get(i, column) for i, column in enumerate(block(place))))
+
+    items = places, {i: cut[i] for i in differentiable}
+    return lax.scan(jax.checkpoint(body, prevent_cse=False), zero, items)
+
+
+def _cut(column: Any, start: Array | int, size: int) -> Any:
+    if hasattr(type(column), "rows"):
+        return column.rows(start, size)
+    if size == len(column):
+        return column
+    return lax.dynamic_slice_in_dim(column, start, size, allow_negative_indices=False)
+
+
+def _add_compensated(total: tuple[T, T], term: T) -> tuple[T, T]:
+    """Kahan's sum: the pair holds the total and the rounding error that it owes."""
+    old, owed = total
+    term = jax.tree.map(jnp.subtract, term, owed)
+    new = jax.tree.map(jnp.add, old, term)
+    return new, jax.tree.map(lambda new, old, term: lax.stop_gradient((new - old) - term), new, old, term)

@@ -1,0 +1,209 @@
+"""Checks of the values in `X`, of whatever kind it is, and its conversion to what `Rows` hold."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core import arrays, hardware
+from jaxml._core.frames import Names
+from jaxml._core.storage import sparse
+from jaxml._core.storage.sharded import Sharded
+from jaxml._core.storage.stream import Reader
+from jaxml._core.tracing import is_traced
+
+
+class Rules(NamedTuple):
+    """What a model takes as `X`, besides a dense table of finite numbers in memory.
+
+    Attributes:
+        sparse: SciPy and JAX sparse matrices.
+        parts: `jaxml.stream` and `jaxml.shard`.
+        missing: NaN.
+        zero_rows: rows that are all zeros.
+        counts: the columns that must not be negative.
+    """
+
+    sparse: bool = False
+    parts: bool = True
+    missing: bool = False
+    zero_rows: bool = True
+    counts: np.ndarray | None = None
+
+
+DENSE, SPARSE, IN_MEMORY = Rules(), Rules(sparse=True), Rules(parts=False)
+
+
+def features(
+    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", rules: Rules = DENSE
+) -> tuple[Any, Any]:
+    """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided."""
+    if isinstance(X, Reader):
+        return _of_stream(X, w, fitting, rules)
+    if isinstance(X, Sharded):
+        return _of_shards(X, names, w, rules)
+    if arrays.is_sparse(X):
+        return _of_sparse(X, w, fitting, rules)
+    if is_traced(X):
+        return _cleaned(X, w.dtype, rules.missing, rules.zero_rows)
+    if isinstance(X, np.ndarray):
+        size = X.size * w.dtype.itemsize
+        hardware.require_memory(size, f"{name}, of {len(X):,} rows,", "Use jaxml.stream or jaxml.shard.")
+    converted, unusable = _of_dense(X, names, w, rules, name, in_place=fitting)
+    if fitting and w.dtype == np.float32:
+        arrays.warn_if_wiped_out(name, X, names, None if is_traced(w) or w.all() else w)
+    return converted, unusable
+
+
+def first_with_weight(flagged: np.ndarray, w: Any) -> int | None:
+    """The first flagged row that is known to have weight."""
+    if is_traced(w):
+        return None
+    guilty = flagged & (w > 0)
+    return int(np.argmax(guilty)) if guilty.any() else None
+
+
+def values_in(X: Any, columns: np.ndarray) -> list[np.ndarray]:
+    """The distinct values in some columns of a concrete `X` that is sparse, streamed or sharded."""
+
+    def distinct(rows: np.ndarray) -> list[np.ndarray]:
+        return [np.unique(column) for column in arrays.as_numbers("X", rows)[0][:, columns].T]
+
+    if arrays.is_sparse(X):
+        X = sparse.as_csr(X)[:, columns].tocsc()
+        return [np.unique(np.append(a, [0] * (len(a) < X.shape[0]))) for a in np.split(X.data, X.indptr[1:-1])]
+    parts = X._shards.agree(distinct(X._own())) if isinstance(X, Sharded) else (distinct(rows) for rows in X.pages())
+    return functools.reduce(lambda a, b: list(map(np.union1d, a, b)), parts)
+
+
+def _of_dense(
+    X: Any, names: Names, w: Any, rules: Rules, name: str = "X", *, in_place: bool = False, first: int = 0
+) -> tuple[Any, Any]:
+    """`first` is the number of the first row, for messages."""
+    converted, usable = arrays.as_float(X, w.dtype, in_place=in_place)
+    unusable = None
+
+    def column_of(cells: np.ndarray) -> str:
+        column = int(np.argmax(cells))
+        return f", column {names[column] if names else column!r}" if name == "X" else ""
+
+    if not usable:
+        converted = np.array(converted)
+        cells = _unusable(converted, rules.missing)
+        unusable = cells.any(axis=1)
+        if (row := first_with_weight(unusable, w)) is not None:
+            _refuse(name, np.asarray(X)[row][cells[row]][0], w.dtype, f"row {first + row}{column_of(cells[row])}")
+        converted[cells] = 0
+    if rules.counts is not None and not np.asarray(converted).min(initial=0) >= 0:
+        cells = (np.asarray(converted) < 0) & np.isin(np.arange(X.shape[1]), rules.counts)
+        if (row := first_with_weight(cells.any(axis=1), w)) is not None:
+            _refuse_negative(f"row {first + row}{column_of(cells[row])}")
+    if not rules.zero_rows:
+        zeros = ~np.asarray(converted).any(axis=1)
+        if (row := first_with_weight(zeros, w)) is not None:
+            raise ValueError(
+                f"X is all zeros in row {first + row}, which has no direction. Drop it, or give it sample_weight 0."
+            )
+        unusable = zeros if unusable is None else unusable | zeros
+    return converted, unusable
+
+
+def _unusable(values: Any, missing: bool) -> Any:
+    return (abs(values) > arrays.largest_value(values.dtype)) | ((values != values) & (not missing))
+
+
+def _refuse(name: str, value: Any, dtype: np.dtype, place: str) -> None:
+    fault, cure = arrays.describe_unusable(float(value), dtype)
+    raise ValueError(f"{name} holds {fault} in {place}. {cure}")
+
+
+def _refuse_negative(place: str) -> None:
+    raise ValueError(
+        f"X holds a negative value in {place}, and a multinomial column holds counts. Use kind='gaussian' for it."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _cleaned(X: Array, dtype: Any, missing: bool, zero_rows: bool) -> tuple[Array, Array]:
+    X = X.astype(dtype)
+    cells = _unusable(X, missing)
+    return jnp.where(cells, 0, X), jnp.any(cells, axis=1) | (False if zero_rows else ~jnp.any(X != 0, axis=1))
+
+
+def _of_stream(X: Reader, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
+    """Each page is checked whenever it is read, so checking takes no pass of its own unless `w` is traced."""
+    dtype, counted = w.dtype, None if is_traced(w) else w > 0
+
+    def checked(rows: np.ndarray, first: int | None) -> tuple[np.ndarray, Any]:
+        w = np.zeros(len(rows)) if counted is None or first is None else counted[first : first + len(rows)]
+        return _of_dense(arrays.as_numbers("X", rows)[0], None, w.astype(dtype), rules, first=first or 0)
+
+    def flagged(rows: np.ndarray) -> np.ndarray:
+        rows, unusable = checked(rows, None)
+        return np.zeros(len(rows), bool) if unusable is None else unusable
+
+    if fitting and dtype == np.float32:
+        live: Any = range(len(X)) if counted is None or counted.all() else np.flatnonzero(counted)
+        few = X.gather(np.array(live[:: -(-len(live) // 32)]))
+        arrays.warn_if_wiped_out("X", arrays.as_numbers("X", few)[0], None, None)
+    unusable = np.concatenate([flagged(rows) for rows in X.pages()]) if counted is None else None
+    return X.paged(lambda rows, first: checked(rows, first)[0], dtype), unusable
+
+
+def _of_shards(X: Sharded, names: Names, w: Any, rules: Rules) -> tuple[Any, Any]:
+    if is_traced(X):
+        return _cleaned(X._array, w.dtype, rules.missing, rules.zero_rows)
+    unusable = None
+    if not (X._usable and X.dtype == w.dtype and rules.zero_rows and rules.counts is None):
+        own = X._own()
+        unusable = _of_dense(own, names, w, rules)[1]
+        unusable = np.zeros(len(own), bool) if unusable is None else unusable
+    if X._usable and X.dtype == w.dtype:
+        return X._array, unusable
+    X._shards.agree()  # the next program needs every process
+    with jax.ensure_compile_time_eval():
+        return _cleaned(X._array, w.dtype, rules.missing, True)[0], unusable
+
+
+def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
+    if is_traced(X):
+        return _cleaned_sparse(sparse.from_bcoo(X, w.dtype, fitting), rules.missing)
+    given = sparse.as_csr(X)
+    with np.errstate(over="ignore"):
+        values = given.data.astype(w.dtype)
+
+    def fault(entries: np.ndarray) -> tuple[np.ndarray, int | None, str]:
+        """The rows that hold `entries`, the first of those with weight, and where it is."""
+        rows = np.searchsorted(given.indptr, entries, side="right") - 1
+        found = None if is_traced(w) else first_with_weight(np.ones(len(rows), bool), w[rows])
+        if found is None:
+            return rows, None, ""
+        return rows, entries[found], f"row {rows[found]}, column {given.indices[entries[found]]}"
+
+    unusable, least = None, values.min(initial=0)
+    if not max(-least, values.max(initial=0)) <= arrays.largest_value(w.dtype):
+        entries = np.flatnonzero(_unusable(values, rules.missing))
+        rows, entry, place = fault(entries)
+        if entry is not None:
+            _refuse("X", given.data[entry], w.dtype, place)
+        values[entries], unusable = 0, np.bincount(rows, minlength=X.shape[0]) > 0
+    if rules.counts is not None and not least >= 0:
+        _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, rules.counts)))
+        if entry is not None:
+            _refuse_negative(place)
+    matrix = sparse.from_csr(values, given.indices, given.indptr, X.shape[1], part_dense=fitting)
+    if fitting and w.dtype == np.float32 and given.dtype != w.dtype and matrix.dense.size:
+        columns = np.asarray(matrix.dense_columns)
+        live = None if is_traced(w) or w.all() else w
+        arrays.warn_if_wiped_out("X", given[:, columns].toarray(), tuple(columns), live)
+    return matrix, unusable
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cleaned_sparse(X: sparse.Sparse, missing: bool) -> tuple[sparse.Sparse, Array]:
+    faults = sparse.entrywise(lambda a: _unusable(a, missing).astype(a.dtype), X)
+    cleaned = sparse.entrywise(lambda a: jnp.where(_unusable(a, missing), 0, a), X)
+    return cleaned, sparse.row_sums(faults) > 0

@@ -1,0 +1,58 @@
+"""Weighted draws of indices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core.linalg import ratio, stored, top_k
+
+
+def priority_sample(importance: Array, count: int, key: Array | None = None) -> tuple[Array, Array]:
+    """Draw `count` distinct indices, each with a chance in proportion to its importance, or for certain.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007). Returns the indices and one over each one's
+    chance.
+    """
+    m = importance.shape[0]
+    if count >= m:
+        return jnp.arange(m), jnp.ones_like(importance)
+    relative = importance / stored(jnp.max(importance))
+    return best_of(*leaders(relative, jnp.arange(m, dtype=jnp.int32), count, key), count)
+
+
+def leaders(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
+    """The highest priorities, their indices and their importances. A row's luck depends only on its position, so the
+    draw does not depend on how the rows are split up."""
+    if key is None:
+        uniform = _golden(positions)
+    else:
+        bits = jax.vmap(lambda i: jax.random.key_data(jax.random.fold_in(key, i)))(positions.astype(jnp.uint32))
+        uniform = 1 - ((bits[:, 0] ^ bits[:, 1]) >> 9).astype(jnp.float32) * 2.0**-23
+    priority = jnp.where(positions < 0, -1, relative.astype(jnp.float32) / uniform)
+    priority, index = top_k(priority, min(count + 1, len(priority)))
+    return priority, index, relative[index]
+
+
+def best_of(priority: Array, index: Array, relative: Array, count: int) -> tuple[Array, Array]:
+    """The result of `priority_sample` from `leaders`, highest first."""
+    return index[:count], jnp.where(relative[:count] > 0, jnp.maximum(1, priority[count] / relative[:count]), 0)
+
+
+def draw(importance: Array, positions: Array) -> tuple[Array, Array]:
+    """The indices at `positions` in [0, 1) along the running sum of `importance`, and the total."""
+    running = jnp.cumsum(importance)
+    index = jnp.searchsorted(running, positions * running[-1], side="right")
+    return jnp.minimum(index, len(importance) - 1), running[-1]
+
+
+def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
+    """Like `priority_sample`, and many times faster, but an important row may be drawn more than once."""
+    places = jnp.arange(count)
+    index, total = draw(importance, (places + _golden(places)).astype(importance.dtype) / count)
+    return index, ratio(total / count, importance[index])
+
+
+def _golden(positions: Array) -> Array:
+    """Evenly spread numbers in (0, 1], which no period in the data lines up with."""
+    return ((positions.astype(jnp.uint32) + 1) * np.uint32(2654435769)).astype(jnp.float32) * 2.0**-32

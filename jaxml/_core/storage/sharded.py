@@ -1,0 +1,165 @@
+"""`jaxml.shard`, and the stand-ins that it gives."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxml._core import arrays, hardware
+from jaxml._core.frames import Names, is_frame, listed
+from jaxml._core.labels import Labels, as_vector, comparable, distinct, split_missing
+from jaxml._core.storage.shards import Shardable, Shards, as_mesh, together
+from jaxml._core.tracing import is_traced, pytree, static
+
+
+@pytree
+class Sharded(arrays.StandIn):
+    """Stands in for `X`, `y` or weights. Labels that JAX cannot hold are indices into `_labels`, -1 if missing."""
+
+    _array: Array
+    _shards: Shards = static()
+    _names: Names = static()
+    _labels: Labels | None = static()
+    _usable: bool = static()  # whether the values were all finite and in range
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self._shards.mesh
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the rows of all processes together."""
+        return self._shards.m, *self._array.shape[1:]
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._array.dtype
+
+    def __len__(self) -> int:
+        return self._shards.m
+
+    def __repr__(self) -> str:
+        return f"Sharded(rows={len(self):,}, devices={len(self._shards.counts)})"
+
+    def _with_columns(self, order: list[int], names: Names) -> "Sharded":
+        return dataclasses.replace(self, _array=self._array[:, np.array(order)], _names=names)
+
+    def _own(self) -> Any:
+        """This process's rows on the host or, if traced, the whole padded array."""
+        if is_traced(self._array):
+            return self._array
+        own = self._shards.own(self._array)
+        if self._labels is None:
+            return own
+        return np.ma.masked_array(self._labels.values[own], own < 0) if (own < 0).any() else self._labels.values[own]
+
+
+def shard(*arrays: Any, mesh: Any = None) -> Any:
+    """Deal the rows of `X`, `y`, weights or `cofi.Ratings` out among devices, for a fit, a cost or a model's methods.
+
+    It gives a stand-in for each array: a tuple of them, or for one array the stand-in itself. `mesh` defaults to all
+    devices. With several processes, each passes its own rows, and all make the same calls in the same order.
+
+    >>> import jaxml
+    >>> X, y = jaxml.shard([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> round(float(jaxml.linear.fit(X, y).coef[0]), 3)
+    2.0
+    """
+    mesh = as_mesh(mesh)
+    with together(None if is_traced([a for a in arrays if isinstance(a, jax.Array)]) else mesh):
+        given = [_opened(f"Array {i + 1} of jaxml.shard", array) for i, array in enumerate(arrays)]
+        lengths = [len(array) for array, _ in given if array is not None]
+        if not lengths:
+            raise TypeError("jaxml.shard needs at least one array.")
+        if len(set(lengths)) > 1:
+            raise ValueError(f"The arrays of jaxml.shard have {listed(lengths)} rows. The lengths must match.")
+        shards = Shards.of(mesh, lengths[0])
+        results = tuple(_stand_in(f"Array {i + 1} of jaxml.shard", *pair, shards) for i, pair in enumerate(given))
+    return results[0] if len(results) == 1 else results
+
+
+def _opened(name: str, data: Any) -> tuple[Any, Names]:
+    """An array of numbers with the names of its columns, or a column of any type."""
+    if data is None or isinstance(data, Shardable):
+        return data, None
+    if isinstance(data, jax.Array) and not is_traced(data) and not data.is_fully_addressable:
+        raise TypeError(f"{name} lies on several processes. Each must pass its own rows.")
+    try:
+        if arrays.is_sparse(data) or isinstance(data, arrays.StandIn) or np.ndim(data) != 1:
+            values, names = arrays.as_numbers(name, data)
+            if values.ndim != 2:
+                raise ValueError(f"{name} must have shape [m, n] or [m], not {list(values.shape)}.")
+            return values if is_traced(values) else np.asarray(values), names
+    except TypeError:
+        if not (is_frame(data) or isinstance(data, np.ndarray | list)) or np.shape(data)[1:] != (1,):
+            raise
+    return as_vector(name, data), None
+
+
+def _stand_in(name: str, values: Any, names: Names, shards: Shards) -> Any:
+    if values is None or isinstance(values, Shardable):
+        return None if values is None else values._sharded(shards)
+    if is_traced(values):
+        return Sharded(shards.spread(values), shards, names, None, False)
+    missing = None
+    if values.dtype.kind not in "biuf" and values.ndim == 1:
+        values, missing = split_missing(name, values, allow_all=True)
+        if missing is not None and values.dtype.kind in "biuf" and np.abs(values).max() < 2**24:
+            values, missing = np.where(missing, np.nan, values), None
+
+    # Whole numbers in one column may be labels, so they are kept exactly.
+    whole = values.dtype.kind in "biu" and values.shape[1:] in ((), (1,))
+    small = whole and (not len(values) or (values.min() >= -(2**31) and values.max() < 2**31))
+    kind = (
+        "whole" if small and missing is None else "real" if values.ndim == 2 or values.dtype.kind == "f" else "labels"
+    )
+    reports = shards.agree((values.shape[1:], names, (kind, values.dtype) if len(values) else None))
+    if any(report[:2] != reports[0][:2] for report in reports):
+        raise ValueError(f"{name} must have the same columns, in the same order, in every process.")
+    kinds, dtypes = zip(*[report[2] for report in reports if report[2]] or [(kind, values.dtype)], strict=True)
+
+    if "labels" in kinds:
+        labels = all_labels(name, distinct(values if missing is None else values[~missing])[0], shards)
+        index = labels.find(name, values)[0] if len(values) else np.zeros(0, np.int32)
+        return Sharded(
+            shards.spread(index if missing is None else np.where(missing, -1, index)), shards, None, labels, True
+        )
+    if "real" not in kinds:
+        dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
+        return Sharded(shards.spread(values.astype(dtype)), shards, names, None, True)
+    return _real(name, values, names, arrays.float_dtype(np.result_type(*dtypes)), shards)
+
+
+def _real(name: str, values: np.ndarray, names: Names, dtype: np.dtype, shards: Shards) -> Sharded:
+    table = values.reshape(len(values), values.shape[1] if values.ndim == 2 else 1)
+    if not table.shape[1]:
+        raise ValueError(f"{name} has no columns.")
+    pieces = len(shards.own_counts) if hardware.platform().shares_memory else 1
+    size = pieces * shards.size * table.shape[1] * dtype.itemsize
+    hardware.require_memory(size, f"{name}, of {len(values):,} rows,", "Use more devices, or jaxml.stream.")
+    usable = []
+
+    def convert(piece: np.ndarray) -> np.ndarray:
+        converted, fine = arrays.as_float(piece.reshape(len(piece), table.shape[1]), dtype, in_place=False)
+        usable.append(fine)
+        return converted.reshape(piece.shape)
+
+    array = shards.spread(values, convert)
+    if dtype == np.float32 and len(values):
+        arrays.warn_if_wiped_out("X" if table.shape[1] > 1 else name.lower(), table, names, None)
+    return Sharded(array, shards, names, None, all(shards.agree(all(usable))))
+
+
+def all_labels(name: str, own: Labels, shards: Shards) -> Labels:
+    """The labels that any process has."""
+    each = [values for values in shards.agree(own.values) if len(values)] or [own.values]
+    if len({values.dtype.kind in "US" for values in each}) > 1:
+        raise TypeError(f"{name} holds text in one process and numbers in another. Convert them to one type.")
+    return Labels(functools.reduce(lambda a, b: np.union1d(*comparable(a, b)), each))

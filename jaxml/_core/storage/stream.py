@@ -1,0 +1,172 @@
+"""Rows that stay on disk. Compiled code asks the host for a page of them at a time, and the next is read meanwhile."""
+
+import concurrent.futures
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxml._core import hardware
+from jaxml._core.arrays import StandIn
+from jaxml._core.tracing import pytree, static
+
+_FEW_ROWS = 4  # of a page, up to which each is read on its own
+_ROWS_AT_ONCE = 4096  # JAX would copy more indices than this on a thread that may be waiting for the callback
+
+_READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+@jax.tree_util.register_static
+class Stream(StandIn):
+    """Stands in for `X`. See `jaxml.stream`."""
+
+    ndim = 2
+
+    def __init__(self, source: Any, shape: tuple[int, int], dtype: np.dtype) -> None:
+        self.source, self.shape, self.dtype = source, shape, dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Stream({type(self.source).__name__}, shape={self.shape}, dtype={self.dtype})"
+
+    @property
+    def page(self) -> int:
+        """The rows in a page. A read in the middle of a compressed chunk pays for all of it, so it holds whole ones."""
+        rows = max(hardware.platform().page // self.shape[1], 16)
+        chunk = (getattr(self.source, "chunks", None) or (1,))[0]
+        if isinstance(chunk, int) and chunk <= 16 * rows:
+            rows += -rows % chunk
+        return min(rows, max(len(self), 1))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = np.asanyarray(self.source[start:stop])
+        if rows.shape != (stop - start, self.shape[1]):
+            raise ValueError(
+                f"The source of X has shape {list(self.shape)}, but its rows {start:,} to {stop:,} came back with "
+                f"shape {list(rows.shape)}. It may have been cut short."
+            )
+        return rows
+
+    def pages(self) -> Iterator[np.ndarray]:
+        return (self.read(start, min(start + self.page, len(self))) for start in range(0, len(self), self.page))
+
+    def gather(self, index: np.ndarray) -> np.ndarray:
+        """The rows at `index`, for at most the cost of one pass."""
+        wanted, order = np.unique(index, return_inverse=True)
+        found = []
+        for near in np.split(wanted, np.flatnonzero(np.diff(wanted // self.page)) + 1):
+            for span in near[:, None] if len(near) <= _FEW_ROWS else [near]:
+                found.append(self.read(int(span[0]), int(span[-1]) + 1)[span - span[0]])
+        return (np.ma.concatenate if np.ma.isMaskedArray(found[0]) else np.concatenate)(found)[order]
+
+
+def stream(source: Any) -> Stream:
+    """Stand in for an `X` that is too large for memory, in a fit, a cost or a model's methods.
+
+    `source` is anything with a `shape` of `[m, n]` and row slices, such as `np.memmap`, HDF5 or Zarr. Each pass
+    reads it from the top, so it must not change during a call. `y` and the weights are plain arrays.
+
+    >>> import jaxml, numpy as np
+    >>> jaxml.gaussian.fit(jaxml.stream(np.array([[0.0], [2.0]]))).mean.tolist()
+    [1.0]
+    """
+    if isinstance(source, Stream):
+        return source
+    if isinstance(source, jax.core.Tracer):
+        raise TypeError("A stream is read on the host, so its source cannot be traced, and it has no gradient.")
+    if hasattr(source, "columns") or hasattr(source, "nnz") or hasattr(source, "nse"):
+        raise TypeError(f"A {type(source).__name__} is in memory already, so pass it as X itself.")
+    if not (hasattr(source, "shape") and hasattr(source, "__getitem__")):
+        raise TypeError(
+            f"source must have a shape and row slices, and {type(source).__name__} does not. "
+            "For a .npy file, pass np.load(path, mmap_mode='r')."
+        )
+    if len(source.shape) != 2:
+        raise ValueError(
+            f"source must have shape [m, n], not {list(source.shape)}. Pass y and weights as plain arrays."
+        )
+    m, n = map(int, source.shape)
+    dtype = getattr(source, "dtype", None)
+    return Stream(source, (m, n), dtype if isinstance(dtype, np.dtype) else np.asarray(source[0:1]).dtype)
+
+
+class Reader(Stream):
+    """A stream as one call reads it. `failure` is the error that a read raised."""
+
+    def __init__(self, of: Stream) -> None:
+        super().__init__(of.source, of.shape, of.dtype)
+        self.failure: BaseException | None = None
+        self._ahead: dict[int, concurrent.futures.Future[np.ndarray]] = {}
+        self._lock = threading.Lock()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxml-reader")  # sources need not be thread-safe
+
+    def paged(self, clean: Callable[[np.ndarray, int | None], np.ndarray], dtype: np.dtype) -> "Paged":
+        """The rows for compiled code. `clean(rows, first)` converts them to `dtype` and, if they are a page that starts
+        at `first`, checks them."""
+        self._clean, number = clean, next(_NUMBERS)
+        _READERS[number] = self
+        return Paged(np.int32(number), self.shape, self.page, dtype)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _read_page(self, start: int) -> np.ndarray:
+        return self._clean(self.read(start, start + self.page), start)
+
+    def _page_at(self, start: int) -> np.ndarray:
+        def submit(start: int) -> concurrent.futures.Future[np.ndarray]:
+            return self._ahead.get(start) or self._thread.submit(self._read_page, start)
+
+        with self._lock:
+            wanted, following = submit(start), min(start + self.page, len(self) - self.page)
+            self._ahead = {following: submit(following)} if following > start else {}
+        return wanted.result()
+
+    def _rows_at(self, index: np.ndarray) -> np.ndarray:
+        return self._clean(self._thread.submit(self.gather, index).result(), None)
+
+
+def _serve(number: Any, place: Any) -> np.ndarray:
+    """The page that starts at `place`, or the rows at several."""
+    reader, place = _READERS[int(number)], np.asarray(place)
+    try:
+        return reader._rows_at(place) if place.ndim else reader._page_at(int(place))
+    except BaseException as error:
+        reader.failure = reader.failure or error
+        raise
+
+
+@pytree
+class Paged:
+    """The reader's number is an array, so that streams of one shape share their compiled programs."""
+
+    number: Array
+    shape: tuple[int, int] = static()
+    page: int = static()
+    dtype: np.dtype = static()
+
+    def _fetch(self, place: Array, count: int) -> Array:
+        result = jax.ShapeDtypeStruct((count, self.shape[1]), self.dtype)
+        return jax.pure_callback(_serve, result, self.number, place, vmap_method="sequential")
+
+    def rows(self, start: Array | int, size: int) -> Array:
+        """A page, which has `size` rows."""
+        return self._fetch(jnp.asarray(start, jnp.int32), size)
+
+    def __getitem__(self, index: Array) -> Array:
+        count, index = len(index), index.astype(jnp.int32)
+        if count <= _ROWS_AT_ONCE:
+            return self._fetch(index, count)
+        order = jnp.argsort(index)  # so that the pieces make one pass between them
+        pieces = jnp.pad(index[order], (0, -count % _ROWS_AT_ONCE), "edge").reshape(-1, _ROWS_AT_ONCE)
+        rows = lax.map(lambda piece: self._fetch(piece, _ROWS_AT_ONCE), pieces).reshape(-1, self.shape[1])
+        return rows[jnp.zeros_like(order).at[order].set(jnp.arange(count, dtype=order.dtype))]

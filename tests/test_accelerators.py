@@ -1,0 +1,65 @@
+"""The programs that a GPU or TPU gets. They are lowered for those, and run on whatever device is at hand."""
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.sparse import BCOO
+
+import jaxml
+from jaxml import anomaly, cofi, gaussian, kmeans, linear, logistic, mixture, pca, softmax, svm
+from jaxml._core import hardware
+from tests.cases import CASES
+from tests.support import assert_close, classification
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _accelerator_layouts():
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "platform", lambda: hardware.ACCELERATOR)
+        yield
+    jax.clear_caches()
+
+
+def assert_lowers_at_full_precision(function, *arguments):
+    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert all("HIGHEST, HIGHEST" in line for line in products)
+    assert "callback" not in text
+    assert "convolution" not in text
+    return len(products)
+
+
+@pytest.mark.parametrize("model", CASES, ids=lambda case: case.name)
+def test_each_fit_lowers(model):
+    assert_lowers_at_full_precision(lambda X: model.result(model.fit(X)), model.X)
+
+
+Y = np.arange(3000) % 3
+OTHER_SOLVERS = {
+    "sampled whitening": (100, lambda X: logistic.fit(X, Y > 0)),
+    "low-rank whitening": (2000, lambda X: softmax.fit(X, Y)),
+    "working set": (2000, lambda X: softmax.fit(X, Y, l1=1.0)),
+    "seeding": (8, lambda X: mixture.fit(X, 3)),
+    "robust": (8, lambda X: anomaly.fit(X, robust=True)),
+    "LOBPCG": (3000, lambda X: pca.fit(X, 2)),
+    "landmarks": (8, lambda X: svm.fit(X, Y, kernel="rbf", landmarks=20)),
+    "sparse": (2000, lambda X: softmax.fit(BCOO.fromdense(X, nse=30_000), Y)),
+    "sharded": (8, lambda X: kmeans.fit(jaxml.shard(X), 3, refine=False)),
+    "implicit": (8, lambda X: cofi.fit(cofi.Ratings.from_matrix(X, rows="users"), 4, implicit=True).params),
+    "gradient": (8, jax.grad(lambda X: linear.fit(X, Y).coef[0])),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_SOLVERS)
+def test_the_solvers_for_other_shapes_lower(name):
+    n, fit = OTHER_SOLVERS[name]
+    assert assert_lowers_at_full_precision(fit, jax.ShapeDtypeStruct((len(Y), n), np.float32)) > 0
+
+
+def test_their_layouts_give_the_same_numbers():
+    X = classification(9000, 200)[0]
+    model = gaussian.fit(X)
+    cov, d = np.cov(X.T.astype(float), bias=True), X[:5] - X.mean(axis=0, dtype=float)
+    assert_close(model.cov, cov, 1e-5)
+    assert_close(model.mahalanobis(X[:5]), np.sum(d * np.linalg.solve(cov, d.T).T, axis=1), 1e-4)

@@ -1,0 +1,151 @@
+"""Sparse rows with many columns. The contract suite compares narrow ones with dense arrays."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+import sklearn.linear_model
+import sklearn.naive_bayes
+import sklearn.svm
+from jax.experimental.sparse import BCOO, BCSR
+
+from benchmarks import datasets, objectives
+from jaxml import linear, logistic, naive_bayes, softmax, svm
+from jaxml._core import cells, inputs
+from jaxml._core.linalg import matmul, row_products
+from tests.support import assert_close, classification
+
+
+def raw_table():
+    """Words, beside a price, a year and a word that most rows have."""
+    data, rng = datasets.documents(400, 1500, 12), np.random.default_rng(0)
+    filled = np.column_stack(
+        [1e4 * rng.lognormal(size=400), 2e4 + data["y"] + rng.normal(size=400), rng.random(400) < 0.6]
+    )
+    return scipy.sparse.hstack([data["X"], filled], format="csr", dtype=np.float32), data["y"]
+
+
+def bcoo_with_repeats(dense):
+    """Each entry in two halves, in no order, and then padding."""
+    places = np.random.default_rng(0).permutation(np.tile(np.argwhere(dense), (2, 1)))
+    return BCOO((jnp.append(dense[*places.T] / 2, 0), np.vstack([places, dense.shape])), shape=dense.shape)
+
+
+@pytest.mark.parametrize("words", [0, 2, 40])
+def test_every_format_gives_the_same_rows(words):
+    rng = np.random.default_rng(0)
+    dense = np.float32(rng.integers(1, 9, (50, 200)) * (rng.random((50, 200)) < words / 200))
+    dense[1:, 3], dense[7, :100] = np.arange(49) * words, words
+    a, b, index = rng.random((2, 50), np.float32), rng.random((3, 200), np.float32), np.array([7, 0, 49, 7])
+
+    def results(X):
+        rows = inputs.unlabelled(X, None, fitting=True, rules=cells.SPARSE).rows
+        return rows.sum(lambda x, w: (matmul(a, x), row_products(b, x))), rows.take(index)[0]
+
+    expected, csr = ((a @ dense, b @ dense.T), dense[index]), scipy.sparse.csr_array(dense)
+    halves = scipy.sparse.csr_array((np.repeat(csr.data, 2) / 2, np.repeat(csr.indices, 2), 2 * csr.indptr), csr.shape)
+    formats = [csr.asformat(name) for name in ("csr", "csc", "coo", "lil", "dok", "bsr")]
+    for X in *formats, halves, scipy.sparse.csr_matrix(csr, dtype=int), BCSR.fromdense(dense), bcoo_with_repeats(dense):
+        assert_close(results(X), expected, 1e-6)
+    assert halves.nnz == 2 * csr.nnz
+    assert_close(jax.jit(results)(bcoo_with_repeats(dense)), expected, 1e-6)
+
+
+@pytest.mark.optimised
+def test_a_sum_of_millions_of_entries_keeps_its_digits():
+    m = 5_000_000
+    X = scipy.sparse.csr_array(
+        (np.full(m, 0.1, np.float32), np.arange(m) % 10 // 2 % 5 * (np.arange(m) % 3 > 0), np.arange(m + 1))
+    )
+    rows = inputs.unlabelled(X, None, fitting=True, rules=cells.SPARSE).rows
+    assert_close(rows.sum(lambda x, w: matmul(w, x)), np.bincount(X.indices) / 10, 1e-4)
+
+
+@pytest.mark.optimised
+def test_text_messages_reach_the_optimum_of_scikit_learn():
+    X, y = datasets.sms().values()
+    peer = sklearn.linear_model.LogisticRegression(solver="newton-cg", tol=1e-10).fit(X.astype(float), y)
+    model = logistic.fit(X, y)
+    assert model.info.steps < 40
+    assert_close(model.decision_function(X), peer.decision_function(X), 1e-3)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_filled_columns_need_no_scaling(traced):
+    X, y = raw_table()
+    model = jax.jit(lambda X: logistic.fit(X, y))(BCOO.from_scipy_sparse(X)) if traced else logistic.fit(X, y)
+    dense, shift = X.toarray().astype(float), np.append(np.zeros(1500), [0, 2e4, 0])
+    peer = sklearn.linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(dense - shift, y)
+    assert model.info.converged
+    assert_close(model.coef, peer.coef_[0], 1e-3)
+
+
+def test_ridge_and_the_least_norm_of_wide_rows():
+    X, y = datasets.documents(200, 1500, 20).values()
+    dense = X.toarray() - X.mean(axis=0, dtype=float)
+    for l2 in 3.0, 0.0:
+        coef = dense.T @ np.linalg.pinv(dense @ dense.T + l2 * np.eye(200), 1e-10) @ (y - y.mean())
+        assert_close(linear.fit(X, y, l2=l2).coef, coef, 1e-3)
+
+
+def test_l1_meets_its_conditions_of_optimality():
+    X, y = datasets.documents(300, 600, 12).values()
+    y = y + (np.arange(300) % 3 == 0)
+    coef, intercept = (np.asarray(a, float) for a in softmax.fit(X, y, l2=0.1, l1=0.5).params)
+    slope = X.T @ (scipy.special.softmax(X @ coef + intercept, axis=1) - np.eye(3)[y]) + 0.1 * coef
+    assert 20 < np.count_nonzero(coef) < 600
+    assert np.abs(slope).max() < 0.501
+    assert_close(slope[coef != 0], -0.5 * np.sign(coef[coef != 0]), 2e-3)
+
+
+def test_a_linear_svm_of_wide_rows():
+    X, y = datasets.documents(300, 2000, 20).values()
+    peer = sklearn.svm.SVC(kernel="linear", tol=1e-7).fit(X.toarray(), y)
+    best = objectives.hinge(peer.coef_[0], peer.intercept_[0], X, y)
+    assert objectives.hinge(*svm.fit(X, y).params, X, y) == pytest.approx(best, rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "peer"), [("multinomial", "MultinomialNB"), ("bernoulli", "BernoulliNB")])
+def test_naive_bayes_of_words(kind, peer):
+    X, y = datasets.documents(300, 2000, 40).values()
+    peer, model = getattr(sklearn.naive_bayes, peer)().fit(X, y), naive_bayes.fit(X, y, kind=kind)
+    assert_close(model.predict_proba(X), peer.predict_proba(X), 1e-3)
+    X.data[::7] = np.nan
+    model, expected = (naive_bayes.fit(rows, y, kind=kind) for rows in (X, X.toarray()))
+    assert_close(model.decision_function(X), expected.decision_function(X.toarray()), 1e-5)
+
+
+def test_a_million_columns_are_never_made_dense():
+    X = jax.eval_shape(lambda: BCOO((jnp.ones(10**6), jnp.zeros((10**6, 2), int)), shape=(10**5, 10**6)))
+    fit = jax.jit(lambda X: naive_bayes.fit(X, np.arange(10**5) % 2, kind="bernoulli").predict_proba(X))
+    assert fit.lower(X).compile().memory_analysis().temp_size_in_bytes < 2e8
+
+
+def test_gradients_in_the_entries_and_the_weights():
+    dense, y = classification(40, 4)
+    X = BCOO.fromdense(dense * (np.abs(dense) > [0, 1, 1, 1.5]))
+
+    def loss(values, w, convert):
+        return logistic.fit(convert(BCOO((values, X.indices), shape=X.shape)), y, sample_weight=w).coef[1]
+
+    slopes = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    assert_close(slopes(X.data, np.ones(40), lambda X: X), slopes(X.data, np.ones(40), BCOO.todense), 1e-3)
+
+
+def test_bad_entries():
+    X, y = datasets.documents(30, 50, 5).values()
+    X.data[X.indptr[7]], column = np.nan, X.indices[X.indptr[7]]
+    with pytest.raises(ValueError, match=f"NaN.* row 7, column {column}"):
+        logistic.cost((np.ones(50), 0.0), X, y)
+    cost = jax.jit(lambda X, w: logistic.cost((np.ones(50), 0.0), X, y, sample_weight=w))
+    assert np.isnan(cost(BCOO.from_scipy_sparse(X), np.ones(30)))
+    kept = np.arange(30) != 7
+    expected = objectives.linear(np.ones(50), 0.0, X[kept], y[kept], 0)
+    assert cost(BCOO.from_scipy_sparse(X), kept) == pytest.approx(expected, rel=1e-5)
+    assert logistic.cost((np.ones(50), 0.0), X, y, sample_weight=kept) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="negative value in row 0"):
+        naive_bayes.fit(-X, y, kind="multinomial")
+    with pytest.raises(TypeError, match="sparse"):
+        svm.fit(X, y, kernel="rbf")

@@ -1,0 +1,87 @@
+"""One of two processes that fit together: `python -m tests.two_processes <job> <port> <process> <file>`."""
+
+import functools
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxlib import _jax
+
+import jaxml
+from jaxml import anomaly, cofi, kmeans, softmax
+from tests.support import classification
+
+
+def table():
+    """The second process gets the last 23 rows, which lack the class "a"."""
+    X, y = classification(100, 3, 3)
+    y[77:] = np.maximum(y[77:], 1)
+    return X, np.array(["a", "b", "c"])[y]
+
+
+def triples():
+    rng = np.random.default_rng(0)
+    users, items = np.divmod(np.sort(rng.permutation(130)[:100]), 10)
+    return np.char.add("u", users.astype(str)), items, np.float32(users % 3 + items % 4 + rng.random(100))
+
+
+def fits(own, spread):
+    X, y = spread(*(a[own] for a in table()))
+    (ratings,) = spread(cofi.Ratings.from_triples(*(a[own] for a in triples())), None)[:1]
+    model = softmax.fit(X, y, class_weight="balanced")
+    recommender = cofi.fit(ratings, 2, l2=1.0, tol=1e-5)
+    return {
+        "classes": model.classes,
+        "own": model.predict_proba(X),
+        "numbers": [
+            model.params,
+            kmeans.fit(X, 3, refine=False).centroids,
+            anomaly.fit(X).threshold,
+            recommender.recommend(["u0", "u12"], 1)[1],
+        ],
+    }
+
+
+def main(job, port, process, file):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    address, process = f"127.0.0.1:{port}", int(process)
+    # Left alone, gloo listens on the address of the host's name.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    jax.distributed.initialize(
+        address,
+        2,
+        process,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=10 if job == "die" else 100,
+    )
+    own = slice(77, None) if process else slice(77)
+    X, y = (a[own] for a in table())
+    if job == "die":
+        X, y = jaxml.shard(X, y)
+        if process == 1:
+            jax.monitoring.register_event_duration_secs_listener(_die_soon)
+        softmax.fit(X, y, tol=0, max_steps=10**9)
+    results = fits(own, jaxml.shard)
+    X[3, 1] = np.nan if process else 0
+    try:
+        softmax.fit(*jaxml.shard(X, y))
+    except ValueError as error:
+        results["error"] = str(error)
+    Path(file).write_bytes(pickle.dumps(results))
+
+
+def _die_soon(event, duration, **details):
+    """A second into the solver's loop."""
+    if event.endswith("backend_compile_duration") and "advance" in details["fun_name"]:
+        threading.Timer(1, os._exit, [9]).start()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
