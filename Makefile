@@ -4,7 +4,7 @@ VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info
 DEVICE ?= cpu
 BIN = $(VENV)/bin
 comma = ,
-ACCELERATOR_gpu = $(comma)cuda
+ACCELERATOR_gpu = $(comma)cuda$(comma)torch
 ACCELERATOR_tpu = $(comma)tpu
 
 .PHONY: test lint demo bench

@@ -26,6 +26,7 @@ def main():
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu", "tpu"], help="where jaxml runs")
     parser.add_argument("--also", action="append", default=[], metavar="PYTHON", help="time another jax beside it")
+    parser.add_argument("--rows", type=int, help="multiply the made-up rows; by default 1 on a CPU, else 10")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--keep-settings", action="store_true", help="reuse the peers' settings from the last run")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs", help="the folder to write to")
@@ -41,7 +42,9 @@ def main():
         print(name, file=sys.stderr)
         peers = earlier["workloads"].get(name, {}).get("peers") if args.keep_settings else None
         try:
-            row = race(name, args.device, pythons, args.repeats, peers)
+            row = race(
+                name, args.device, pythons, args.repeats, peers, args.rows or (1 if args.device == "cpu" else 10)
+            )
         except MissingData as reason:
             print(f"  skipped: it {reason}", file=sys.stderr)
             continue

@@ -38,10 +38,12 @@ def _peer_linear(library, solver, tol):
             return model.coef_, model.intercept_
 
         return fit
-    estimator = _module(library, "linear_model").LogisticRegression
+    estimator, options = _module(library, "linear_model").LogisticRegression, {"solver": solver}
+    if solver.startswith("LIBLINEAR"):  # it penalises the intercept, and less so if that is scaled up
+        options = {"solver": "liblinear", "dual": "dual" in solver, "intercept_scaling": float(solver.split("×")[1])}
 
     def fit(X, y, w):
-        model = estimator(C=1.0, solver=solver, tol=tol, max_iter=1000).fit(X, y, sample_weight=w)
+        model = estimator(C=1.0, tol=tol, max_iter=1000, random_state=0, **options).fit(X, y, sample_weight=w)
         return model.coef_.T.squeeze(), model.intercept_.squeeze()
 
     return fit
@@ -154,6 +156,16 @@ def independent_gaussians(library, data, solver=None):
         return model.class_prior_, model.theta_, model.var_
 
     return fit
+
+
+def word_counts(library, data, solver=None):
+    X, y = data["X"], data["y"]
+    if library == "jaxml":
+        from jaxml import naive_bayes
+
+        return lambda: _ready([naive_bayes.fit(X, y, kind="multinomial").params.multinomial])
+    model = _module(library, "naive_bayes").MultinomialNB()
+    return lambda: (np.exp(model.fit(X, y).feature_log_prob_),)
 
 
 def regression(library, data, solver=None, tol=None):

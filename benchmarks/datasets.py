@@ -28,6 +28,23 @@ def path(name):
     return Path(folder) / name
 
 
+def save(file, data):
+    """Arrays, of which `X` may be a CSR matrix."""
+    if scipy.sparse.issparse(X := data.get("X")):
+        data = data | {"X": X.data, "X_indices": X.indices, "X_starts": X.indptr, "X_shape": X.shape}
+    np.savez(file, **data)
+
+
+def load(file, dtype=None):
+    """The inverse of `save`, with floats in `dtype`."""
+    with np.load(file) as arrays:
+        data = {key: a.astype(dtype, copy=False) if dtype and a.dtype.kind == "f" else a for key, a in arrays.items()}
+    if "X_shape" in data:
+        parts = data["X"], data.pop("X_indices"), data.pop("X_starts")
+        data["X"] = scipy.sparse.csr_array(parts, tuple(data.pop("X_shape")))
+    return data
+
+
 def letter():
     table = np.loadtxt(path("letter/letter-recognition.data"), delimiter=",", dtype=str)
     return {"X": table[:, 1:].astype(np.float32), "y": np.unique(table[:, 0], return_inverse=True)[1]}

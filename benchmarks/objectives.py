@@ -50,6 +50,13 @@ def least_squares(coef, intercept, X, y, l2, l1):
     return (residuals @ residuals / 2 + l2 / 2 * coef @ coef + l1 * np.abs(coef).sum()) / len(y)
 
 
+def word_counts(shares, X, y):
+    """The negative log posterior of each class's `shares` of the words, under a smoothing of 1."""
+    shares = np.asarray(shares, float)
+    counts = np.eye(len(shares))[y].T @ X.astype(float)
+    return -np.sum((counts + 1) * np.log(shares / shares.sum(axis=1, keepdims=True))) / len(y)
+
+
 def central_determinant(mean, cov, X):
     """The n-th root of the determinant of the covariance of the half of the rows that are nearest."""
     (m, n), X = X.shape, np.asarray(X, float)

@@ -1,6 +1,7 @@
 """One workload: find each peer's best setting, then time all contenders in turn."""
 
 import contextlib
+import importlib.util
 import os
 import statistics
 import sys
@@ -10,32 +11,35 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import datasets
 from benchmarks.worker import Failed, Worker
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Synthetic
 
 _SETTLE_SECONDS = 0.3  # for the last contender's threads to stop spinning
 _HOPELESS = 3  # a setting this many times slower than the best peer so far is not tuned further
 
 
-def race(name, device, pythons, repeats, peers=None):
-    """`peers` are the settings from an earlier race, to skip the search for them."""
+def race(name, device, pythons, repeats, peers=None, factor=1):
+    """`peers` are the settings from an earlier race, to skip the search for them. `factor` multiplies made-up rows."""
     workload = WORKLOADS[name]
-    data = workload.data()
+    factor = factor if isinstance(workload.data, Synthetic) else 1
+    data = workload.data(factor) if factor > 1 else workload.data()
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder) / "data.npz", **data)
+        datasets.save(Path(folder) / "data.npz", data)
 
         def start(library, python=sys.executable):
             return Worker(name, library, folder, device, python)
 
         reference = workload.reference
         if isinstance(reference, dict):
-            with start(workload.judge) as worker:
+            judged = importlib.util.find_spec("sklearn") or not workload.in_torch
+            with start(workload.judge if judged else "torch") as worker:
                 reference = workload.objective(worker.run(reference | {"dtype": "float64"})[1], data)
 
         def gap(result):
             return float(np.max((workload.objective(result, data) - reference) / np.abs(reference)))
 
-        peers = peers or _search(workload, start, gap)
+        peers = peers or _search(workload, start, gap, device)
         fastest = min((peer["searched"] for peer in peers if "searched" in peer), default=0)
         finalists = [peer for peer in peers if peer.get("searched", np.inf) <= 2 * fastest]
         ours = [{"library": "jaxml", "setting": {}} for _ in pythons]
@@ -44,7 +48,11 @@ def race(name, device, pythons, repeats, peers=None):
             _time_in_turn(list(zip(map(stack.enter_context, workers), ours + finalists, strict=True)), repeats, gap)
     eligible = [peer for peer in finalists if peer["gap"] <= workload.within or workload.any_peer_counts]
     baseline = min(eligible, key=lambda peer: peer["median"], default=None)
-    row = {"title": workload.title, "target": workload.target, "within": workload.within}
+    row = {
+        "title": workload.title + f", at {factor}× the rows" * (factor > 1),
+        "target": workload.target,
+        "within": workload.within,
+    }
     return row | {"jaxml": ours, "baseline": baseline, "peers": peers}
 
 
@@ -59,9 +67,12 @@ def _time_in_turn(entries, repeats, gap):
                 entry |= reply | {"median": statistics.median(entry["times"]), "gap": gap(result)}
 
 
-def _search(workload, start, gap):
+def _search(workload, start, gap, device):
+    """PyTorch joins the peers on a GPU, where they do not run, and stands in for them if none is installed."""
     peers = []
-    for library, solver in workload.peers:
+    for library, solver in *workload.peers, ("torch", None):
+        if library == "torch" and not (workload.in_torch and (device == "gpu" or not any("gap" in p for p in peers))):
+            break
         found = []
         for dtype in "float64", "float32":
             best = min((peer.get("searched", np.inf) for peer in peers + found), default=np.inf)

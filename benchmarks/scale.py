@@ -1,50 +1,73 @@
-"""Print the time and the peak memory of the largest fits. Each runs in a process of its own, which holds the data."""
+"""Print the time and the peak memory of the largest fits. Arguments pick the jobs whose titles hold them."""
 
-import multiprocessing
+import functools
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import jax
 import numpy as np
 
+import jaxml
 from benchmarks import datasets
-from benchmarks.worker import peak_mb
+from benchmarks.worker import alone
 from jaxml import cofi, svm
+
+ON_DISK = 10_000_000, 256
 
 
 def _recommender(users, items, values):
     model = cofi.fit(cofi.Ratings.from_triples(users, items, values), 64, max_steps=10, tol=0)
-    return model.recommend(model.user_ids, 10)
+    model.recommend(model.user_ids, 10)[1].block_until_ready()
+    return model
+
+
+@functools.cache
+def _file(folder):
+    """Eight clusters, written a piece at a time, and which half of them each row is from."""
+    (m, n), rng, file = ON_DISK, np.random.default_rng(0), Path(folder) / "rows.npy"
+    X, y = np.lib.format.open_memmap(file, "w+", np.float32, ON_DISK), rng.integers(8, size=m)
+    centres = 0.15 * rng.standard_normal((8, n), np.float32)
+    for start in range(0, m, 100_000):
+        X[start : start + 100_000] = centres[y[start : start + 100_000]] + rng.standard_normal((100_000, n), np.float32)
+    X.flush()
+    return {"file": np.array(str(file)), "y": y % 2}
+
+
+def _streamed(fit):
+    return _file, lambda file, y: fit(jaxml.stream(np.load(str(file), mmap_mode="r")), y)
+
+
+def _of_documents(fit):
+    return lambda folder: datasets.documents(100_000, 1_000_000), fit
 
 
 JOBS = {
     "20 million ratings by 140,000 users of 27,000 items: rank 64, 10 sweeps, then the top 10 for all": (
-        lambda: datasets.plays(140_000, 27_000, 20_000_000),
+        lambda folder: datasets.plays(140_000, 27_000, 20_000_000),
         _recommender,
     ),
     "a Gaussian-kernel SVM of 500,000 × 20, with 1,000 landmarks": (
-        lambda: datasets.ripples(500_000, 20),
+        lambda folder: datasets.ripples(500_000, 20),
         lambda X, y: svm.fit(X, y, kernel="rbf", landmarks=1000),
     ),
+    "sparse, 100,000 × 1,000,000, 5.8 million entries: logistic": _of_documents(jaxml.logistic.fit),
+    "sparse: logistic, l1=1": _of_documents(functools.partial(jaxml.logistic.fit, l2=0.0, l1=1.0)),
+    "sparse: ridge, l2=1": _of_documents(functools.partial(jaxml.linear.fit, l2=1.0)),
+    "sparse: linear SVM": _of_documents(svm.fit),
+    "a 10.2 GB file, 10,000,000 × 256: logistic": _streamed(jaxml.logistic.fit),
+    "the file: GDA": _streamed(jaxml.gda.fit),
+    "the file: PCA, k=8": _streamed(lambda X, y: jaxml.pca.fit(X, 8)),
 }
 
 
-def _measure(name, file):
-    with np.load(file) as arrays:
-        data = dict(arrays)
-    start = time.perf_counter()
-    jax.block_until_ready(JOBS[name][1](**data))
-    return f"| {name} | {time.perf_counter() - start:.0f} s | {peak_mb() / 1024:.1f} GB |"
+def _fit(name, **data):
+    return JOBS[name][1](**data)
 
 
 if __name__ == "__main__":
-    print("| job | first call | peak memory |\n| --- | --- | --- |")
-    for name, (data, _) in JOBS.items():
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-        ):
-            np.savez(file := Path(folder) / "data.npz", **data())
-            print(pool.submit(_measure, name, file).result(), flush=True)
+    print("| job | first call | steps | peak memory |\n| --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (data, _) in JOBS.items():
+            if any(part in name for part in sys.argv[1:] or [""]):
+                run = alone(functools.partial(_fit, name), data(folder))
+                print(f"| {name} | {run.first:.0f} s | {run.steps} | {run.peak_mb / 1024:.2f} GB |", flush=True)

@@ -3,16 +3,24 @@
 import contextlib
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import resource
 import select
+import statistics
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+
+from benchmarks import datasets
 
 _DISTRIBUTIONS = {
     "jaxml": "jax",
@@ -79,10 +87,11 @@ def _serve(name, library, folder):
 
 
 def _prepare(workload, library, folder, dtype="float32", threads=None, **options):
-    with np.load(folder / "data.npz") as file:
-        data = {key: a.astype(dtype, copy=False) if a.dtype.kind == "f" else a for key, a in file.items()}
-    fit = workload.contender(library, data, **options)
-    if threads:
+    data = datasets.load(folder / "data.npz", dtype)
+    fit = workload.in_torch(data, **options) if library == "torch" else workload.contender(library, data, **options)
+    if threads and library == "torch":
+        sys.modules["torch"].set_num_threads(threads)
+    elif threads:
         from threadpoolctl import threadpool_limits
 
         threadpool_limits(threads)
@@ -91,16 +100,59 @@ def _prepare(workload, library, folder, dtype="float32", threads=None, **options
 
 def peak_mb():
     if sys.platform == "linux":  # there, ru_maxrss starts from the parent's peak
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        return _status_mb("VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+class Run(NamedTuple):
+    first: float
+    warm: float | None
+    steps: int
+    data_mb: float
+    peak_mb: float
+
+
+def alone(fit, data, warm=0):
+    """Measure `fit(**data)`, which gives a model, in a process of its own. `warm` more calls give a median."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        datasets.save(file := Path(folder) / "data.npz", data)
+        return pool.submit(_measure, fit, file, warm).result()
+
+
+def _measure(fit, file, warm):
+    import jax
+
+    data, times, own = datasets.load(file), [], [0.0]
+    on_disk = "file" in data and sys.platform == "linux"
+
+    def watch():
+        # The pages of a mapped file are the system's cache, and Linux keeps no peak without them.
+        while True:
+            own[0] = max(own[0], _status_mb("RssAnon"))
+            time.sleep(0.005)
+
+    if on_disk:
+        threading.Thread(target=watch, daemon=True).start()
+    for _ in range(1 + warm):
+        start = time.perf_counter()
+        steps = int(jax.block_until_ready(fit(**data)).info.steps)
+        times.append(time.perf_counter() - start)
+    peak = (own[0] if on_disk else peak_mb()) + _device_peak_mb()
+    return Run(times[0], statistics.median(times[1:]) if warm else None, steps, file.stat().st_size / 2**20, peak)
+
+
+def _status_mb(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def _device_peak_mb():
+    return (sys.modules["jax"].devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 2**20
 
 
 def _identity(library):
     identity = {"version": importlib.metadata.version(_DISTRIBUTIONS.get(library, library))}
     if library == "jaxml":
-        device = sys.modules["jax"].devices()[0]
-        identity["device"] = device.device_kind
-        identity["device_peak_mb"] = (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 2**20
+        identity |= {"device": sys.modules["jax"].devices()[0].device_kind, "device_peak_mb": _device_peak_mb()}
     return identity
 
 

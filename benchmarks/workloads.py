@@ -6,10 +6,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import contenders, datasets, machines, objectives, recommenders
+from benchmarks import contenders, datasets, machines, objectives, plain_torch, recommenders
 
 # A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
+
+
+class Synthetic:
+    """Data that `make(rows, ...)` can give at any size."""
+
+    def __init__(self, make, rows, *arguments, **options):
+        self.make, self.rows = lambda rows: make(rows, *arguments, **options), rows
+
+    def __call__(self, factor=1):
+        return self.make(factor * self.rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +34,14 @@ class Workload:
     within: float = 1e-5
     tolerances: tuple = ()
     any_peer_counts: bool = False  # whether a peer that misses the objective may still be the baseline
+    sparse: bool = False
     judge: str = "scikit-learn"
+
+    @property
+    def in_torch(self):
+        """The same contender in plain PyTorch, if there is one and the rows are dense."""
+        shared = getattr(self.contender, "__module__", None) == contenders.__name__ and not self.sparse
+        return getattr(plain_torch, self.contender.__name__, None) if shared else None
 
 
 def _linear(result, data):
@@ -67,7 +84,7 @@ def _regression(title, data, peers, target, *, exact="newton-cholesky", **change
 def _least_squares(title, l2, l1, peers, exact):
     return Workload(
         title,
-        lambda: datasets.sparse_signal(200_000, 256) | {"l2": np.float64(l2), "l1": np.float64(l1)},
+        Synthetic(lambda m: datasets.sparse_signal(m, 256) | {"l2": np.float64(l2), "l1": np.float64(l1)}, 200_000),
         contenders.regression,
         lambda result, data: objectives.least_squares(*result, **data),
         peers,
@@ -95,14 +112,26 @@ def _kernel_scores(title, library, target):
 _CHOLESKY = (("scikit-learn", "newton-cholesky"),)
 _FIRST_ORDER = tuple((library, s) for library in ("scikit-learn", "intelex") for s in ("newton-cg", "lbfgs"))
 _BINARY = (*_CHOLESKY, ("glum", "irls-ls"), *_FIRST_ORDER)
+_SPARSE = tuple(
+    ("scikit-learn", solver)
+    for solver in (
+        "LIBLINEAR dual, intercept ×3",
+        "LIBLINEAR dual, intercept ×10",
+        "LIBLINEAR, intercept ×10",
+        "newton-cg",
+        "lbfgs",
+    )
+)
+_OF_WORDS = {"sparse": True, "exact": "newton-cg", "tolerances": (1, 0.3, 0.1, 0.03, *TOLERANCES)}
+_DOCUMENTS = Synthetic(datasets.documents, 100_000, 1_000_000)
 _LLOYD = (("intelex", "lloyd"), ("scikit-learn", "lloyd"), ("scikit-learn", "elkan"))
 
 WORKLOADS = {
     "logistic": _regression(
-        "logistic, 200,000 × 100, correlated", lambda: datasets.correlated(200_000, 100), _BINARY, 3
+        "logistic, 200,000 × 100, correlated", Synthetic(datasets.correlated, 200_000, 100), _BINARY, 3
     ),
     "logistic-raw": _regression(
-        "the same, scales 0.1 to 100, offset 5", lambda: datasets.correlated(200_000, 100, raw=True), _BINARY, 5
+        "the same, scales 0.1 to 100, offset 5", Synthetic(datasets.correlated, 200_000, 100, raw=True), _BINARY, 5
     ),
     "letter": _regression("softmax, letter, raw", datasets.letter, (*_CHOLESKY, *_FIRST_ORDER), 20),
     "mnist": _regression(
@@ -118,7 +147,7 @@ WORKLOADS = {
     ),
     "lloyd": Workload(
         "k-means, 100,000 × 64, k=128, 4 starts × 20 steps",
-        lambda: datasets.blobs(100_000, 64, 128, spread=0.5, starts=4),
+        Synthetic(datasets.blobs, 100_000, 64, 128, spread=0.5, starts=4),
         contenders.lloyd,
         _distortion,
         (*_LLOYD, ("faiss", None)),
@@ -138,7 +167,7 @@ WORKLOADS = {
     ),
     "gda": Workload(
         "GDA, 200,000 × 256, 10 classes, shared",
-        lambda: datasets.blobs(200_000, 256, 10, spread=0.1),
+        Synthetic(datasets.blobs, 200_000, 256, 10, spread=0.1),
         contenders.discriminant,
         lambda result, data: objectives.shared_gaussians(*result, data["X"], data["y"]),
         (("scikit-learn", "lsqr"), ("scikit-learn", "eigen")),
@@ -147,7 +176,7 @@ WORKLOADS = {
     ),
     "mixture": Workload(
         "mixture, 100,000 × 16, k=16, full, 20 steps",
-        lambda: datasets.blobs(100_000, 16, 16, spread=1, starts=1),
+        Synthetic(datasets.blobs, 100_000, 16, 16, spread=1, starts=1),
         contenders.em,
         lambda result, data: objectives.mixture(*result, data["X"]),
         (("scikit-learn", None),),
@@ -156,7 +185,7 @@ WORKLOADS = {
     ),
     "pca": Workload(
         "PCA, 200,000 × 256, k=32",
-        lambda: datasets.correlated(200_000, 256),
+        Synthetic(datasets.correlated, 200_000, 256),
         contenders.principal_axes,
         lambda result, data: objectives.reconstruction(*result, data["X"]),
         (("scikit-learn", "covariance_eigh"), ("intelex", "covariance_eigh"), ("scikit-learn", "randomized")),
@@ -165,7 +194,7 @@ WORKLOADS = {
     ),
     "naive-bayes": Workload(
         "Gaussian naive Bayes, 200,000 × 256, 10 classes",
-        lambda: datasets.blobs(200_000, 256, 10, spread=0.1),
+        Synthetic(datasets.blobs, 200_000, 256, 10, spread=0.1),
         contenders.independent_gaussians,
         lambda result, data: objectives.independent_gaussians(*result, data["X"], data["y"]),
         (("scikit-learn", None),),
@@ -188,7 +217,7 @@ WORKLOADS = {
     ),
     "robust": Workload(
         "robust Gaussian, 50,000 × 16, a fifth outliers",
-        lambda: datasets.contaminated(50_000, 16),
+        Synthetic(datasets.contaminated, 50_000, 16),
         contenders.robust_gaussian,
         lambda result, data: objectives.central_determinant(*result, data["X"]),
         (("scikit-learn", None),),
@@ -198,7 +227,7 @@ WORKLOADS = {
     ),
     "codebook": Workload(
         "codebook of 16 levels for 10 million values",
-        lambda: {"x": np.random.default_rng(0).standard_normal(10**7, np.float32)},
+        Synthetic(lambda m: {"x": np.random.default_rng(0).standard_normal(m, np.float32)}, 10**7),
         contenders.codebook,
         lambda result, data: objectives.quantisation(*result, data["x"]),
         (("faiss", None), ("intelex", "lloyd"), ("scikit-learn", "lloyd")),
@@ -216,6 +245,29 @@ WORKLOADS = {
         1,
         {"solver": "×10", "tol": 1e-4},
         tolerances=(0.1, 0.03, *TOLERANCES[:5]),
+    ),
+    "sms": _regression("sparse logistic, SMS spam, 5,574 × 8,713", datasets.sms, _SPARSE, 1, **_OF_WORDS),
+    "documents": _regression("sparse logistic, 100,000 × 1,000,000", _DOCUMENTS, _SPARSE, 1, **_OF_WORDS),
+    "documents-bayes": Workload(
+        "multinomial naive Bayes, the same",
+        _DOCUMENTS,
+        contenders.word_counts,
+        lambda result, data: objectives.word_counts(*result, **data),
+        (("scikit-learn", None),),
+        1,
+        {},
+        sparse=True,
+    ),
+    "sms-svm": Workload(
+        "sparse linear SVM, SMS spam",
+        datasets.sms,
+        machines.linear,
+        lambda result, data: objectives.hinge(*result, **data),
+        tuple(("scikit-learn", f"LIBLINEAR, intercept ×{scaling}") for scaling in (10, 30)),
+        1,
+        {"solver": "×30", "tol": 1e-7},
+        tolerances=TOLERANCES,
+        sparse=True,
     ),
     "rbf": _kernel_fit("Gaussian-kernel SVM, 16,000 rows of a9a, beside LIBSVM", "scikit-learn", 10),
     "rbf-intelex": _kernel_fit("the same, beside intelex", "intelex", 1),

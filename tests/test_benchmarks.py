@@ -3,8 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import datasets, race, report, workloads
-from benchmarks.worker import Failed, Worker
+import jaxml
+from benchmarks import datasets, growth, race, report, workloads
+from benchmarks.worker import Failed, Worker, alone
 
 
 def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
@@ -25,6 +26,22 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
     assert np.isnan(report.speedup(row))
+
+
+@pytest.mark.parametrize("name", ["logistic", "lloyd", "gda", "mixture", "pca", "naive-bayes", "ridge", "lasso"])
+def test_plain_pytorch_reaches_the_objective_of_scikit_learn(name):
+    pytest.importorskip("torch")
+    workload = workloads.WORKLOADS[name]
+    data = {key: a.astype(float) if a.dtype.kind == "f" else a for key, a in workload.data.make(3000).items()}
+    expected = workload.objective(workload.contender("scikit-learn", data, **workload.reference)(), data)
+    assert workload.objective(workload.in_torch(data)(), data) == pytest.approx(expected, rel=workload.within)
+
+
+def test_growth_covers_every_model_and_measures_one():
+    models = {name for name in jaxml.__all__ if hasattr(getattr(jaxml, name), "fit")}
+    assert {name.split(",")[0] for name in growth.MODELS} == models
+    run = alone(jaxml.naive_bayes.fit, datasets.documents(300, 50), warm=1)
+    assert (run.steps, run.peak_mb > run.data_mb > 0) == (0, True)
 
 
 def test_a_contender_that_cannot_run_says_why(tmp_path):

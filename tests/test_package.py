@@ -52,7 +52,7 @@ def test_docstring_examples(name):
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("page", ["conventions", "models"])
+@pytest.mark.parametrize("page", ["conventions", "models", "scale"])
 def test_examples_in_the_docs(page):
     example = examples(ROOT / "docs" / f"{page}.md")
     assert "assert" in example

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxml._core import arrays, hardware
 from jaxml._core.frames import Names
-from jaxml._core.storage import sparse
+from jaxml._core.storage import sparse, sparse_formats
 from jaxml._core.storage.sharded import Sharded
 from jaxml._core.storage.stream import Reader
 from jaxml._core.tracing import is_traced
@@ -73,7 +73,7 @@ def values_in(X: Any, columns: np.ndarray) -> list[np.ndarray]:
         return [np.unique(column) for column in arrays.as_numbers("X", rows)[0][:, columns].T]
 
     if arrays.is_sparse(X):
-        X = sparse.as_csr(X)[:, columns].tocsc()
+        X = sparse_formats.as_csr(X)[:, columns].tocsc()
         return [np.unique(np.append(a, [0] * (len(a) < X.shape[0]))) for a in np.split(X.data, X.indptr[1:-1])]
     parts = X._shards.agree(distinct(X._own())) if isinstance(X, Sharded) else (distinct(rows) for rows in X.pages())
     return functools.reduce(lambda a, b: list(map(np.union1d, a, b)), parts)
@@ -170,8 +170,9 @@ def _of_shards(X: Sharded, names: Names, w: Any, rules: Rules) -> tuple[Any, Any
 
 def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
     if is_traced(X):
-        return _cleaned_sparse(sparse.from_bcoo(X, w.dtype, fitting), rules.missing)
-    given = sparse.as_csr(X)
+        return _cleaned_sparse(sparse_formats.from_bcoo(X, w.dtype, fitting), rules.missing)
+    hardware.require_memory(48 * X.shape[1], f"A model of {X.shape[1]:,} columns", "Hash them to fewer columns.")
+    given = sparse_formats.as_csr(X)
     with np.errstate(over="ignore"):
         values = given.data.astype(w.dtype)
 
@@ -194,7 +195,7 @@ def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
         _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, rules.counts)))
         if entry is not None:
             _refuse_negative(place)
-    matrix = sparse.from_csr(values, given.indices, given.indptr, X.shape[1], part_dense=fitting)
+    matrix = sparse_formats.from_csr(values, given.indices, given.indptr, X.shape[1], part_dense=fitting)
     if fitting and w.dtype == np.float32 and given.dtype != w.dtype and matrix.dense.size:
         columns = np.asarray(matrix.dense_columns)
         live = None if is_traced(w) or w.all() else w

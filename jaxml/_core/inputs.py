@@ -20,7 +20,7 @@ from jaxml._core.frames import Names, listed, order_of
 from jaxml._core.labels import Labels, as_classes, as_vector, distinct, split_missing
 from jaxml._core.linalg import ratio
 from jaxml._core.rows import Rows
-from jaxml._core.storage import sparse
+from jaxml._core.storage import sparse_formats
 from jaxml._core.storage.borrowed import borrow
 from jaxml._core.storage.sharded import Sharded, all_labels
 from jaxml._core.storage.shards import Shards, is_shared, together
@@ -55,7 +55,7 @@ def as_matrix(X: Any, wanted: Names = None, rules: Rules = DENSE) -> tuple[Any, 
     elif rules.parts and isinstance(X, Reader):
         names = None
     elif rules.sparse and arrays.is_sparse(X):
-        X, names = sparse.checked(X), None
+        X, names = sparse_formats.checked(X), None
     else:
         X, names = arrays.as_numbers("X", X, wanted)
     if X.ndim != 2:
@@ -193,7 +193,10 @@ def to_predict(X: Any, n: int, names: Names, dtype: Any, rules: Rules = DENSE) -
     w: Any = np.ones(X.shape[0], dtype)
     if is_traced(X):
         return Rows(
-            (sparse.from_bcoo(X, dtype, False) if arrays.is_sparse(X) else X.astype(dtype), w), w.sum(), None, (0,)
+            (sparse_formats.from_bcoo(X, dtype, False) if arrays.is_sparse(X) else X.astype(dtype), w),
+            w.sum(),
+            None,
+            (0,),
         )
     return Rows((features(X, names, w, rules=rules)[0], w), w.sum())
 

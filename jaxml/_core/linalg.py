@@ -77,10 +77,10 @@ def top_k(values: Array, k: int) -> tuple[Array, Array]:
     return stored(best), stored(index)
 
 
-def take(table: Array, index: Array, **otherwise: Any) -> Array:
-    """The rows of `table` at `index`, which is in bounds unless `otherwise` gives a `mode`."""
+def take(table: Array, index: Array, mode: str = "promise_in_bounds", fill_value: int | None = None) -> Array:
+    """The rows of `table` at `index`, which is in bounds unless `mode` says otherwise."""
     # Inside `shard_map`, jax 0.10.2 cannot index an array from outside, but it can index a copy, which costs nothing.
-    return jnp.copy(table).at[index].get(**{"mode": "promise_in_bounds", "wrap_negative_indices": False} | otherwise)
+    return jnp.copy(table).at[index].get(mode=mode, fill_value=fill_value, wrap_negative_indices=False)
 
 
 def eps(dtype: Any) -> float:

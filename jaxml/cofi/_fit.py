@@ -76,15 +76,11 @@ def fit(
     raters, rated, counted = local((ratings.users, item_index, w)) if sharded else (ratings.users, item_index, w)
     by_user = grouped(raters, users)
     if optimizer is None:
-        lists: Any = (
-            on_each_device(problem.rows, users, items, rank)
-            if sharded
-            else (
-                in_chunks(by_user, item_index, values, w, rank),
-                in_chunks(grouped(ratings.items, items), user_index, values, w, rank),
-            )
-        )
-        method = Alternation(problem, *lists, init)
+        if sharded:
+            method = Alternation(problem, *on_each_device(problem.rows, users, items, rank), init)  # type: ignore
+        else:
+            of_items = in_chunks(grouped(ratings.items, items), user_index, values, w, rank)
+            method = Alternation(problem, in_chunks(by_user, item_index, values, w, rank), of_items, init)
         params, info = loop.solve(method, budget, progress)
         cost = _cost_of(method, params)
     else:

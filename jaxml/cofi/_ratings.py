@@ -14,7 +14,7 @@ from jaxml._core import arrays, cells, inputs, settings
 from jaxml._core.frames import is_frame, listed
 from jaxml._core.labels import Labels, as_vector, complete, distinct
 from jaxml._core.rows import Rows
-from jaxml._core.storage import sparse
+from jaxml._core.storage import sparse_formats
 from jaxml._core.storage.sharded import Sharded, all_labels
 from jaxml._core.storage.shards import Shardable, Shards, together
 from jaxml._core.tracing import is_traced, pytree, static
@@ -130,10 +130,8 @@ class Ratings(Shardable):
             index if every == own else every.find("ids", own.values)[0][np.asarray(index)]
             for index, own, every in zip((self.users, self.items), (self._users, self._items), ids, strict=True)
         )
-        columns = jax.tree.map(
-            lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), (users, items, self.values, self._present)
-        )
-        return Ratings(*columns, *ids, shards)
+        own = Ratings(users, items, self.values, self._present, *ids, shards)
+        return jax.tree.map(lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), own)
 
     def _rows(self, sample_weight: Any, *, counts: bool) -> Rows:
         """Rows `(value, item, user, w)`. `counts` refuses negative values."""
@@ -215,7 +213,7 @@ def _merged(ratings: Ratings, duplicates: str) -> Ratings:
 
 def _as_matrix(name: str, matrix: Any) -> Any:
     if arrays.is_sparse(matrix):
-        matrix = sparse.as_scipy(sparse.checked(matrix))
+        matrix = sparse_formats.as_scipy(sparse_formats.checked(matrix))
         given, matrix = matrix, scipy.sparse.csr_array(matrix, copy=True)
         matrix.sum_duplicates()
         if given.format == "coo" and matrix.nnz < given.nnz:

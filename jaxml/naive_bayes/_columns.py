@@ -69,16 +69,14 @@ def read(
         X, names = inputs.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
     in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
-    if in_place:
-        X, names = inputs.as_matrix(X, wanted, SPARSE)
-    column, names, n, numbers = (None, names, X.shape[1], X) if in_place else _opened(X, wanted)
+    column, names, n, numbers = _opened(X, wanted)
     layout = _layout(n, kind, fitted)
     places = layout.places("categorical")
     titles = [f"X column {names[j] if names else int(j)!r}" for j in places]
     if categories is None:
         if is_traced(X):
             raise ValueError("X is traced, so its categories cannot be found. Pass categories=, a count or the values.")
-        seen = cells.values_in(X, places) if in_place else map(column, places)
+        seen = cells.values_in(numbers, places) if in_place else map(column, places)
         levels = tuple(_found(title, values) for title, values in zip(titles, seen, strict=True))
     else:
         each = [categories] * len(places) if isinstance(categories, int | np.integer) else list(categories)
@@ -96,7 +94,7 @@ def read(
             values, dtype = levels[i].values, arrays.float_dtype(X.dtype)
             if values.dtype.kind not in "biuf" or not np.diff(values.astype(dtype)).all():
                 raise TypeError(f"{titles[i]} has categories that {dtype} cannot tell apart, {levels[i]}. Number them.")
-        return X, names, dataclasses.replace(layout, coded=False)
+        return numbers, names, dataclasses.replace(layout, coded=False)
     if is_traced(numbers):
         found = [levels[i].find(titles[i], lax.stop_gradient(column(places[i]))) for i in todo]
         codes = jnp.stack([jnp.where(hit, index, jnp.nan) for index, hit in found], axis=1)
@@ -118,7 +116,11 @@ def _layout(n: int, kind: str | tuple[str, ...], fitted: int | None) -> Layout:
 
 
 def _opened(X: Any, wanted: Names) -> tuple[Any, Names, int, Any]:
-    """A function that gives a column, the names, the number of columns, and `X` if it is an array of numbers."""
+    """A function that gives a column, if `X` is dense and in memory; the names; the number of columns; and `X` if it
+    holds numbers alone."""
+    if isinstance(X, arrays.StandIn) or arrays.is_sparse(X):
+        X, names = inputs.as_matrix(X, wanted, SPARSE)
+        return None, names, X.shape[1], X
     if frames.is_frame(X):
         table, names = frames.lined_up("X", X, wanted)
         return functools.partial(frames.column_values, table), names, table.shape[1], None

@@ -30,6 +30,7 @@ from jaxml.svm._objective import KernelParams, as_loss, primal
 
 _LINEAR_TOLS, _KERNEL_TOLS = (1e-4, 1e-8), (1e-3, 1e-6)
 _STEPS = 1000
+_MOST_EXACT_ROWS = 1_000_000
 
 
 @on_any_rows
@@ -87,6 +88,11 @@ def fit(
     if kernel is not None and not (optimizer is None and init is None):
         raise ValueError("optimizer and init are for kernel='linear' alone. Drop them.")
     exact = kernel is not None and landmarks is None
+    if exact and rows.m > _MOST_EXACT_ROWS:
+        raise ValueError(
+            f"An exact kernel on {rows.m:,} rows needs about {rows.m**2:.0e} of its values, and the limit is "
+            f"{_MOST_EXACT_ROWS:,} rows. Pass landmarks=1000, which takes time in proportion to the rows."
+        )
     max_steps = _STEPS + exact * rows.m // 10 if max_steps is None else max_steps
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, _LINEAR_TOLS if kernel is None else _KERNEL_TOLS)
     hardware.require_memory(

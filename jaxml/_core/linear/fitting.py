@@ -87,7 +87,7 @@ def fit(
     fit_intercept = settings.flag("fit_intercept", fit_intercept)
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     hardware.require_memory(
-        40 * rows.n * max(classes, default=1) * rows.dtype.itemsize,
+        (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
         "Use fewer columns or classes.",
     )

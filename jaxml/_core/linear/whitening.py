@@ -70,7 +70,8 @@ def whiten_scores(
             h = family.curvature(jnp.full((classes, 1), 1 / max(classes, 2), rows.dtype)) / rows.weight
             return h * jnp.sum(pool.w) * columns.spread, h * pool.w, jnp.ones_like(pool.w)
 
-        return pool, *lax.cond(rough, guessed, exactly)
+        exact, h, size = lax.cond(rough, guessed, exactly)
+        return pool, exact, h, size
 
     def of_part(part: Rows) -> tuple[Array, Array]:
         pool, exact, h, size = surveyed(part)

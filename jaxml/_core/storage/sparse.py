@@ -10,10 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -21,7 +19,6 @@ from jaxml._core import hardware
 from jaxml._core.linalg import Operator, matmul, row_products, stored, take
 from jaxml._core.tracing import pytree, static
 
-_FILLED = 0.25  # of the rows, from which a column is faster dense
 _WINDOW = 2**14  # entries that are added up on their own, which keeps a long sum's digits
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -162,94 +159,3 @@ def _combined(a: Float[Array, "c m"], dense: Float[Array, "m d"]) -> Float[Array
 def _windows(chunks: int, most: int) -> int:
     """The largest power of 2 up to `most` that divides `chunks`."""
     return min(chunks & -chunks, 1 << max(most.bit_length() - 1, 0))
-
-
-def _in_round_size(chunks: int) -> int:
-    """At most a sixteenth more, so that it divides into windows, and like matrices share a compiled program."""
-    return chunks + 1 + -(chunks + 1) % max(2 ** chunks.bit_length() // 32, 64)
-
-
-def checked(X: Any) -> Any:
-    """A SciPy matrix as it is, or one of JAX's as a plain BCOO."""
-    if X.dtype.kind == "c":
-        raise TypeError(f"X must hold real numbers, not {X.dtype}.")
-    if scipy.sparse.issparse(X):
-        return X
-    X = X.to_bcoo() if hasattr(X, "to_bcoo") else X
-    if not hasattr(X, "update_layout"):
-        raise TypeError(f"X is a {type(X).__name__}. Of JAX's sparse matrices, pass a BCOO or a BCSR.")
-    return X.update_layout(n_batch=0, n_dense=0) if X.n_batch or X.n_dense else X
-
-
-def as_scipy(X: Any) -> Any:
-    """A concrete matrix that `checked` gave, as one of SciPy's."""
-    if scipy.sparse.issparse(X):
-        return X
-    data, indices = np.asarray(X.data), np.asarray(X.indices)
-    real = (indices < X.shape).all(axis=1)  # BCOO pads with indices out of bounds
-    return scipy.sparse.coo_array(
-        (data[real].astype(np.result_type(data, np.float32)), tuple(indices[real].T)), X.shape
-    )
-
-
-def as_csr(X: Any) -> Any:
-    """`as_scipy`, by rows and with no place stored twice. It may share its arrays with `X`."""
-    X = as_scipy(X).tocsr()
-    if not X.has_canonical_format or len(X.data) > X.nnz:
-        X = X.copy()
-        X.sum_duplicates()
-        X.prune()
-    return X
-
-
-def from_csr(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n: int, *, part_dense: bool) -> Sparse:
-    """Host arrays. Without `part_dense`, fewer of their shapes depend on the data."""
-    m, counts = len(starts) - 1, np.diff(starts)
-    filled = np.bincount(indices, minlength=n) >= _FILLED * m if part_dense else np.zeros(n, bool)
-    dense = np.zeros((m, np.count_nonzero(filled)), values.dtype)
-    if dense.size:
-        moves = filled[indices]
-        moved = np.flatnonzero(moves)
-        rows = np.searchsorted(starts, moved, side="right") - 1
-        dense[rows, (np.cumsum(filled) - 1)[indices[moved]]] = values[moved]
-        values, indices, counts = values[~moves], indices[~moves], counts - np.bincount(rows, minlength=m)
-
-    length = 2 ** int(np.clip(np.log2(len(values) / max(m, 1) + 1) - 1, 0, 3))
-    chunks = -(-counts // length)
-    starts = np.concatenate([[0], np.cumsum(chunks)]).astype(np.int32)
-    size = _in_round_size(int(starts[-1]))
-    hardware.require_countable(size * length, "entries in X", "Use fewer rows.")
-    # Each row is a run of entries and then one of padding.
-    runs = np.append(np.column_stack([counts, chunks * length - counts]), (size - starts[-1]) * length)
-    real = np.repeat(np.arange(len(runs)) % 2 == 0, runs)
-    real[starts[-1] * length :] = False
-
-    def chunked(entries: np.ndarray, dtype: Any) -> np.ndarray:
-        padded = np.zeros(size * length, dtype)
-        padded[real] = entries
-        return padded.reshape(size, length)
-
-    owners = np.repeat(np.append(np.arange(m, dtype=np.int32), np.int32(0)), np.append(chunks, size - starts[-1]))
-    columns = np.flatnonzero(filled).astype(np.int32)
-    return Sparse(dense, columns, owners, chunked(indices, np.int32), chunked(values, values.dtype), starts, (m, n))  # type: ignore
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def from_bcoo(X: Any, dtype: np.dtype, part_dense: bool) -> Sparse:
-    """From a traced BCOO, in chunks of one entry."""
-    m, n = X.shape
-    X = X.astype(dtype)
-    X = X.sort_indices() if X.unique_indices else X.sum_duplicates(nse=X.nse)
-    spare = _in_round_size(X.nse) - X.nse
-    rows, indices = jnp.pad(X.indices.astype(jnp.int32), ((0, spare), (0, 0)), constant_values=max(m, n)).T
-    real = (rows < m) & (indices < n)
-    values, starts = jnp.where(real, jnp.pad(X.data, (0, spare)), 0), jnp.searchsorted(rows, jnp.arange(m + 1))
-    rows, indices = jnp.where(real, rows, 0), jnp.where(real, indices, 0)
-
-    # No more columns than this can be half filled.
-    d = min(n, 2 * X.nse // max(m, 1)) * part_dense
-    _, columns = lax.top_k(jnp.zeros(n, jnp.float32).at[indices].add(real), d)
-    slots = jnp.full(n, d).at[columns].set(jnp.arange(d))[indices]
-    dense = jnp.zeros((m, d), dtype).at[rows, slots].add(values, mode="drop")
-    values = jnp.where(slots < d, 0, values)
-    return Sparse(dense, columns, rows, indices[:, None], values[:, None], starts.astype(jnp.int32), (m, n))
