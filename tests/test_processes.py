@@ -33,6 +33,8 @@ def test_unequal_shares_give_the_fit_of_all_the_rows(tmp_path):
     assert_close(first["numbers"], second["numbers"], 0)
     assert_close(first["numbers"], expected["numbers"], 1e-3)
     assert_close(np.concatenate([first["own"], second["own"]]), expected["own"], 1e-4)
+    assert second["users"].tolist() == expected["users"].tolist()
+    assert "user 0 and item 0 is rated in more than one process" in first["repeat"]
     assert second["error"].startswith("X holds NaN (a missing value) in row 3, column 1")
     assert first["error"] == f"In process 1: {second['error']}"
 

@@ -98,6 +98,26 @@ def test_frames_text_labels_and_class_weights():
 
 
 @on_four_devices
+def test_a_column_that_float32_would_round():
+    X, y = classification(30, 2)
+    assert gda.fit(*jaxml.shard(X, 20240101.0 + y)).classes.tolist() == [20240101, 20240102]
+    assert len(cofi.Ratings.from_triples(*jaxml.shard(2.0**24 + np.arange(30), y, X[:, 0])).user_ids) == 30
+    w = 10**10 * (1 + y)
+    mean = jax.jit(lambda X, w: gaussian.fit(X, covariance="diag", sample_weight=w).mean)(*jaxml.shard(X, w))
+    assert_close(mean, w @ X.astype(float) / w.sum(), 1e-5)
+
+
+@on_four_devices
+def test_under_a_mesh_that_the_user_has_set():
+    X, mesh = classification(30, 2)[0], jax.make_mesh((4,), ("batch",))
+    with jax.set_mesh(mesh):
+        rows = jaxml.shard(X, mesh=mesh)
+        for model in gaussian.fit(rows), jax.jit(gaussian.fit)(rows):
+            assert_close(model.mean, X.mean(axis=0), 1e-5)
+            assert model.log_prob(rows).shape == model.log_prob(X).shape == (30,)
+
+
+@on_four_devices
 def test_grad_and_vmap_pass_through_shards():
     X, y = classification(M + 1, 5)
     w = np.random.default_rng(0).uniform(1, 2, (2, M + 1)).astype(np.float32)

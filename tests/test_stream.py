@@ -2,7 +2,9 @@
 
 import gc
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ import pytest
 
 import jaxml
 from jaxml import gaussian, kmeans, logistic, naive_bayes, quantize, svm
+from jaxml._core import hardware, inputs
+from jaxml._core.storage.stream import _KEPT, Reader
 from tests.support import assert_close, classification, excess_cost
 
 pytestmark = pytest.mark.usefixtures("small_pages")
@@ -40,15 +44,15 @@ def test_a_file_is_read_a_page_at_a_time(tmp_path):
 def test_the_next_page_is_read_while_one_is_in_use():
     source, following = Source(X), threading.Event()
     source.before = lambda count: source.reads[-1] == (16, 32) and following.set()
-    rows = jaxml._core.inputs.unlabelled(reader := jaxml._core.storage.stream.Reader(jaxml.stream(source)), None).rows
+    rows = inputs.unlabelled(reader := Reader(jaxml.stream(source)), None).rows
     assert_close(rows.columns[0].rows(0, 16), X[:16], 0)
     assert following.wait(60)
-    reader.close()
+    reader.settle()
 
 
 @pytest.mark.optimised
 def test_pages_that_hold_many_blocks_and_sampled_rows(monkeypatch):
-    monkeypatch.setattr(jaxml._core.hardware, "CPU", jaxml._core.hardware.CPU._replace(page=2**19))
+    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(page=2**19))
     X, y = classification(30_001, 40)
     X = X * np.float32(np.logspace(-2, 2, 40)) + 5
     model = logistic.fit(jaxml.stream(X), y)
@@ -76,7 +80,6 @@ def test_a_read_that_fails_at_any_point_is_raised_as_itself():
         assert caught.value is error
     with pytest.raises(ZeroDivisionError):
         model.predict(jaxml.stream(Source(X, lambda count: 1 / (count - 3))))
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("jaxml-reader")]
 
 
 def test_a_stream_neither_recompiles_nor_outlives_its_call(compilations):
@@ -97,6 +100,24 @@ def test_traced_weights_and_settings():
     gc.collect()
     assert fit(w).info.converged.tolist() == [True, False]
     assert_close(fit(w).mean[0], np.nanmean(holed, axis=0), 1e-6)
+
+
+def test_calls_that_overlap_read_one_at_a_time_and_keep_one_reader():
+    busy = threading.Lock()
+
+    def before(count):
+        assert busy.acquire(blocking=False)
+        time.sleep(0.002)
+        busy.release()
+
+    def slope(rows):
+        return jax.grad(lambda coef: sum(logistic.cost((coef, b), rows, y) for b in (0.0, 1.0)))(np.ones(5))
+
+    source, kept = Source(X, before), len(_KEPT)
+    with ThreadPoolExecutor(3) as pool:
+        for found in pool.map(slope, [jaxml.stream(source) for _ in range(6)]):
+            assert_close(found, slope(X), 1e-5)
+    assert len(_KEPT) == kept + 1
 
 
 def test_categories_are_found():

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib import _jax
 
 import jaxml
-from jaxml import anomaly, cofi, kmeans, softmax
+from jaxml import anomaly, cofi, kmeans, linear, softmax
 from tests.support import classification
 
 
@@ -34,11 +34,17 @@ def fits(own, spread):
     (ratings,) = spread(cofi.Ratings.from_triples(*(a[own] for a in triples())), None)[:1]
     model = softmax.fit(X, y, class_weight="balanced")
     recommender = cofi.fit(ratings, 2, l2=1.0, tol=1e-5)
+    # Only the second process has a missing value, and only the first has ratings here.
+    w = np.arange(100)[own] != 80
+    _, target, w = spread(table()[0][own], np.where(w, table()[0][own, 0] ** 2, np.nan), w)
+    first = [a[own][np.arange(100)[own] < 77] for a in triples()]
     return {
+        "users": cofi.Ratings.from_triples(*spread(*first)).user_ids,
         "classes": model.classes,
         "own": model.predict_proba(X),
         "numbers": [
             model.params,
+            jax.vmap(lambda l2: linear.cost((np.ones(3), 0.0), X, target, l2=l2, sample_weight=w))(np.arange(2.0)),
             kmeans.fit(X, 3, refine=False).centroids,
             anomaly.fit(X).threshold,
             recommender.recommend(["u0", "u12"], 1)[1],
@@ -70,10 +76,15 @@ def main(job, port, process, file):
         softmax.fit(X, y, tol=0, max_steps=10**9)
     results = fits(own, jaxml.shard)
     X[3, 1] = np.nan if process else 0
-    try:
-        softmax.fit(*jaxml.shard(X, y))
-    except ValueError as error:
-        results["error"] = str(error)
+    jobs = {
+        "error": lambda: softmax.fit(*jaxml.shard(X, y)),
+        "repeat": lambda: cofi.fit(jaxml.shard(cofi.Ratings.from_triples([0], [0], [1.0])), 1),
+    }
+    for name, call in jobs.items():
+        try:
+            call()
+        except ValueError as error:
+            results[name] = str(error)
     Path(file).write_bytes(pickle.dumps(results))
 
 

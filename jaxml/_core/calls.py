@@ -1,4 +1,4 @@
-"""What a public call owes to rows that are streamed or sharded, once its work is done."""
+"""What a public call owes to rows that are streamed or sharded."""
 
 import functools
 from collections.abc import Callable
@@ -6,14 +6,12 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxml._core.arrays import StandIn
-from jaxml._core.storage import shards
+from jaxml._core.storage.sharded import Sharded
+from jaxml._core.storage.shards import Shardable, local, within
 from jaxml._core.storage.stream import Reader, Stream
 from jaxml._core.tracing import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_STILL_NEEDED: list[Reader] = []  # by traced programs, which may run at any later time
 
 
 def on_any_rows(function: F) -> F:
@@ -25,28 +23,35 @@ def on_any_rows(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        given = *arguments, *keywords.values()
-        if any(map(_holds_shards, given)):
-            return shards.local(function(*arguments, **keywords))
-        readers = {id(a): Reader(a) for a in given if type(a) is Stream}
-        if not readers:
-            return function(*arguments, **keywords)
-        result = None
-        try:
-            result = function(
-                *(readers.get(id(a), a) for a in arguments), **{k: readers.get(id(a), a) for k, a in keywords.items()}
-            )
-            return result if is_traced(result) else jax.block_until_ready(result)
-        except Exception:
-            if (failure := next((r.failure for r in readers.values() if r.failure), None)) is None:
-                raise
-        finally:
-            for reader in readers.values():
-                _STILL_NEEDED.append(reader) if is_traced(result) else reader.close()
-        raise failure
+        for given in *arguments, *keywords.values():
+            if type(given) is Stream:
+                return _reading(Reader(given), given, function, arguments, keywords)
+            if isinstance(given, Sharded | Shardable) and given._shards is not None:
+                with within(given._shards.mesh):
+                    return local(function(*map(_off_any_mesh, arguments), **keywords))
+        return function(*arguments, **keywords)
 
     return cast(F, call)
 
 
-def _holds_shards(argument: Any) -> bool:
-    return isinstance(argument, StandIn | shards.Shardable) and getattr(argument, "_shards", None) is not None
+def _off_any_mesh(argument: Any) -> Any:
+    """Parameters may have been made under a mesh of the user's."""
+    return argument if isinstance(argument, Sharded | Shardable | list) else local(argument)
+
+
+def _reading(reader: Reader, stream: Stream, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    try:
+        result = function(
+            *(reader if given is stream else given for given in arguments),
+            **{name: reader if given is stream else given for name, given in keywords.items()},
+        )
+        if not is_traced(result):
+            return jax.block_until_ready(result)
+        reader.keep()
+        return result
+    except Exception:
+        if reader.failure is None:
+            raise
+    finally:
+        reader.settle()
+    raise reader.failure

@@ -1,6 +1,7 @@
 """Checks of the values in `X`, of whatever kind it is, and its conversion to what `Rows` hold."""
 
 import functools
+import pickle
 from typing import Any, NamedTuple
 
 import jax
@@ -150,7 +151,8 @@ def _of_stream(X: Reader, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any
         few = X.gather(np.array(live[:: -(-len(live) // 32)]))
         arrays.warn_if_wiped_out("X", arrays.as_numbers("X", few)[0], None, None)
     unusable = np.concatenate([flagged(rows) for rows in X.pages()]) if counted is None else None
-    return X.paged(lambda rows, first: checked(rows, first)[0], dtype), unusable
+    checks = pickle.dumps((rules, None if counted is None else np.packbits(counted)))
+    return X.paged(lambda rows, first: checked(rows, first)[0], dtype, checks), unusable
 
 
 def _of_shards(X: Sharded, names: Names, w: Any, rules: Rules) -> tuple[Any, Any]:

@@ -101,6 +101,8 @@ def beside(name: str, values: Any, m: int, against: str, shards: Shards | None, 
     if isinstance(values, Sharded):
         if values._shards != shards:
             raise ValueError(f"{name} is sharded, but not as {against} is. Pass both to one call of jaxml.shard.")
+        if numbers and values._labels is not None:
+            raise TypeError(f"{name} must hold real numbers, not {values._labels}.")
         values, padded = values._own(), is_traced(values)
     values = as_vector(name, arrays.as_numbers(name, values)[0] if numbers else values)
     if not padded:
@@ -304,6 +306,8 @@ def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, sh
 
 def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, shards: Shards | None = None) -> Rows:
     """Put checked columns on the device. Rows that are `flagged` must have no weight."""
+    if shards is not None:  # every process must run the same program, whatever its own rows hold
+        flagged = tuple(np.zeros(shards.own_rows, bool) if rows is None else rows for rows in flagged)
     X, labels, w, flagged = jax.tree.map(lambda a: _spread(a, shards), (X, labels, w, flagged))
     if shards is not None or is_traced(X, labels, w, flagged):
         w, weight = _total_weight(w, [rows for rows in flagged if rows is not None], shards)

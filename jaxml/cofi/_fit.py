@@ -19,7 +19,7 @@ from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import grouped, in_chunks, on_each_device
 from jaxml.cofi._model import CoFi, rated_from
 from jaxml.cofi._objective import Offsets, Params, Problem, as_loss, as_params, as_problem
-from jaxml.cofi._ratings import Ratings
+from jaxml.cofi._ratings import Ratings, refuse_shared_pairs
 
 _TOLS = 1e-3, 1e-7
 
@@ -74,6 +74,7 @@ def fit(
     (values, item_index, user_index, w), sharded = problem.rows.columns, problem.rows.shards is not None
     # The model remembers who has rated what, so every process needs those pairs in the end.
     raters, rated, counted = local((ratings.users, item_index, w)) if sharded else (ratings.users, item_index, w)
+    refuse_shared_pairs(ratings, raters, rated, counted)
     by_user = grouped(raters, users)
     if optimizer is None:
         if sharded:

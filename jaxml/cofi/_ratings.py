@@ -65,7 +65,12 @@ class Ratings(Shardable):
             with together(values.mesh):
                 given = {"users": users, "items": items, "values": values}
                 own = [inputs.beside(name, a, len(values), "values", values._shards) for name, a in given.items()]
-                ratings = cls.from_triples(*own, duplicates=duplicates)
+                nothing = np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, values.dtype), None
+                ratings = (
+                    cls.from_triples(*own, duplicates=duplicates)
+                    if len(own[0]) or not len(values)
+                    else cls(*nothing, Labels(own[0]), Labels(own[1]))  # type: ignore[arg-type]
+                )
                 return ratings._sharded(Shards.of(values.mesh, len(ratings)))
         settings.choice("duplicates", duplicates, ["error", "last", "mean", "sum"])
         if is_traced(*(ids for ids in (users, items) if isinstance(ids, jax.Array))):
@@ -127,7 +132,7 @@ class Ratings(Shardable):
         self._require_whole("jaxml.shard")
         ids = all_labels("users", self._users, shards), all_labels("items", self._items, shards)
         users, items = (
-            index if every == own else every.find("ids", own.values)[0][np.asarray(index)]
+            index if every == own or not len(own) else every.find("ids", own.values)[0][np.asarray(index)]
             for index, own, every in zip((self.users, self.items), (self._users, self._items), ids, strict=True)
         )
         own = Ratings(users, items, self.values, self._present, *ids, shards)
@@ -167,6 +172,20 @@ def as_ratings(ratings: Any) -> Ratings:
             "Build them with Ratings.from_triples or Ratings.from_matrix."
         )
     return ratings
+
+
+def refuse_shared_pairs(ratings: Ratings, users: Any, items: Any, w: Any) -> None:
+    """Each process has merged its own repeats. These are the columns of them all."""
+    if ratings._shards is None or not ratings._shards.mesh.is_multi_process or is_traced(users, items, w):
+        return
+    count = len(ratings.item_ids)
+    pairs = np.sort((np.asarray(users, np.int64) * count + np.asarray(items))[np.asarray(w) > 0])
+    if (repeated := pairs[1:][np.diff(pairs) == 0]).size:
+        user, item = ratings.user_ids[repeated[0] // count], ratings.item_ids[repeated[0] % count]
+        raise ValueError(
+            f"The pair of user {listed([user])} and item {listed([item])} is rated in more than one process. "
+            "Give all the ratings of a user to the same one."
+        )
 
 
 def _pair(ratings: Ratings, row: Any) -> str:

@@ -11,19 +11,25 @@ from jax import Array
 from jaxml._core import arrays, hardware
 from jaxml._core.frames import Names, is_frame, listed
 from jaxml._core.labels import Labels, as_vector, comparable, distinct, split_missing
-from jaxml._core.storage.shards import Shardable, Shards, as_mesh, together
+from jaxml._core.storage.shards import Shardable, Shards, as_mesh, together, within
 from jaxml._core.tracing import is_traced, pytree, static
 
 
 @pytree
 class Sharded(arrays.StandIn):
-    """Stands in for `X`, `y` or weights. Labels that JAX cannot hold are indices into `_labels`, -1 if missing."""
+    """Stands in for `X`, `y` or weights.
+
+    Text and dates are indices into `_labels`, -1 if missing. One column of numbers may be labels or ids, so if `_array`
+    rounds them, `_bytes` has them exactly, in the `_given` dtype.
+    """
 
     _array: Array
     _shards: Shards = static()
     _names: Names = static()
-    _labels: Labels | None = static()
-    _usable: bool = static()  # whether the values were all finite and in range
+    _labels: Labels | None = static(default=None)
+    _usable: bool = static(default=False)  # whether the values are known to be finite and in range
+    _bytes: Array | None = None
+    _given: np.dtype | None = static(default=None)
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
@@ -49,12 +55,14 @@ class Sharded(arrays.StandIn):
         return f"Sharded(rows={len(self):,}, devices={len(self._shards.counts)})"
 
     def _with_columns(self, order: list[int], names: Names) -> "Sharded":
-        return dataclasses.replace(self, _array=self._array[:, np.array(order)], _names=names)
+        return dataclasses.replace(self, _array=self._array[:, np.array(order)], _names=names, _bytes=None)
 
     def _own(self) -> Any:
         """This process's rows on the host or, if traced, the whole padded array."""
         if is_traced(self._array):
             return self._array
+        if self._bytes is not None and self._given is not None:
+            return self._shards.own(self._bytes).view(self._given).reshape(-1, *self.shape[1:])
         own = self._shards.own(self._array)
         if self._labels is None:
             return own
@@ -73,7 +81,7 @@ def shard(*arrays: Any, mesh: Any = None) -> Any:
     2.0
     """
     mesh = as_mesh(mesh)
-    with together(None if is_traced([a for a in arrays if isinstance(a, jax.Array)]) else mesh):
+    with within(mesh), together(None if is_traced([a for a in arrays if isinstance(a, jax.Array)]) else mesh):
         given = [_opened(f"Array {i + 1} of jaxml.shard", array) for i, array in enumerate(arrays)]
         lengths = [len(array) for array, _ in given if array is not None]
         if not lengths:
@@ -107,19 +115,20 @@ def _stand_in(name: str, values: Any, names: Names, shards: Shards) -> Any:
     if values is None or isinstance(values, Shardable):
         return None if values is None else values._sharded(shards)
     if is_traced(values):
-        return Sharded(shards.spread(values), shards, names, None, False)
+        return Sharded(shards.spread(values), shards, names)
     missing = None
     if values.dtype.kind not in "biuf" and values.ndim == 1:
         values, missing = split_missing(name, values, allow_all=True)
-        if missing is not None and values.dtype.kind in "biuf" and np.abs(values).max() < 2**24:
+        if missing is not None and values.dtype.kind in "biuf" and np.abs(values).max() < 2**53:
             values, missing = np.where(missing, np.nan, values), None
 
-    # Whole numbers in one column may be labels, so they are kept exactly.
-    whole = values.dtype.kind in "biu" and values.shape[1:] in ((), (1,))
-    small = whole and (not len(values) or (values.min() >= -(2**31) and values.max() < 2**31))
-    kind = (
-        "whole" if small and missing is None else "real" if values.ndim == 2 or values.dtype.kind == "f" else "labels"
-    )
+    is_column = values.shape[1:] in ((), (1,))
+    if is_column and (missing is not None or values.dtype.kind not in "biufV"):
+        kind = "labels"
+    else:
+        whole = is_column and values.dtype.kind in "biu"
+        kind = "whole" if whole and values.min(initial=0) >= -(2**31) and values.max(initial=0) < 2**31 else "real"
+    # A process with no rows has no say in their type.
     reports = shards.agree((values.shape[1:], names, (kind, values.dtype) if len(values) else None))
     if any(report[:2] != reports[0][:2] for report in reports):
         raise ValueError(f"{name} must have the same columns, in the same order, in every process.")
@@ -128,33 +137,35 @@ def _stand_in(name: str, values: Any, names: Names, shards: Shards) -> Any:
     if "labels" in kinds:
         labels = all_labels(name, distinct(values if missing is None else values[~missing])[0], shards)
         index = labels.find(name, values)[0] if len(values) else np.zeros(0, np.int32)
-        return Sharded(
-            shards.spread(index if missing is None else np.where(missing, -1, index)), shards, None, labels, True
-        )
+        return Sharded(shards.spread(index if missing is None else np.where(missing, -1, index)), shards, None, labels)
+    given = np.result_type(*dtypes)
     if "real" not in kinds:
-        dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
-        return Sharded(shards.spread(values.astype(dtype)), shards, names, None, True)
-    return _real(name, values, names, arrays.float_dtype(np.result_type(*dtypes)), shards)
+        return Sharded(shards.spread(values.astype(jax.dtypes.canonicalize_dtype(given))), shards, names)
+    result = _real(name, values, names, arrays.float_dtype(given), shards)
+    if not is_column or given == result.dtype:
+        return result
+    bits = values.astype(given).reshape(-1, 1).view(np.uint8)
+    return dataclasses.replace(result, _bytes=shards.spread(bits), _given=given)
 
 
 def _real(name: str, values: np.ndarray, names: Names, dtype: np.dtype, shards: Shards) -> Sharded:
-    table = values.reshape(len(values), values.shape[1] if values.ndim == 2 else 1)
-    if not table.shape[1]:
+    columns = values.shape[1] if values.ndim == 2 else 1
+    if not columns:
         raise ValueError(f"{name} has no columns.")
     pieces = len(shards.own_counts) if hardware.platform().shares_memory else 1
-    size = pieces * shards.size * table.shape[1] * dtype.itemsize
+    size = pieces * shards.size * columns * dtype.itemsize
     hardware.require_memory(size, f"{name}, of {len(values):,} rows,", "Use more devices, or jaxml.stream.")
     usable = []
 
     def convert(piece: np.ndarray) -> np.ndarray:
-        converted, fine = arrays.as_float(piece.reshape(len(piece), table.shape[1]), dtype, in_place=False)
+        converted, fine = arrays.as_float(piece.reshape(len(piece), columns), dtype, in_place=False)
         usable.append(fine)
         return converted.reshape(piece.shape)
 
     array = shards.spread(values, convert)
-    if dtype == np.float32 and len(values):
-        arrays.warn_if_wiped_out("X" if table.shape[1] > 1 else name.lower(), table, names, None)
-    return Sharded(array, shards, names, None, all(shards.agree(all(usable))))
+    if dtype == np.float32 and values.ndim == 2:
+        arrays.warn_if_wiped_out("X", values, names, None)
+    return Sharded(array, shards, names, _usable=all(shards.agree(all(usable))))
 
 
 def all_labels(name: str, own: Labels, shards: Shards) -> Labels:

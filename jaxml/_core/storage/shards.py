@@ -110,6 +110,8 @@ class Shards:
 class Shardable:
     """Data of a model's own kind that `jaxml.shard` takes. It has a length, and `_shards` once it is sharded."""
 
+    _shards: Shards | None
+
     def _sharded(self, shards: Shards) -> Any:
         raise NotImplementedError
 
@@ -125,6 +127,15 @@ def as_mesh(mesh: Any) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
 
 
+def within(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """Set aside a mesh that the user has set, whose axes are not those of the shards."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    return jax.set_mesh(None)
+
+
 def exchange(mesh: Mesh, message: Any) -> list[Any]:
     """The `message` of each process, in their order. If one is an exception, every process raises it."""
     if not mesh.is_multi_process:
@@ -132,7 +143,7 @@ def exchange(mesh: Mesh, message: Any) -> list[Any]:
     from jax.experimental.multihost_utils import process_allgather
 
     sent = np.frombuffer(pickle.dumps(message), np.uint8)
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         sizes = process_allgather(np.int32(len(sent)))
         received = process_allgather(np.pad(sent, (0, max(256, 2 ** int(sizes.max()).bit_length()) - len(sent))))
     messages = [pickle.loads(row.tobytes()) for row in received]

@@ -20,6 +20,8 @@ _FEW_ROWS = 4  # of a page, up to which each is read on its own
 _ROWS_AT_ONCE = 4096  # JAX would copy more indices than this on a thread that may be waiting for the callback
 
 _READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictionary()
+_KEPT: "dict[Any, Reader]" = {}
+_LOCKS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # sources need not be thread-safe
 _NUMBERS = itertools.count()
 
 
@@ -31,6 +33,10 @@ class Stream(StandIn):
 
     def __init__(self, source: Any, shape: tuple[int, int], dtype: np.dtype) -> None:
         self.source, self.shape, self.dtype = source, shape, dtype
+        self._lock = _LOCKS.setdefault(id(source), threading.Lock())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self.source, self.shape, self.dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -48,7 +54,8 @@ class Stream(StandIn):
         return min(rows, max(len(self), 1))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        rows = np.asanyarray(self.source[start:stop])
+        with self._lock:
+            rows = np.asanyarray(self.source[start:stop])
         if rows.shape != (stop - start, self.shape[1]):
             raise ValueError(
                 f"The source of X has shape {list(self.shape)}, but its rows {start:,} to {stop:,} came back with "
@@ -105,34 +112,37 @@ class Reader(Stream):
     def __init__(self, of: Stream) -> None:
         super().__init__(of.source, of.shape, of.dtype)
         self.failure: BaseException | None = None
-        self._ahead: dict[int, concurrent.futures.Future[np.ndarray]] = {}
-        self._lock = threading.Lock()
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "jaxml-reader")  # sources need not be thread-safe
+        self._number, self._ahead = next(_NUMBERS), dict[int, concurrent.futures.Future[np.ndarray]]()
 
-    def paged(self, clean: Callable[[np.ndarray, int | None], np.ndarray], dtype: np.dtype) -> "Paged":
+    def paged(self, clean: Callable[[np.ndarray, int | None], np.ndarray], dtype: np.dtype, checks: Any) -> "Paged":
         """The rows for compiled code. `clean(rows, first)` converts them to `dtype` and, if they are a page that starts
-        at `first`, checks them."""
-        self._clean, number = clean, next(_NUMBERS)
-        _READERS[number] = self
-        return Paged(np.int32(number), self.shape, self.page, dtype)  # type: ignore[arg-type]
+        at `first`, checks them. Readers with equal `checks` do the same."""
+        self._clean, self._identity = clean, (id(self.source), self.shape, dtype, checks)
+        _READERS[self._number] = self
+        return Paged(np.int32(self._number), self.shape, self.page, dtype)  # type: ignore[arg-type]
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+    def keep(self) -> None:
+        """Go on serving a traced program, which may run at any later time."""
+        _READERS[self._number] = _KEPT.setdefault(self._identity, self)
+
+    def settle(self) -> None:
+        """Wait until the source is no longer being read."""
+        concurrent.futures.wait(list(self._ahead.values()))
 
     def _read_page(self, start: int) -> np.ndarray:
         return self._clean(self.read(start, start + self.page), start)
 
     def _page_at(self, start: int) -> np.ndarray:
-        def submit(start: int) -> concurrent.futures.Future[np.ndarray]:
-            return self._ahead.get(start) or self._thread.submit(self._read_page, start)
-
-        with self._lock:
-            wanted, following = submit(start), min(start + self.page, len(self) - self.page)
-            self._ahead = {following: submit(following)} if following > start else {}
-        return wanted.result()
+        early, following = self._ahead.pop(start, None), min(start + self.page, len(self) - self.page)
+        page = self._read_page(start) if early is None else early.result()
+        if following > start:
+            thread = concurrent.futures.ThreadPoolExecutor(1)
+            self._ahead = {following: thread.submit(self._read_page, following)}
+            thread.shutdown(wait=False)
+        return page
 
     def _rows_at(self, index: np.ndarray) -> np.ndarray:
-        return self._clean(self._thread.submit(self.gather, index).result(), None)
+        return self._clean(self.gather(index), None)
 
 
 def _serve(number: Any, place: Any) -> np.ndarray:
