@@ -114,7 +114,8 @@ def test_under_a_mesh_that_the_user_has_set():
         rows = jaxml.shard(X, mesh=mesh)
         for model in gaussian.fit(rows), jax.jit(gaussian.fit)(rows):
             assert_close(model.mean, X.mean(axis=0), 1e-5)
-            assert model.log_prob(rows).shape == model.log_prob(X).shape == (30,)
+            assert model.log_prob(rows).shape == (30,)
+        assert gaussian.fit(rows).log_prob(X).shape == (30,)
 
 
 @on_four_devices

@@ -17,7 +17,7 @@ from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, w
 from jaxml._core.storage.shards import is_shared
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static
 
-_CHUNK_SECONDS = 0.2
+_CHUNK_SECONDS = 0.5
 _QUIET_SECONDS = 2.0
 _FOREVER = 2**31 - 2
 

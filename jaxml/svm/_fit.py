@@ -14,7 +14,7 @@ from jaxml._core.calls import on_any_rows
 from jaxml._core.cells import IN_MEMORY
 from jaxml._core.descent import check_optimizer
 from jaxml._core.implicit import with_gradient_of
-from jaxml._core.linear.fitting import as_linear
+from jaxml._core.linear.fitting import as_linear, on_used_columns
 from jaxml._core.linear.objective import Linear
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info, Status, first_status
@@ -105,7 +105,13 @@ def fit(
     if kernel is None:
         init = as_linear("init", _zeros(rows.n, shape, rows) if init is None else init, rows, shape)
         own = budget if optimizer is None else loop.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS)
-        params, info = _primal.solve(Features.of_columns(rows), objective, init, own, optimizer is None and progress)
+        params, info = on_used_columns(
+            lambda rows, init: _primal.solve(
+                Features.of_columns(rows), objective, init, own, optimizer is None and progress
+            ),
+            rows,
+            init,
+        )
         if optimizer is not None:
             params, info = _primal.descend_to((params, info), rows, objective, init, optimizer, budget, progress)
         model = LinearSVM(info, names, labels, *params)

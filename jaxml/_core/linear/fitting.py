@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jaxml._core.linear.problem import Centred, Plain
 from jaxml._core.linear.proximal import OnSupport, with_exact_zeros
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info, Status
+from jaxml._core.storage.sparse_formats import compacted
 from jaxml._core.tracing import Scalar, is_traced, select
 
 _TOLS = 1e-4, 1e-9
@@ -101,16 +103,42 @@ def fit(
     elif family.is_quadratic and penalty.l1 is None and least_squares.suits(rows):
         params, info = least_squares.fit(family, rows, penalty, fit_intercept, budget)
     else:
-        problem = Centred.of(family, rows, penalty, fit_intercept)
-        if penalty.l1 is not None:
-            reached, info = proximal.solve(problem, init, budget, progress)
-        elif family.is_quadratic and (is_traced(penalty.l2) or penalty.l2 == 0):
-            reached, info = _toward_least_norm(problem, init, budget, progress)
-        else:
-            reached, info = loop.solve(LBFGS(problem, init), budget, progress)
-        params, info = _finish_tuned(problem, reached, info, init)
+        params, info = on_used_columns(
+            lambda rows, init: _iterate(Centred.of(family, rows, penalty, fit_intercept), init, budget, progress),
+            rows,
+            init,
+        )
     loop.report(name, info, budget)
     return params, info
+
+
+def on_used_columns(
+    solve: Callable[[Rows, Linear], tuple[Linear, Info]], rows: Rows, init: Linear
+) -> tuple[Linear, Info]:
+    """`solve(rows, init)`, without the empty columns of sparse rows, whose coefficients are 0."""
+    X, *rest = rows.columns
+    if not rows.is_sparse or is_traced(X):
+        return solve(rows, init)
+    X, used = compacted(X)
+    params, info = solve(dataclasses.replace(rows, columns=(X, *rest)), init._replace(coef=init.coef[used]))
+    return _in_all_columns(params, used, info, rows.n), info
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _in_all_columns(params: Linear, used: Array, info: Info, n: int) -> Linear:
+    zeros = jnp.zeros((n, *params.coef.shape[1:]), params.coef.dtype)
+    return params._replace(coef=loop.nan_if_invalid(info, zeros).at[used].set(params.coef))
+
+
+def _iterate(problem: Centred, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Linear, Info]:
+    l2, l1 = problem.penalty
+    if l1 is not None:
+        reached, info = proximal.solve(problem, init, budget, progress)
+    elif problem.family.is_quadratic and (is_traced(l2) or l2 == 0):
+        reached, info = _toward_least_norm(problem, init, budget, progress)
+    else:
+        reached, info = loop.solve(LBFGS(problem, init), budget, progress)
+    return _finish_tuned(problem, reached, info, init)
 
 
 def _toward_least_norm(problem: Centred, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Any, Info]:

@@ -1,5 +1,6 @@
 """From the sparse matrices of SciPy and JAX to `Sparse`."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import lax
+from jax import Array, lax
 
 from jaxml._core import hardware
+from jaxml._core.linalg import take
 from jaxml._core.storage.sparse import Sparse
 
 _FILLED = 0.25  # of the rows, from which a column is faster dense
@@ -83,6 +85,22 @@ def from_csr(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n: int
     owners = np.repeat(np.append(np.arange(m, dtype=np.int32), np.int32(0)), np.append(chunks, size - starts[-1]))
     columns = np.flatnonzero(filled).astype(np.int32)
     return Sparse(dense, columns, owners, chunked(indices, np.int32), chunked(values, values.dtype), starts, (m, n))  # type: ignore
+
+
+def compacted(X: Sparse) -> tuple[Sparse, np.ndarray]:
+    """The columns of a concrete `X` that have entries, and their places. The fullest come first, to share a cache."""
+    counts = np.bincount(np.asarray(X.indices).ravel(), minlength=X.shape[1])
+    counts[np.asarray(X.dense_columns)] += 1
+    used = np.argsort(-np.frexp(counts)[1].astype(np.int8), kind="stable").astype(np.int32)
+    used = used[: _in_round_size(int(np.count_nonzero(counts)))]
+    dense_columns, indices = _renumbered((X.dense_columns, X.indices), used, X.shape[1])
+    return dataclasses.replace(X, dense_columns=dense_columns, indices=indices, shape=(len(X), len(used))), used
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _renumbered(indices: tuple[Array, ...], used: Array, n: int) -> tuple[Array, ...]:
+    places = jnp.zeros(n, jnp.int32).at[used].set(jnp.arange(len(used), dtype=jnp.int32))
+    return tuple(take(places, index) for index in indices)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
