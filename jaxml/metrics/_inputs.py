@@ -72,8 +72,8 @@ def numbers(name: str, values: Any, w: Any, *, infinite: bool = False) -> tuple[
     """Real values with 0 for the unusable ones, and the rows that held one."""
     xp: Any = jnp if isinstance(values, jax.core.Tracer) else np
     values = xp.asarray(values)
-    cells = xp.isnan(values) if infinite else ~xp.isfinite(values)
-    unusable = cells.reshape(len(values), -1).any(axis=1)
+    faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
+    unusable = faults.reshape(len(values), -1).any(axis=1)
     if not is_traced(values) and (row := cells.first_with_weight(unusable, w)) is not None:
         raise ValueError(f"{name} holds NaN{'' if infinite else ' or infinity'} in row {row}. Drop that row.")
-    return xp.where(cells, 0, values), unusable
+    return xp.where(faults, 0, values), unusable
