@@ -98,7 +98,7 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool) -> tuple[Any, bool]:
 
     # The CPU device adopts a buffer that starts on a 64-byte boundary, and copies any other slowly. So the one
     # copy is made here, where each chunk can be checked while it is in the cache.
-    out = X if in_place and can_borrow(X, dtype) else _aligned(X.shape, dtype)
+    out = X if in_place and can_borrow(X, dtype) else aligned(X.shape, dtype)
     size = max(1, _CHUNK // X.shape[1])
 
     def convert(starts: range) -> bool:
@@ -120,7 +120,8 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool) -> tuple[Any, bool]:
         return out, all(list(pool.map(convert, parts)))
 
 
-def _aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+def aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    """An empty array that the CPU device takes without a copy."""
     buffer = np.empty(shape[0] * shape[1] + 16, dtype)
     skip = -buffer.ctypes.data % 64 // dtype.itemsize
     return buffer[skip : skip + shape[0] * shape[1]].reshape(shape)

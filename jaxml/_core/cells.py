@@ -176,7 +176,7 @@ def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
     hardware.require_memory(48 * X.shape[1], f"A model of {X.shape[1]:,} columns", "Hash them to fewer columns.")
     given = sparse_formats.as_csr(X)
     with np.errstate(over="ignore"):
-        values = given.data.astype(w.dtype)
+        values = given.data.astype(w.dtype, copy=False)
 
     def fault(entries: np.ndarray) -> tuple[np.ndarray, int | None, str]:
         """The rows that hold `entries`, the first of those with weight, and where it is."""
@@ -192,7 +192,8 @@ def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
         rows, entry, place = fault(entries)
         if entry is not None:
             _refuse("X", given.data[entry], w.dtype, place)
-        values[entries], unusable = 0, np.bincount(rows, minlength=X.shape[0]) > 0
+        values, unusable = values.copy(), np.bincount(rows, minlength=X.shape[0]) > 0
+        values[entries] = 0
     if rules.counts is not None and not least >= 0:
         _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, rules.counts)))
         if entry is not None:

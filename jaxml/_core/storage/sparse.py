@@ -42,12 +42,14 @@ class Sparse(Operator):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def by_row(self, terms: Float[Array, "chunks length"]) -> Float[Array, "m"]:
+        # Added by hand, since XLA's CPU backend would store the terms before a reduction.
+        sums = stored(functools.reduce(jnp.add, [terms[:, j] for j in range(terms.shape[1])]))
+        return jnp.zeros(len(self), self.dtype).at[self.owners].add(sums, **_IN_BOUNDS)
+
     def products(self, b: Float[Array, "c n"]) -> Float[Array, "c m"]:
         def of_vector(v: Array) -> Array:
-            terms = self.values * take(v, self.indices)
-            # Added by hand, since XLA's CPU backend would store the terms before a reduction.
-            sums = stored(functools.reduce(jnp.add, [terms[:, j] for j in range(terms.shape[1])]))
-            return jnp.zeros(len(self), self.dtype).at[self.owners].add(sums, **_IN_BOUNDS)
+            return self.by_row(self.values * take(v, self.indices))
 
         return _for_each(of_vector, b) + row_products(jnp.asarray(b)[:, self.dense_columns], self.dense)
 
@@ -136,7 +138,9 @@ def squared(x: Any) -> Any:
 
 
 def row_sums(x: Any) -> Float[Array, "m"]:
-    return x.products(jnp.ones((1, x.shape[1]), x.dtype))[0] if isinstance(x, Sparse) else jnp.sum(x, axis=1)
+    if not isinstance(x, Sparse):
+        return jnp.sum(x, axis=1)
+    return x.by_row(x.values) + jnp.sum(x.dense, axis=1)
 
 
 def _for_each(function: Callable[[Array], Array], vectors: Array) -> Array:

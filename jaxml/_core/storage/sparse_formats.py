@@ -11,6 +11,7 @@ import scipy.sparse
 from jax import Array, lax
 
 from jaxml._core import hardware
+from jaxml._core.arrays import aligned
 from jaxml._core.linalg import take
 from jaxml._core.storage.sparse import Sparse
 
@@ -78,9 +79,10 @@ def from_csr(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n: int
     real[starts[-1] * length :] = False
 
     def chunked(entries: np.ndarray, dtype: Any) -> np.ndarray:
-        padded = np.zeros(size * length, dtype)
-        padded[real] = entries
-        return padded.reshape(size, length)
+        padded = aligned((size, length), np.dtype(dtype))
+        padded.fill(0)
+        padded.reshape(-1)[real] = entries
+        return padded
 
     owners = np.repeat(np.append(np.arange(m, dtype=np.int32), np.int32(0)), np.append(chunks, size - starts[-1]))
     columns = np.flatnonzero(filled).astype(np.int32)
