@@ -24,6 +24,7 @@ from jaxml._core.model import TableModel
 from jaxml._core.normal import density, fitting, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 
 __all__ = ["Gaussian", "Params", "cost", "fit", "grad"]
@@ -74,6 +75,7 @@ def _as_normals(name: str, params: Any, rows: Rows, covariance: str | None) -> N
     return fitting.checked(name, Normals(np.ones(1, rows.dtype), mean[None], cov[None]))  # type: ignore[arg-type]
 
 
+@saved_as("gaussian.Gaussian")
 @pytree
 class Gaussian(TableModel):
     """A fitted Gaussian, with `mean [n]` and `cov`, which is `[n, n]`, or `[n]` if diagonal."""

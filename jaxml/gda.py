@@ -25,6 +25,7 @@ from jaxml._core.model import Classifier
 from jaxml._core.normal import density, fitting, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree, static
 
 __all__ = ["GDA", "Params", "cost", "fit", "grad", "log_likelihood"]
@@ -103,6 +104,7 @@ def _public(normals: Normals, form: str) -> Params:
     return Params(normals.priors, normals.means, normals.cov[0] if form == "shared" else normals.cov)
 
 
+@saved_as("gda.GDA")
 @pytree
 class GDA(Classifier):
     """A fitted discriminant, with `priors [K]`, `means [K, n]` and `cov`, whose shape follows `covariance`:

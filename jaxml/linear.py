@@ -25,11 +25,13 @@ from jaxml._core.cells import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import decision
 from jaxml._core.linear.objective import Family, Linear, Penalty
+from jaxml._core.linear.summary import Recipe, Summary, summarise
 from jaxml._core.model import TableModel
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, is_traced, pytree, when
 
-__all__ = ["LinearRegression", "Params", "cost", "fit", "grad", "log_likelihood"]
+__all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
 Params = Linear
 
@@ -75,6 +77,7 @@ def _arguments(
     return fitting.as_linear("params", params, rows, ()), rows, fitting.as_penalty(l2, l1, rows)
 
 
+@saved_as("linear.LinearRegression")
 @pytree
 class LinearRegression(TableModel):
     """A fitted regression, with `coef [n]`, `intercept` and `noise_variance`, the mean squared residual."""
@@ -82,6 +85,7 @@ class LinearRegression(TableModel):
     coef: Array
     intercept: Array
     noise_variance: Array
+    _recipe: Recipe
 
     _RULES = SPARSE
 
@@ -92,6 +96,22 @@ class LinearRegression(TableModel):
     def predict(self, X: Any) -> Float[Array, "m"]:
         """`X @ coef + intercept`."""
         return self._by_row(decision, self.params, X)
+
+    @on_any_rows
+    def summary(
+        self, X: Any, y: Any, sample_weight: Any = None, level: float = 0.95, robust: bool | None = None
+    ) -> Summary:
+        """Standard errors, p-values and intervals at `level`, from the rows and the weights of the fit.
+
+        They are classical with `l2=0`, and Bayesian with a penalty. `robust=True` gives sandwich errors, for noise
+        whose variance differs among the rows.
+
+        >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]
+        >>> table = fit(X, y).summary(X, y)
+        >>> table.names, table.std_error.round(3).tolist()
+        (('intercept', 'x0'), [0.397, 0.212])
+        """
+        return summarise(self, X, y, sample_weight, level, robust)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.coef.shape[-1]}
@@ -130,7 +150,8 @@ def fit(
     params, info = fitting.fit(
         "linear.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
     )
-    return LinearRegression(info, names, *params, _noise_variance(params, rows, penalty, info.cost))
+    variance = _noise_variance(params, rows, penalty, info.cost)
+    return LinearRegression(info, names, *params, variance, Recipe.of(penalty, fit_intercept))
 
 
 @jax.jit

@@ -22,9 +22,11 @@ from jaxml._core.cells import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Family, Linear
+from jaxml._core.linear.summary import Recipe, Summary, summarise
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 
-__all__ = ["Logistic", "Params", "cost", "fit", "grad", "log_likelihood"]
+__all__ = ["Logistic", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
 Params = Linear
 
@@ -85,9 +87,12 @@ def log_likelihood(
     return fitting.log_likelihood(_FAMILY, *fitting.arguments(params, X, y, 0, None, sample_weight, class_weight, ()))
 
 
+@saved_as("logistic.Logistic")
 @pytree
 class Logistic(LinearClassifier):
     """A fitted logistic regression: `coef [n]` and `intercept` give the log odds of `classes[1]`."""
+
+    _recipe: Recipe
 
     def predict_proba(self, X: Any) -> Float[Array, "m 2"]:
         """The probability of each class, in the order of `classes`."""
@@ -97,6 +102,17 @@ class Logistic(LinearClassifier):
         """`classes[1]` where its probability is at least `threshold`, else `classes[0]`."""
         threshold = settings.number("threshold", threshold, self.coef.dtype, high=1)
         return self._labels.decode(_reaches(self.decision_function(X), threshold))
+
+    @on_any_rows
+    def summary(
+        self, X: Any, y: Any, sample_weight: Any = None, level: float = 0.95, robust: bool | None = None
+    ) -> Summary:
+        """Standard errors, p-values and intervals at `level`, from the rows and the weights of the fit.
+
+        They are classical with `l2=0`, and Bayesian with a penalty. `robust` picks sandwich errors, which are the
+        default after `class_weight`.
+        """
+        return summarise(self, X, y, sample_weight, level, robust)
 
 
 @jax.jit
@@ -155,4 +171,4 @@ def fit(
     params, info = fitting.fit(
         "logistic.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
     )
-    return Logistic(info, names, labels, *params)
+    return Logistic(info, names, labels, *params, Recipe.of(penalty, fit_intercept, class_weight, labels.values))

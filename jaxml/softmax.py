@@ -22,6 +22,7 @@ from jaxml._core.linalg import stored
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Family, Linear
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 
 __all__ = ["Params", "Softmax", "cost", "fit", "grad", "log_likelihood"]
@@ -91,6 +92,7 @@ def log_likelihood(
     return fitting.log_likelihood(_FAMILY, *arguments)
 
 
+@saved_as("softmax.Softmax")
 @pytree
 class Softmax(LinearClassifier):
     """A fitted softmax regression, with `coef [n, K]` and an `intercept [K]` that sums to 0."""

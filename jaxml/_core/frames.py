@@ -45,6 +45,13 @@ def column_values(table: Any, place: int) -> np.ndarray:
     return np.where(column.is_null().to_numpy(), None, np.array(column.to_list(), object))  # type: ignore[call-overload]
 
 
+def declared_categories(frame: Any, wanted: Names = None) -> list[bool]:
+    """Which columns of `lined_up` have a categorical type."""
+    import narwhals as nw
+
+    return [dtype in (nw.Categorical, nw.Enum) for dtype in lined_up("X", frame, wanted)[0].schema.values()]
+
+
 def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarray, Names]:
     """The columns of `lined_up` as an array of numbers, missing values as NaN, with their names."""
     import narwhals as nw
@@ -65,9 +72,13 @@ def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarra
             kind = "text" if dtype in (nw.String, nw.Object, nw.Categorical, nw.Enum) else "other"
             raise TypeError(
                 f"{name} column {column!r} is not numeric: it holds {kind} values ({dtype}). "
-                "Encode it as numbers, or drop it."
+                "Encode it as numbers, as features.encode does, or drop it."
             ) from None
     return values, names
+
+
+def names_or_numbers(names: Names, n: int) -> tuple[Any, ...]:
+    return tuple(f"x{j}" for j in range(n)) if names is None else names
 
 
 def listed(items: Any, most: int = 6) -> str:

@@ -14,6 +14,7 @@ class Platform(NamedTuple):
         block: the numbers in a block of rows, with what is computed from them.
         most_rows: in a block.
         page: the numbers that a stream reads at a time.
+        lanes: the bytes that the folds or resamples which run at once may hold.
         shares_memory: whether the device can read a NumPy array in place.
         has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
         batches_lapack: whether factorisations may run side by side.
@@ -22,6 +23,7 @@ class Platform(NamedTuple):
     block: int
     most_rows: int
     page: int
+    lanes: int
     shares_memory: bool
     has_caches: bool
     batches_lapack: bool
@@ -29,8 +31,10 @@ class Platform(NamedTuple):
 
 # On a CPU a block should stay in the second-level cache between its two uses. An accelerator wants few, large
 # launches instead.
-CPU = Platform(block=2**19, most_rows=8192, page=2**21, shares_memory=True, has_caches=True, batches_lapack=False)
-ACCELERATOR = Platform(2**26, 2**18, 2**24, shares_memory=False, has_caches=False, batches_lapack=True)
+CPU = Platform(2**19, 8192, page=2**21, lanes=2**30, shares_memory=True, has_caches=True, batches_lapack=False)
+ACCELERATOR = Platform(
+    2**26, 2**18, page=2**24, lanes=2**32, shares_memory=False, has_caches=False, batches_lapack=True
+)
 
 
 def platform() -> Platform:

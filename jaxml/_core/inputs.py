@@ -185,7 +185,7 @@ def to_predict(X: Any, n: int, names: Names, dtype: Any, rules: Rules = DENSE) -
     """Rows for a fitted model of `n` columns. A traced NaN is left in place, to spoil only its own row."""
     if isinstance(X, Data):
         return X.rows
-    (X, names), dtype = _like_the_fit(X, n, names, rules), np.dtype(dtype)
+    (X, names), dtype = like_the_fit(X, n, names, rules), np.dtype(dtype)
     if X.shape[0] == 0:
         X = np.zeros(X.shape, dtype)
     if shards := shards_of(X):
@@ -205,10 +205,10 @@ def to_predict(X: Any, n: int, names: Names, dtype: Any, rules: Rules = DENSE) -
 
 def to_score(X: Any, sample_weight: Any, n: int, names: Names, dtype: Any) -> Rows:
     """Weighted rows for a fitted model of `n` columns."""
-    return _weighted(*_like_the_fit(X, n, names, DENSE), sample_weight, dtype, False, DENSE)
+    return _weighted(*like_the_fit(X, n, names, DENSE), sample_weight, dtype, False, DENSE)
 
 
-def _like_the_fit(X: Any, n: int, names: Names, rules: Rules) -> tuple[Any, Names]:
+def like_the_fit(X: Any, n: int, names: Names, rules: Rules) -> tuple[Any, Names]:
     X, names = as_matrix(X, names, rules)
     check_columns(X.shape[1], n)
     return X, names

@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import hardware, inputs
+from jaxml._core.arrays import StandIn
 from jaxml._core.calls import on_any_rows
 from jaxml._core.cells import DENSE
 from jaxml._core.frames import Names
@@ -95,6 +96,13 @@ class TableModel(Model):
 
     def _rows(self, X: Any) -> Rows:
         return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype, self._RULES)
+
+    def _counted(self, X: Any, sample_weight: Any) -> Any:
+        """`X` for a method, such that a row of weight 0 may hold anything."""
+        if sample_weight is None or isinstance(X, StandIn):
+            return X
+        X = inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._RULES))
+        return inputs.unlabelled(X, sample_weight, rules=self._RULES)
 
     @on_any_rows
     def _by_row(self, kernel: Callable[..., Any], params: Any, X: Any, width: int = 1, **options: Any) -> Array:

@@ -1,8 +1,9 @@
 """Checks of the arguments that are not data: numbers, choices, keys and parameters."""
 
+import inspect
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -72,6 +73,15 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return value
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether a user's `function` can be given `keyword`."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # one of NumPy's, written in C
+        return False
+    return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def as_key(key: Any) -> Array:

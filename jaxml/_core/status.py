@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -64,6 +65,7 @@ _MESSAGES = {
 }
 
 
+@saved_as("Info")
 @pytree
 class Info:
     """The outcome of a fit.

@@ -16,6 +16,7 @@ from jaxml._core.linalg import matmul
 from jaxml._core.model import TableModel
 from jaxml._core.normal import fitting
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.status import Info, Status, first_status
 from jaxml._core.storage.sharded import Sharded
 from jaxml._core.tracing import Scalar, is_traced, pytree
@@ -24,6 +25,7 @@ from jaxml.anomaly._robust import Concentration, reweighted
 from jaxml.mixture._objective import Components, log_joint, over_blocks, whitened
 
 
+@saved_as("anomaly.Detector")
 @pytree
 class Detector(TableModel):
     """A fitted `density`, which is a `Gaussian` or a `Mixture`, and the `threshold` at which a score is flagged."""

@@ -15,6 +15,7 @@ from jaxml._core.labels import Labels, as_vector, check_same_kind, comparable, c
 from jaxml._core.linalg import unit
 from jaxml._core.model import Model
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static
 from jaxml.cofi import _als, _lists
 from jaxml.cofi._objective import Loss, Offsets, Params
@@ -27,6 +28,7 @@ _NO_GRADIENT = (
 )
 
 
+@saved_as("cofi.CoFi")
 @pytree
 class CoFi(Model):
     """Fitted factors. Their rows follow `item_ids` and `user_ids`."""
@@ -68,7 +70,11 @@ class CoFi(Model):
         except ValueError:
             shapes = f"users has shape {list(found[0].shape)} but items has shape {list(found[1].shape)}"
             raise ValueError(f"{shapes}. The lengths must match, or broadcast.") from None
-        return self._each(_predict, self.params, *found)
+        return self._at(*found)
+
+    def _at(self, users: Any, items: Any) -> Array:
+        """`predict`, for indices."""
+        return self._each(_predict, self.params, users, items)
 
     def recommend(self, users: Any, n: int = 10, exclude_rated: bool = True) -> tuple[Any, Array]:
         """The ids of the `n` items with the highest predictions for each user, best first, and those predictions.

@@ -12,12 +12,14 @@ from jaxml._core import settings
 from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import eps, gram, inner, matmul, ratio, take
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 from jaxml.cofi._ratings import Ratings, as_ratings
 
 _OFFSET_PRIOR = 5  # ratings
 
 
+@saved_as("cofi.Offsets")
 class Offsets(NamedTuple):
     """Added to each prediction. Those of users and items have the penalty `5λ / (5 + λ)`; `mean` has none."""
 
@@ -26,6 +28,7 @@ class Offsets(NamedTuple):
     items: Float[Array, "items"]
 
 
+@saved_as("cofi.Params")
 class Params(NamedTuple):
     item_factors: Float[Array, "items rank"]
     user_factors: Float[Array, "users rank"]
@@ -62,6 +65,7 @@ def grad(
     return settings.like(params, _grad(problem, as_params("params", params, ratings, "rank", not implicit)))
 
 
+@saved_as("cofi.Loss")
 class Loss(NamedTuple):
     """The settings of the cost. `confidence` is `None` for explicit ratings.
 

@@ -9,12 +9,14 @@ from jaxtyping import Float, Int
 
 from jaxml._core.linalg import row_products, stored, top_k
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import any_lane
 
 _GROUP = 16
 _RATINGS_AT_ONCE = 32  # per user of a block
 
 
+@saved_as("cofi.Rated")
 class Rated(NamedTuple):
     """What each user has rated: `items[start : start + count]`. One that does not count is out of range."""
 

@@ -15,6 +15,7 @@ from jaxml._core.cells import Rules
 from jaxml._core.descent import check_optimizer, descend_from_each
 from jaxml._core.implicit import with_gradient_of
 from jaxml._core.model import TableModel
+from jaxml._core.saved import saved_as
 from jaxml._core.status import ConvergenceWarning, Info, warn
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.kmeans import _kernels, _seeding
@@ -27,6 +28,7 @@ from jaxml.kmeans._tally import Points
 TOLS = 1e-4, 1e-9
 
 
+@saved_as("kmeans.KMeans")
 @pytree
 class KMeans(TableModel):
     """A fitted clustering, with `centroids [k, n]` and the cost that each restart reached before refinement."""

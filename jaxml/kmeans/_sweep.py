@@ -15,6 +15,7 @@ from jaxml._core.calls import on_any_rows
 from jaxml._core.cells import Rules
 from jaxml._core.linalg import ratio
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.silhouette import silhouette
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.kmeans import _kernels, _seeding
@@ -26,6 +27,7 @@ from jaxml.kmeans._tally import Points
 _SILHOUETTE_ROWS = 10_000
 
 
+@saved_as("kmeans.Sweep")
 @pytree
 class Sweep:
     """A fit for each of `ks`, in rising order, with its cost and its score under `criterion`."""

@@ -12,6 +12,7 @@ from jaxml._core.calls import on_any_rows
 from jaxml._core.linalg import matmul, row_products
 from jaxml._core.model import TableModel
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import pytree, static
 from jaxml.mixture._objective import (
     Components,
@@ -25,6 +26,7 @@ from jaxml.mixture._objective import (
 )
 
 
+@saved_as("mixture.Mixture")
 @pytree
 class Mixture(TableModel):
     """A fitted mixture, with `weights [k]`, `means [k, n]` and `cov`, whose shape follows `covariance`:

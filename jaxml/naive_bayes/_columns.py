@@ -5,21 +5,23 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import arrays, cells, frames, inputs, settings
+from jaxml._core import arrays, cells, inputs, settings
+from jaxml._core.categories import Table, codes, levels_in, opened
 from jaxml._core.cells import SPARSE, Rules
 from jaxml._core.frames import Names
-from jaxml._core.labels import Labels, as_classes, distinct, split_missing
+from jaxml._core.labels import Labels, as_classes
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced
 
 KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
 _CODES = 256  # whole numbers below this are their own codes
 
 
+@saved_as("naive_bayes.Layout")
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """`kind` is one for all `n` columns or one for each. `levels` are the categories of the categorical ones. Unless
@@ -69,10 +71,10 @@ def read(
         X, names = inputs.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
     in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
-    column, names, n, numbers = _opened(X, wanted)
+    table = column, names, n, numbers = (_whole if in_place else opened)(X, wanted)
     layout = _layout(n, kind, fitted)
     places = layout.places("categorical")
-    titles = [f"X column {names[j] if names else int(j)!r}" for j in places]
+    titles = [table.title(j) for j in places]
     if categories is None:
         if is_traced(X):
             raise ValueError("X is traced, so its categories cannot be found. Pass categories=, a count or the values.")
@@ -97,14 +99,14 @@ def read(
         return numbers, names, dataclasses.replace(layout, coded=False)
     if is_traced(numbers):
         found = [levels[i].find(titles[i], lax.stop_gradient(column(places[i]))) for i in todo]
-        codes = jnp.stack([jnp.where(hit, index, jnp.nan) for index, hit in found], axis=1)
-        return numbers.astype(arrays.float_dtype(numbers.dtype)).at[:, places[todo]].set(codes), names, layout
+        coded = jnp.stack([jnp.where(hit, index, jnp.nan) for index, hit in found], axis=1)
+        return numbers.astype(arrays.float_dtype(numbers.dtype)).at[:, places[todo]].set(coded), names, layout
     narrow = numbers is not None and numbers.dtype == np.float32
     out = np.empty((len(column(0)), n), np.float32 if narrow else np.float64, order="F")
     for j in np.setdiff1d(np.arange(n), places[todo]):
-        out[:, j] = arrays.as_numbers(f"X column {names[j] if names else int(j)!r}", column(j))[0]
+        out[:, j] = arrays.as_numbers(table.title(j), column(j))[0]
     for i in todo:
-        out[:, places[i]] = _codes(titles[i], column(places[i]), levels[i])
+        out[:, places[i]] = codes(titles[i], column(places[i]), levels[i])
     return out, names, layout
 
 
@@ -115,22 +117,10 @@ def _layout(n: int, kind: str | tuple[str, ...], fitted: int | None) -> Layout:
     return Layout(n, kind)
 
 
-def _opened(X: Any, wanted: Names) -> tuple[Any, Names, int, Any]:
-    """A function that gives a column, if `X` is dense and in memory; the names; the number of columns; and `X` if it
-    holds numbers alone."""
-    if isinstance(X, arrays.StandIn) or arrays.is_sparse(X):
-        X, names = inputs.as_matrix(X, wanted, SPARSE)
-        return None, names, X.shape[1], X
-    if frames.is_frame(X):
-        table, names = frames.lined_up("X", X, wanted)
-        return functools.partial(frames.column_values, table), names, table.shape[1], None
-    if isinstance(X, list | tuple) and not is_traced(X):
-        X = np.array(X, dtype=object)
-    if isinstance(X, np.ndarray) and X.dtype.kind in "OUST" and X.ndim == 2:
-        return lambda j: X[:, j], None, X.shape[1], None
-    X, _ = inputs.as_matrix(X)
-    X = X if isinstance(X, jax.core.Tracer) else np.asarray(X)
-    return lambda j: X[:, j], None, X.shape[1], X
+def _whole(X: Any, wanted: Names) -> Table:
+    """Rows that are sparse, streamed or sharded. A column of theirs gives its distinct values alone."""
+    X, names = inputs.as_matrix(X, wanted, SPARSE)
+    return Table(lambda j: cells.values_in(X, np.array([j]))[0], names, X.shape[1], X)
 
 
 def is_codes(levels: Labels) -> bool:
@@ -138,17 +128,8 @@ def is_codes(levels: Labels) -> bool:
 
 
 def _found(title: str, values: np.ndarray) -> Labels:
-    values, missing = split_missing(title, values, allow_all=True)
-    levels, _ = distinct(values if missing is None else values[~missing])
+    levels = levels_in(title, values)
     found = levels.values
     if found.dtype.kind in "biuf" and ((found >= 0) & (found < _CODES) & (found % 1 == 0)).all():
         return Labels(np.arange(int(found.max(initial=0)) + 1))
     return levels
-
-
-def _codes(title: str, values: np.ndarray, levels: Labels) -> np.ndarray:
-    values, missing = split_missing(title, values, allow_all=True)
-    if missing is not None and missing.all():
-        return np.full(len(values), np.nan)
-    index, found = levels.find(title, values)
-    return np.where(found if missing is None else found & ~missing, index, np.nan)

@@ -17,6 +17,7 @@ from jaxml._core.inputs import Named
 from jaxml._core.labels import Labels
 from jaxml._core.model import Classifier
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.naive_bayes import _columns, _tables
@@ -119,6 +120,7 @@ def _rows(
     X: Any, y: Any, kind: Any, categories: Any, sample_weight: Any, class_weight: Any, classes: Any, fitting: bool
 ) -> tuple[Rows, Names, Labels, Layout]:
     X, names, layout = _columns.read(X, kind, categories)
+    fitting &= layout.kind not in ("bernoulli", "multinomial")  # counts have no offset to be kept apart from
     rows, _, labels = inputs.labelled(
         Named(X, names), y, sample_weight, class_weight, classes, fitting=fitting, rules=layout.rules
     )
@@ -135,6 +137,7 @@ def _cost(params: Params, rows: Rows, smoothing: Array, layout: Layout) -> Array
 _grad = jax.jit(jax.grad(_cost), static_argnums=3)
 
 
+@saved_as("naive_bayes.NaiveBayes")
 @pytree
 class NaiveBayes(Classifier):
     """A fitted naive Bayes classifier, with `priors [K]`. `params` holds the tables of each kind of column."""
@@ -170,6 +173,9 @@ class NaiveBayes(Classifier):
         X, names, layout = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
         rows = inputs.to_predict(Named(X, names), layout.n, None, self.priors.dtype, layout.rules)
         return self._on_rows(_tables.scores, (self._joined, self._constant), rows, len(self._labels), layout=layout)
+
+    def _counted(self, X: Any, sample_weight: Any) -> Any:
+        return X  # missing values do no harm
 
     def _sizes(self) -> dict[str, Any]:
         kinds = "+".join(kind for kind in _columns.KINDS if len(self._layout.places(kind)))

@@ -14,10 +14,12 @@ from jaxml._core.linalg import eps, ratio, row_products, take
 from jaxml._core.normal import density, moments
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.storage.sparse import entrywise, row_sums
 from jaxml.naive_bayes._columns import Layout
 
 
+@saved_as("naive_bayes.Params")
 class Params(NamedTuple):
     """Each table has a row per class and a column for each column of its kind, or is `None` if there are none.
 

@@ -16,6 +16,7 @@ from jaxml._core.implicit import with_gradient_of
 from jaxml._core.linalg import eps, matmul, ratio, root, row_products
 from jaxml._core.model import TableModel
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.status import Info, Status, closed_form, first_status
 from jaxml._core.tracing import Scalar, is_traced, pytree, static, when
 from jaxml.pca._direct import Spectrum, count_to_keep, decompose
@@ -26,6 +27,7 @@ from jaxml.pca._objective import Params, column_moments, reconstruction_error
 _TOLS = 1e-4, 1e-9
 
 
+@saved_as("pca.PCA")
 @pytree
 class PCA(TableModel):
     """Fitted principal axes.

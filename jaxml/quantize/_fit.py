@@ -15,6 +15,7 @@ from jaxml._core.descent import check_optimizer, descend
 from jaxml._core.implicit import with_gradient_of
 from jaxml._core.model import Model
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, tally
@@ -60,6 +61,7 @@ def _cost(codebook: Array, rows: Rows) -> Array:
 _grad = jax.jit(jax.grad(_cost))
 
 
+@saved_as("quantize.Quantizer")
 @pytree
 class Quantizer(Model):
     """A fitted `codebook [levels]`, in rising order."""

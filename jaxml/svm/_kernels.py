@@ -15,6 +15,7 @@ from jaxml._core import hardware, inputs, settings
 from jaxml._core.cells import IN_MEMORY, SPARSE, Rules
 from jaxml._core.linalg import matmul, row_products, stored
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.subsets import Subset
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, static
 
@@ -33,6 +34,7 @@ def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
     return jax.jit(_gaussian)(a, b, settings.number("gamma", gamma, dtype)).reshape(A.shape[:-1] + B.shape[:-1])
 
 
+@saved_as("svm.rbf")
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
     return jnp.exp(_exponent(a, b, gamma))
 
@@ -64,6 +66,7 @@ def _centred(a: Array, b: Array) -> tuple[Array, Array]:
     return a - origin, b - origin
 
 
+@saved_as("svm.Kernel")
 @pytree
 class Kernel:
     """`function(a, b, *arguments)`, where the arguments may be traced."""

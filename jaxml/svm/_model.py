@@ -11,16 +11,19 @@ from jaxtyping import Float
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._objective import KernelParams, kernel_scores, query_width
 
 
+@saved_as("svm.LinearSVM")
 @pytree
 class LinearSVM(LinearScorer):
     """For two classes, `coef [n]` and `intercept` score `classes[1]`. For more, each has a column against the rest."""
 
 
+@saved_as("svm.KernelSVM")
 @pytree
 class KernelSVM(Scorer):
     """A kernel machine; `KernelParams` says how its arrays give scores. `n_support` counts the support vectors."""

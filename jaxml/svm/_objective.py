@@ -19,12 +19,14 @@ from jaxml._core.linalg import matmul, stored
 from jaxml._core.linear.fitting import as_linear
 from jaxml._core.linear.objective import Linear, by_class, sum_over
 from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree, static
 from jaxml.svm._kernels import Kernel, as_kernel, rules_of
 
 QUERIES = 512  # rows in a block that meets all the support vectors
 
 
+@saved_as("svm.KernelParams")
 class KernelParams(NamedTuple):
     """For two classes, or with an `intercept [K]`, scores are `k(X, support_vectors) @ dual_coef + intercept`.
 

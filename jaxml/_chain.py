@@ -1,0 +1,166 @@
+"""Transforms and a last model as one fit."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import features
+from jaxml._core.frames import Names
+from jaxml._core.labels import Labels
+from jaxml._core.model import Model, Scorer, TableModel
+from jaxml._core.saved import saved_as
+from jaxml._core.settings import takes
+from jaxml._core.tracing import pytree, static
+from jaxml.features._polynomial import Products
+
+# The methods of models whose first argument is `X`.
+_OF_ROWS = {"predict", "predict_proba", "decision_function", "transform", "log_prob", "mahalanobis"}
+_OF_ROWS |= {"anomaly_score", "explain", "aic", "bic", "summary", "calibrate"}
+
+
+def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
+    """One fit, in which each of `fits` sees `X` as the ones before it have transformed it.
+
+    The last takes `y` and the keywords, and all take `sample_weight`, so nothing is learnt from a row of weight 0.
+    Give the others their settings with `functools.partial`. A step that returns a table instead of a model is applied
+    to new rows as it is, so it must treat each row on its own.
+
+    >>> import jaxml
+    >>> fit = jaxml.chain(jaxml.features.encode, jaxml.features.standardize, jaxml.logistic.fit)
+    >>> model = fit([["a", 1.0], ["a", None], ["b", 5.0], ["b", 7.0]], ["no", "no", "yes", "yes"], l2=0.5)
+    >>> model.predict([["b", None]]).tolist(), model.coef.shape
+    (['yes'], (3,))
+    """
+    if not fits:
+        raise TypeError("chain needs at least one fit.")
+    for place, step in enumerate(fits):
+        if not callable(step):
+            raise TypeError(f"Step {place} of the chain must be a fit, such as features.standardize, not {step!r}.")
+
+    def fit(X: Any, *arguments: Any, sample_weight: Any = None, **keywords: Any) -> Chain:
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        steps, names = [], None
+        for place, prepare in enumerate(fits[:-1]):
+            step, X = _fitted(place, prepare, X, names, weights)
+            steps.append(step)
+            names = getattr(step, "output_names", None)
+        last = fits[-1](X, *arguments, **weights, **keywords)
+        if not isinstance(last, Model):
+            raise TypeError(f"The last step of a chain must give a model, not {type(last).__name__}.")
+        steps += last.steps if isinstance(last, Chain) else [_named(last, names)]
+        code = functools.reduce(jnp.maximum, (step.info._code for step in steps if isinstance(step, Model)))
+        return Chain(dataclasses.replace(last.info, _code=code), tuple(steps))
+
+    fit.__signature__ = inspect.signature(fits[-1])  # type: ignore[attr-defined]
+    return fit
+
+
+def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weights: dict[str, Any]) -> tuple[Any, Any]:
+    """A step before the last, and `X` after it."""
+    if isinstance(prepare, functools.partial) and prepare.func is features.polynomial:
+        step = _named(Products.of(X, *prepare.args, **prepare.keywords), names)
+        return step, step.transform(X)
+    weighted = takes(prepare, "sample_weight")
+    step = prepare(X, **weights) if weighted else prepare(X)
+    if not isinstance(step, Model):
+        return Function(prepare), step
+    if not hasattr(step, "transform"):
+        raise TypeError(f"Step {place} of the chain gives a {type(step).__name__}, which has no transform.")
+    if weights and not weighted:
+        raise TypeError(
+            f"Step {place} of the chain takes no sample_weight, so it would learn from rows that are held out. "
+            "Give it its settings with functools.partial, as in partial(pca.fit, k=2), or pass sample_weight on."
+        )
+    return _named(step, names), _through(step, X, weights.get("sample_weight"))
+
+
+def _named(step: Any, names: Names) -> Any:
+    unnamed = names is not None and isinstance(step, TableModel | Products) and step.feature_names is None
+    return dataclasses.replace(step, feature_names=names) if unnamed else step
+
+
+def _through(step: Any, X: Any, sample_weight: Any) -> Any:
+    """`step.transform(X)`, where a row of weight 0 may hold anything."""
+    if isinstance(step, Chain):
+        return _through(step.steps[-1], step._prepared(X, sample_weight), sample_weight)
+    return step.transform(step._counted(X, sample_weight) if hasattr(step, "_counted") else X)
+
+
+@pytree
+class Function:
+    """A step that learns nothing."""
+
+    transform: Callable[[Any], Any] = static()
+
+    def __repr__(self) -> str:
+        return getattr(self.transform, "__name__", "function")
+
+
+@saved_as("Chain")
+@pytree
+class Chain(Model):
+    """The fitted `steps`. It has the attributes and the methods of the last, and transforms `X` for them first.
+
+    So `coef` is in the units of the transformed columns, whose names are `steps[-1].feature_names`.
+    """
+
+    steps: tuple[Any, ...]
+
+    @property
+    def feature_names(self) -> Names:
+        """Those of the frame that the chain was fitted on, or `None`."""
+        return getattr(self.steps[0], "feature_names", None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "steps":
+            raise AttributeError(name)
+        found = getattr(self.steps[-1], name)
+        if name in _OF_ROWS:
+            return functools.wraps(found)(functools.partial(self._of_rows, name))
+        if name == "with_threshold":
+            return lambda t: self._ending_in(found(t))
+        if name in ("inverse_transform", "sample"):
+            inverses = [step.inverse_transform for step in self.steps[-2::-1]]
+            return lambda *given, **options: functools.reduce(
+                lambda Z, undo: undo(Z), inverses, found(*given, **options)
+            )
+        return found
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for name in dir(self.steps[-1]) if hasattr(self, name))]
+
+    def __repr__(self) -> str:
+        return f"Chain({', '.join(map(repr, self.steps))})"
+
+    def _prepared(self, X: Any, sample_weight: Any) -> Any:
+        """`X` as the last model sees it."""
+        return functools.reduce(lambda X, step: _through(step, X, sample_weight), self.steps[:-1], X)
+
+    def _of_rows(self, method: str, X: Any, *arguments: Any, **keywords: Any) -> Any:
+        last = self.steps[-1]
+        if self.batch_shape and method != "summary":
+            return self._of_batch(method, X, arguments, keywords)
+        if self.batch_shape:
+            return last.summary(X, *arguments, **keywords)  # which refuses a batch
+        weights = (
+            inspect.signature(getattr(last, method)).bind(X, *arguments, **keywords).arguments.get("sample_weight")
+        )
+        result = getattr(last, method)(self._prepared(X, weights), *arguments, **keywords)
+        return self._ending_in(result) if isinstance(result, Model) else result
+
+    def _of_batch(self, method: str, X: Any, arguments: Any, keywords: Any) -> Any:
+        """Each model transforms `X` in its own way. Labels are indices meanwhile, since JAX may not hold them."""
+        last = self.steps[-1]
+        if method == "predict" and isinstance(last, Scorer) and last._labels.for_jax() is None:
+            indexed = self._ending_in(dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes)))))
+            return last._labels.decode(indexed._of_batch(method, X, arguments, keywords))
+        return jax.vmap(lambda one: one._of_rows(method, X, *arguments, **keywords))(self)
+
+    def _ending_in(self, last: Model) -> "Chain":
+        return Chain(self.info, (*self.steps[:-1], last))

@@ -1,0 +1,16 @@
+"""From a table as it comes to columns of numbers. `jaxml.chain` joins these to a model.
+
+>>> from jaxml import features
+>>> table = [["red", 1.0], ["blue", None], ["red", 3.0]]
+>>> encoder = features.encode(table)
+>>> encoder.output_names
+('x0=blue', 'x0=red', 'x1')
+>>> encoder.transform([["green", None]]).tolist()
+[[0.0, 0.0, 2.0]]
+"""
+
+from jaxml.features._encode import Encoder, encode
+from jaxml.features._polynomial import polynomial
+from jaxml.features._standardize import Standardizer, standardize
+
+__all__ = ["Encoder", "Standardizer", "encode", "polynomial", "standardize"]

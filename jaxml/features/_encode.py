@@ -1,0 +1,189 @@
+"""A table of numbers, text and missing values as a table of numbers."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxml._core import frames, inputs, loop, settings
+from jaxml._core.categories import Table, codes, levels_in, opened
+from jaxml._core.cells import Rules
+from jaxml._core.frames import Names, names_or_numbers
+from jaxml._core.implicit import moving_with
+from jaxml._core.labels import Labels, split_missing
+from jaxml._core.linalg import ratio
+from jaxml._core.model import TableModel
+from jaxml._core.order import upper_value
+from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
+from jaxml._core.status import Info, closed_form
+from jaxml._core.tracing import is_traced, pytree, static
+from jaxml.features._text import Column
+
+_RULES = Rules(parts=False, missing=True)
+_NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
+
+
+@saved_as("features.Layout")
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """For each column, its levels, or `None` for numbers, and whether an output marks its missing values."""
+
+    levels: tuple[Labels | None, ...]
+    gaps: tuple[bool, ...]
+    drop_first: bool
+
+    @functools.cached_property
+    def outputs(self) -> np.ndarray:
+        """For each output, a row of its column and of the code that it marks."""
+        marked = (
+            [_NUMBER] if levels is None else [*range(len(levels)), *[_MISSING] * gap][self.drop_first :]
+            for levels, gap in zip(self.levels, self.gaps, strict=True)
+        )
+        return np.array([(j, code) for j, each in enumerate(marked) for code in each], np.int32).reshape(-1, 2)
+
+
+@saved_as("features.Encoder")
+@pytree
+class Encoder(TableModel):
+    """A fitted encoding. `medians [n]` fill the gaps in the numeric columns, and are 0 for the others."""
+
+    _layout: Layout = static()
+    medians: Array
+    _seen: Array  # which outputs had rows of any weight
+
+    _RULES = _RULES
+
+    @property
+    def categories(self) -> list[np.ndarray | None]:
+        """The sorted levels of each column, or `None` for a numeric one."""
+        return [None if levels is None else levels.values for levels in self._layout.levels]
+
+    @property
+    def output_names(self) -> Names:
+        """The names of the columns of `transform`, such as `age`, `sex=male` and `deck is missing`."""
+        names, levels = names_or_numbers(self.feature_names, len(self._layout.levels)), self.categories
+
+        def name(j: int, code: int) -> Any:
+            if code >= 0:
+                return f"{names[j]}={levels[j][code]}"  # type: ignore[index]
+            return names[j] if code == _NUMBER else f"{names[j]} is missing"
+
+        return tuple(name(*output) for output in self._layout.outputs)
+
+    def transform(self, X: Any) -> Float[Array, "m outputs"]:
+        """The columns in their order, each as itself or one-hot. A level that the fit did not see gives zeros."""
+        X, layout = X if isinstance(X, inputs.Data) else self._read(X), self._layout
+        return self._by_row(_transform, (self.medians, self._seen), X, len(layout.outputs), layout=layout)
+
+    def _counted(self, X: Any, sample_weight: Any) -> Any:
+        return X if sample_weight is None else super()._counted(self._read(X), sample_weight)
+
+    def _read(self, X: Any) -> inputs.Named:
+        table = opened(X, self.feature_names)
+        inputs.check_columns(table.n, len(self._layout.levels))
+        return inputs.Named(_numbered(table, _columns(table), self._layout.levels), table.names)
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"features": len(self._layout.levels), "outputs": len(self._layout.outputs)}
+
+
+def _marks(x: Array, layout: Layout) -> Array:
+    column, code = layout.outputs.T
+    return jnp.where(jnp.isnan(x), _MISSING, x)[:, column] == code
+
+
+def _transform(model: tuple[Array, Array], rows: Rows, layout: Layout) -> Array:
+    (medians, seen), (column, code) = model, layout.outputs.T
+
+    def encoded(x: Array, w: Array) -> Array:
+        return jnp.where(code == _NUMBER, jnp.where(jnp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
+
+    return rows.map(encoded, width=len(code))
+
+
+def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_weight: Any = None) -> Encoder:
+    """Learn to fill the gaps in numeric columns with their medians, and to make the other columns one-hot.
+
+    Text and categorical columns get an output for each level, and one for missing values if the fit has any. Missing
+    means null, NaN, or text such as `"NA"` and `""`. Numbers that were read as text because of those are numbers.
+
+    Args:
+        X: a pandas or Polars frame, or a 2-D array or list of any type.
+        drop_first: leave out each column's first level, as a `summary` without a penalty needs.
+        max_levels: a column with more levels, such as one of names or ids, is an error.
+        sample_weight: `[m]`; rows of weight 0 have no say in the medians, and their levels count as unseen.
+    """
+    drop_first, max_levels = settings.flag("drop_first", drop_first), settings.count("max_levels", max_levels)
+    table = opened(X, None)
+    if table.n == 0:
+        raise ValueError("X has no columns.")
+    columns, m = _columns(table), len(table.column(0))
+    w = inputs.as_weights(sample_weight, m, np.float64 if jax.enable_x64.value else np.float32)
+    counted = slice(None) if is_traced(w) else w > 0
+    declared = frames.declared_categories(X) if frames.is_frame(X) else [False] * table.n
+    misread = any(column.is_misread for column, is_declared in zip(columns, declared, strict=False) if not is_declared)
+    levels: list[Labels | None] = [None] * table.n
+    gaps = [False] * table.n
+    for j, column in enumerate(columns):
+        if declared[j] or not column.is_numeric(misread):
+            levels[j] = found = levels_in(column.title, column.values[counted])
+            gaps[j] = split_missing(column.title, column.values[counted], allow_all=True)[1] is not None
+            if len(found) > max_levels:
+                raise ValueError(
+                    f"{column.title} has {len(found):,} levels, and max_levels is {max_levels:,}. "
+                    "Drop it if it holds names or ids, or raise max_levels."
+                )
+    layout = Layout(tuple(levels), tuple(gaps), drop_first)
+    values = inputs.Named(_numbered(table, columns, layout.levels), table.names)
+    rows = inputs.unlabelled(values, sample_weight, fitting=True, rules=_RULES).rows
+    info, medians, seen = _fit(rows, layout)
+    return Encoder(info, table.names, layout, medians, seen)
+
+
+def _columns(table: Table) -> list[Column]:
+    """None for an array of numbers, which needs no reading."""
+    return [Column.of(table.title(j), table.column(j)) for j in range(table.n) if table.numbers is None]
+
+
+def _numbered(table: Table, columns: list[Column], levels: tuple[Labels | None, ...]) -> Any:
+    """The numbers, and the codes of the levels, with NaN for what is missing."""
+    if table.numbers is not None:
+        if all(known is None for known in levels):
+            return table.numbers
+        if is_traced(table.numbers):
+            raise TypeError("X is traced, so its categories cannot be looked up. Pass the table itself.")
+        columns = [Column.of(table.title(j), table.column(j)) for j in range(table.n)]
+    values = np.empty((len(columns[0].values), table.n), order="F")
+    for j, (column, known) in enumerate(zip(columns, levels, strict=True)):
+        values[:, j] = column.as_numbers() if known is None else codes(column.title, column.values, known, _UNSEEN)
+    return values
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _fit(rows: Rows, layout: Layout) -> tuple[Info, Array, Array]:
+    X, w = rows.whole()
+    numeric = np.flatnonzero([levels is None for levels in layout.levels])
+    medians = jnp.zeros(rows.n, rows.dtype).at[numeric].set(lax.map(lambda x: _median(x, w), X.T[numeric]))
+    seen = rows.sum(lambda x, w: jnp.sum(_marks(x, layout) * w[:, None], axis=0), width=len(layout.outputs)) > 0
+    info = closed_form(0 * rows.weight, None)
+    return info, loop.nan_if_invalid(info, medians), seen
+
+
+def _median(x: Float[Array, "m"], w: Float[Array, "m"]) -> Array:
+    """Of the values that are present, as if each were repeated by its weight; 0 if there are none."""
+    w = lax.stop_gradient(jnp.where(jnp.isnan(x), 0, w))
+    x, half = jnp.where(w > 0, x, 0), jnp.sum(w) / 2
+
+    def middle(x: Array) -> Array:
+        value = upper_value(x, w, half)
+        tied = jnp.where(x == value, w, 0)
+        return moving_with(value, ratio(jnp.sum(tied * x), jnp.sum(tied)))
+
+    below, above = jax.vmap(middle)(jnp.stack([x, -x]))
+    return jnp.where(half > 0, (below - above) / 2, 0)

@@ -1,0 +1,70 @@
+"""Columns of mean 0 and variance 1."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core import arrays, inputs, loop, settings
+from jaxml._core.calls import on_any_rows
+from jaxml._core.frames import Names
+from jaxml._core.model import TableModel
+from jaxml._core.normal.moments import estimate
+from jaxml._core.rows import Rows
+from jaxml._core.saved import saved_as
+from jaxml._core.status import closed_form
+from jaxml._core.tracing import pytree
+
+
+@saved_as("features.Standardizer")
+@pytree
+class Standardizer(TableModel):
+    """Each column's `mean [n]` and `scale [n]`, which is its standard deviation, or 1 if it is constant."""
+
+    mean: Array
+    scale: Array
+
+    @property
+    def output_names(self) -> Names:
+        """The names of the columns of `transform`."""
+        return self.feature_names
+
+    def transform(self, X: Any) -> Float[Array, "m n"]:
+        """`(X - mean) / scale`."""
+        return self._by_row(_transform, (self.mean, self.scale), X, self.mean.shape[-1])
+
+    def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
+        """`Z·scale + mean`. A batch of models also takes its own `transform`."""
+        Z, n = arrays.as_numbers("Z", Z, self.feature_names)[0], self.mean.shape[-1]
+        Z = settings.parameter("Z", Z, self.mean.dtype, ("m", n), (*self.batch_shape, "m", n))
+        return Z * self.scale[..., None, :] + self.mean[..., None, :]
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"features": self.mean.shape[-1]}
+
+
+def _transform(model: tuple[Array, Array], rows: Rows) -> Array:
+    return rows.map(lambda x, w: (x - model[0]) / model[1])
+
+
+@on_any_rows
+def standardize(X: Any, *, sample_weight: Any = None) -> Standardizer:
+    """Find each column's mean and standard deviation, whose square is divided by m.
+
+    No fit needs this to converge. It is for penalties, kernels and distances, which treat all columns alike.
+
+    >>> standardize([[1.0, 5.0], [3.0, 5.0]]).transform([[4.0, 6.0]]).tolist()
+    [[2.0, 1.0]]
+    """
+    rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
+    return dataclasses.replace(_fit(rows), feature_names=names)
+
+
+@jax.jit
+def _fit(rows: Rows) -> Standardizer:
+    _, (mean,), (variance,) = estimate(rows, 1, "diag")
+    info = closed_form(jnp.zeros_like(rows.weight), None, jnp.isfinite(jnp.sum(mean) + rows.weight))
+    return Standardizer(info, None, *loop.nan_if_invalid(info, (mean, jnp.sqrt(jnp.where(variance > 0, variance, 1)))))

@@ -1,0 +1,75 @@
+"""Which columns hold numbers and which categories, when a file's reader has left some numbers as text."""
+
+import numbers
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._core.frames import listed
+from jaxml._core.labels import split_missing
+
+# Polars reads these as text, and with them the rest of their column.
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL"]
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")  # 007 is a code
+_FEW = 20
+
+
+class Column(NamedTuple):
+    """`words` are the distinct texts among `values`, and `marked` says whether a text stood for a missing value."""
+
+    title: str
+    values: np.ndarray
+    words: list[str]
+    marked: bool
+
+    @classmethod
+    def of(cls, title: str, values: np.ndarray) -> "Column":
+        if values.dtype.kind not in "OUT":
+            return cls(title, values, [], False)
+        values = values.astype(object)
+        is_text = np.array([isinstance(value, str) for value in values], bool)
+        words = set(values[is_text])
+        marks = {word for word in words if word.strip() in MISSING}
+        if marks:
+            values[np.flatnonzero(is_text)[[word in marks for word in values[is_text]]]] = None
+        return cls(title, values, sorted(words - marks), bool(marks))
+
+    @property
+    def strays(self) -> list[str]:
+        """The texts that are not numbers."""
+        return [word for word in self.words if not _NUMBER.fullmatch(word.strip())]
+
+    @property
+    def is_misread(self) -> bool:
+        """Whether it holds numbers as text that cannot be meant as codes."""
+        fractions = any("." in word for word in self.words)
+        return bool(self.words) and not self.strays and (self.marked or fractions)
+
+    def is_numeric(self, others_misread: bool) -> bool:
+        if not self.words:
+            return True
+        strays = self.strays
+        if 0 < len(strays) <= 3 and len(self.words) > _FEW and not any(word.isdigit() for word in strays):
+            raise ValueError(
+                f"{self.title} holds numbers as text, and also {listed(strays)}. If that means missing, name it when "
+                "reading the file (na_values= or null_values=). If the numbers are categories, make the column so."
+            )
+        return self.is_misread or (others_misread and not strays and len(self.words) > _FEW)
+
+    def as_numbers(self) -> np.ndarray:
+        """With NaN for what is missing."""
+        if self.values.dtype.kind in "biuf":
+            return self.values
+        if strays := self.strays:
+            raise TypeError(f"{self.title} held numbers in the fit, and now holds text: {listed(strays)}.")
+        values: Any = self.values.astype(object)
+        if self.words:
+            values = np.array([float(v) if isinstance(v, str) else v for v in values], object)
+        values, missing = split_missing(self.title, values, allow_all=True)
+        if values.dtype.kind not in "biuf" and not all(isinstance(value, numbers.Number) for value in values):
+            raise TypeError(
+                f"{self.title} holds neither numbers nor text, but {listed(values, 1)}. Turn dates into numbers, such "
+                "as days since the first, or drop the column."
+            )
+        return np.where(False if missing is None else missing, np.nan, values.astype(np.float64))

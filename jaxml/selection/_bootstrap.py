@@ -1,0 +1,80 @@
+"""The bootstrap."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core import hardware, settings
+from jaxml._core.status import Status
+from jaxml._core.tracing import is_traced
+from jaxml.selection._folds import generator
+from jaxml.selection._lanes import Job, chunks, joined, report
+
+
+def bootstrap(
+    fit: Callable[..., Any],
+    X: Any,
+    y: Any = None,
+    *,
+    resamples: int = 1000,
+    sample_weight: Any = None,
+    key: Any = 0,
+    **keywords: Any,
+) -> Any:
+    """Fit many times, each on m rows drawn with replacement, and give the fits as one batched model.
+
+    Args:
+        fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
+        resamples: how many fits.
+        sample_weight: `[m]`; rows are drawn as if each were repeated by its weight.
+        key: a JAX key or an integer seed, for the draws.
+        keywords: passed on to `fit`.
+
+    >>> from jaxml import gaussian
+    >>> models = bootstrap(gaussian.fit, np.arange(100.0)[:, None], resamples=200)
+    >>> low, high = np.quantile(models.mean[:, 0], [0.025, 0.975])
+    >>> models.mean.shape, bool(42 < low < 49.5 < high < 57)
+    ((200, 1), True)
+    """
+    resamples, key = settings.count("resamples", resamples), settings.as_key(key)
+    job = Job(fit, X, y, sample_weight, keywords)
+    total = float(job.w.sum(dtype=np.float64))
+    if total < 2:
+        raise ValueError(
+            f"sample_weight adds up to {total:g}, which is how many rows are drawn. Scale it to add up to their number."
+        )
+    like, most = job.survey({}, {})
+    size = 3 * resamples * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
+    hardware.require_memory(size, f"Keeping {resamples:,} models", "Use fewer resamples.")
+    host = None if sample_weight is None else generator(key)
+
+    def fit_on(places: np.ndarray) -> Any:
+        if host is None:
+            counts: Any = _counts(key, places, job.m, job.dtype)
+        else:
+            draws = host.multinomial(round(total), job.w / np.float64(total), len(places))
+            counts = (draws * (total / round(total))).astype(job.dtype)
+        models = jax.vmap(lambda w: job(w, {}))(counts)
+        codes = models.info._code
+        if not is_traced(codes) and (np.asarray(codes) == Status.INVALID_INPUT).any():
+            job(sample_weight, {})  # which names the cause
+        return models
+
+    models = joined([fit_on(places) for places in chunks(resamples, most)], resamples)
+    report("bootstrap", models.info._code, keywords.get("tol", getattr(fit, "keywords", {}).get("tol")))
+    return models
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _counts(key: Array, places: Array, m: int, dtype: Any) -> Array:
+    """How often each row is drawn. A resample depends on its place alone, and not on the chunks."""
+
+    def draw(place: Array) -> Array:
+        return jnp.zeros(m, dtype).at[jax.random.randint(jax.random.fold_in(key, place), (m,), 0, m, jnp.int32)].add(1)
+
+    return jax.vmap(draw)(places)

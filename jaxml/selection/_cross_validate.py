@@ -1,0 +1,167 @@
+"""Cross-validation over a grid of settings."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._core import settings
+from jaxml._core.status import Status
+from jaxml._core.tracing import is_traced
+from jaxml.selection._folds import Fold, as_folds
+from jaxml.selection._lanes import Job, chunks, report
+from jaxml.selection._scoring import Scoring, strata
+
+_TRACED = {"l2", "l1", "C", "gamma", "shrinkage", "smoothing", "confidence", "retain", "false_alarm_rate", "tol"}
+_MOST_FITS = 10**7
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class CrossValidation:
+    """The outcome of `cross_validate`.
+
+    Attributes:
+        scores: the metric on each fold's held-out rows: an axis for each key of `grid`, then one for the folds.
+        best: the settings with the best mean score; of equals, the first.
+        model: the fit of all the rows at `best`.
+        converged: whether each fit converged, in the shape of `scores`.
+        grid: the values of each setting.
+        metric: the metric's name.
+    """
+
+    scores: np.ndarray
+    best: dict[str, Any]
+    model: Any
+    converged: np.ndarray
+    grid: dict[str, list[Any]]
+    metric: str
+    _place: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        own = self.scores[self._place]
+        return f"CrossValidation(best={self.best}, {self.metric}={own.mean():.4g} ± {own.std():.2g}, folds={len(own)})"
+
+
+def cross_validate(
+    fit: Callable[..., Any],
+    X: Any,
+    y: Any = None,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    folds: Any = 5,
+    metric: str | Callable[..., Any] | None = None,
+    sample_weight: Any = None,
+    key: Any = 0,
+    **keywords: Any,
+) -> CrossValidation:
+    """Score each combination of settings on held-out rows, and fit the best to all of them.
+
+    Args:
+        fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
+        X: what `fit` takes, but not sharded.
+        y: for `fit` and the metric, or for the metric alone if `fit` takes none.
+        grid: the values of each setting. Penalties and the like are mapped over, and other settings looped over.
+        folds: a count, for folds that are shuffled and, for a classifier, stratified; or `(train, test)` pairs of
+            row indices, such as a scikit-learn splitter's `split(X, y)`.
+        metric: a name from `metrics`, `"log_prob"` for a density, or `f(model, X, y, sample_weight)`, which is
+            given all the rows, with weight 0 for those that trained, and for which higher is better. By default
+            `"accuracy"`, `"r2"`, `"log_prob"` or, for ratings, `"rmse"`.
+        sample_weight: `[m]`, for the fits and the metric.
+        key: a JAX key or an integer seed, for the shuffle.
+        keywords: passed on to `fit`.
+    """
+    grid = _as_grid(grid, keywords)
+    if is_traced(X, y, grid, keywords):
+        raise TypeError("cross_validate picks the best settings on the host. Call it outside jit, vmap and grad.")
+    job = Job(fit, X, y, sample_weight, keywords, grid)
+    mapped = [name for name, values in grid.items() if name in _TRACED and all(map(_is_number, values))]
+    looped = [name for name in grid if name not in mapped]
+    lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
+    numeric = {name: lanes[:, j] for j, name in enumerate(mapped)}
+
+    results, drawn, scoring = [], None, None
+    for values in itertools.product(*(grid[name] for name in looped)):
+        others = dict(zip(looped, values, strict=True))
+        like, most = job.survey({name: column[0] for name, column in numeric.items()}, others)
+        drawn = drawn or as_folds(folds, job.w, strata(job, like), settings.as_key(key))
+        scoring = metric if callable(metric) else Scoring(metric, job, like)
+        results.append(_all_folds(job, drawn, numeric, len(lanes), others, scoring, most))
+
+    order = [(looped + mapped).index(name) for name in grid]
+    shape = [len(grid[name]) for name in looped + mapped]
+    scores, codes = (np.reshape(a, (*shape, -1)).transpose(*order, -1) for a in zip(*results, strict=True))
+    report("cross_validate", codes, (getattr(fit, "keywords", {}) | keywords).get("tol"))
+    name = scoring.name if isinstance(scoring, Scoring) else getattr(metric, "__name__", "metric")
+    merit = scores.mean(axis=-1) * (-1 if getattr(scoring, "lower_is_better", False) else 1)
+    if np.isnan(merit).all():
+        fold = np.argmax(np.isnan(scores).reshape(-1, scores.shape[-1]).any(axis=0))
+        raise ValueError(
+            f"The metric {name} is NaN in fold {fold}, which may lack a class. Use fewer folds, or another."
+        )
+    place = tuple(map(int, np.unravel_index(np.nanargmax(merit), merit.shape)))
+    best = {setting: values[i] for (setting, values), i in zip(grid.items(), place, strict=True)}
+    return CrossValidation(scores, best, job(sample_weight, best), codes == Status.CONVERGED, grid, name, place)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
+    if not isinstance(grid, Mapping | None):
+        raise TypeError(f"grid must map settings to their values, as in {{'l2': [0.1, 1, 10]}}, not {grid!r}.")
+    found = {}
+    for name, values in (grid or {}).items():
+        if isinstance(values, str | Mapping) or not np.iterable(values):
+            raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r}.")
+        if name in keywords or name == "sample_weight":
+            raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
+        is_vector = getattr(values, "ndim", 0) == 1 and not is_traced(values)
+        found[name] = np.asarray(values).tolist() if is_vector else list(values)
+        if not found[name]:
+            raise ValueError(f"grid[{name!r}] is empty.")
+    if (size := math.prod(map(len, found.values()))) > _MOST_FITS:
+        raise ValueError(f"grid has {size:,} combinations, and the limit is {_MOST_FITS:,}. Try fewer values.")
+    return found
+
+
+def _all_folds(
+    job: Job, folds: list[Fold], numeric: dict[str, Any], count: int, others: dict[str, Any], scoring: Any, most: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores and the status codes, `[count, folds]`, for `count` values of each of the `numeric` settings.
+
+    Settings are mapped inside folds, so that what depends on the fold alone, such as a transform, is done once.
+    """
+    size = max(len(fold.test) for fold in folds)
+    scores, codes = np.empty((count, len(folds))), np.empty((count, len(folds)), np.int32)
+
+    def of_fold(chosen: dict[str, Any], w: Any, places: Any, w_test: Any) -> tuple[Any, Any]:
+        def of_setting(setting: dict[str, Any]) -> tuple[Any, Any]:
+            model = job(w, setting | others)
+            return model.info._code, scoring(model, places, w_test) if isinstance(scoring, Scoring) else model
+
+        return jax.vmap(of_setting)(chosen) if chosen else jax.tree.map(lambda a: a[None], of_setting({}))
+
+    for which in chunks(count, most):
+        chosen = {name: column[which] for name, column in numeric.items()}
+        for some in chunks(len(folds), max(most // len(which), 1)):
+            each = [(folds[i].weights(job.w), *folds[i].held_out(job.w, size)) for i in some]
+            w, places, w_test = map(np.stack, zip(*each, strict=True))
+            code, result = jax.vmap(of_fold, (None, 0, 0, 0))(chosen, w, places, w_test)
+            codes[np.ix_(which, some)] = (code := np.asarray(code)).T
+            for i, j in np.argwhere(code == Status.INVALID_INPUT)[:1]:  # outside vmap, the cause is named
+                job(w[i], {name: column[j] for name, column in chosen.items()} | others)
+            if not isinstance(scoring, Scoring):
+                tests = [np.bincount(*test, job.m).astype(job.dtype) for test in zip(places, w_test, strict=True)]
+                result = [
+                    [scoring(one, job.X, job.y, test) for one in row] for row, test in zip(result, tests, strict=True)
+                ]
+                if np.shape(result) != code.shape:
+                    raise ValueError(f"metric must give one number, not shape {list(np.shape(result)[2:])}.")
+            scores[np.ix_(which, some)] = np.asarray(result).T
+    return scores, codes

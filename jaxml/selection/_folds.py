@@ -1,0 +1,78 @@
+"""Folds, as the weights of the rows that train and the places of those that test."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxml._core import settings
+from jaxml._core.tracing import is_traced
+
+
+def generator(key: Array) -> np.random.Generator:
+    if is_traced(key):
+        raise TypeError("These draws are made on the host, so key cannot be traced.")
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+class Fold(NamedTuple):
+    """`train` is `None` if it is all the rows that are not in `test`."""
+
+    train: np.ndarray | None
+    test: np.ndarray
+
+    def weights(self, w: np.ndarray) -> np.ndarray:
+        """Those of the fit."""
+        if self.train is None:
+            return np.where(np.bincount(self.test, minlength=len(w)), 0, w)
+        return w * np.bincount(self.train, minlength=len(w)).astype(w.dtype)
+
+    def held_out(self, w: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the test rows and their weights, padded to `size`."""
+        extra = 0, size - len(self.test)
+        return np.pad(self.test, extra, "edge").astype(np.int32), np.pad(w[self.test], extra)
+
+
+def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
+    """From a count or from pairs of indices. No test holds a row of weight 0."""
+    if hasattr(folds, "split") and not isinstance(folds, str):
+        raise TypeError("folds must be a count or (train, test) pairs. For a splitter, pass splitter.split(X, y).")
+    if not np.iterable(folds) or isinstance(folds, str):
+        return _dealt(settings.count("folds", folds, least=2), w, strata, key)
+    found = [_given(place, pair, w) for place, pair in enumerate(folds)]
+    if not found:
+        raise ValueError("folds is empty. A splitter's split(...) can be gone through only once.")
+    return found
+
+
+def _dealt(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
+    """Shuffled, sorted by stratum and dealt like cards, so that sizes and shares differ by at most one row."""
+    order = generator(key).permutation(np.flatnonzero(w))
+    if count > len(order):
+        raise ValueError(f"folds is {count:,}, but only {len(order):,} rows have weight. Ask for fewer folds.")
+    order = order if strata is None else order[np.argsort(strata[order], kind="stable")]
+    return [Fold(None, np.sort(order[place::count])) for place in range(count)]
+
+
+def _given(place: int, pair: Any, w: np.ndarray) -> Fold:
+    if not np.iterable(pair) or len(pair := list(pair)) != 2:
+        raise TypeError(f"folds must be a count or (train, test) pairs of row indices, and entry {place} is no pair.")
+    train, test = (_indices(f"Fold {place}'s {name}", a, w) for name, a in zip(("train", "test"), pair, strict=True))
+    if (shared := train[np.isin(train, test)]).size:
+        raise ValueError(f"Fold {place} has row {shared[0]} in both train and test, which would flatter its score.")
+    is_rest = (np.bincount(np.concatenate([train, test]), minlength=len(w)) == (w > 0)).all()
+    return Fold(None if is_rest else train, test)
+
+
+def _indices(title: str, given: Any, w: np.ndarray) -> np.ndarray:
+    index = np.asarray(given)
+    index = np.flatnonzero(index) if index.dtype == bool and index.shape == w.shape else index
+    if index.size and (index.ndim != 1 or index.dtype.kind not in "iu"):
+        raise TypeError(f"{title} must be row indices, not {index.dtype}{list(index.shape)}.")
+    index = index.astype(np.int64)
+    if index.size and not 0 <= index.min() <= index.max() < len(w):
+        raise ValueError(f"{title} has an index out of range: X has {len(w):,} rows, which go by position.")
+    if not w[index].any():
+        raise ValueError(f"{title} is empty, or has only rows of weight 0.")
+    return index[w[index] > 0]

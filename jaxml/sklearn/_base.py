@@ -1,0 +1,136 @@
+"""What all the estimators share: scikit-learn's checks of the data, and the way to a model and back."""
+
+import contextlib
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
+
+from jaxml._core import inputs
+
+_SMALL = 2**19  # values in X, up to which compiling takes far longer than fitting
+
+
+class Estimator(BaseEstimator):
+    """A subclass gives `_fit`, which returns a model, and `_describe`, which sets scikit-learn's attributes from it."""
+
+    _SPARSE = False
+    _MISSING = False
+    _COUNTS = False
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.allow_nan = self._SPARSE, self._MISSING
+        tags.input_tags.positive_only = self._COUNTS
+        return tags
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to `X`. `y` is ignored."""
+        return self._keep(self._checked(X, ensure_min_samples=2), sample_weight=sample_weight)
+
+    def _fit(self, *data: Any, **weights: Any) -> Any:
+        raise NotImplementedError
+
+    def _describe(self, model: Any, X: Any, sample_weight: Any) -> None:
+        raise NotImplementedError
+
+    def _checked(self, X: Any, *y: Any, **options: Any) -> Any:
+        options |= {
+            "accept_sparse": self._SPARSE and "csr",
+            "ensure_all_finite": "allow-nan" if self._MISSING else True,
+        }
+        data = validate_data(self, X, *y, dtype=[np.float64, np.float32], **options)
+        if self._COUNTS:
+            check_non_negative(data[0] if y else data, type(self).__name__)
+        return data
+
+    def _keep(self, X: Any, *y: Any, sample_weight: Any) -> Self:
+        with _precision(X.dtype):
+            # NumPy arrays, since JAX's would lose their float64 in a pickle.
+            self.model_ = jax.device_get(self._fit(X, *y, sample_weight=sample_weight))
+            self.n_iter_ = max(int(self.model_.info.steps), 1)
+            self._describe(self.model_, X, sample_weight)
+        return self
+
+    def _apply(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self._call(method, self._checked(X, reset=False))
+
+    def _call(self, method: str, *arguments: Any) -> np.ndarray:
+        check_is_fitted(self)
+        with _precision(self.model_.info.cost.dtype):
+            return np.array(getattr(self.model_, method)(*arguments))
+
+    def _seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
+
+
+def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
+    return jax.enable_x64(bool(dtype == np.float64))
+
+
+class Supervised(Estimator):
+    def _keep_padded(self, X: Any, y: np.ndarray, sample_weight: Any) -> Self:
+        """Small tables get rows of weight 0 up to a round number, so that the folds of a search share a program."""
+        m = X.shape[0]
+        w = inputs.as_weights(sample_weight, m, np.dtype(np.float64))
+        if scipy.sparse.issparse(X) or X.size > _SMALL:
+            return self._keep(X, y, sample_weight=w)
+        extra = 0, -m % max(2 ** m.bit_length() // 8, 256)
+        return self._keep(np.pad(X, (extra, (0, 0)), "edge"), np.pad(y, extra, "edge"), sample_weight=np.pad(w, extra))
+
+
+class Regressor(RegressorMixin, Supervised):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
+        """Fit to `X` and one column `y`."""
+        return self._keep_padded(*self._checked(X, y, y_numeric=True), sample_weight)  # type: ignore[call-arg]
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._apply("predict", X)
+
+
+class Classifier(ClassifierMixin, Supervised):
+    """Its model is fitted to the indices of `classes_`."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
+        """Fit to `X` and the labels `y`."""
+        X, y = self._checked(X, y)
+        check_classification_targets(y)
+        self.classes_, index = np.unique(y, return_inverse=True)
+        return self._keep_padded(X, index, sample_weight)
+
+    def predict(self, X: Any) -> np.ndarray:
+        index = self._apply("predict", X)
+        return self.classes_[index]
+
+    def _class_weight(self) -> Any:
+        """By index."""
+        given, known = self.class_weight, self.classes_.tolist()
+        if not isinstance(given, dict):
+            return given
+        if set(given) - set(known) and set(known) - set(given):  # a fold may lack a class, but a typo is an error
+            raise ValueError(f"class_weight names {sorted(set(given) - set(known))}, not among the classes {known}.")
+        return {place: given.get(label, 1) for place, label in enumerate(known)}
+
+
+class Scoring(Classifier):
+    def decision_function(self, X: Any) -> np.ndarray:
+        """`[m]` scores of `classes_[1]` for two classes, else `[m, K]`."""
+        z = self._apply("decision_function", X)
+        return z[:, 1] - z[:, 0] if z.shape[1:] == (2,) else z
+
+
+class Probabilistic(Classifier):
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._apply("predict_proba", X)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        from scipy.special import log_softmax
+
+        z = self._apply("decision_function", X)
+        return log_softmax(np.column_stack([0 * z, z]) if z.ndim == 1 else z, axis=1)
