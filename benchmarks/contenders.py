@@ -62,6 +62,39 @@ def bootstrap(library, data, solver=None, tol=None):
     return lambda: _ready(zip(*(fit(X[w > 0], y[w > 0], w[w > 0]) for w in counts), strict=True))
 
 
+def search(library, data, solver=None, tol=None):
+    """The held-out log-loss of 20 penalties in 5 folds, and then the fit at the best. `solver` starts with a class."""
+    X, y, penalties = data["X"], data["y"], np.logspace(4, -2, 20)
+    folds = [(np.flatnonzero(np.arange(len(y)) % 5 != i), np.arange(i, len(y), 5)) for i in range(5)]
+    if library == "jaxml":
+        from jaxml import logistic, selection
+
+        def run():
+            result = selection.cross_validate(
+                logistic.fit, X, y, grid={"l2": penalties}, folds=folds, metric="log_loss"
+            )
+            return _ready([result.scores, *result.model.params])
+
+        return run
+    from sklearn.linear_model import LogisticRegressionCV
+    from sklearn.model_selection import GridSearchCV
+
+    kind, solver, *parallel = solver.split(", ")
+    shared = {"cv": folds, "scoring": "neg_log_loss", "n_jobs": -1 if parallel else None}
+    options = {"solver": solver, "tol": tol, "max_iter": 1000}
+
+    def grid():
+        estimator = _module(library, "linear_model").LogisticRegression(**options)
+        table = GridSearchCV(estimator, {"C": 1 / penalties}, **shared).fit(X, y).cv_results_
+        return (-np.transpose([table[f"split{i}_test_score"] for i in range(5)]),)
+
+    def path():
+        model = LogisticRegressionCV(Cs=1 / penalties, l1_ratios=[0], use_legacy_attributes=False, **options, **shared)
+        return (-model.fit(X, y).scores_[:, 0].T,)
+
+    return grid if kind == "GridSearchCV" else path
+
+
 def lloyd(library, data, solver=None):
     X, starts, steps = data["X"], data["starts"], 20
     k, n = starts.shape[1:]

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import resource
 import select
+import signal
 import statistics
 import subprocess
 import sys
@@ -48,6 +49,7 @@ class Worker(contextlib.AbstractContextManager):
             text=True,
             env=env | {"JAX_PLATFORMS": {"gpu": "cuda"}.get(device, device)},
             cwd=Path(__file__).parents[1],
+            process_group=0,  # a peer may start processes of its own
         )
 
     def run(self, setting, timeout=600):
@@ -62,7 +64,8 @@ class Worker(contextlib.AbstractContextManager):
             return reply, list(result.values())
 
     def __exit__(self, *error):
-        self.process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()
 
 

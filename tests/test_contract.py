@@ -57,13 +57,24 @@ def test_model_is_an_immutable_value(case):
 
 
 @every
-def test_jit_and_vmap_equal_a_loop_and_report_invalid_lanes(case):
+def test_a_saved_model_opens_whole(case, tmp_path):
+    model = case.fit()
+    jaxml.save(tmp_path / "model", model)
+    loaded = jaxml.load(tmp_path / "model")
+    assert jax.tree.structure(loaded) == jax.tree.structure(model)
+    assert_close((loaded, case.result(loaded)), (model, case.result(model)), 0)
+
+
+@every
+def test_jit_and_vmap_equal_a_loop_and_report_invalid_lanes(case, tmp_path):
     values = np.float32([*case.values, case.values[0], case.values[0], case.values[0]])
     w, X = WEIGHTS[[0, 1, 2, 0, 0]], np.stack([case.X] * 5)
     X[2, np.argmin(w[2])] = np.nan  # at weight 0
     X[3, 0] = case.unusable
     w[4, 0] = -1
     batch = jax.jit(jax.vmap(case.fit, (0, None, 0, 0)))(X, case.y, w, values)
+    jaxml.save(tmp_path / "batch", batch)
+    batch = jaxml.load(tmp_path / "batch")
 
     assert batch.batch_shape == (5,)
     assert len(batch) == len(list(batch)) == 5

@@ -1,0 +1,87 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from sklearn.metrics import precision_recall_curve
+
+from jaxml import anomaly, gda, kmeans, linear, logistic, pca, plot, selection
+from tests.support import assert_close, classification
+
+X, Y = classification(80, 2)
+FRAME = pd.DataFrame(X, columns=["$ spent, $ \\left", "_hidden"])
+
+
+@pytest.fixture
+def ax():
+    """Drawing it shows that no text of the user's was taken for a formula."""
+    figure = Figure()
+    yield figure.subplots()
+    figure.savefig(io.BytesIO(), dpi=20)
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_cost_history_ends_at_the_last_step(ax):
+    model = logistic.fit(X, Y, history=True)
+    (line,) = plot.cost_history(model, ax=ax).lines
+    assert (line.get_xdata()[-1], line.get_ydata()[-1]) == (model.info.steps, model.info.cost)
+    with pytest.raises(ValueError, match="history=True"):
+        plot.cost_history(logistic.fit(X, Y))
+
+
+def test_decision_boundary_lies_where_the_classes_tie(ax):
+    labels = np.array(["$a^$", "_b"])[Y]
+    model = gda.fit(FRAME, labels, covariance="full")
+    assert plot.decision_boundary(model, FRAME.iloc[:, ::-1], labels, ax=ax) is ax
+    border = ax.collections[1].get_paths()[0].vertices
+    assert_close(model.predict_proba(border), np.full((len(border), 2), 0.5), 1e-2)
+    assert_close(ax.collections[-1].get_offsets(), X[Y == 1], 0)
+    assert (legend(ax), ax.get_xlabel()) == (["$a^$", "_b"], FRAME.columns[0])
+    wide = np.tile(X, 2)
+    with pytest.raises(ValueError, match="two columns"):
+        plot.decision_boundary(gda.fit(wide, Y), wide)
+
+
+def test_clusters_and_the_sweep(ax):
+    result = kmeans.sweep(FRAME, [2, 3, 4])
+    model = result.models[1]
+    assert_close(plot.clusters(model, FRAME, ax=ax).collections[-1].get_offsets(), model.centroids, 1e-2)
+    costs, best = plot.sweep(result, ax=Figure().subplots()).lines
+    assert_close(costs.get_ydata(), result.costs, 0)
+    assert best.get_xdata()[0] == result.best
+
+
+def test_explained_variance_adds_up(ax):
+    variances = np.linalg.eigvalsh(np.cov(X.T))
+    (total,) = plot.explained_variance(pca.fit(X), ax=ax).lines
+    assert total.get_ydata() == pytest.approx([variances[1] / variances.sum(), 1], rel=1e-5)
+    with pytest.raises(TypeError, match="of a PCA"):
+        plot.explained_variance(gda.fit(X, Y))
+
+
+def test_density_rings_the_flagged_rows(ax):
+    model = anomaly.fit(FRAME, false_alarm_rate=0.05)
+    plot.density(model, FRAME, ax=ax)
+    assert_close(ax.collections[-1].get_offsets(), X[np.asarray(model.predict(X)) == 1], 0)
+    assert legend(ax) == ["rows", "flagged: 4"]
+
+
+def test_precision_and_recall_are_those_of_scikit_learn(ax):
+    scores, w = X[:, 0].round(1), 1 + np.arange(80) % 3
+    (line,) = plot.precision_recall(Y, scores, sample_weight=w, label="_$x^$", ax=ax).lines
+    precision, recall, _ = precision_recall_curve(Y, scores, sample_weight=w)
+    assert_close(line.get_xydata()[1:], np.column_stack([recall, precision])[-2::-1], 1e-9)
+    assert legend(ax)[0].startswith("_$x^$: average precision")
+
+
+def test_validation_curve_holds_the_other_settings_at_their_best(ax):
+    grid = {"fit_intercept": [False, True], "l2": [100.0, 0.0, 1.0]}
+    result = selection.cross_validate(linear.fit, X, Y + 5, grid=grid, folds=2)
+    curve, _ = plot.validation_curve(result, "l2", ax=ax).lines
+    assert_close(curve.get_ydata(), result.scores[1].mean(axis=1)[[1, 2, 0]], 0)
+    ticks = plot.validation_curve(result, ax=Figure().subplots()).get_xticklabels()
+    assert [tick.get_text() for tick in ticks] == ["False", "True"]
