@@ -7,7 +7,7 @@ comma = ,
 ACCELERATOR_gpu = $(comma)cuda$(comma)torch
 ACCELERATOR_tpu = $(comma)tpu
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo notebooks api bench
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -q $(ARGS)
@@ -19,6 +19,12 @@ lint: $(VENV)/installed-dev
 
 demo: $(VENV)/installed-plot,sklearn
 	$(BIN)/python notebooks/quickstart.py
+
+notebooks: $(VENV)/installed-notebooks
+	$(BIN)/python notebooks/run.py $(ARGS)
+
+api: $(VENV)/installed-dev
+	$(BIN)/python -m docs.reference
 
 bench: $(VENV)/installed-bench$(ACCELERATOR_$(DEVICE))
 	$(BIN)/python -m benchmarks $(WORKLOAD) --device $(DEVICE) $(ARGS)

@@ -94,14 +94,14 @@ def _least_squares(title, l2, l1, peers, exact):
     )
 
 
-def _search(title, kind, target, *others):
+def _search(title, kind, target, *others, shape=(20_000, 50)):
     def scores(result, data):
         return np.stack([result[0], -result[0]]).astype(float)  # a score may miss on either side
 
     solvers = [f"{kind}, {solver}{how}" for solver in ("newton-cholesky", "lbfgs") for how in (", all cores", "")]
     peers = (*(("scikit-learn", solver) for solver in solvers), *others)
     reference = {"solver": "GridSearchCV, newton-cholesky", "tol": 1e-10}
-    data = Synthetic(datasets.correlated, 20_000, 50)
+    data = Synthetic(datasets.correlated, *shape)
     return Workload(title, data, contenders.search, scores, peers, target, reference, 1e-4, TOLERANCES)
 
 
@@ -163,6 +163,7 @@ WORKLOADS = {
         ("intelex", "GridSearchCV, lbfgs"),
     ),
     "search-path": _search("the same, beside LogisticRegressionCV", "LogisticRegressionCV", 3),
+    "search-small": _search("the same search of 2,000 × 20, beside GridSearchCV", "GridSearchCV", 10, shape=(2000, 20)),
     "lloyd": Workload(
         "k-means, 100,000 × 64, k=128, 4 starts × 20 steps",
         Synthetic(datasets.blobs, 100_000, 64, 128, spread=0.5, starts=4),

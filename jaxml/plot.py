@@ -36,6 +36,7 @@ __all__ = [
 _MOST_POINTS = 20_000
 _MOST_ENTRIES = 12
 _GRID = 250
+_ABOVE = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 3, "frameon": False}
 
 
 def cost_history(model: Any, *, ax: "Axes | None" = None) -> "Axes":
@@ -108,7 +109,7 @@ def sweep(result: Any, *, ax: "Axes | None" = None) -> "Axes":
         *twin.plot(result.ks, result.scores, "s-", color="C1", markersize=4),
         ax.axvline(result.best, color="0.5", linestyle=":"),
     ]
-    _legend(twin, handles, ["cost", result.criterion, f"best: k={result.best}"], loc="center right")
+    _legend(twin, handles, ["cost", result.criterion, f"best: k={result.best}"], **_ABOVE)
     twin.set_ylabel(result.criterion)
     ax.locator_params("x", integer=True)
     return _titled(ax, "k", "cost")
@@ -138,7 +139,8 @@ def density(model: Any, X: Any, *, ax: "Axes | None" = None) -> "Axes":
 
     ax, (across, up, grid) = _axes(ax), _grid(points)
     surface = score(grid).reshape(_GRID, _GRID)
-    ax.contour(across, up, surface, np.unique(np.quantile(score(X), [0.1, 0.3, 0.5, 0.7, 0.9])), linewidths=0.9)
+    levels = np.unique(np.quantile(score(X), [0.1, 0.3, 0.5, 0.7, 0.9]))
+    ax.contour(across, up, surface, levels, colors="C0", linewidths=0.9, linestyles="solid")
     dots = _scatter(ax, points, len(points), color="0.45", zorder=0)
     if detects:
         flagged = points[np.asarray(model.predict(X)) == 1]
@@ -263,10 +265,10 @@ def _scatter(ax: "Axes", points: np.ndarray, of: int, **style: Any) -> Any:
     return ax.scatter(*points[:: max(-(-of // _MOST_POINTS), 1)].T, **style)
 
 
-def _legend(ax: "Axes", handles: list[Any], texts: Any, loc: Any = "best") -> None:
+def _legend(ax: "Axes", handles: list[Any], texts: Any, **style: Any) -> None:
     """Users' text is set afterwards, since matplotlib would typeset dollar signs, and hide a leading underscore."""
     if len(handles) <= _MOST_ENTRIES:
-        legend = ax.legend(handles, ["entry"] * len(handles), loc=loc)
+        legend = ax.legend(handles, ["entry"] * len(handles), **style)
         for entry, text in zip(legend.get_texts(), texts, strict=True):
             entry.set(text=str(text), parse_math=False)
 

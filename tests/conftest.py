@@ -25,7 +25,8 @@ def pytest_collection_modifyitems(items):
     """Compiling is most of the time, so tests that share programs go to the same process."""
     for item in items:
         case = getattr(item, "callspec", None) and item.callspec.params.get("case")
-        item.add_marker(pytest.mark.xdist_group(case.name if case else item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(case.name if case else item.path.stem))
 
 
 @pytest.fixture(autouse=True)

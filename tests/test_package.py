@@ -1,7 +1,6 @@
 import ast
 import doctest
 import importlib
-import inspect
 import re
 import subprocess
 import sys
@@ -10,10 +9,14 @@ from pathlib import Path
 import pytest
 
 import jaxml
+from docs import reference
 
 ROOT = Path(__file__).parents[1]
-MODULES = [name for name in jaxml.__all__ if inspect.ismodule(getattr(jaxml, name))]
-MODULES += ["_core.storage.sharded", "_core.storage.stream"]
+MODULES = [
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for file in sorted((ROOT / "jaxml").rglob("*.py"))
+    if ">>>" in file.read_text(encoding="utf-8")
+]
 
 
 def run(*arguments, cwd=ROOT):
@@ -38,6 +41,9 @@ print(changed, xla_bridge.backends_are_initialized(), {"sklearn", "matplotlib", 
 
 def test_imports_point_down():
     built_on = {"mixture": {"kmeans"}, "anomaly": {"gaussian", "mixture"}}
+    models = {name for name in jaxml.__all__ if hasattr(getattr(jaxml, name), "fit")}
+    tools = ["metrics", "features", "_chain", "selection", "_saving", "plot", "sklearn"]
+    built_on |= {tool: {*models, *tools[:place]} for place, tool in enumerate(tools)}
     for file in (ROOT / "jaxml").rglob("*.py"):
         own = file.relative_to(ROOT / "jaxml").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
@@ -48,11 +54,15 @@ def test_imports_point_down():
 
 @pytest.mark.parametrize("name", MODULES)
 def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"jaxml.{name}"))
+    failed, attempted = doctest.testmod(importlib.import_module(name))
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("page", ["conventions", "models", "scale"])
+def test_the_reference_is_that_of_the_docstrings():
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == reference.page(), "Run `make api`."
+
+
+@pytest.mark.parametrize("page", ["conventions", "models", "scale", "study", "saving", "scikit-learn"])
 def test_examples_in_the_docs(page):
     example = examples(ROOT / "docs" / f"{page}.md")
     assert "assert" in example

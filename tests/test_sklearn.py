@@ -2,6 +2,7 @@ import pickle
 import re
 from pathlib import Path
 
+import jax
 import pytest
 from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
@@ -29,6 +30,7 @@ def theirs(name):
 def test_check_estimator(name):
     results = check_estimator(getattr(ours, name)(), on_fail=None)
     failed = {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"}
+    jax.clear_caches()  # the checks compile for dozens of shapes
     assert len(results) > 40
     assert list(failed) == EXCEPTIONS.get(name, []), failed
 

@@ -49,8 +49,10 @@ def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
     """`a @ bᵀ`, for `a [..., p, n]` and `b [..., q, n]`."""
     if isinstance(a, Operator) or isinstance(b, Operator):
         return b.products(a) if isinstance(b, Operator) else a.products(b).T
-    if a.ndim == b.ndim == 2 and len(a) == 1:
-        return matmul(b, a[0])[None]
+    if a.ndim == b.ndim == 2 and len(a) == 1:  # with the vector first, the lanes of a `vmap` need no transposing
+        return _with_vectors(functools.partial(lax.dot_general, dimension_numbers=(([0], [1]), ([], []))), a[0], b)[
+            None
+        ]
     return jnp.einsum("...pn,...qn->...pq", a, b, precision=lax.Precision.HIGHEST)
 
 
@@ -218,7 +220,7 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, made to loop under `vmap` on a CPU, as it must if it calls LAPACK. No gradient."""
+    """`function`, made to loop under `vmap` on a CPU: for LAPACK's sake, or to stay in the cache. No gradient."""
     return function if hardware.platform().batches_lapack else sequential_vmap(function)
 
 

@@ -184,6 +184,7 @@ def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs
             if is_traced(state):  # an optimizer closed over a traced setting
                 break
             live, now = bool(state.live), time.perf_counter()
+            began = now if until == 1 else began  # compiling is no sign of a long fit
             if bar is None and (progress or (progress is None and live and _watched(now - began))):
                 from tqdm.auto import tqdm
 

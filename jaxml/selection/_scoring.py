@@ -72,7 +72,7 @@ class Scoring:
             X = model._prepared(X, self.job.sample_weight) if isinstance(model, Chain) else X
             if isinstance(last, Scorer):  # JAX may not hold the labels themselves
                 last = dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes))))
-            output = getattr(last, self.method)(last._counted(X, self.job.sample_weight))[places]
+            output = _at(getattr(last, self.method), last._counted(X, self.job.w), places)
         if name == "log_prob":
             return jnp.sum(w * output) / jnp.sum(w)
         if name == "silhouette":
@@ -87,6 +87,13 @@ class Scoring:
             output = output - jax.nn.logsumexp(output, axis=1, keepdims=True)  # so that rows can be compared
             output = output[:, 1] - output[:, 0] if self.classes == 2 else output
         return getattr(metrics, name)(jnp.asarray(self.truth)[places], output, sample_weight=w, **options)
+
+
+def _at(method: Any, X: Any, places: Array) -> Array:
+    """`method(X)[places]`, from those rows alone if they can be picked."""
+    if not isinstance(X, inputs.Data) or X.rows.is_sparse or X.rows.is_in_parts:
+        return method(X)[places]
+    return method(X._replace(rows=dataclasses.replace(X.rows, columns=X.rows.take(places))))
 
 
 def _default(job: Job, last: Any) -> str:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core.lbfgs import Whitening
-from jaxml._core.linalg import diagonal, gram, matmul, ratio, top_k, weighted_grams
+from jaxml._core.linalg import diagonal, gram, matmul, one_at_a_time, ratio, top_k, weighted_grams
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, scores
 from jaxml._core.linear.preconditioners import Dense, Headed, LowRank, factorised, inverse_root, low_rank_of, with_ones
@@ -76,12 +76,13 @@ def whiten_scores(
     def of_part(part: Rows) -> tuple[Array, Array]:
         pool, exact, h, size = surveyed(part)
 
-        def sampled_gram(h: Array) -> Array:
+        @one_at_a_time
+        def sampled_gram(pool: Rows, size: Array, h: Array) -> Array:
             index, factor = stratified_sample(h * size, max(-(-count * part.m // m), 32))
             sample = Rows.of(index[:, None], h[index] * factor).frozen()
             return sample.sum(lambda i, h: gram(with_ones(pool.take(i[:, 0])[0]), h), width=4 * n, at_least=n)
 
-        return exact, lax.map(sampled_gram, h)
+        return exact, lax.map(lambda h: sampled_gram(pool, size, h), h)
 
     if dense:
         exact, grams = rows.sum_of_parts(of_part)
