@@ -33,8 +33,9 @@ import sys, jax
 before = dict(jax.config.values)
 import jaxml
 from jax._src import xla_bridge
+slow = {"sklearn", "matplotlib", "pandas", "polars", "narwhals", "scipy.sparse", "scipy.special", "jax.extend"}
 changed = [key for key, value in before.items() if jax.config.values[key] != value]
-print(changed, xla_bridge.backends_are_initialized(), {"sklearn", "matplotlib", "pandas", "polars"} & set(sys.modules))
+print(changed, xla_bridge.backends_are_initialized(), slow & set(sys.modules))
 """
     assert run("-c", script).strip() == "[] False set()"
 

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from jaxml._core.linalg import conjugate_gradient, eps
@@ -77,7 +76,7 @@ def _opened(function: Callable[[T], T], example: T) -> tuple[Callable[[T, Any], 
     traced, structure = jax.make_jaxpr(function)(example), jax.tree.structure(example)
 
     def call(value: T, closed_over: Any) -> T:
-        leaves = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, closed_over))(*jax.tree.leaves(value))
+        leaves = jax.core.eval_jaxpr(traced.jaxpr, closed_over, *jax.tree.leaves(value))
         return jax.tree.unflatten(structure, leaves)
 
     return call, list(traced.consts)

@@ -13,12 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core import settings
+from jaxml._core.rows import Rows
 from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
 from jaxml._core.storage.shards import is_shared
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static
 
 _CHUNK_SECONDS = 0.5
 _QUIET_SECONDS = 2.0
+_BRIEF_SIZE, _BRIEF_STEPS = 2**18, 20_000
 _FOREVER = 2**31 - 2
 
 
@@ -203,6 +205,15 @@ def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs
             bar.close()
     state, info = advance(method, budget, state, np.int32(_FOREVER))
     return state.at.params, info
+
+
+def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> bool:
+    """Whether a fit with `width` results for each row is sure to be over in moments. It then needs no chunks, and
+    compiles and runs sooner as one program."""
+    if progress is not None and settings.flag("progress", progress):
+        return False
+    small = not (rows.is_sparse or rows.is_in_parts) and rows.m * rows.n * width <= _BRIEF_SIZE
+    return small and not is_traced(budget.max_steps) and bool(budget.max_steps <= _BRIEF_STEPS)
 
 
 def _watched(seconds: float) -> bool:

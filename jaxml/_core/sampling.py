@@ -1,5 +1,8 @@
 """Weighted draws of indices."""
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,12 +27,8 @@ def priority_sample(importance: Array, count: int, key: Array | None = None) -> 
 def leaders(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
     """The highest priorities, their indices and their importances. A row's luck depends only on its position, so the
     draw does not depend on how the rows are split up."""
-    if key is None:
-        uniform = _golden(positions)
-    else:
-        bits = jax.vmap(lambda i: jax.random.key_data(jax.random.fold_in(key, i)))(positions.astype(jnp.uint32))
-        uniform = 1 - ((bits[:, 0] ^ bits[:, 1]) >> 9).astype(jnp.float32) * 2.0**-23
-    priority = jnp.where(positions < 0, -1, relative.astype(jnp.float32) / uniform)
+    luck = _golden(positions) if key is None else 1 - _fraction(_hashed(key, positions))
+    priority = jnp.where(positions < 0, -1, relative.astype(jnp.float32) / luck)
     priority, index = top_k(priority, min(count + 1, len(priority)))
     return priority, index, relative[index]
 
@@ -42,7 +41,8 @@ def best_of(priority: Array, index: Array, relative: Array, count: int) -> tuple
 def draw(importance: Array, positions: Array) -> tuple[Array, Array]:
     """The indices at `positions` in [0, 1) along the running sum of `importance`, and the total."""
     running = jnp.cumsum(importance)
-    index = jnp.searchsorted(running, positions * running[-1], side="right")
+    method = "compare_all" if positions.size <= 16 else "scan"  # which needs no loop
+    index = jnp.searchsorted(running, positions * running[-1], side="right", method=method)
     return jnp.minimum(index, len(importance) - 1), running[-1]
 
 
@@ -51,6 +51,31 @@ def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
     places = jnp.arange(count)
     index, total = draw(importance, (places + _golden(places)).astype(importance.dtype) / count)
     return index, ratio(total / count, importance[index])
+
+
+def branch(key: Array, number: Any) -> Array:
+    """Another key, or its data, for each `number`."""
+    return _hashed(key, 2 * jnp.asarray(number)[..., None] + jnp.arange(2))
+
+
+def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers in [0, 1), from a key or its data."""
+    return _fraction(_hashed(key, jnp.arange(math.prod(shape)).reshape(shape))).astype(dtype)
+
+
+def _hashed(key: Array, places: Array) -> Array:
+    """Random bits, by MurmurHash3's finaliser. `jax.random` takes a fifth of a second to compile for each use."""
+    words, bits = key if key.dtype == jnp.uint32 else jax.random.key_data(key), places.astype(jnp.uint32)
+    for place in range(len(words)):
+        bits = (bits + np.uint32(0x9E3779B9)) ^ words[place]
+        bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+        bits ^= bits >> 16
+    return bits
+
+
+def _fraction(bits: Array) -> Array:
+    return (bits >> 9).astype(jnp.float32) * 2.0**-23
 
 
 def _golden(positions: Array) -> Array:

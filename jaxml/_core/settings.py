@@ -96,6 +96,11 @@ def as_key(key: Any) -> Array:
     raise TypeError(f"key must be one JAX key or an integer seed, not {key!r}. To try many, use jax.vmap.")
 
 
+def as_seed(key: Any) -> Any:
+    """The data of `as_key(key)`, for `sampling`. That of a small integer takes no call of JAX's."""
+    return np.uint32([0, key]) if isinstance(key, int) and 0 <= key < 2**31 else jax.random.key_data(as_key(key))
+
+
 def parameter(name: str, value: Any, dtype: Any, *shapes: tuple[int | str, ...]) -> Any:
     """A finite array with one of `shapes`, in which a string stands for any size but 0."""
     array = jnp.asarray(value) if is_traced(value) else value

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import scipy.special
+import scipy
 from jax import Array, lax
 from jaxtyping import Float
 

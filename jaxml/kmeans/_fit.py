@@ -1,6 +1,6 @@
 """The k-means model and its fit."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -90,37 +90,58 @@ def fit(
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
     check_optimizer(optimizer)
-    k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_key(key)
+    k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     refine = settings.flag("refine", refine) and k > 1
     cosine = _kernels.is_cosine(metric)
     rows, names = inputs.unlabelled(X, sample_weight, fitting=True, rules=Rules(zero_rows=not cosine))
     if k > rows.m:
         raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
     budget = loop.as_budget(max_steps, tol, history, rows.dtype, TOLS)
-    points = Points(rows, cosine)
-    centre = _seeding.centre(points)
+    starts = None
     if isinstance(init, str):
         size = 8 * restarts * k * rows.n * rows.dtype.itemsize
         hardware.require_memory(size, f"{restarts:,} restarts of {k:,} centroids", "Use fewer restarts.")
-        starts = _seeding.seeds(points, centre, key, k, restarts, settings.choice("init", init, ["kmeans++", "random"]))
+        settings.choice("init", init, ["kmeans++", "random"])
     else:
         starts = settings.parameter("init", init, rows.dtype, (k, rows.n), ("restarts", k, rows.n))
-        starts = starts.reshape(-1, k, rows.n)
-
-    if optimizer is None:
-        best, runs, info = by_lloyd(points, centre, starts, np.int32(k), refine, key, budget, progress)
-    else:
-        distortion = Distortion(points.shared_by(len(starts)), centre)
-        ends, info = descend_from_each(distortion, starts, optimizer, budget, progress)
-        runs = measure_each(distortion, ends)
-        best = _best(runs)
-    centroids, restart_costs, info = finish(points, best, runs, info, np.int32(k))
-
+        starts, restarts, init = starts.reshape(-1, k, rows.n), starts.size // (k * rows.n), None
+    brief = optimizer is None and loop.is_brief(rows, k * restarts, budget, progress)
+    plan = _Plan(k, restarts, init, refine, optimizer, progress)
+    centroids, restart_costs, found, info = (_solve_at_once if brief else _solve)(
+        plan, Points(rows, cosine), starts, key, budget
+    )
     loop.report("kmeans.fit", info, budget)
-    if not is_traced(best, info) and info.converged and (found := np.count_nonzero(best.counts)) < k:
+    if not is_traced(found, info) and info.converged and (found := np.count_nonzero(np.asarray(found))) < k:
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
         warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
     return KMeans(info, names, metric, centroids, restart_costs)
+
+
+class _Plan(NamedTuple):
+    k: int
+    restarts: int
+    init: str | None
+    refine: bool
+    optimizer: Any
+    progress: bool | None
+
+
+def _solve(plan: _Plan, points: Points, starts: Any, key: Array, budget: loop.Budget) -> tuple[Any, Any, Any, Info]:
+    """The centroids, the restarts' costs, the clusters' weights and the outcome."""
+    centre, k = _seeding.centre(points), np.int32(plan.k)
+    starts = _seeding.seeds(points, centre, key, plan.k, plan.restarts, plan.init) if starts is None else starts
+    if plan.optimizer is None:
+        best, runs, info = by_lloyd(points, centre, starts, k, plan.refine, key, budget, plan.progress)
+    else:
+        distortion = Distortion(points.shared_by(len(starts)), centre)
+        ends, info = descend_from_each(distortion, starts, plan.optimizer, budget, plan.progress)
+        runs = measure_each(distortion, ends)
+        best = _best(runs)
+    centroids, restart_costs, info = finish(points, best, runs, info, k)
+    return centroids, restart_costs, best.counts, info
+
+
+_solve_at_once = jax.jit(_solve, static_argnums=0)
 
 
 def by_lloyd(

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxml._core.linalg import ratio
 from jaxml._core.loop import Clock, Iterate
+from jaxml._core.sampling import branch, uniform
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import pytree, select, when
 from jaxml.kmeans._lloyd import Run, measure, next_centroids, unmeasured
@@ -84,7 +85,7 @@ class Refine:
         """Split the `count` clusters with the most error in two, each along a random direction."""
         n = centroids.shape[1]
         _, worst = lax.top_k(jnp.where(jnp.arange(len(centroids)) < self.k, run.errors, -1), self._spares)
-        noise = jax.random.normal(jax.random.fold_in(self.key, rounds), (self._spares, n), centroids.dtype)
+        noise = uniform(branch(self.key, rounds + 2), (self._spares, n), centroids.dtype) - (0.5 - 2**-24)  # never 0
         radius = jnp.sqrt(ratio(run.errors[worst], run.counts[worst])) * (jnp.arange(self._spares) < count)
         offset = noise * 0.3 * radius[:, None] / jnp.linalg.norm(noise, axis=1, keepdims=True)
         halves = centroids.at[worst].add(-offset), centroids[worst] + offset

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.linalg import matmul, ratio, row_products
-from jaxml._core.sampling import draw
+from jaxml._core.sampling import branch, draw, uniform
 from jaxml.kmeans._tally import Points
 
 
@@ -22,20 +22,20 @@ def centre(points: Points) -> Float[Array, "n"]:
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def seeds(points: Points, mean: Array, key: Array, k: int, restarts: int, init: str) -> Float[Array, "r k n"]:
     points = points.frozen()
-    pool_key, key = jax.random.split(key)
     if init == "random":
 
         def rows(key: Array) -> Array:
             return points.project(points.rows.sample(k, key=key).whole()[0])
 
-        return lax.map(rows, jax.random.split(key, restarts))
+        return lax.map(rows, branch(key, jnp.arange(restarts)))
 
     # k-means++ passes over its rows k times, so it gets a sample. Half of that favours far rows, so that a
     # small distant cluster is in it (the lightweight coreset of Bachem, Lucic and Krause, 2018).
     far, w = points.map(lambda x, w: (w * jnp.sum((x - mean) ** 2, axis=1), w), 1)
-    pool = points.rows.sample(max(4096, 64 * k), w / jnp.sum(w) + ratio(far, jnp.sum(far)), pool_key)
+    pool = points.rows.sample(max(4096, 64 * k), w / jnp.sum(w) + ratio(far, jnp.sum(far)), branch(key, 0))
     x, w = pool.whole()
-    positions = jax.random.uniform(key, (restarts, k, 2 + int(math.log(k))), x.dtype)
+    positions = uniform(branch(key, 1), (restarts, k, 2 + int(math.log(k))), x.dtype)
+    positions = jnp.where(jnp.arange(k)[:, None] == 0, positions[..., :1], positions)  # the first has no rivals
     greedy = functools.partial(_greedy, points.project(x), w, mean)
     return lax.map(greedy, positions, batch_size=min(restarts, 16))
 
@@ -46,11 +46,9 @@ def _greedy(x: Array, w: Array, mean: Array, positions: Float[Array, "k trials"]
     norms = jnp.sum(centred**2, axis=1)
 
     def add(least: Array, position: Array) -> tuple[Array, Array]:
-        index, _ = draw(w * least, position)
+        index, _ = draw(w * jnp.where(jnp.isinf(least), 1, least), position)
         rough = norms[index, None] + norms - 2 * row_products(centred[index], centred)
         chosen = x[index[jnp.argmin(jnp.sum(w * jnp.minimum(least, rough), axis=1))]]
         return jnp.minimum(least, jnp.sum((x - chosen) ** 2, axis=1)), chosen
 
-    first = x[draw(w, positions[0, 0])[0]]
-    _, others = lax.scan(add, jnp.sum((x - first) ** 2, axis=1), positions[1:])
-    return jnp.concatenate([first[None], others])
+    return lax.scan(add, jnp.full_like(w, jnp.inf), positions)[1]

@@ -85,7 +85,7 @@ def sweep(
     ks = sorted({settings.count("each of ks", k) for k in ks})
     if not ks:
         raise ValueError("ks is empty.")
-    restarts, key, cosine = settings.count("restarts", restarts), settings.as_key(key), _kernels.is_cosine(metric)
+    restarts, key, cosine = settings.count("restarts", restarts), settings.as_seed(key), _kernels.is_cosine(metric)
     refine = settings.flag("refine", refine) and ks[-1] > 1
     rows, names = inputs.unlabelled(X, sample_weight, fitting=True, rules=Rules(zero_rows=not cosine))
     if ks[-1] > rows.m:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var
 
 from jaxml._core import frames, hardware, inputs, settings
 from jaxml._core.model import Model
@@ -75,6 +74,8 @@ def _takes_y(fit: Callable[..., Any], keywords: set[str]) -> bool:
 
 def _lane_bytes(jaxpr: Any, m: int) -> int:
     """What one fit does not share with the others: the arrays between its stages, and an allowance for those inside."""
+    from jax.extend.core import Var
+
     own, held, n = set(jaxpr.invars), 0, 1
     for equation in jaxpr.eqns:
         given: list[Any] = [variable for variable in equation.invars if isinstance(variable, Var)]

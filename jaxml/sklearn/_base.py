@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import scipy.sparse
+import scipy
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -130,7 +130,5 @@ class Probabilistic(Classifier):
         return self._apply("predict_proba", X)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        from scipy.special import log_softmax
-
         z = self._apply("decision_function", X)
-        return log_softmax(np.column_stack([0 * z, z]) if z.ndim == 1 else z, axis=1)
+        return scipy.special.log_softmax(np.column_stack([0 * z, z]) if z.ndim == 1 else z, axis=1)

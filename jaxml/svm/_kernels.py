@@ -1,6 +1,7 @@
 """Kernels, and their products with coefficients, a block at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Float
 
 from jaxml._core import hardware, inputs, settings
@@ -159,7 +159,7 @@ class _OfPairs:
     jaxpr: Any
 
     def __call__(self, a: Array, b: Array, *arguments: Array) -> Array:
-        of_pair = jaxpr_as_fun(ClosedJaxpr(self.jaxpr, arguments))
+        of_pair = functools.partial(jax.core.eval_jaxpr, self.jaxpr, arguments)
         return jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))(a[:, None], b[:, None])[0][:, :, 0, 0]
 
 

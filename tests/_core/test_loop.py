@@ -31,6 +31,7 @@ def test_the_bar_appears_only_when_asked_or_watched(capsys, monkeypatch):
         return "30/30" in capsys.readouterr().err
 
     assert drawn(progress=True)
+    monkeypatch.setattr(loop, "_BRIEF_SIZE", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(loop, "_QUIET_SECONDS", np.inf)
     assert not drawn()

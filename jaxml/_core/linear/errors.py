@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 
 class Block(NamedTuple):
@@ -34,8 +35,7 @@ def spread(
     epsilon: float,
 ) -> Spread:
     """From a QR factorisation of the centred, weighted rows. The Hessian would square their condition number."""
-    from scipy.special import expit
-
+    expit = scipy.special.expit
     p, m, sums, y_squares = len(estimate), 0.0, 0.0, 0.0
     for x, y, w, _ in blocks():
         m, sums, y_squares = m + w.sum(), sums + w @ x, y_squares + w @ y**2

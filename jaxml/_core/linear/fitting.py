@@ -102,12 +102,11 @@ def fit(
         params, info = _finish_plain(problem, reached, info)
     elif family.is_quadratic and penalty.l1 is None and least_squares.suits(rows):
         params, info = least_squares.fit(family, rows, penalty, fit_intercept, budget)
+    elif penalty.l1 is None and loop.is_brief(rows, 4 * max(classes, default=1), budget, progress):
+        params, info = _iterate_at_once(family, fit_intercept, penalty, budget, False, rows, init)
     else:
-        params, info = on_used_columns(
-            lambda rows, init: _iterate(Centred.of(family, rows, penalty, fit_intercept), init, budget, progress),
-            rows,
-            init,
-        )
+        solve = functools.partial(_iterate, family, fit_intercept, penalty, budget, progress)
+        params, info = on_used_columns(solve, rows, init)
     loop.report(name, info, budget)
     return params, info
 
@@ -130,8 +129,16 @@ def _in_all_columns(params: Linear, used: Array, info: Info, n: int) -> Linear:
     return params._replace(coef=loop.nan_if_invalid(info, zeros).at[used].set(params.coef))
 
 
-def _iterate(problem: Centred, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Linear, Info]:
-    l2, l1 = problem.penalty
+def _iterate(
+    family: Family,
+    fit_intercept: bool,
+    penalty: Penalty,
+    budget: loop.Budget,
+    progress: bool | None,
+    rows: Rows,
+    init: Linear,
+) -> tuple[Linear, Info]:
+    problem, (l2, l1) = Centred.of(family, rows, penalty, fit_intercept), penalty
     if l1 is not None:
         reached, info = proximal.solve(problem, init, budget, progress)
     elif problem.family.is_quadratic and (is_traced(l2) or l2 == 0):
@@ -139,6 +146,9 @@ def _iterate(problem: Centred, init: Linear, budget: loop.Budget, progress: bool
     else:
         reached, info = loop.solve(LBFGS(problem, init), budget, progress)
     return _finish_tuned(problem, reached, info, init)
+
+
+_iterate_at_once = jax.jit(_iterate, static_argnums=(0, 1, 4))
 
 
 def _toward_least_norm(problem: Centred, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Any, Info]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from jaxml._core import arrays, hardware, inputs, settings
@@ -81,8 +82,6 @@ class Summary:
 
 def summarise(model: Any, X: Any, y: Any, sample_weight: Any, level: Any, robust: bool | None) -> Summary:
     """For a `Logistic` or a `LinearRegression`."""
-    import scipy.stats
-
     if is_traced(model, X, y, sample_weight, level):
         raise TypeError("summary works on the host, in float64. Call it outside jit, vmap and grad.")
     if model.batch_shape:
