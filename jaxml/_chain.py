@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import features
+from jaxml._core import frames
 from jaxml._core.frames import Names
 from jaxml._core.labels import Labels
 from jaxml._core.model import Model, Scorer, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.settings import takes
-from jaxml._core.tracing import pytree, static
+from jaxml._core.tracing import is_traced, pytree, static
 from jaxml.features._polynomial import Products
 
 # The methods of models whose first argument is `X`.
@@ -69,12 +70,12 @@ def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weigh
     weighted = takes(prepare, "sample_weight")
     step = prepare(X, **weights) if weighted else prepare(X)
     if not isinstance(step, Model):
-        return Function(prepare), step
+        return Function(prepare, frames.lined_up("X", X)[1] if frames.is_frame(X) else None), step
     if not hasattr(step, "transform"):
         raise TypeError(f"Step {place} of the chain gives a {type(step).__name__}, which has no transform.")
-    if weights and not weighted:
+    if weights and (not weighted or (is_traced(weights) and not is_traced(step))):
         raise TypeError(
-            f"Step {place} of the chain takes no sample_weight, so it would learn from rows that are held out. "
+            f"Step {place} of the chain does not use sample_weight, so it would learn from rows that are held out. "
             "Give it its settings with functools.partial, as in partial(pca.fit, k=2), or pass sample_weight on."
         )
     return _named(step, names), _through(step, X, weights.get("sample_weight"))
@@ -96,10 +97,15 @@ def _through(step: Any, X: Any, sample_weight: Any) -> Any:
 class Function:
     """A step that learns nothing."""
 
-    transform: Callable[[Any], Any] = static()
+    function: Callable[[Any], Any] = static()
+    feature_names: Names = static()
+
+    def transform(self, X: Any) -> Any:
+        named = self.feature_names is not None and frames.is_frame(X)
+        return self.function(frames.lined_up("X", X, self.feature_names)[0].to_native() if named else X)
 
     def __repr__(self) -> str:
-        return getattr(self.transform, "__name__", "function")
+        return getattr(self.function, "__name__", "function")
 
 
 @saved_as("Chain")

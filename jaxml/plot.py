@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxml import metrics, pca
+from jaxml import features, metrics, pca
+from jaxml._chain import Chain
 from jaxml._core import arrays, inputs
 from jaxml._core.cells import IN_MEMORY
 from jaxml._core.frames import listed, names_or_numbers
@@ -78,10 +79,13 @@ def decision_boundary(model: Any, X: Any, y: Any = None, *, ax: "Axes | None" = 
 def clusters(model: Any, X: Any, *, ax: "Axes | None" = None) -> "Axes":
     """The rows coloured by their cluster under k-means or a mixture, and a cross at the mean of each cluster's rows.
 
-    More than two columns are shown on their first two principal axes.
+    More than two columns are shown on their first two principal axes, after a chain's transforms.
     """
     _require(model, "restart_costs", "k-means or a mixture")
-    labels, (points, names) = np.asarray(model.predict(X)), _numbers(model, X)
+    labels = np.asarray(model.predict(X))
+    if isinstance(model, Chain) and np.shape(X)[1] > 2:
+        model, X = model.steps[-1], model._prepared(X, None)
+    points, names = _numbers(model, X)
     if points.shape[1] > 2:
         present = np.where(np.isnan(points), np.nanmean(points, axis=0), points)
         points, names = (
@@ -229,6 +233,9 @@ def _require(model: Any, attribute: str, what: str) -> None:
 
 
 def _numbers(model: Any, X: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+    first = model.steps[0] if isinstance(model, Chain) else model
+    if isinstance(first, features.Encoder) and all(levels is None for levels in first.categories):
+        X = first._read(X)
     points, names = inputs.as_matrix(X, model.feature_names, IN_MEMORY)
     return np.asarray(points, float), names_or_numbers(model.feature_names or names, points.shape[1])
 

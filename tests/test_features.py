@@ -97,10 +97,26 @@ def test_encode_learns_nothing_from_rows_of_weight_zero():
     assert traced.tolist() == np.insert(repeated.transform(fruit()), 2, 0, axis=1).tolist()
 
 
+def test_the_level_that_is_dropped_is_the_first_with_weight():
+    w = np.array([1, 0, 1, 1, 1])  # no blue
+    encoded = jax.jit(lambda w: features.encode(fruit(), drop_first=True, sample_weight=w).transform(fruit()))(w)
+    expected = features.encode(fruit()[w > 0], drop_first=True).transform(fruit())
+    assert encoded.tolist() == np.insert(expected, 1, 0, axis=1).tolist()
+
+
+def test_codes_and_bins_are_categories(tmp_path):
+    table = pd.DataFrame(
+        {"zip": ["10001", "", "94110"], "rooms": ["1", "3+", "2"], "age": pd.cut([5, 30, 9], [0, 18, 99])}
+    )
+    jaxml.save(tmp_path / "encoder", features.encode(table))
+    later = jaxml.load(tmp_path / "encoder").transform(table[2:].assign(rooms=2))
+    assert later.tolist() == [[0, 1, 0, 0, 1, 0, 1, 0]]
+
+
 def test_encode_names_what_it_cannot_decide():
     numbers = [f"{i}.5" for i in range(30)]
     faults = [
-        ({"price": [*numbers, "?"]}, ValueError, r"'price' holds numbers as text, and also '\?'"),
+        ({"price": [*numbers[:3], "?"]}, ValueError, r"'price' holds numbers as text, and also '\?'"),
         ({"id": [f"u{i}" for i in range(1001)]}, ValueError, "'id' has 1,001 levels"),
         ({"day": pd.date_range("2020-01-01", periods=3)}, TypeError, "'day'.*dates"),
         ({"x": [1.0, np.inf]}, ValueError, "infinity in row 1, column 'x'"),
@@ -162,6 +178,8 @@ def test_a_chain_has_gradients_and_takes_plain_functions():
     X = np.random.default_rng(0).uniform(1, 2, (30, 2)).astype(np.float32)
     y, fit = np.log(X) @ [1, 2], jaxml.chain(jax.numpy.log, features.standardize, linear.fit)
     assert_close(fit(X, y).predict(X), y, 1e-5)
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    assert_close(jaxml.chain(lambda X: np.log(X.to_numpy()), linear.fit)(frame, y).predict(frame[["b", "a"]]), y, 1e-5)
     slope = jax.grad(lambda l2: fit(X, y, l2=l2).coef[1])(3.0)
     assert_close(slope, (fit(X, y, l2=3.1).coef[1] - fit(X, y, l2=2.9).coef[1]) / 0.2, 1e-3)
 

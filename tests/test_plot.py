@@ -6,7 +6,8 @@ import pytest
 from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve
 
-from jaxml import anomaly, gda, kmeans, linear, logistic, pca, plot, selection
+import jaxml
+from jaxml import anomaly, features, gda, kmeans, linear, logistic, pca, plot, selection
 from tests.support import assert_close, classification
 
 X, Y = classification(80, 2)
@@ -53,6 +54,15 @@ def test_clusters_and_the_sweep(ax):
     costs, best = plot.sweep(result, ax=Figure().subplots()).lines
     assert_close(costs.get_ydata(), result.costs, 0)
     assert best.get_xdata()[0] == result.best
+
+
+def test_clusters_of_a_chain_are_shown_after_its_transforms(ax):
+    table = FRAME.assign(kind=np.array(["a", "b"])[Y])
+    model = jaxml.chain(features.encode, kmeans.fit)(table, 2)
+    rows = model.steps[0].transform(table)
+    assert_close(
+        plot.clusters(model, table, ax=ax).collections[0].get_offsets(), pca.fit(rows, 2).transform(rows), 1e-4
+    )
 
 
 def test_explained_variance_adds_up(ax):

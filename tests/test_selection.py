@@ -152,6 +152,11 @@ def test_bad_input_names_its_cause():
         ({"metric": "rmse"}, ValueError, "does not suit"),
         ({"metric": "auc"}, ValueError, "roc_auc"),
         ({"X": np.where(np.arange(90)[:, None] == 7, np.nan, X)}, ValueError, "row 7"),
+        ({"fit": lambda X, y, **rest: logistic.fit(X, y, l2=rest["l2"]), "grid": {"l2": [1, 2]}}, TypeError, "not use"),
+        ({"fit": jaxml.chain(lambda X, **rest: jaxml.pca.fit(X, 2), logistic.fit)}, TypeError, "Step 0.*not use"),
+        ({"fit": linear.fit, "folds": [(range(1, 90), [0])]}, ValueError, "r2 is NaN in fold 0"),
+        ({"fit": jaxml.anomaly.fit, "y": 2 * Y - 1, "metric": metrics.roc_auc}, ValueError, "-1.*not among"),
+        ({"fit": gaussian.fit, "y": 2}, TypeError, "k=2"),
         ({"fit": lambda X, y: logistic.fit(X, y)}, TypeError, "must take sample_weight"),
     ]
     for options, error, message in faults:
@@ -172,6 +177,14 @@ def test_bootstrap_depends_on_its_key_and_not_on_its_chunks(monkeypatch):
     assert_close(jax.jit(lambda X: selection.bootstrap(gaussian.fit, X, resamples=7).mean)(X), whole.mean, 1e-5)
     monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(lanes=70_000))
     assert_close(selection.bootstrap(gaussian.fit, X, resamples=7).params, whole.params, 1e-5)
+
+
+def test_bootstrap_names_a_level_that_some_resamples_lack():
+    table = pd.DataFrame({"g": ["a"] * 2 + ["b", "c"] * 44})
+    with pytest.warns(UserWarning, match="no row with 'g=a'"):
+        selection.bootstrap(
+            jaxml.chain(functools.partial(features.encode, drop_first=True), linear.fit), table, Y, resamples=50
+        )
 
 
 def test_bootstrap_draws_weights_as_repeats():

@@ -39,6 +39,11 @@ class Layout:
     drop_first: bool
 
     @functools.cached_property
+    def whole(self) -> "Layout":
+        """With every level."""
+        return dataclasses.replace(self, drop_first=False)
+
+    @functools.cached_property
     def outputs(self) -> np.ndarray:
         """For each output, a row of its column and of the code that it marks."""
         marked = (
@@ -55,7 +60,7 @@ class Encoder(TableModel):
 
     _layout: Layout = static()
     medians: Array
-    _seen: Array  # which outputs had rows of any weight
+    _seen: Array  # which outputs, those that drop_first leaves out among them, had rows of any weight
 
     _RULES = _RULES
 
@@ -67,6 +72,14 @@ class Encoder(TableModel):
     @property
     def output_names(self) -> Names:
         """The names of the columns of `transform`, such as `age`, `sex=male` and `deck is missing`."""
+        return self._names(self._layout.outputs)
+
+    def _absent_in_some(self) -> tuple[Any, ...]:
+        """The levels that some models of a batch saw and others did not."""
+        seen, outputs = np.asarray(self._seen), self._layout.whole.outputs
+        return self._names(outputs[seen.any(axis=0) & ~seen.all(axis=0) & (outputs[:, 1] != _NUMBER)])
+
+    def _names(self, outputs: np.ndarray) -> tuple[Any, ...]:
         names, levels = names_or_numbers(self.feature_names, len(self._layout.levels)), self.categories
 
         def name(j: int, code: int) -> Any:
@@ -74,7 +87,7 @@ class Encoder(TableModel):
                 return f"{names[j]}={levels[j][code]}"  # type: ignore[index]
             return names[j] if code == _NUMBER else f"{names[j]} is missing"
 
-        return tuple(name(*output) for output in self._layout.outputs)
+        return tuple(name(*output) for output in outputs)
 
     def transform(self, X: Any) -> Float[Array, "m outputs"]:
         """The columns in their order, each as itself or one-hot. A level that the fit did not see gives zeros."""
@@ -85,6 +98,8 @@ class Encoder(TableModel):
         return X if sample_weight is None else super()._counted(self._read(X), sample_weight)
 
     def _read(self, X: Any) -> inputs.Named:
+        if getattr(X, "ndim", 2) == 1:
+            raise ValueError("X must be a table, even for one row, such as frame.iloc[[0]] or X[:1].")
         table = opened(X, self.feature_names)
         inputs.check_columns(table.n, len(self._layout.levels))
         return inputs.Named(_numbered(table, _columns(table), self._layout.levels), table.names)
@@ -100,6 +115,11 @@ def _marks(x: Array, layout: Layout) -> Array:
 
 def _transform(model: tuple[Array, Array], rows: Rows, layout: Layout) -> Array:
     (medians, seen), (column, code) = model, layout.outputs.T
+    if layout.drop_first:  # where the first level had no weight, the first that had some takes its place
+        columns, codes = layout.whole.outputs.T
+        first = np.searchsorted(columns, columns)
+        before = jnp.cumsum(seen) - seen
+        seen = (seen & (before > before[first]))[(first < np.arange(len(first))) | (codes == _NUMBER)]
 
     def encoded(x: Array, w: Array) -> Array:
         return jnp.where(code == _NUMBER, jnp.where(jnp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
@@ -128,6 +148,7 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
     counted = slice(None) if is_traced(w) else w > 0
     declared = frames.declared_categories(X) if frames.is_frame(X) else [False] * table.n
     misread = any(column.is_misread for column, is_declared in zip(columns, declared, strict=False) if not is_declared)
+    misread &= all(column.words for column in columns)  # the whole file was read as text
     levels: list[Labels | None] = [None] * table.n
     gaps = [False] * table.n
     for j, column in enumerate(columns):
@@ -161,7 +182,7 @@ def _numbered(table: Table, columns: list[Column], levels: tuple[Labels | None, 
         columns = [Column.of(table.title(j), table.column(j)) for j in range(table.n)]
     values = np.empty((len(columns[0].values), table.n), order="F")
     for j, (column, known) in enumerate(zip(columns, levels, strict=True)):
-        values[:, j] = column.as_numbers() if known is None else codes(column.title, column.values, known, _UNSEEN)
+        values[:, j] = column.as_numbers() if known is None else codes(column.title, column.like(known), known, _UNSEEN)
     return values
 
 
@@ -170,7 +191,7 @@ def _fit(rows: Rows, layout: Layout) -> tuple[Info, Array, Array]:
     X, w = rows.whole()
     numeric = np.flatnonzero([levels is None for levels in layout.levels])
     medians = jnp.zeros(rows.n, rows.dtype).at[numeric].set(lax.map(lambda x: _median(x, w), X.T[numeric]))
-    seen = rows.sum(lambda x, w: jnp.sum(_marks(x, layout) * w[:, None], axis=0), width=len(layout.outputs)) > 0
+    seen = rows.sum(lambda x, w: jnp.sum(_marks(x, layout.whole) * w[:, None], axis=0), width=len(layout.outputs)) > 0
     info = closed_form(0 * rows.weight, None)
     return info, loop.nan_if_invalid(info, medians), seen
 

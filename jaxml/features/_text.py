@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxml._core.frames import listed
-from jaxml._core.labels import split_missing
+from jaxml._core.labels import Labels, split_missing
 
 # Polars reads these as text, and with them the rest of their column.
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL"]
@@ -16,7 +16,7 @@ _FEW = 20
 
 
 class Column(NamedTuple):
-    """`words` are the distinct texts among `values`, and `marked` says whether a text stood for a missing value."""
+    """`words` are the distinct texts among `values`, and `marked` says whether a word stood for a missing value."""
 
     title: str
     values: np.ndarray
@@ -28,12 +28,14 @@ class Column(NamedTuple):
         if values.dtype.kind not in "OUT":
             return cls(title, values, [], False)
         values = values.astype(object)
+        bins = [hasattr(value, "closed_left") for value in values]  # from pandas.cut
+        values[bins] = list(map(str, values[bins]))
         is_text = np.array([isinstance(value, str) for value in values], bool)
         words = set(values[is_text])
         marks = {word for word in words if word.strip() in MISSING}
         if marks:
             values[np.flatnonzero(is_text)[[word in marks for word in values[is_text]]]] = None
-        return cls(title, values, sorted(words - marks), bool(marks))
+        return cls(title, values, sorted(words - marks), any(map(str.strip, marks)))
 
     @property
     def strays(self) -> list[str]:
@@ -50,12 +52,19 @@ class Column(NamedTuple):
         if not self.words:
             return True
         strays = self.strays
-        if 0 < len(strays) <= 3 and len(self.words) > _FEW and not any(word.isdigit() for word in strays):
+        fractions = sum("." in word for word in self.words) - sum("." in word for word in strays)
+        mostly_numbers = fractions > len(strays) or (len(strays) <= 3 and len(self.words) > _FEW)
+        if strays and mostly_numbers and not any(word.isdigit() for word in strays):
             raise ValueError(
                 f"{self.title} holds numbers as text, and also {listed(strays)}. If that means missing, name it when "
                 "reading the file (na_values= or null_values=). If the numbers are categories, make the column so."
             )
         return self.is_misread or (others_misread and not strays and len(self.words) > _FEW)
+
+    def like(self, levels: Labels) -> np.ndarray:
+        """The values, as text if `levels` are: a few rows of a column of `1`, `2` and `3+` are read as integers."""
+        as_text = self.values.dtype.kind in "iu" and len(levels) and isinstance(levels.values[0], str)
+        return self.values.astype(str) if as_text else self.values
 
     def as_numbers(self) -> np.ndarray:
         """With NaN for what is missing."""

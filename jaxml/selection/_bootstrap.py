@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxml._core import hardware, settings
-from jaxml._core.status import Status
+from jaxml._core.frames import listed
+from jaxml._core.status import Status, warn
 from jaxml._core.tracing import is_traced
+from jaxml.features import Encoder
 from jaxml.selection._folds import generator
 from jaxml.selection._lanes import Job, chunks, joined, report
 
@@ -67,6 +69,13 @@ def bootstrap(
 
     models = joined([fit_on(places) for places in chunks(resamples, most)], resamples)
     report("bootstrap", models.info._code, keywords.get("tol", getattr(fit, "keywords", {}).get("tol")))
+    for step in getattr(models, "steps", ()):
+        if isinstance(step, Encoder) and not is_traced(step) and (absent := step._absent_in_some()):
+            warn(
+                f"Some resamples have no row with {listed(absent)}, so their coefficients of that column mean "
+                "something else, and intervals from them are too wide. Merge rare levels.",
+                UserWarning,
+            )
     return models
 
 

@@ -78,6 +78,8 @@ def cross_validate(
     grid = _as_grid(grid, keywords)
     if is_traced(X, y, grid, keywords):
         raise TypeError("cross_validate picks the best settings on the host. Call it outside jit, vmap and grad.")
+    if getattr(metric, "__module__", "").startswith("jaxml.metrics"):
+        metric = metric.__name__  # type: ignore[union-attr]
     job = Job(fit, X, y, sample_weight, keywords, grid)
     mapped = [name for name, values in grid.items() if name in _TRACED and all(map(_is_number, values))]
     looped = [name for name in grid if name not in mapped]
@@ -101,7 +103,7 @@ def cross_validate(
     if np.isnan(merit).all():
         fold = np.argmax(np.isnan(scores).reshape(-1, scores.shape[-1]).any(axis=0))
         raise ValueError(
-            f"The metric {name} is NaN in fold {fold}, which may lack a class. Use fewer folds, or another."
+            f"The metric {name} is NaN in fold {fold}, whose rows may all have one y. Use fewer folds, or another."
         )
     place = tuple(map(int, np.unravel_index(np.nanargmax(merit), merit.shape)))
     best = {setting: values[i] for (setting, values), i in zip(grid.items(), place, strict=True)}

@@ -49,6 +49,10 @@ class Job:
         self.dtype = jax.dtypes.canonicalize_dtype(np.float64)
         self.w = inputs.as_weights(sample_weight, self.m, self.dtype)
         self.data = (X,) if y is None or not _takes_y(fit, {*keywords, *varied}) else (X, y)
+        if len(self.data) == 1 and y is not None:
+            if np.ndim(y) == 0:
+                raise TypeError(f"y is {y!r}, and this fit takes no y. Give a size as a keyword, such as k={y!r}.")
+            inputs.check_length("y", y, self.m, "X")
 
     def __call__(self, w: Any, setting: dict[str, Any]) -> Any:
         model = self.fit(*self.data, sample_weight=w, **self.keywords, **setting)
@@ -60,6 +64,8 @@ class Job:
         """The model, with shapes in place of its arrays, and how many fits may run at once. Nothing is computed."""
         lane = jax.ShapeDtypeStruct((self.m,), self.dtype), numbers
         traced, model = jax.make_jaxpr(lambda w, numbers: self(w, numbers | others), return_shape=True)(*lane)
+        if not _reached_from(traced.jaxpr, traced.jaxpr.invars[:1]) & set(map(id, traced.jaxpr.outvars)):
+            raise TypeError("fit takes sample_weight and does not use it, so it would see every row. Pass it on.")
         return model, max(hardware.platform().lanes // _lane_bytes(traced.jaxpr, self.m), 1)
 
 
@@ -72,17 +78,20 @@ def _takes_y(fit: Callable[..., Any], keywords: set[str]) -> bool:
     )
 
 
+def _reached_from(jaxpr: Any, sources: list[Any]) -> set[int]:
+    """The identities of the variables that depend on `sources`."""
+    reached = set(map(id, sources))
+    for equation in jaxpr.eqns:
+        if reached.intersection(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return reached
+
+
 def _lane_bytes(jaxpr: Any, m: int) -> int:
     """What one fit does not share with the others: the arrays between its stages, and an allowance for those inside."""
-    from jax.extend.core import Var
-
-    own, held, n = set(jaxpr.invars), 0, 1
-    for equation in jaxpr.eqns:
-        given: list[Any] = [variable for variable in equation.invars if isinstance(variable, Var)]
-        n = max([n, *(v.aval.shape[1] for v in given if v.aval.ndim == 2 and v.aval.shape[0] == m)])
-        if own.intersection(given):
-            own.update(equation.outvars)
-            held += sum(v.aval.size * v.aval.dtype.itemsize for v in equation.outvars)
+    own = _reached_from(jaxpr, jaxpr.invars)
+    held = sum(v.aval.size * v.aval.dtype.itemsize for e in jaxpr.eqns for v in e.outvars if id(v) in own)
+    n = max([1, *(v.aval.shape[1] for e in jaxpr.eqns for v in e.invars if v.aval.shape[:-1] == (m,))])
     blocks = 4 * min(m * max(n, 32), hardware.platform().block)
     return 2 * held + 4 * (16 * m + blocks + m * n // 8 + 8 * min(m, n) ** 2)
 

@@ -27,10 +27,14 @@ def last_of(model: Any) -> Any:
 
 def strata(job: Job, like: Any) -> np.ndarray | None:
     """The index of each row's class, if `y` holds the labels of a classifier or of anomalies."""
-    last = last_of(like)
-    if job.y is None or not (isinstance(last, Scorer) or hasattr(last, "anomaly_score")):
-        return None
-    return _indexed(job, getattr(last, "_labels", None))[1]
+    known = _classes_of(last_of(like))
+    return None if job.y is None or known is None else _indexed(job, known)[1]
+
+
+def _classes_of(model: Any) -> Labels | None:
+    if isinstance(model, Scorer):
+        return model._labels
+    return Labels(np.arange(2)) if hasattr(model, "anomaly_score") else None  # 1 marks an anomaly
 
 
 def _indexed(job: Job, known: Labels | None) -> tuple[Labels, np.ndarray]:
@@ -50,7 +54,9 @@ class Scoring:
         self.method = {"log_loss": "predict_proba", "log_prob": "log_prob"}.get(name, "predict")
         if name in _OF_SCORES:
             self.method = "anomaly_score" if hasattr(last, "anomaly_score") else "decision_function"
-        if not hasattr(last, self.method) or is_regression != (name in _OF_VALUES):
+        needs_classes = name not in (*_OF_VALUES, "adjusted_rand", "silhouette", "log_prob")
+        unsuited = is_regression != (name in _OF_VALUES) or (needs_classes and _classes_of(last) is None)
+        if unsuited or not hasattr(last, self.method):
             raise ValueError(f"metric={name!r} does not suit a {type(last).__name__}.")
         self.truth: Any = None
         if isinstance(last, cofi.CoFi):
@@ -60,8 +66,8 @@ class Scoring:
         elif is_regression:
             self.truth = np.where(job.w > 0, as_vector("y", arrays.as_numbers("y", job.y)[0]), 0)
         elif name not in ("silhouette", "log_prob"):
-            known, self.truth = _indexed(job, getattr(last, "_labels", None))
-            self.classes = len(known) if isinstance(last, Scorer) else 2
+            known, self.truth = _indexed(job, _classes_of(last))
+            self.classes = len(known)
 
     def __call__(self, model: Any, places: Array, w: Array) -> Array:
         """The metric on the rows at `places`, whose weights are `w`."""
@@ -86,7 +92,9 @@ class Scoring:
         if name in _OF_SCORES and output.ndim == 2 and hasattr(last, "predict_proba"):
             output = output - jax.nn.logsumexp(output, axis=1, keepdims=True)  # so that rows can be compared
             output = output[:, 1] - output[:, 0] if self.classes == 2 else output
-        return getattr(metrics, name)(jnp.asarray(self.truth)[places], output, sample_weight=w, **options)
+        truth = jnp.asarray(self.truth)[places]
+        score = getattr(metrics, name)(truth, output, sample_weight=w, **options)
+        return jnp.where(jnp.ptp(truth) == 0, jnp.nan, score) if name == "r2" else score
 
 
 def _at(method: Any, X: Any, places: Array) -> Array:

@@ -32,9 +32,10 @@ class LogisticRegression(Scoring, Probabilistic):
         class_weight: Any = None,
         max_iter: int = 1000,
         tol: float | None = None,
+        random_state: Any = None,
     ) -> None:
         self.C, self.l1_ratio, self.fit_intercept, self.class_weight = C, l1_ratio, fit_intercept, class_weight
-        self.max_iter, self.tol = max_iter, tol
+        self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> Any:  # type: ignore[override]
         size = 0.0 if np.inf == self.C else 1 / settings.positive("C", self.C, float)
@@ -70,8 +71,10 @@ class LinearSVC(Scoring):
         class_weight: Any = None,
         max_iter: int = 1000,
         tol: float | None = None,
+        random_state: Any = None,
     ) -> None:
-        self.C, self.loss, self.class_weight, self.max_iter, self.tol = C, loss, class_weight, max_iter, tol
+        self.C, self.loss, self.class_weight = C, loss, class_weight
+        self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> Any:  # type: ignore[override]
         options = {"class_weight": self._class_weight(), "max_steps": self.max_iter, "tol": self.tol}
@@ -94,9 +97,10 @@ class SVC(Scoring):
         class_weight: Any = None,
         max_iter: int = -1,
         tol: float | None = None,
+        random_state: Any = None,
     ) -> None:
         self.C, self.kernel, self.gamma, self.class_weight = C, kernel, gamma, class_weight
-        self.max_iter, self.tol = max_iter, tol
+        self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> Any:  # type: ignore[override]
         return svm.fit(

@@ -77,7 +77,7 @@ class PCA(_Transformer):
         return super().fit(X)
 
     def _fit(self, X: Any, sample_weight: Any) -> Any:  # type: ignore[override]
-        size: Any = {"retain" if isinstance(self.n_components, float) else "k": self.n_components}
+        size: Any = {"retain" if isinstance(self.n_components, float | np.floating) else "k": self.n_components}
         model = pca.fit(X, whiten=self.whiten, key=self._seed(), **size)
         return dataclasses.replace(model, explained_variance=model.explained_variance * (len(X) / (len(X) - 1)))
 
