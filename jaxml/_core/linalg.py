@@ -232,9 +232,7 @@ def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]
 
 def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
     """Orthonormal rows whose first j span the first j of `a`, even if those are dependent."""
-    # Householder's method keeps the digits of small columns only if the large ones come first.
-    order = jnp.argsort(-jnp.max(jnp.abs(a), axis=0))
-    return one_at_a_time(lambda a: jnp.linalg.qr(a.T)[0].T)(a[:, order])[:, jnp.argsort(order)]
+    return one_at_a_time(lambda a: jnp.linalg.qr(a.T)[0].T)(a)
 
 
 def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:

@@ -93,7 +93,7 @@ def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) ->
     per_weight = fit_intercept / rows.weight
     mean = sums * per_weight
     squares = diagonal(products)
-    noise = _rounding(rows, squares) if noise is None else noise
+    own_columns, noise = noise is None, _rounding(rows, squares) if noise is None else noise
     varies = squares + noise > jnp.finfo(rows.dtype).tiny / epsilon**2
     noise = jnp.where(varies, noise, 1)
 
@@ -111,12 +111,23 @@ def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) ->
     first = refined(identity, products - sums[:, None] * mean)
     _, factor, _ = lax.while_loop(lambda s: (s[0] < _PASSES) & any_lane(~s[2]), again, (jnp.int32(1), *first))
     factor = jnp.where(varies, factor, 0)
-    shares = factor * jnp.sqrt(noise)
-    factor, null = when(jnp.sum(shares**2) > 0.01, lambda: _without_null_space(factor, noise), (factor, 0 * identity))
+
+    def of_least_norm() -> tuple[Array, Array]:
+        kept, null = _split(factor, noise, own_columns)
+        least = kept - matmul(row_products(kept, null), null)
+        # Where the columns are only nearly dependent, the least norm can move the scores, or need coefficients whose
+        # rounding does.
+        probe = matmul(jnp.cos(jnp.arange(n, dtype=rows.dtype)), least - kept)
+        harm = rows.sum(lambda x, y, w: jnp.sum(w * matmul(x - mean, probe) ** 2)) + jnp.sum(
+            (least**2 - kept**2) * noise
+        )
+        return jnp.where(harm < 0.01, least, kept), null
+
+    factor, null = when(jnp.sum((factor * jnp.sqrt(noise)) ** 2) > 0.01, of_least_norm, (factor, 0 * identity))
     return Pseudoinverse(factor, null, mean, per_weight), pull
 
 
-def _without_null_space(factor: Float[Array, "n n"], noise: Float[Array, "n"]) -> tuple[Array, Array]:
+def _split(factor: Float[Array, "n n"], noise: Float[Array, "n"], own_columns: bool) -> tuple[Array, Array]:
     """Split off the directions whose curvature is mostly `noise`, and take that out of the others."""
     n, size = len(noise), jnp.sqrt(noise)
     shares, vectors = eigh(row_products(factor * noise, factor))
@@ -128,7 +139,7 @@ def _without_null_space(factor: Float[Array, "n n"], noise: Float[Array, "n"]) -
     scaled = jnp.where(is_null, directions * size * lax.rsqrt(jnp.maximum(shares, 0.5))[:, None], 0)
     projector = matmul(scaled.T, scaled)
     error = jnp.clip(4 * jnp.max(jnp.linalg.norm(kept * size, axis=0)), 8 * eps(noise.dtype), 1e-3)
-    projector = jnp.where(jnp.abs(projector) < error, 0, projector)
+    projector = jnp.where(jnp.abs(projector) < error * own_columns, 0, projector)
     count = jnp.sum(is_null)
 
     def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -144,7 +155,4 @@ def _without_null_space(factor: Float[Array, "n n"], noise: Float[Array, "n"]) -
     _, _, null = lax.while_loop(
         lambda s: any_lane(s[0] < count), add, (jnp.int32(0), projector, jnp.zeros((n, n), noise.dtype))
     )
-    # Where the columns are only nearly dependent, the least norm can need coefficients whose rounding spoils the fit.
-    least = kept - matmul(row_products(kept, null), null)
-    harmless = jnp.sum((least**2 - kept**2) * noise) < 0.01
-    return jnp.where(harmless, least, kept), null
+    return kept, null
