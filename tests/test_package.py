@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import jaxml
+from benchmarks import first_call
 from docs import reference
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +39,14 @@ changed = [key for key, value in before.items() if jax.config.values[key] != val
 print(changed, xla_bridge.backends_are_initialized(), slow & set(sys.modules))
 """
     assert run("-c", script).strip() == "[] False set()"
+
+
+def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
+    listen = "import jax; events = []; jax.monitoring.register_event_listener(lambda name, **_: events.append(name))"
+    fits = [line for ours, _ in first_call.SCRIPTS.values() for line in ours]
+    count = "print(*(events.count(f'/jax/compilation_cache/cache_{kind}') for kind in ('hits', 'misses')))"
+    first, second = (first_call.run(listen, *fits, count, **first_call.cache_in(tmp_path))[1].split() for _ in range(2))
+    assert int(first[1]) >= len(first_call.SCRIPTS) and second == [first[1], "0"]
 
 
 def test_imports_point_down():
