@@ -19,6 +19,7 @@ from jaxml._core import arrays, inputs
 from jaxml._core.cells import IN_MEMORY
 from jaxml._core.frames import listed, names_or_numbers
 from jaxml._core.labels import as_vector, complete, distinct
+from jaxml._core.vectors import as_weights, check_length, label_indices, match
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,8 +61,8 @@ def decision_boundary(model: Any, X: Any, y: Any = None, *, ax: "Axes | None" = 
     points, names = _plane(model, X)
     classes = distinct(np.asarray(model.classes))[0]
     y = as_vector("y", model.predict(X) if y is None else y)
-    inputs.check_length("y", y, len(points), "X")
-    index = inputs.match("y", complete("y", y), classes, np.ones(len(y)))[0]
+    check_length("y", y, len(points), "X")
+    index = match("y", complete("y", y), classes, np.ones(len(y)))[0]
     ax, (across, up, grid), colours = _axes(ax), _grid(points), _colours(len(classes))
     scores = np.asarray(model.decision_function(grid)).reshape(_GRID, _GRID, -1)
     scores = np.concatenate([-scores, scores], axis=2) if scores.shape[2] == 1 else scores
@@ -169,9 +170,9 @@ def precision_recall(
     `positive` is by default the last class. Call it again on the same axes, with another `label`, to compare models.
     """
     y_true, scores = as_vector("y_true", y_true), np.asarray(arrays.as_numbers("scores", scores)[0], float)
-    inputs.check_length("scores", scores, len(y_true), "y_true")
-    w = inputs.as_weights(sample_weight, len(y_true), np.dtype(float), "y_true")
-    known, index, _ = inputs.label_indices(y_true, None, w, "y_true")
+    check_length("scores", scores, len(y_true), "y_true")
+    w = as_weights(sample_weight, len(y_true), np.dtype(float), "y_true")
+    known, index, _ = label_indices(y_true, None, w, "y_true")
     positive = known.values[-1] if positive is None else positive
     area = metrics.average_precision(y_true, scores, positive=positive, sample_weight=sample_weight)
     place = known.values.tolist().index(np.asarray(positive).item())

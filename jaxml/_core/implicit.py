@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core.linalg import conjugate_gradient, eps
+from jaxml._core.conjugate import conjugate_gradient
+from jaxml._core.linalg import eps
 
 T = TypeVar("T")
 _MOST_TERMS = 20_000

@@ -15,7 +15,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import loop
-from jaxml._core.linalg import diagonal, eigh, eps, matmul, ratio, row_products, with_ridge
+from jaxml._core.factors import eigh, with_ridge
+from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, cells, inputs
+from jaxml._core import arrays, cells
 from jaxml._core.labels import Labels, as_vector
 from jaxml._core.linalg import eps
 from jaxml._core.order import upper_value
 from jaxml._core.tracing import is_traced
+from jaxml._core.vectors import as_weights, check_length, label_indices
 
 
 @jax.jit
@@ -46,11 +47,11 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
 def anomaly_labels(y: Any, sample_weight: Any, m: int, against: str) -> tuple[Any, Any, Any]:
     """Which rows are anomalies, their weights, and the rows whose label is neither 0 nor 1."""
     y = as_vector("y", y)
-    inputs.check_length("y", y, m, against)
+    check_length("y", y, m, against)
     if m == 0:
         raise ValueError(f"{against} is empty: it has no rows.")
-    w = inputs.as_weights(sample_weight, m, arrays.float_dtype(np.float64), against)
-    _, index, unknown = inputs.label_indices(y, Labels(np.arange(2)), w)
+    w = as_weights(sample_weight, m, arrays.float_dtype(np.float64), against)
+    _, index, unknown = label_indices(y, Labels(np.arange(2)), w)
     if not is_traced(index, w) and not w[index == 1].any():
         raise ValueError("y has no anomaly (1), so every threshold has F1 0. Use false_alarm_rate instead.")
     return index == 1, w, unknown

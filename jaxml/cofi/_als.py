@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import diagonal, eigh, eps, gram, matmul, ratio, row_products, take, whitener
+from jaxml._core.factors import eigh, whitener
+from jaxml._core.grams import gram
+from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products, take
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, when

@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from jaxml._core import settings
 from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import eps, gram, inner, matmul, ratio, take
+from jaxml._core.grams import gram
+from jaxml._core.linalg import eps, inner, matmul, ratio, take
 from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree

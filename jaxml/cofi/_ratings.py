@@ -18,6 +18,7 @@ from jaxml._core.storage import sparse_formats
 from jaxml._core.storage.sharded import Sharded, all_labels
 from jaxml._core.storage.shards import Shardable, Shards, together
 from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.vectors import as_weights, beside, check_length
 
 
 @pytree
@@ -64,7 +65,7 @@ class Ratings(Shardable):
         if isinstance(values, Sharded) and not is_traced(values):
             with together(values.mesh):
                 given = {"users": users, "items": items, "values": values}
-                own = [inputs.beside(name, a, len(values), "values", values._shards) for name, a in given.items()]
+                own = [beside(name, a, len(values), "values", values._shards) for name, a in given.items()]
                 nothing = np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, values.dtype), None
                 ratings = (
                     cls.from_triples(*own, duplicates=duplicates)
@@ -77,8 +78,8 @@ class Ratings(Shardable):
             raise TypeError("users and items fix the shapes, so they cannot be traced. Build Ratings outside jit.")
         values = as_vector("values", arrays.as_numbers("values", values)[0])
         users, items = as_vector("users", users), as_vector("items", items)
-        inputs.check_length("items", items, len(users), "users")
-        inputs.check_length("values", values, len(users), "users")
+        check_length("items", items, len(users), "users")
+        check_length("values", values, len(users), "users")
         (user_ids, users), (item_ids, items) = (distinct(complete("users", users)), distinct(complete("items", items)))
         ratings = _checked(Ratings(users, items, values, None, user_ids, item_ids))  # type: ignore[arg-type]
         return _on_device(_merged(ratings, duplicates))
@@ -152,7 +153,7 @@ class Ratings(Shardable):
         if shards is not None and is_traced(self.values) and sample_weight is None:
             w = shards.real().astype(dtype)
         else:
-            w = inputs.as_weights(sample_weight, len(self), dtype, "ratings", shards)
+            w = as_weights(sample_weight, len(self), dtype, "ratings", shards)
         w = w if self._present is None else w * self._present
         values = self.values if is_traced(self.values) else np.asarray(self.values)
         values, unusable = cells.features(values[:, None], None, w)

@@ -23,6 +23,7 @@ from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.vectors import as_weights
 from jaxml.features._text import Column
 
 _RULES = Rules(parts=False, missing=True)
@@ -144,7 +145,7 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
     if table.n == 0:
         raise ValueError("X has no columns.")
     columns, m = _columns(table), len(table.column(0))
-    w = inputs.as_weights(sample_weight, m, np.float64 if jax.enable_x64.value else np.float32)
+    w = as_weights(sample_weight, m, np.float64 if jax.enable_x64.value else np.float32)
     counted = slice(None) if is_traced(w) else w > 0
     declared = frames.declared_categories(X) if frames.is_frame(X) else [False] * table.n
     misread = any(column.is_misread for column, is_declared in zip(columns, declared, strict=False) if not is_declared)

@@ -6,18 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import arrays, cells, inputs
+from jaxml._core import arrays, cells
 from jaxml._core.frames import listed
 from jaxml._core.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.tracing import is_traced
+from jaxml._core.vectors import as_weights, check_length
 
 
 def weights(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
-    inputs.check_length("y_pred", y_pred, len(y_true), "y_true")
+    check_length("y_pred", y_pred, len(y_true), "y_true")
     if len(y_true) == 0:
         raise ValueError("y_true is empty: it has no rows.")
     real = [a.dtype for a in (y_pred, y_true) if a.dtype.kind == "f"]
-    return inputs.as_weights(sample_weight, len(y_true), arrays.float_dtype([*real, np.int32][0]), "y_true")
+    return as_weights(sample_weight, len(y_true), arrays.float_dtype([*real, np.int32][0]), "y_true")
 
 
 def labels(name: str, values: Any, w: Any) -> tuple[Any, Any]:

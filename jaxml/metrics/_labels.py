@@ -12,6 +12,7 @@ from jaxml._core import hardware, inputs, settings
 from jaxml._core.labels import Labels
 from jaxml._core.linalg import ratio
 from jaxml._core.rows import Rows
+from jaxml._core.vectors import match
 from jaxml.metrics import _inputs
 
 
@@ -128,5 +129,5 @@ def _indexed(
     """Rows `(true, predicted, w)` of class indices."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
     known = _inputs.find_classes(classes, traced_default, y_true, y_pred)
-    (true, a), (predicted, b) = (inputs.match("y_true", y_true, known, w), inputs.match("y_pred", y_pred, known, w))
+    (true, a), (predicted, b) = (match("y_true", y_true, known, w), match("y_pred", y_pred, known, w))
     return inputs.assemble(true[:, None], (predicted,), w, *flagged, a, b), known

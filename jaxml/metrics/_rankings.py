@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, inputs, settings
+from jaxml._core import arrays, settings
 from jaxml._core.tracing import is_traced
+from jaxml._core.vectors import as_weights, check_length
 
 
 def recall_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_weight: Any = None) -> Float[Array, ""]:
@@ -46,7 +47,7 @@ def _hits(
     k = settings.count("k", k)
     relevant = [set(ids) for ids in _lists("relevant_id_lists", relevant_id_lists)]
     recommended = [ids[:k] for ids in _lists("recommended_ids", recommended_ids)]
-    inputs.check_length("recommended_ids", recommended, len(relevant), "relevant_id_lists")
+    check_length("recommended_ids", recommended, len(relevant), "relevant_id_lists")
     if not any(relevant):
         raise ValueError("No user has a relevant id.")
     if len({isinstance(next(iter(ids)), str) for ids in (*relevant, *recommended) if ids}) > 1:
@@ -55,7 +56,7 @@ def _hits(
     hits = np.zeros((len(relevant), max(map(len, recommended))), bool)
     for row, wanted, ids in zip(hits, relevant, recommended, strict=True):
         row[[ids.index(found) for found in wanted.intersection(ids)]] = True
-    w = inputs.as_weights(sample_weight, len(relevant), arrays.float_dtype(np.float64), "relevant_id_lists")
+    w = as_weights(sample_weight, len(relevant), arrays.float_dtype(np.float64), "relevant_id_lists")
     return hits, counts, w
 
 

@@ -13,6 +13,7 @@ from jaxml._core.labels import Labels, as_vector
 from jaxml._core.linalg import eps, ratio
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import is_traced
+from jaxml._core.vectors import match
 from jaxml.metrics import _inputs
 
 
@@ -32,7 +33,7 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     wrong = ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
     if not is_traced(p) and (row := cells.first_with_weight(wrong, w)) is not None:
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
-    index, unknown = inputs.match("y_true", y_true, known, w)
+    index, unknown = match("y_true", y_true, known, w)
     return _log_loss(inputs.assemble(p.astype(w.dtype), (index,), w, *flagged, wrong, unknown))
 
 
@@ -77,7 +78,7 @@ def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, 
     y_true, scores, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=True)
     columns = scores.shape[1]
     known = _inputs.find_classes(classes, max(columns, 2), y_true)
-    index, unknown = inputs.match("y_true", y_true, known, w)
+    index, unknown = match("y_true", y_true, known, w)
     if columns > 1 and columns != len(known):
         raise ValueError(f"y_pred has {columns} columns, but the classes are {known}. Each needs one, and rows.")
     if columns == 1 and len(known) > 2 and positive is None:

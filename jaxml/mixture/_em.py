@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import diagonal, eps, invert_lower, matmul, ratio, row_products, stored, whitener
+from jaxml._core.factors import invert_lower, whitener
+from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products, stored
 from jaxml._core.loop import BestOf, Clock, Iterate
 from jaxml._core.normal import objective
 from jaxml._core.normal.density import Normals, is_diagonal, per_class

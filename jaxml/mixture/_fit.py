@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxml._core import hardware, inputs, loop, settings
 from jaxml._core.calls import on_any_rows
 from jaxml._core.descent import check_optimizer, descend_from_each
+from jaxml._core.factors import with_ridge
 from jaxml._core.implicit import at_fixed_point, with_gradient_of
-from jaxml._core.linalg import with_ridge
 from jaxml._core.normal import density, objective
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.linalg import diagonal, gram, matmul, row_products, whitener
+from jaxml._core.factors import whitener
+from jaxml._core.grams import gram
+from jaxml._core.linalg import diagonal, matmul, row_products
 from jaxml._core.normal import moments
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.conjugate import conjugate_gradient
 from jaxml._core.implicit import partial_jvp, solve_symmetric
-from jaxml._core.linalg import conjugate_gradient, diagonal, eps, matmul, ratio, row_products
+from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
 from jaxml._core.rows import Rows
 from jaxml.pca._objective import column_moments, outside, times_covariance
 

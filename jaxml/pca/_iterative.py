@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.linalg import eps, matmul, orthonormal_rows, root, row_products
+from jaxml._core.factors import orthonormal_rows
+from jaxml._core.linalg import eps, matmul, root, row_products
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.rows import Rows
 from jaxml._core.status import Status, first_status

@@ -18,6 +18,7 @@ from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree
+from jaxml._core.vectors import as_weights
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, tally
 from jaxml.quantize._partition import partition
 
@@ -48,7 +49,7 @@ def _rows(x: Any, sample_weight: Any) -> Rows:
         if sample_weight.ndim > 1 and sample_weight.shape != x.shape:
             raise ValueError(f"sample_weight has shape {list(sample_weight.shape)}, but x has {list(x.shape)}.")
         sample_weight = sample_weight.reshape(-1)
-    w = inputs.as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
+    w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
     x, unusable = cells.features(x.reshape(-1, 1), None, w, False, "x")
     return inputs.assemble(x, (), w, unusable)
 

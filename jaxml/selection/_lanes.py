@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import frames, hardware, inputs, settings
+from jaxml._core import frames, hardware, settings
 from jaxml._core.model import Model
 from jaxml._core.status import ConvergenceWarning, Info, Status, warn
 from jaxml._core.storage.sharded import Sharded
 from jaxml._core.tracing import is_traced
+from jaxml._core.vectors import as_weights, check_length
 
 _SIZES = "k", "rank", "levels"
 
@@ -47,12 +48,12 @@ class Job:
             raise ValueError(f"X has {self.m} rows, and at least two are needed.")
         self.sample_weight = sample_weight
         self.dtype = jax.dtypes.canonicalize_dtype(np.float64)
-        self.w = inputs.as_weights(sample_weight, self.m, self.dtype)
+        self.w = as_weights(sample_weight, self.m, self.dtype)
         self.data = (X,) if y is None or not _takes_y(fit, {*keywords, *varied}) else (X, y)
         if len(self.data) == 1 and y is not None:
             if np.ndim(y) == 0:
                 raise TypeError(f"y is {y!r}, and this fit takes no y. Give a size as a keyword, such as k={y!r}.")
-            inputs.check_length("y", y, self.m, "X")
+            check_length("y", y, self.m, "X")
 
     def __call__(self, w: Any, setting: dict[str, Any]) -> Any:
         model = self.fit(*self.data, sample_weight=w, **self.keywords, **setting)

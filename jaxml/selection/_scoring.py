@@ -13,6 +13,7 @@ from jaxml._chain import Chain
 from jaxml._core import arrays, inputs, settings
 from jaxml._core.labels import Labels, as_vector
 from jaxml._core.model import Scorer
+from jaxml._core.vectors import check_length, label_indices
 from jaxml.selection._lanes import Job
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
@@ -39,8 +40,8 @@ def _classes_of(model: Any) -> Labels | None:
 
 def _indexed(job: Job, known: Labels | None) -> tuple[Labels, np.ndarray]:
     y = as_vector("y", job.y)
-    inputs.check_length("y", y, job.m, "X")
-    return inputs.label_indices(y, known, job.w)[:2]
+    check_length("y", y, job.m, "X")
+    return label_indices(y, known, job.w)[:2]
 
 
 class Scoring:

@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
-from jaxml._core import inputs
+from jaxml._core.vectors import as_weights
 
 _SMALL = 2**19  # values in X, up to which compiling takes far longer than fitting
 
@@ -78,7 +78,7 @@ class Supervised(Estimator):
     def _keep_padded(self, X: Any, y: np.ndarray, sample_weight: Any) -> Self:
         """Small tables get rows of weight 0 up to a round number, so that the folds of a search share a program."""
         m = X.shape[0]
-        w = inputs.as_weights(sample_weight, m, np.dtype(np.float64))
+        w = as_weights(sample_weight, m, np.dtype(np.float64))
         if scipy.sparse.issparse(X) or X.size > _SMALL:
             return self._keep(X, y, sample_weight=w)
         extra = 0, -m % max(2 ** m.bit_length() // 8, 256)

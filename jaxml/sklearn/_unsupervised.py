@@ -7,7 +7,8 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, DensityMixin, OutlierMixin, TransformerMixin
 
 from jaxml import anomaly, kmeans, mixture, pca
-from jaxml._core import inputs, settings
+from jaxml._core import settings
+from jaxml._core.vectors import as_weights
 from jaxml.sklearn._base import Estimator
 
 
@@ -53,7 +54,7 @@ class KMeans(ClusterMixin, _Transformer):
 
     def _describe(self, model: Any, X: Any, sample_weight: Any) -> None:
         self.cluster_centers_, self.labels_ = np.array(model.centroids), np.array(model.predict(X))
-        self.inertia_ = float(model.info.cost * inputs.as_weights(sample_weight, len(X), X.dtype).sum())
+        self.inertia_ = float(model.info.cost * as_weights(sample_weight, len(X), X.dtype).sum())
         self._n_features_out = self.n_clusters
 
     def predict(self, X: Any) -> np.ndarray:
@@ -62,7 +63,7 @@ class KMeans(ClusterMixin, _Transformer):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the sum of squared distances from the nearest centres."""
         distances = self._apply("transform", X).min(axis=1)
-        return -float(inputs.as_weights(sample_weight, len(distances), np.dtype(float)) @ distances**2)
+        return -float(as_weights(sample_weight, len(distances), np.dtype(float)) @ distances**2)
 
 
 class PCA(_Transformer):

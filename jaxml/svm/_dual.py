@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.linalg import diagonal, eps, one_at_a_time, ratio, stored
+from jaxml._core.factors import one_at_a_time
+from jaxml._core.linalg import diagonal, eps, ratio, stored
 from jaxml._core.loop import Budget, Clock, Iterate, solve
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info, Status, first_status, joint_status

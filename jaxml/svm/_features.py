@@ -9,7 +9,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import eps, gram, matmul, ratio, row_products, stored, whitener
+from jaxml._core.factors import whitener
+from jaxml._core.grams import gram
+from jaxml._core.linalg import eps, matmul, ratio, row_products, stored
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.objective import Linear, scores
 from jaxml._core.linear.whitening import head_of, whiten_sparse

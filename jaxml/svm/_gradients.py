@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxml._core.conjugate import conjugate_gradient
 from jaxml._core.implicit import at_root
-from jaxml._core.linalg import add_scaled, conjugate_gradient, ratio
+from jaxml._core.linalg import add_scaled, ratio
 from jaxml._core.linear.objective import Linear
 from jaxml._core.rows import Rows
 from jaxml._core.subsets import Subset

@@ -18,6 +18,7 @@ from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.subsets import Subset
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, static
+from jaxml._core.vectors import as_weights
 
 _FEW_COLUMNS = 4
 _FAR = 64  # γ·‖x‖² beyond which the rounding of a matrix product shows in the kernel
@@ -118,9 +119,7 @@ def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, sample_weight: Any)
         return None
     if _gaussian_function(kernel):
         if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
-            return Kernel(
-                _gaussian, (_default_gamma(rows.weighted(inputs.as_weights(sample_weight, rows.m, rows.dtype))),)
-            )
+            return Kernel(_gaussian, (_default_gamma(rows.weighted(as_weights(sample_weight, rows.m, rows.dtype))),))
         return Kernel(_gaussian, (settings.positive("gamma", gamma, rows.dtype),))
 
     def probe(p: int, q: int) -> Any:

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import conjugate_steps, eps, ratio, stored
+from jaxml._core.conjugate import conjugate_steps
+from jaxml._core.linalg import eps, ratio, stored
 from jaxml._core.linear.objective import Linear
 from jaxml._core.loop import Clock, Iterate
 from jaxml._core.status import Status, first_status, joint_status

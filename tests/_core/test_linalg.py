@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxml._core import linalg
+from jaxml._core.conjugate import conjugate_gradient
+from jaxml._core.factors import invert_lower, whitener
+from jaxml._core.grams import gram, weighted_grams
 from tests.support import assert_close
 
 rng = np.random.default_rng(0)
@@ -16,22 +18,22 @@ rng = np.random.default_rng(0)
 def test_whitener_is_the_inverse_cholesky_factor(n):
     a = rng.standard_normal((2, 3, n, 3 * n))
     a = a @ a.swapaxes(-1, -2)
-    w, ridge = jax.vmap(linalg.whitener)(a.astype(np.float32))
+    w, ridge = jax.vmap(whitener)(a.astype(np.float32))
     assert not ridge.any()
     assert_close(w, np.linalg.inv(np.linalg.cholesky(a)), 1e-5)
-    assert_close(linalg.invert_lower(w[0]), np.linalg.cholesky(a[0]), 1e-5)
+    assert_close(invert_lower(w[0]), np.linalg.cholesky(a[0]), 1e-5)
 
 
 @pytest.mark.parametrize("groups", [1, 2, 9])
 def test_weighted_grams_under_vmap(groups):
     x, w = rng.standard_normal((2, 30, 4)), rng.random((2, groups, 30))
-    assert_close(jax.vmap(linalg.weighted_grams)(x, w), np.einsum("bgm,bmi,bmj->bgij", w, x, x), 1e-5)
-    assert_close(jax.vmap(linalg.weighted_grams, (None, 0))(x[0], w), np.einsum("bgm,mi,mj->bgij", w, x[0], x[0]), 1e-5)
+    assert_close(jax.vmap(weighted_grams)(x, w), np.einsum("bgm,bmi,bmj->bgij", w, x, x), 1e-5)
+    assert_close(jax.vmap(weighted_grams, (None, 0))(x[0], w), np.einsum("bgm,mi,mj->bgij", w, x[0], x[0]), 1e-5)
 
 
 def test_conjugate_gradient_gives_nan_if_there_is_no_solution():
     def solve(b):
-        return linalg.conjugate_gradient(lambda v: jnp.array([1.0, 4, 0]) * v, jnp.array(b), lambda v: v)
+        return conjugate_gradient(lambda v: jnp.array([1.0, 4, 0]) * v, jnp.array(b), lambda v: v)
 
     assert_close(solve([1e-25, 1e-25, 0]), np.array([1e-25, 0.25e-25, 0]), 1e-5)
     assert not solve([0.0, 0, 0]).any()
@@ -41,7 +43,7 @@ def test_conjugate_gradient_gives_nan_if_there_is_no_solution():
 def test_independent_batched_factorisations_do_not_deadlock():
     script = """
 import jax, jax.numpy as jnp
-from jaxml._core.linalg import whitener
+from jaxml._core.factors import whitener
 matrices = [i * jnp.broadcast_to(jnp.eye(40), (1024, 1, 40, 40)) for i in (1, 2, 3, 4)]
 several = jax.jit(lambda matrices: sum(jax.vmap(whitener)(a)[0][0, 0, 0, 0] ** -2 for a in matrices))
 print(round(float(several(matrices))))
@@ -53,6 +55,6 @@ def test_a_gram_matrix_in_tiles_and_its_gradient():
     rng = np.random.default_rng(0)
     x, dx = rng.standard_normal((2, 300, 210), np.float32)
     w, dw = rng.integers(0, 3, (2, 300)).astype(np.float32)
-    value, slope = jax.jit(lambda *point: jax.jvp(linalg.gram, point, (dx, dw)))(x, w)
+    value, slope = jax.jit(lambda *point: jax.jvp(gram, point, (dx, dw)))(x, w)
     x = x.astype(float)
     assert_close((value, slope), (w * x.T @ x, w * dx.T @ x + w * x.T @ dx + dw * x.T @ x), 1e-5)

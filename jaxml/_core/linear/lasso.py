@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import conjugate_steps, eps, matmul, ratio, whitener
+from jaxml._core.conjugate import conjugate_steps
+from jaxml._core.factors import whitener
+from jaxml._core.linalg import eps, matmul, ratio
 from jaxml._core.tracing import any_lane, select
 
 _ROUNDS = 8

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.linalg import diagonal, diagonal_matrix, eps, matmul, ratio, row_products, stored, whitener
+from jaxml._core.factors import whitener
+from jaxml._core.linalg import diagonal, diagonal_matrix, eps, matmul, ratio, row_products, stored
 from jaxml._core.linear.objective import Linear, levelled
 from jaxml._core.tracing import pytree, static
 

@@ -15,8 +15,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import loop
+from jaxml._core.grams import gram
 from jaxml._core.lbfgs import Reached, Whitening
-from jaxml._core.linalg import add_scaled, diagonal, eps, gram, matmul, ratio
+from jaxml._core.linalg import add_scaled, diagonal, eps, matmul, ratio
 from jaxml._core.linear.lasso import Product, solve_lasso
 from jaxml._core.linear.objective import Linear, Penalty, mean_cost_and_grad, scores, soft_threshold, sum_over
 from jaxml._core.linear.problem import Centred

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import diagonal, eigh, eps, gram, matmul, orthonormal_rows, ratio, row_products, whitener
+from jaxml._core.factors import eigh, orthonormal_rows, whitener
+from jaxml._core.grams import gram
+from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
 from jaxml._core.linear.objective import Linear
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane, pytree, select, when
@@ -97,18 +99,18 @@ def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) ->
     varies = squares + noise > jnp.finfo(rows.dtype).tiny / epsilon**2
     noise = jnp.where(varies, noise, 1)
 
-    def refined(factor: Array, products: Array) -> tuple[Array, Array]:
-        """The next factor from the Gram matrix of the rows whitened by `factor`, and whether it is final."""
-        a = products + row_products(factor * (l2 + noise), factor)
+    def whitening(a: Array) -> tuple[Array, Array]:
+        """The factor that whitens `a`, and whether it is accurate enough to be the last."""
         (update,), _ = whitener(a[None], epsilon)
-        return matmul(update, factor), epsilon * jnp.sum(update**2 * diagonal(a)) < 0.02
+        return update, epsilon * jnp.sum(update**2 * diagonal(a)) < 0.02
 
     def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, factor, done = state
         products = rows.sum(lambda x, y, w: gram(row_products(x - mean, factor), w), at_least=at_least)
-        return count + 1, *select(done, (factor, done), refined(factor, products))
+        update, last = whitening(products + row_products(factor * (l2 + noise), factor))
+        return count + 1, *select(done, (factor, done), (matmul(update, factor), last))
 
-    first = refined(identity, products - sums[:, None] * mean)
+    first = whitening(products - sums[:, None] * mean + identity * (l2 + noise))
     _, factor, _ = lax.while_loop(lambda s: (s[0] < _PASSES) & any_lane(~s[2]), again, (jnp.int32(1), *first))
     factor = jnp.where(varies, factor, 0)
 

@@ -21,6 +21,7 @@ from jaxml._core.storage import sparse_formats
 from jaxml._core.storage.sharded import Sharded
 from jaxml._core.storage.stream import Reader
 from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.vectors import as_weights, beside
 
 _MOST_COLUMNS = 10_000
 
@@ -148,7 +149,7 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
     if n > _MOST_COLUMNS:
         raise ValueError(f"summary takes up to {_MOST_COLUMNS:,} columns, not {n:,}. Use selection.bootstrap.")
     hardware.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
-    w, c = inputs.as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m)
+    w, c = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m)
     if hasattr(model, "classes"):
         rows = inputs.labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, rules=SPARSE).rows
         y = np.asarray(rows.columns[1])
@@ -158,7 +159,7 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
             c = np.array(recipe.class_weight, np.float64)[y]
     else:
         inputs.with_values(inputs.Named(X, names), y, sample_weight, rules=SPARSE)
-        y = np.asarray(inputs.beside("y", y, m, "X", None, numbers=True))
+        y = np.asarray(beside("y", y, m, "X", None, numbers=True))
     X = sparse_formats.as_csr(X) if arrays.is_sparse(X) else X if isinstance(X, Reader) else np.asarray(X)
     size = max(2**18 // n, 4 * n)
 

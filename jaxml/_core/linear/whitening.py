@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxml._core.factors import one_at_a_time
+from jaxml._core.grams import gram, weighted_grams
 from jaxml._core.lbfgs import Whitening
-from jaxml._core.linalg import diagonal, gram, matmul, one_at_a_time, ratio, top_k, weighted_grams
+from jaxml._core.linalg import diagonal, matmul, ratio, top_k
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, scores
 from jaxml._core.linear.preconditioners import Dense, Headed, LowRank, factorised, inverse_root, low_rank_of, with_ones

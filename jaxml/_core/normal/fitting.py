@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jaxml._core import hardware, loop, settings
 from jaxml._core.descent import check_optimizer, descend
+from jaxml._core.factors import with_ridge
 from jaxml._core.implicit import moving_with
-from jaxml._core.linalg import diagonal_matrix, eps, with_ridge
+from jaxml._core.linalg import diagonal_matrix, eps
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
 from jaxml._core.rows import Rows

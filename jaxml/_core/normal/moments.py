@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import eps, gram, matmul, ratio, take
+from jaxml._core.grams import gram
+from jaxml._core.linalg import eps, matmul, ratio, take
 from jaxml._core.normal.density import Normals, is_diagonal, outer, per_class, variances, with_variances
 from jaxml._core.rows import Rows
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.linalg import invert_lower, matmul, ratio, row_products
+from jaxml._core.factors import invert_lower
+from jaxml._core.linalg import matmul, ratio, row_products
 from jaxml._core.normal import density, moments
 from jaxml._core.normal.density import Normals, is_diagonal
 from jaxml._core.rows import Rows

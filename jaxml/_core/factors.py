@@ -1,0 +1,124 @@
+"""Factorisations that are safe under `vmap`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap, sequential_vmap
+from jaxtyping import Float
+
+from jaxml._core import hardware
+from jaxml._core.linalg import diagonal, eps, matmul, stored
+from jaxml._core.tracing import any_lane
+
+T = TypeVar("T")
+_LARGEST_BY_HAND = 32
+
+
+def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
+    """The inverses of lower triangular matrices, by substitution."""
+
+    def substitute(j: Array, inverse: Array) -> Array:
+        row = (jnp.arange(lower.shape[-1]) == j) - matmul(lower[:, j, None], inverse)[:, 0]
+        return inverse.at[:, j].set(row / lower[:, j, j, None])
+
+    return lax.fori_loop(0, lower.shape[-1], substitute, jnp.zeros_like(lower))
+
+
+@custom_vmap
+def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
+    """`L⁻¹` where `L Lᵀ = a`; NaN if there is none.
+
+    Batched LAPACK calls that run side by side deadlock the thread pool of jaxlib 0.10.2, so none is made.
+    """
+    n = a.shape[-1]
+
+    def lapack(a: Array) -> Array:
+        lower = lax.linalg.cholesky(a, symmetrize_input=False)
+        identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype), a.shape)
+        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+    if hardware.platform().batches_lapack:
+        return lapack(a)
+    return _eliminate(a) if n <= _LARGEST_BY_HAND else lax.map(lapack, a)
+
+
+@_inverse_cholesky.def_vmap
+def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[Array, bool]:
+    return _inverse_cholesky(a.reshape(-1, *a.shape[2:])).reshape(a.shape), True
+
+
+def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
+    """The inverse Cholesky factor by Gaussian elimination in place, with the batch as the vector axis."""
+    n = a.shape[-1]
+    index = jnp.arange(n)[:, None]
+
+    def eliminate(j: Array, work: Array) -> Array:
+        row = lax.dynamic_index_in_dim(work, j, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, j, keepdims=False)
+        factor, row = jnp.where(index > j, row / pivot, 0), jnp.where(index == j, 1, row)
+        factor, row = stored((factor, row))
+        return jnp.where((index == j) & (index > j)[:, None], 0, work) - factor[:, None] * row
+
+    work = jnp.moveaxis(lax.fori_loop(0, n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)
+    return (jnp.tril(work, -1) + jnp.eye(n, dtype=a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
+
+
+def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, made to loop under `vmap` on a CPU: for LAPACK's sake, or to stay in the cache. No gradient."""
+    return function if hardware.platform().batches_lapack else sequential_vmap(function)
+
+
+def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:
+    """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
+    values, vectors = one_at_a_time(lambda a: jnp.linalg.eigh(a))(jnp.nan_to_num(a))
+    return values[::-1], vectors.T[::-1]
+
+
+def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
+    """Orthonormal rows whose first j span the first j of `a`, even if those are dependent."""
+    return one_at_a_time(lambda a: jnp.linalg.qr(a.T)[0].T)(a)
+
+
+def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:
+    return a * (1 + ridge[:, None, None] * jnp.eye(a.shape[-1], dtype=a.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array, "g n n"], Float[Array, "g"]]:
+    """Lower triangular `W` and `ridge` with `W (a + ridge·diag(a)) Wᵀ = I`.
+
+    `ridge` is `least` unless rounding leaves `a` singular; it is then about the smallest that does not. The
+    result does not depend on the units of the columns. It is NaN if `a` is plainly not positive semidefinite.
+    """
+    n = a.shape[-1]
+    floor = least or 16 * eps(a.dtype) * math.sqrt(n)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        _, ridge, done = state
+        return any_lane(~done & (ridge < 0.01))
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, ridge, done = state
+        ridged = with_ridge(a, ridge)  # rounded as the caller's will be, so that both have the same factor
+        scale = lax.rsqrt(diagonal(ridged))
+        w = _inverse_cholesky(ridged * scale[:, :, None] * scale[:, None, :])
+        done = jnp.all(jnp.sum(w * w, axis=1) * jnp.maximum(ridge, floor)[:, None] <= 2, axis=1)
+        return w * scale[:, None, :], jnp.where(done, ridge, jnp.maximum(8 * ridge, floor)), done
+
+    start = a, jnp.full(a.shape[0], least, a.dtype), jnp.zeros(a.shape[0], bool)
+    w, ridge, done = lax.while_loop(unfinished, attempt, start)
+    return jnp.where(done[:, None, None], w, jnp.nan), ridge
+
+
+@whitener.defjvp
+def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    w, ridge = whitener(primals[0], least)
+    change = with_ridge(tangents[0], ridge)
+    n = w.shape[-1]
+    lower_half = jnp.tri(n, dtype=w.dtype) - jnp.eye(n, dtype=w.dtype) / 2
+    return (w, ridge), (-matmul(lower_half * matmul(matmul(w, change), w.mT), w), jnp.zeros_like(ridge))

@@ -1,0 +1,61 @@
+"""Weighted products of a block of rows with itself."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jaxtyping import Float
+
+from jaxml._core import hardware
+from jaxml._core.linalg import matmul, row_products, stored
+
+_TILE = 64
+
+
+def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
+    """`xᵀ diag(w) x`, for weights from 0 up."""
+    m, n = x.shape
+    in_tiles = hardware.platform().has_caches and n >= 3 * _TILE and m >= 256
+    return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
+
+
+@jax.custom_jvp
+def _gram_in_tiles(x: Array, w: Array) -> Array:
+    """Only the tiles on and above the diagonal are multiplied, since XLA has no symmetric product."""
+    n, root_w = x.shape[1], jnp.sqrt(jnp.maximum(w, 0))[:, None]
+    size = 16 * -(-n // (16 * min(n // _TILE, 4)))
+    panels = [stored(x[:, start : start + size] * root_w) for start in range(0, n, size)]
+    upper = {(i, j): stored(matmul(a.T, b)) for i, a in enumerate(panels) for j, b in enumerate(panels) if i <= j}
+    places = range(len(panels))
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in places] for i in places])
+
+
+def _gram_jvp_in_x(dx: Array, result: Array, x: Array, w: Array) -> Array:
+    half = matmul(w * dx.T, x)
+    return half + half.T
+
+
+_gram_in_tiles.defjvps(_gram_jvp_in_x, lambda dw, result, x, w: matmul(dw * x.T, x))
+
+
+@custom_vmap
+def weighted_grams(x: Float[Array, "m n"], weights: Float[Array, "g m"]) -> Float[Array, "g n n"]:
+    """`xᵀ diag(w) x` for each row `w` of `weights`. Not differentiable."""
+    n = x.shape[1]
+    if 2 * len(weights) < n:
+        return matmul(weights[:, None, :] * x.T, x)
+    # The products of all pairs of columns are the smaller intermediate, and take half the arithmetic.
+    i, j = np.triu_indices(n)
+    place = np.zeros((n, n), np.int32)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    columns = stored(x.T)
+    return stored(row_products(weights, stored(columns[i] * columns[j])))[:, place]
+
+
+@weighted_grams.def_vmap
+def _weighted_grams_mapped(size: int, mapped: list[bool], x: Array, weights: Array) -> tuple[Array, bool]:
+    if mapped[0]:
+        return jax.vmap(weighted_grams.fun, (0, 0 if mapped[1] else None))(x, weights), True
+    grams = weighted_grams(x, weights.reshape(-1, weights.shape[-1]))
+    return grams.reshape(*weights.shape[:2], *grams.shape[1:]), True

@@ -1,0 +1,132 @@
+"""Checks of the vectors that go with the rows: weights and labels."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core import arrays, settings
+from jaxml._core.cells import first_with_weight
+from jaxml._core.frames import listed
+from jaxml._core.labels import Labels, as_vector, distinct, split_missing
+from jaxml._core.linalg import ratio
+from jaxml._core.rows import Rows
+from jaxml._core.storage.sharded import Sharded, all_labels
+from jaxml._core.storage.shards import Shards
+from jaxml._core.tracing import is_traced
+
+
+def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shards: Shards | None = None) -> Any:
+    """`sample_weight` as `[m]` in `dtype`; ones for `None`. With `shards`, as `beside` gives it."""
+    if sample_weight is None:
+        return np.ones(m if shards is None else shards.own_rows, dtype)
+    w = beside("sample_weight", sample_weight, m, against, shards, numbers=True)
+    if is_traced(w):
+        return w.astype(dtype)
+    with np.errstate(over="ignore"):
+        w = w.astype(dtype)
+    if (bad := ~(np.isfinite(w) & (w >= 0))).any():
+        row = np.argmax(bad)
+        kind = "a negative weight" if w[row] < 0 else "NaN or infinity"
+        raise ValueError(f"sample_weight holds {kind} ({w[row]}) in row {row}. Weights must be finite, from 0 up.")
+    largest = w.max(initial=0) if shards is None else max(shards.agree(w.max(initial=0)))
+    if largest == 0:
+        raise ValueError("sample_weight is zero in every row, which leaves no rows.")
+    if not 1e-12 <= largest <= 1e12 and w.dtype == np.float32:
+        raise ValueError(f"The largest sample_weight is {largest:g}, beyond what float32 can sum. Rescale the weights.")
+    return w
+
+
+def beside(name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False) -> Any:
+    """A vector that goes with `m` rows. With `shards`, it is this process's share or, if traced, padded for all."""
+    padded = False
+    if isinstance(values, Sharded):
+        if values._shards != shards:
+            raise ValueError(f"{name} is sharded, but not as {against} is. Pass both to one call of jaxml.shard.")
+        if numbers and values._labels is not None:
+            raise TypeError(f"{name} must hold real numbers, not {values._labels}.")
+        values, padded = values._own(), is_traced(values)
+    values = as_vector(name, arrays.as_numbers(name, values)[0] if numbers else values)
+    if not padded:
+        check_length(name, values, m if shards is None else shards.own_rows, against)
+    return shards.spread(values) if shards and is_traced(values) and not padded else values
+
+
+def check_length(name: str, values: Any, m: int, against: str) -> None:
+    if len(values) != m:
+        raise ValueError(f"{against} has {m:,} rows but {name} has {len(values):,}. The lengths must match.")
+
+
+def label_indices(
+    y: Any, labels: Labels | None, w: Any, name: str = "y", shards: Shards | None = None
+) -> tuple[Labels, Any, Any]:
+    """The classes, the index of each label, and the rows whose label is missing or unknown."""
+    if is_traced(y):
+        if labels is None:
+            raise ValueError(f"{name} is traced, so its classes cannot be found. Pass classes=, a count or the labels.")
+        return labels, *match(name, y, labels, w)
+    y, missing = split_missing(name, y)
+    if missing is not None and (row := first_with_weight(missing, w)) is not None:
+        raise ValueError(
+            f"{name} holds NaN, infinity or a missing value in row {row}. Drop the row, or give it sample_weight 0."
+        )
+    if labels is None:
+        labels, index = distinct(y)
+        if shards is not None:
+            own, labels = labels, all_labels(name, labels, shards)
+            index = labels.find(name, own.values)[0][index] if len(own) else index
+        if y.dtype.kind == "f" and (fractions := labels.values[labels.values % 1 != 0]).size and len(labels) > 2:
+            raise ValueError(
+                f"{name} looks continuous ({listed(fractions, 3)}), and labels are needed. "
+                "If these are its labels, name them in classes=."
+            )
+        return labels, index, missing
+    index, unknown = match(name, y, labels, w)
+    return labels, index, unknown if missing is None else unknown | missing
+
+
+def match(name: str, values: Any, labels: Labels, w: Any) -> tuple[Any, Any]:
+    """The index of each of `values` among `labels`, and the rows where it has none."""
+    index, found = labels.find(name, values)
+    if not is_traced(values) and (row := first_with_weight(~found, w)) is not None:
+        raise ValueError(f"{name} holds {listed([values[row]])} in row {row}, which is not among the classes {labels}.")
+    return index, ~found
+
+
+def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards: Shards | None) -> Any:
+    factors: Any = None
+    if isinstance(class_weight, str):
+        settings.choice("class_weight", class_weight, ["balanced"])
+    elif isinstance(class_weight, Mapping):
+        known = labels.values.tolist()
+        if strangers := [label for label in class_weight if label not in known]:
+            raise ValueError(f"class_weight names {listed(strangers)}, not among the classes {labels}.")
+        factors = [settings.number(f"class_weight[{k!r}]", class_weight.get(k, 1), w.dtype) for k in known]
+    else:
+        raise TypeError(f"class_weight must be 'balanced' or a mapping from label to weight, not {class_weight!r}.")
+    if is_traced(factors, index, w):
+        return _traced_class_weights(factors, on_devices(index, shards), on_devices(w, shards), len(labels), shards)
+    totals = np.bincount(index, w, len(labels))
+    totals = totals if shards is None else np.sum(shards.agree(totals), axis=0)
+    if factors is None:
+        factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
+    if not np.any(totals * factors):
+        raise ValueError("class_weight is zero for every row, which leaves no rows.")
+    return (w * np.asarray(factors)[index]).astype(w.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, shards: Shards | None) -> Array:
+    if factors is None:
+        totals = Rows.of(index[:, None], w, shards=shards).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
+        factors = ratio(jnp.sum(totals) / jnp.count_nonzero(totals), totals)
+    # A negative weight must not hide behind a factor of 0.
+    return jnp.where(w < 0, w, w * jnp.asarray(factors)[index])
+
+
+def on_devices(column: Any, shards: Shards | None) -> Any:
+    return shards.spread(column) if shards is not None and isinstance(column, np.ndarray) else column
