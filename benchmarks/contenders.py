@@ -12,8 +12,13 @@ def _module(library, name):
     return importlib.import_module(f"{'sklearnex' if library == 'intelex' else 'sklearn'}.{name}")
 
 
-def _ready(arrays):
-    return tuple(map(np.asarray, arrays))
+class Result(tuple):
+    """The arrays that `pick` takes from a model of jaxml's, in NumPy, with the steps that its fit took."""
+
+    def __new__(cls, model, pick=lambda model: model.params):
+        result = super().__new__(cls, map(np.asarray, pick(model)))
+        result.steps = model.info.steps
+        return result
 
 
 def linear(library, data, solver=None, tol=None):
@@ -22,7 +27,7 @@ def linear(library, data, solver=None, tol=None):
         import jaxml
 
         module = jaxml.logistic if y.max() == 1 else jaxml.softmax
-        return lambda: _ready(module.fit(X, y, l2=1.0).params)
+        return lambda: Result(module.fit(X, y, l2=1.0))
     fit = _peer_linear(library, solver, tol)
     return lambda: fit(X, y, None)
 
@@ -57,9 +62,9 @@ def bootstrap(library, data, solver=None, tol=None):
         from jaxml import logistic
 
         fits = jax.jit(jax.vmap(lambda X, y, w: logistic.fit(X, y, l2=1.0, sample_weight=w), (None, None, 0)))
-        return lambda: _ready(fits(X, y, counts).params)
+        return lambda: Result(fits(X, y, counts))
     fit = _peer_linear(library, solver, tol)
-    return lambda: _ready(zip(*(fit(X[w > 0], y[w > 0], w[w > 0]) for w in counts), strict=True))
+    return lambda: tuple(map(np.array, zip(*(fit(X[w > 0], y[w > 0], w[w > 0]) for w in counts), strict=True)))
 
 
 def search(library, data, solver=None, tol=None):
@@ -73,7 +78,7 @@ def search(library, data, solver=None, tol=None):
             result = selection.cross_validate(
                 logistic.fit, X, y, grid={"l2": penalties}, folds=folds, metric="log_loss"
             )
-            return _ready([result.scores, *result.model.params])
+            return Result(result.model, lambda model: [result.scores, *model.params])
 
         return run
     from sklearn.linear_model import LogisticRegressionCV
@@ -101,7 +106,9 @@ def lloyd(library, data, solver=None):
     if library == "jaxml":
         from jaxml import kmeans
 
-        return lambda: _ready([kmeans.fit(X, k, init=starts, refine=False, max_steps=steps, tol=0).centroids])
+        return lambda: Result(
+            kmeans.fit(X, k, init=starts, refine=False, max_steps=steps, tol=0), lambda model: [model.centroids]
+        )
     if library == "faiss":
         import faiss
 
@@ -123,7 +130,7 @@ def kmeans_defaults(library, data, solver=None):
     if library == "jaxml":
         from jaxml import kmeans
 
-        return lambda: _ready([kmeans.fit(X, k).centroids])
+        return lambda: Result(kmeans.fit(X, k), lambda model: [model.centroids])
     estimator = _module(library, "cluster").KMeans
     return lambda: (estimator(k, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
 
@@ -133,7 +140,7 @@ def discriminant(library, data, solver=None):
     if library == "jaxml":
         from jaxml import gda
 
-        return lambda: _ready(gda.fit(X, y).params)
+        return lambda: Result(gda.fit(X, y))
     estimator = _module(library, "discriminant_analysis").LinearDiscriminantAnalysis
 
     def fit():
@@ -150,7 +157,7 @@ def em(library, data, solver=None):
     if library == "jaxml":
         from jaxml import mixture
 
-        return lambda: _ready(mixture.fit(X, k, init=(weights, means, identities), max_steps=steps, tol=0).params)
+        return lambda: Result(mixture.fit(X, k, init=(weights, means, identities), max_steps=steps, tol=0))
     estimator = _module(library, "mixture").GaussianMixture
     start = {"weights_init": weights, "means_init": means, "precisions_init": identities}
 
@@ -166,7 +173,7 @@ def principal_axes(library, data, solver=None):
     if library == "jaxml":
         from jaxml import pca
 
-        return lambda: _ready(pca.fit(X, k).params)
+        return lambda: Result(pca.fit(X, k))
     estimator = _module(library, "decomposition").PCA
 
     def fit():
@@ -181,7 +188,7 @@ def independent_gaussians(library, data, solver=None):
     if library == "jaxml":
         from jaxml import naive_bayes
 
-        return lambda: _ready(naive_bayes.fit(X, y).params[:3])
+        return lambda: Result(naive_bayes.fit(X, y), lambda model: model.params[:3])
     estimator = _module(library, "naive_bayes").GaussianNB
 
     def fit():
@@ -196,7 +203,7 @@ def word_counts(library, data, solver=None):
     if library == "jaxml":
         from jaxml import naive_bayes
 
-        return lambda: _ready([naive_bayes.fit(X, y, kind="multinomial").params.multinomial])
+        return lambda: Result(naive_bayes.fit(X, y, kind="multinomial"), lambda model: [model.params.multinomial])
     model = _module(library, "naive_bayes").MultinomialNB()
     return lambda: (np.exp(model.fit(X, y).feature_log_prob_),)
 
@@ -207,7 +214,7 @@ def regression(library, data, solver=None, tol=None):
     if library == "jaxml":
         from jaxml import linear
 
-        return lambda: _ready(linear.fit(X, y, l2=l2, l1=l1 or None).params)
+        return lambda: Result(linear.fit(X, y, l2=l2, l1=l1 or None))
     if library == "glum":
         from glum import GeneralizedLinearRegressor
 
@@ -225,7 +232,7 @@ def robust_gaussian(library, data, solver=None):
     if library == "jaxml":
         from jaxml import anomaly
 
-        return lambda: _ready(anomaly.fit(X, robust=True).params)
+        return lambda: Result(anomaly.fit(X, robust=True))
     model = _module(library, "covariance").MinCovDet(random_state=0)
     return lambda: (model.fit(X).location_, model.covariance_)
 
@@ -235,7 +242,7 @@ def codebook(library, data, solver=None, tol=None):
     if library == "jaxml":
         from jaxml import quantize
 
-        return lambda: _ready([quantize.fit(x, levels).codebook])
+        return lambda: Result(quantize.fit(x, levels), lambda model: [model.codebook])
     if library == "faiss":
         import faiss
 

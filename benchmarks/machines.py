@@ -4,6 +4,8 @@ import importlib
 
 import numpy as np
 
+from benchmarks.contenders import Result
+
 GAMMA, TRAINING_ROWS = 0.05, 16_000
 _fitted = {}
 
@@ -13,7 +15,7 @@ def linear(library, data, solver=None, tol=None):
     if library == "jaxml":
         from jaxml import svm
 
-        return lambda: tuple(map(np.asarray, svm.fit(X, y).params))
+        return lambda: Result(svm.fit(X, y))
     from sklearn.svm import LinearSVC
 
     # LIBLINEAR penalises the intercept. Scaling it up weakens that penalty, and slows the solver.
@@ -38,7 +40,7 @@ def kernel(library, data, solver=None, tol=None):
     def arrays():
         model = fit()
         if library == "jaxml":
-            return tuple(map(np.asarray, model.params[:2]))
+            return Result(model, lambda model: model.params[:2])
         return model.support_vectors_, model.dual_coef_[0]
 
     return arrays
@@ -48,4 +50,6 @@ def kernel_scores(library, data, solver=None):
     """Each library scores the other rows with a model of its own, fitted once."""
     if library not in _fitted:
         _fitted[library] = _kernel_fit(library, data, 1e-3)()
-    return lambda: (np.asarray(_fitted[library].decision_function(data["X"][TRAINING_ROWS:])),)
+    model, X = _fitted[library], data["X"][TRAINING_ROWS:]
+    dual = model.params[1] if library == "jaxml" else model.dual_coef_[0]
+    return lambda: (np.asarray(model.decision_function(X)), dual)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import datasets
+from benchmarks import datasets, floors
 from benchmarks.worker import Failed, Worker
 from benchmarks.workloads import WORKLOADS, Synthetic
 
@@ -45,18 +45,22 @@ def race(name, device, pythons, repeats, peers=None, factor=1):
         ours = [{"library": "jaxml", "setting": {}} for _ in pythons]
         with contextlib.ExitStack() as stack:
             workers = [start("jaxml", python) for python in pythons] + [start(p["library"]) for p in finalists]
-            _time_in_turn(list(zip(map(stack.enter_context, workers), ours + finalists, strict=True)), repeats, gap)
+            entries = list(zip(map(stack.enter_context, workers), ours + finalists, strict=True))
+            result = _time_in_turn(entries, repeats, gap)
     eligible = [peer for peer in finalists if peer["gap"] <= workload.within or workload.any_peer_counts]
     baseline = min(eligible, key=lambda peer: peer["median"], default=None)
     row = {
         "title": workload.title + f", at {factor}× the rows" * (factor > 1),
         "target": workload.target,
         "within": workload.within,
+        "floor": floors.floor(name, data, result, ours[0].get("steps"), device),
     }
     return row | {"jaxml": ours, "baseline": baseline, "peers": peers}
 
 
 def _time_in_turn(entries, repeats, gap):
+    """Fills in each entry, and gives the result of the first."""
+    results = []
     for turn in range(repeats + 1):
         for worker, entry in entries:
             time.sleep(_SETTLE_SECONDS)
@@ -65,6 +69,8 @@ def _time_in_turn(entries, repeats, gap):
             entry |= {"first": seconds, "times": []} if turn == 0 else {"times": [*entry["times"], seconds]}
             if turn == repeats:
                 entry |= reply | {"median": statistics.median(entry["times"]), "gap": gap(result)}
+                results.append(result)
+    return results[0]
 
 
 def _search(workload, start, gap, device):

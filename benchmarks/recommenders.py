@@ -3,6 +3,8 @@
 import numpy as np
 import scipy.sparse
 
+from benchmarks.contenders import Result
+
 RANK, L2, SWEEPS = 32, 10.0, 10
 
 
@@ -18,7 +20,7 @@ def explicit(library, data, solver=None, tol=None, ours=()):
         def fit():
             model = cofi.fit(cofi.Ratings.from_triples(*_columns(data)), RANK, **dict(ours))
             x, theta, (mean, of_users, of_items) = model.params
-            return tuple(map(np.asarray, (model.user_ids, theta, of_users, model.item_ids, x, of_items, mean)))
+            return Result(model, lambda model: (model.user_ids, theta, of_users, model.item_ids, x, of_items, mean))
 
         return fit
     import pandas as pd
@@ -53,9 +55,8 @@ def implicit(library, data, solver=None):
 
         def fit():
             ratings = cofi.Ratings.from_triples(*_columns(data))
-            return tuple(
-                map(np.asarray, cofi.fit(ratings, RANK, l2=L2, implicit=True, max_steps=SWEEPS, tol=0).params[:2])
-            )
+            model = cofi.fit(ratings, RANK, l2=L2, implicit=True, max_steps=SWEEPS, tol=0)
+            return Result(model, lambda model: model.params[:2])
 
         return fit
     from threadpoolctl import threadpool_limits

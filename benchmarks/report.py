@@ -19,12 +19,25 @@ def _peer(peer):
     return " ".join(filter(None, [peer["library"], peer["setting"]["solver"]]))
 
 
+def _floor(floor, seconds):
+    sizes = f"{floor['flops'] / 1e9:.3g}", f"{floor['bytes'] / 1e9:.3g}", f"{floor['seconds']:.2g}"
+    return floor["counted"], *sizes, f"{seconds / floor['seconds']:.1f}×"
+
+
+def _ceilings(rows):
+    def span(kind):
+        rates = [row["floor"]["ceilings"][kind] / 1e9 for row in rows]
+        return " to ".join(dict.fromkeys(f"{rate:.0f}" for rate in (min(rates), max(rates))))
+
+    return f"The floors, at the measured {span('flops')} GFLOP/s and {span('bytes')} GB/s:"
+
+
 def _lines(header, rows):
     return ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
 
 
 def table(results):
-    speeds, costs, others = [], [], []
+    speeds, costs, floors, others = [], [], [], []
     for row in results["workloads"].values():
         (ours, *older), peer, ratio = row["jaxml"], row["baseline"], speedup(row)
         verdict = f"{row['target']:g}×, {'met' if ratio >= row['target'] else '**missed**'}"
@@ -33,6 +46,7 @@ def table(results):
         speeds.append([row["title"], _spread(ours), *against, f"**{ratio:.1f}×**", verdict, "; ".join(beside)])
         pairs = [("first", ".2f"), ("peak_mb", ".0f"), ("gap", ".0e")]
         costs.append([row["title"], *(" / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in pairs)])
+        floors.append([row["title"], *_floor(row["floor"], ours["median"])])
         notes = [f"{_peer(p)} {p.get('note') or format(p.get('median', p['searched']), '.2g')}" for p in row["peers"]]
         others.append([row["title"], "; ".join(notes)])
     entries = [e for row in results["workloads"].values() for e in [row["jaxml"][0], *row["peers"]] if "version" in e]
@@ -46,6 +60,10 @@ def table(results):
             "jaxml / the fastest peer:",
             "",
             *_lines(["workload", "first call", "peak memory, MB", "above the objective"], costs),
+            "",
+            _ceilings(results["workloads"].values()),
+            "",
+            *_lines(["workload", "counted", "GFLOP", "GB", "floor", "jaxml over it"], floors),
             "",
             *_lines(["workload", "every peer at its best setting"], others),
         ]
@@ -64,7 +82,7 @@ def write_chart(results, file):
     from matplotlib.figure import Figure
 
     rows = [row for row in results["workloads"].values() if row["baseline"]]
-    figure = Figure(figsize=(9, 1.2 + 0.42 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 0.9 + 0.2 * len(rows)), layout="constrained")
     ax, places = figure.subplots(), np.arange(len(rows))
     ours, peers = [row["jaxml"][0] for row in rows], [row["baseline"]["median"] for row in rows]
     warm = [entry["median"] for entry in ours]

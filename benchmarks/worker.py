@@ -35,19 +35,23 @@ class Failed(Exception):
     pass
 
 
+def environment(device):
+    # A BLAS kernel that the environment pins would hold the peers back.
+    env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
+    return env | {"JAX_PLATFORMS": {"gpu": "cuda"}.get(device, device)}
+
+
 class Worker(contextlib.AbstractContextManager):
     """The parent's end. `folder` holds the workload's data, and receives each result."""
 
     def __init__(self, workload, library, folder, device, python=sys.executable):
-        # A BLAS kernel that the environment pins would hold the peers back.
-        env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
         self.folder = Path(folder)
         self.process = subprocess.Popen(
             [python, "-m", "benchmarks.worker", workload, library, str(folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=env | {"JAX_PLATFORMS": {"gpu": "cuda"}.get(device, device)},
+            env=environment(device),
             cwd=Path(__file__).parents[1],
             process_group=0,  # a peer may start processes of its own
         )
@@ -84,6 +88,8 @@ def _serve(name, library, folder):
             seconds = time.perf_counter() - start
             np.savez(folder / "result.npz", *result)
             reply = {"seconds": seconds, "peak_mb": peak_mb(), **_identity(library)}
+            if hasattr(result, "steps"):
+                reply["steps"] = round(float(np.mean(result.steps)))
         except Exception as error:  # a peer that cannot run is listed as such
             reply = {"error": f"{type(error).__name__}: {error}"[:200]}
         print(json.dumps(reply), file=replies, flush=True)

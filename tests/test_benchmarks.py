@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxml
-from benchmarks import datasets, growth, race, report, workloads
+from benchmarks import datasets, floors, growth, race, report, workloads
 from benchmarks.worker import Failed, Worker, alone
 
 
@@ -16,12 +16,13 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     for entry in row["jaxml"][0], row["baseline"]:
         assert abs(entry["gap"]) <= 1e-5
         assert len(entry["times"]) == 2
+    assert row["floor"]["bytes"] == 300 * 4 * 4 * (row["jaxml"][0]["steps"] + 1) > 0
 
     results, page = ({"device": "cpu", "machine": "a machine", "workloads": {"logistic": row}}, tmp_path / "speed.md")
     page.write_text("# Speed\n")
     for _ in range(2):
         report.write_table(results, page)
-    assert page.read_text(encoding="utf-8").count("| small |") == 3
+    assert page.read_text(encoding="utf-8").count("| small |") == 4
     report.write_chart(results, tmp_path / "speed.png")
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
@@ -35,6 +36,10 @@ def test_plain_pytorch_reaches_the_objective_of_scikit_learn(name):
     data = {key: a.astype(float) if a.dtype.kind == "f" else a for key, a in workload.data.make(3000).items()}
     expected = workload.objective(workload.contender("scikit-learn", data, **workload.reference)(), data)
     assert workload.objective(workload.in_torch(data)(), data) == pytest.approx(expected, rel=workload.within)
+
+
+def test_every_workload_has_a_floor():
+    assert floors.COUNTS.keys() == workloads.WORKLOADS.keys()
 
 
 def test_growth_covers_every_model_and_measures_one():

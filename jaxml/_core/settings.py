@@ -98,7 +98,8 @@ def as_key(key: Any) -> Array:
 
 def as_seed(key: Any) -> Any:
     """The data of `as_key(key)`, for `sampling`. That of a small integer takes no call of JAX's."""
-    return np.uint32([0, key]) if isinstance(key, int) and 0 <= key < 2**31 else jax.random.key_data(as_key(key))
+    small = isinstance(key, int) and 0 <= key < 2**31
+    return np.array([0, key], np.uint32) if small else jax.random.key_data(as_key(key))
 
 
 def parameter(name: str, value: Any, dtype: Any, *shapes: tuple[int | str, ...]) -> Any:

@@ -120,7 +120,7 @@ def _transform(model: tuple[Array, Array], rows: Rows, layout: Layout) -> Array:
         columns, codes = layout.whole.outputs.T
         first = np.searchsorted(columns, columns)
         before = jnp.cumsum(seen) - seen
-        seen = (seen & (before > before[first]))[(first < np.arange(len(first))) | (codes == _NUMBER)]
+        seen = (seen & (before > before[first]))[(first < np.arange(len(columns))) | (codes == _NUMBER)]
 
     def encoded(x: Array, w: Array) -> Array:
         return jnp.where(code == _NUMBER, jnp.where(jnp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)

@@ -37,29 +37,31 @@ def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
 
 @saved_as("svm.rbf")
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
-    return jnp.exp(_exponent(a, b, gamma))
+    return _of_exponent(jnp.exp, a, b, gamma)
 
 
-@jax.custom_jvp
-def _exponent(a: Array, b: Array, gamma: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _of_exponent(function: Callable[[Array], Array], a: Array, b: Array, gamma: Array) -> Array:
+    """`function(-γ·‖a - b‖²)`. It is applied inside the branches, where it costs no pass of its own."""
     if a.shape[1] <= _FEW_COLUMNS:
-        return -gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1]))
+        return function(-gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1])))
     near_a, near_b = _centred(a, b)
     of_a, of_b = stored((gamma * jnp.sum(near_a**2, axis=1), gamma * jnp.sum(near_b**2, axis=1)))
     return lax.cond(
         any_lane(jnp.minimum(jnp.max(of_a), jnp.max(of_b)) > _FAR),
-        lambda: -gamma * jnp.sum((a[:, None] - b) ** 2, axis=2),
-        lambda: jnp.minimum(stored(row_products(2 * gamma * near_a, near_b)) - of_a[:, None] - of_b, 0),
+        lambda: function(-gamma * jnp.sum((a[:, None] - b) ** 2, axis=2)),
+        lambda: function(jnp.minimum(stored(row_products(2 * gamma * near_a, near_b)) - of_a[:, None] - of_b, 0)),
     )
 
 
-@_exponent.defjvp
-def _exponent_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+@_of_exponent.defjvp
+def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # The derivative of the differences would be held as [p, q, n].
     (a, b), (da, db, dgamma), gamma = _centred(*primals[:2]), tangents, primals[2]
     own = jnp.sum(a * da, axis=1)[:, None] + jnp.sum(b * db, axis=1)
-    exponent = _exponent(*primals)
-    return exponent, 2 * gamma * (row_products(a, db) + row_products(da, b) - own) + exponent * (dgamma / gamma)
+    exponent = _of_exponent(jnp.positive, *primals)
+    change = 2 * gamma * (row_products(a, db) + row_products(da, b) - own) + exponent * (dgamma / gamma)
+    return jax.jvp(function, (exponent,), (change,))
 
 
 def _centred(a: Array, b: Array) -> tuple[Array, Array]:
