@@ -13,7 +13,7 @@ from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane
 
 # Up to here, summing squared differences is faster than a matrix product.
-_FEW_COLUMNS = 4
+FEW_COLUMNS = 4
 _GROUPS = 16
 
 
@@ -36,7 +36,7 @@ def prepare(centroids: Array, centre: Array | None = None, active: Array | None 
     k, n = centroids.shape
     centre = lax.stop_gradient(jnp.mean(centroids, axis=0) if centre is None else centre)
     barred = jnp.where(jnp.ones(k, bool) if active is None else active, 0, jnp.inf).astype(centroids.dtype)
-    if n <= _FEW_COLUMNS:
+    if n <= FEW_COLUMNS:
         return Search(centroids, barred, centre, jnp.bool_(True))
     c = lax.stop_gradient(centroids) - centre
     norms, signature = jnp.sum(c * c, axis=1), jnp.sum(c * jnp.cos(jnp.arange(n, dtype=c.dtype)), axis=1)
@@ -53,7 +53,7 @@ def prepare(centroids: Array, centre: Array | None = None, active: Array | None 
 
 
 def _by_difference(centroids: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
-    if x.shape[1] > _FEW_COLUMNS:
+    if x.shape[1] > FEW_COLUMNS:
         return lax.map(lambda centroid: jnp.sum((x - centroid) ** 2, axis=1), centroids)
     columns = stored(x.T)
     return functools.reduce(jnp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])
@@ -84,7 +84,7 @@ def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array,
 
 def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
     search, x = lax.stop_gradient((search, x))
-    if x.shape[1] <= _FEW_COLUMNS:
+    if x.shape[1] <= FEW_COLUMNS:
         return first_minimum(_by_difference(search.centroids, x), search.barred)
     return lax.cond(
         search.crowded,
@@ -113,4 +113,4 @@ def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k
         rough = products + bias[:, None] + jnp.sum((x - search.centre) ** 2, axis=1)
         return jnp.where(index == jnp.arange(len(bias))[:, None], exact, rough)
 
-    return by_difference() if x.shape[1] <= _FEW_COLUMNS else lax.cond(search.crowded, by_difference, by_product)
+    return by_difference() if x.shape[1] <= FEW_COLUMNS else lax.cond(search.crowded, by_difference, by_product)

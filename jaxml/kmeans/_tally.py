@@ -11,10 +11,10 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import eps, ratio, unit
+from jaxml._core.linalg import eps, ratio, stored, take, unit
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree, static
-from jaxml.kmeans._nearest import Search, least_squared_distance, nearest, residuals
+from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, residuals
 
 
 class Tally(NamedTuple):
@@ -78,7 +78,16 @@ class Points:
             terms = Tally(w, w[:, None] * d, w * jnp.sum(d * d, axis=1))
             return jax.tree.map(lambda a: jax.ops.segment_sum(a, index, k, mode="promise_in_bounds"), terms)
 
+        def add_up_by_column(centroids: Array, index: Array, x: Array, w: Array) -> Tally:
+            # A few columns are too short a vector, so each is taken on its own, and one scatter serves all.
+            d = [column - take(own, index) for column, own in zip(stored(x.T), centroids.T, strict=True)]
+            terms = stored(jnp.stack([w, *(w * a for a in d), w * sum(a * a for a in d)], axis=1))
+            sums = jax.ops.segment_sum(terms, index, k, mode="promise_in_bounds")
+            return Tally(sums[:, 0], sums[:, 1:-1], sums[:, -1])
+
         def tally(x: Array, w: Array) -> Tally:
+            if x.shape[1] <= FEW_COLUMNS:
+                return add_up_by_column(search.centroids, nearest(search, x), x, w)
             # One restart at a time keeps its differences in the cache.
             in_turn = hardware.platform().has_caches and not differentiable and x.size >= 2**16
             return (sequential_vmap(add_up) if in_turn else add_up)(search.centroids, nearest(search, x), x, w)
