@@ -20,6 +20,11 @@ def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
     return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
 
 
+def gram_blocks(n: int) -> dict[str, int]:
+    """The sizes for a `Rows.sum` of `gram`: it copies its block, which must be long enough to outweigh the result."""
+    return {"width": n, "at_least": max(min(8 * n, 1024), n)}
+
+
 @jax.custom_jvp
 def _gram_in_tiles(x: Array, w: Array) -> Array:
     """Only the tiles on and above the diagonal are multiplied, since XLA has no symmetric product."""

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.factors import invert_lower, whitener
-from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products, stored
+from jaxml._core.linalg import diagonal, eps, matmul, product, ratio, row_products, stored
 from jaxml._core.loop import BestOf, Clock, Iterate
 from jaxml._core.normal import objective
 from jaxml._core.normal.density import Normals, is_diagonal, per_class
@@ -22,7 +22,7 @@ from jaxml._core.rows import Rows
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import pytree, static, when
 from jaxml.mixture._floor import Floor
-from jaxml.mixture._objective import Components, log_joint, mean_cost, over_blocks, posterior, whitened
+from jaxml.mixture._objective import Components, log_joint, log_joint_at, mean_cost, over_blocks, posterior, whitened
 
 
 class Point(NamedTuple):
@@ -75,7 +75,17 @@ class Problem:
             scatter = jnp.sum(pulls * z, axis=2) if is_diagonal(mixture.factors) else row_products(pulls, z)
             return jnp.sum(w * log_density), jnp.sum(r, axis=1), jnp.sum(pulls, axis=2), scatter
 
-        total, counts, *moments = over_blocks(self.rows.sum, mixture, sums, self.copies)
+        def sums_along_columns(x: Array, w: Array) -> tuple[Array, ...]:
+            # For diagonal covariances of many columns, every sum is then a product with a vector.
+            z = stored((x - mixture.means[:, None]) * mixture.factors[:, None])
+            squares = stored(jnp.minimum(z * z, jnp.finfo(z.dtype).max / (4 * self.rows.n)))
+            distances = product("kmn,kn->km", squares, stored(jnp.ones_like(mixture.means)))
+            log_density, shares = posterior(log_joint_at(mixture, distances))
+            r = stored(shares * w)
+            return jnp.sum(w * log_density), jnp.sum(r, axis=1), *(product("kmn,km->kn", a, r) for a in (z, squares))
+
+        chosen = sums_along_columns if is_diagonal(mixture.factors) and self.rows.n > 8 else sums
+        total, counts, *moments = over_blocks(self.rows.sum, mixture, chosen, self.copies)
         counts = jnp.where(counts > 1e-15 * self.rows.weight, counts, 0)
         return -total / self.rows.weight, counts, *(ratio(a, per_class(counts, a)) for a in moments)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.factors import whitener
-from jaxml._core.grams import gram
+from jaxml._core.grams import gram, gram_blocks
 from jaxml._core.linalg import diagonal, matmul, row_products
 from jaxml._core.normal import moments
 from jaxml._core.normal.density import Normals
@@ -48,7 +48,7 @@ def _thickness(rows: Rows, mean: Array, cov: Array) -> Array:
 
     def in_empty_directions() -> Array:
         # Tight clusters far apart also make `cov` singular. Only the whitened rows tell the two cases apart.
-        sums, products = rows.sum(lambda x, w: _moments(row_products(x - mean, factor), w), at_least=8 * rows.n)
+        sums, products = rows.sum(lambda x, w: _moments(row_products(x - mean, factor), w), **gram_blocks(rows.n))
         white = (products - sums[:, None] * sums / rows.weight) / rows.weight + constant
         (inverse,), _ = whitener((white / _EMPTY + jnp.eye(rows.n, dtype=cov.dtype))[None])
         empty = matmul(inverse.T, inverse)  # 1 along the empty directions, and nearly 0 along the others

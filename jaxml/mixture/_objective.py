@@ -87,7 +87,12 @@ def whitened(mixture: Components, x: Float[Array, "m n"]) -> Float[Array, "k n m
 
 def log_joint(mixture: Components, z: Float[Array, "k n m"]) -> Float[Array, "k m"]:
     """`log weight + log density` for each component and row."""
-    distances = jnp.minimum(jnp.sum(z * z, axis=1), jnp.finfo(z.dtype).max / 4)
+    return log_joint_at(mixture, jnp.sum(z * z, axis=1))
+
+
+def log_joint_at(mixture: Components, distances: Float[Array, "k m"]) -> Float[Array, "k m"]:
+    """`log_joint`, from the squared whitened distances."""
+    distances = jnp.minimum(distances, jnp.finfo(distances.dtype).max / 4)
     return (density.log_priors(mixture.weights) + density.log_peak(mixture.factors))[:, None] - distances / 2
 
 

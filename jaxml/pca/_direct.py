@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.factors import eigh, orthonormal_rows
-from jaxml._core.grams import gram
+from jaxml._core.grams import gram, gram_blocks
 from jaxml._core.linalg import diagonal, eps, matmul, row_products
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane, select, when
@@ -47,8 +47,8 @@ def count_to_keep(values: Float[Array, "k"], rest: Array, retain: Array | None) 
 
 
 def _of_tall(rows: Rows, k: int, retain: Array | None) -> Spectrum:
-    at_least = 8 * rows.n
-    products, sums = rows.sum(lambda x, w: (gram(x, w), matmul(w, x)), at_least=at_least)
+    sizes = gram_blocks(rows.n)
+    products, sums = rows.sum(lambda x, w: (gram(x, w), matmul(w, x)), **sizes)
     mean, products = sums / rows.weight, products / rows.weight
     cov = products - mean[:, None] * mean
 
@@ -59,7 +59,7 @@ def _of_tall(rows: Rows, k: int, retain: Array | None) -> Spectrum:
         return jnp.minimum(values[count - 1], jnp.where(count < rows.n, dropped, jnp.inf))
 
     def from_rotated_rows() -> tuple[Array, Array]:
-        rotated = rows.sum(lambda x, w: gram(row_products(x - mean, axes), w), at_least=at_least) / rows.weight
+        rotated = rows.sum(lambda x, w: gram(row_products(x - mean, axes), w), **sizes) / rows.weight
         better, turn = graded_eigh(rotated, weakest)
         return better, matmul(turn, axes)
 

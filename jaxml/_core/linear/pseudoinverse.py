@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.factors import eigh, orthonormal_rows, whitener
-from jaxml._core.grams import gram
+from jaxml._core.grams import gram, gram_blocks
 from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
 from jaxml._core.linear.objective import Linear
 from jaxml._core.rows import Rows
@@ -86,12 +86,12 @@ def _rounding(rows: Rows, squares: Float[Array, "n"]) -> Float[Array, "n"]:
 
 def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) -> tuple[Pseudoinverse, Linear]:
     n, epsilon = rows.n, eps(rows.dtype)
-    identity, at_least = jnp.eye(n, dtype=rows.dtype), 8 * n
+    identity, sizes = jnp.eye(n, dtype=rows.dtype), gram_blocks(n)
 
     def moments(x: Array, y: Array, w: Array) -> tuple[Array, Array, Linear]:
         return gram(x, w), matmul(w, x), Linear(matmul(w * y, x)[None], jnp.sum(w * y)[None])
 
-    products, sums, pull = rows.sum(moments, at_least=at_least)
+    products, sums, pull = rows.sum(moments, **sizes)
     per_weight = fit_intercept / rows.weight
     mean = sums * per_weight
     squares = diagonal(products)
@@ -106,7 +106,7 @@ def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) ->
 
     def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, factor, done = state
-        products = rows.sum(lambda x, y, w: gram(row_products(x - mean, factor), w), at_least=at_least)
+        products = rows.sum(lambda x, y, w: gram(row_products(x - mean, factor), w), **sizes)
         update, last = whitening(products + row_products(factor * (l2 + noise), factor))
         return count + 1, *select(done, (factor, done), (matmul(update, factor), last))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.grams import gram
+from jaxml._core.grams import gram, gram_blocks
 from jaxml._core.linalg import eps, matmul, ratio, take
 from jaxml._core.normal.density import Normals, is_diagonal, outer, per_class, variances, with_variances
 from jaxml._core.rows import Rows
@@ -49,7 +49,7 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
     if covariance == "full":
         misses, scatter = rows.sum_by_label(second_of_class, classes)
     else:
-        misses, scatter = rows.sum(second, at_least=1 if covariance == "diag" else 8 * rows.n)
+        misses, scatter = rows.sum(second, **({} if covariance == "diag" else gram_blocks(rows.n)))
     shifts = ratio(misses, counts[:, None])
     priors = counts / rows.weight
     if covariance == "shared":
