@@ -37,14 +37,13 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     file, page = args.out / f"speed-{args.device}.json", args.out / "speed.md"
     earlier = json.loads(file.read_text()) if file.exists() else {"workloads": {}}
+    settings = {name: row["peers"] for name, row in earlier["workloads"].items() if args.keep_settings}
     pythons = [sys.executable, *map(os.path.abspath, args.also)]
+    factor = args.rows or (1 if args.device == "cpu" else 10)
     for name in args.workloads or WORKLOADS:
         print(name, file=sys.stderr)
-        peers = earlier["workloads"].get(name, {}).get("peers") if args.keep_settings else None
         try:
-            row = race(
-                name, args.device, pythons, args.repeats, peers, args.rows or (1 if args.device == "cpu" else 10)
-            )
+            row = race(name, args.device, pythons, args.repeats, settings.get(name), factor)
         except MissingData as reason:
             print(f"  skipped: it {reason}", file=sys.stderr)
             continue
