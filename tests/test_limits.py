@@ -33,3 +33,9 @@ def test_each_refusal_names_the_cheaper_option(monkeypatch):
     for job, message in jobs:
         with pytest.raises(ValueError, match=message):
             job()
+
+
+def test_a_sparse_table_of_counts_must_be_countable(monkeypatch):
+    monkeypatch.setattr(hardware, "_memory_limit", lambda: 1e15)
+    with pytest.raises(ValueError, match=r"3,000,000,000 pairs of a class and a column.*Hash"):
+        jaxml.naive_bayes.fit(scipy.sparse.eye_array(3000, 10**6), np.arange(3000), kind="multinomial")

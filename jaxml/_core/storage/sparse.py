@@ -55,29 +55,35 @@ class Sparse(Operator):
 
     def combined(self, a: Float[Array, "c m"]) -> Float[Array, "c n"]:
         def of_vector(v: Array) -> Array:
-            return self._scattered(v, self.shape[1:], lambda owners, indices: indices)
+            return self._scattered(v, self.shape[1], lambda owners, indices: indices)
 
         return _for_each(of_vector, a).at[:, self.dense_columns].add(_combined(a, self.dense))
 
     def by_label(self, labels: Int[Array, "m"], w: Float[Array, "m"], classes: int) -> Float[Array, "K n"]:
         """The weighted sum of each class's rows."""
-        sums = self._scattered(w, (classes, self.shape[1]), lambda owners, indices: (labels[owners][:, None], indices))
+        n = self.shape[1]
+        hardware.require_countable(classes * n, "pairs of a class and a column", "Hash the columns to fewer.")
+
+        def place(owners: Array, indices: Array) -> Array:
+            return stored(n * take(labels, owners).astype(jnp.int32))[:, None] + indices
+
+        sums = self._scattered(w, classes * n, place).reshape(classes, n)
         own = jnp.where(labels == jnp.arange(classes)[:, None], w, 0) if self.dense.size else None
         return sums if own is None else sums.at[:, self.dense_columns].add(_combined(own, self.dense))
 
-    def _scattered(self, w: Array, shape: tuple[int, ...], place: Callable[[Array, Array], Any]) -> Array:
+    def _scattered(self, w: Array, size: int, place: Callable[[Array, Array], Array]) -> Array:
         def of_window(owners: Array, indices: Array, values: Array) -> Array:
             amounts = stored(take(w, owners))[:, None]
-            return jnp.zeros(shape, self.dtype).at[place(owners, indices)].add(values * amounts, **_IN_BOUNDS)
+            return jnp.zeros(size, self.dtype).at[place(owners, indices)].add(values * amounts, **_IN_BOUNDS)
 
         chunks = self.owners, self.indices, self.values
-        count = _windows(len(self.owners), self.values.size // max(_WINDOW, 4 * int(np.prod(shape))))
-        if count == 1:
+        count = _windows(len(self.owners), self.values.size // max(_WINDOW, 4 * size))
+        if count <= 2:  # two windows would save one bit, for a copy of every entry
             return of_window(*chunks)
         windows = tuple(a.reshape(count, -1, *a.shape[1:]) for a in chunks)
-        return lax.scan(
-            lambda total, at: (total + stored(of_window(*at)), None), jnp.zeros(shape, self.dtype), windows
-        )[0]
+        return lax.scan(lambda total, at: (total + stored(of_window(*at)), None), jnp.zeros(size, self.dtype), windows)[
+            0
+        ]
 
     def rows_at(self, index: Int[Array, "count"], columns: Int[Array, "p"] | None = None) -> Float[Array, "count p"]:
         """Some rows as a dense array, in time that follows their entries. It has no reverse gradient."""
