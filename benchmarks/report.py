@@ -11,6 +11,11 @@ def speedup(row, index=0):
     return row["baseline"]["median"] / ours["median"] if row["baseline"] and ours["gap"] <= row["within"] else np.nan
 
 
+def _times(ratio):
+    """Rounded down, so that a miss never reads as its target."""
+    return f"{np.floor(10 * ratio) / 10:.1f}×"
+
+
 def _spread(entry):
     return f"{entry['median']:.3g} ({min(entry['times']):.3g}–{max(entry['times']):.3g})"
 
@@ -41,9 +46,9 @@ def table(results):
     for row in results["workloads"].values():
         (ours, *older), peer, ratio = row["jaxml"], row["baseline"], speedup(row)
         verdict = f"{row['target']:g}×, {'met' if ratio >= row['target'] else '**missed**'}"
-        beside = [f"jax {e['version']}: {e['median']:.3g}, {speedup(row, i + 1):.1f}×" for i, e in enumerate(older)]
+        beside = [f"jax {e['version']}: {e['median']:.3g}, {_times(speedup(row, i + 1))}" for i, e in enumerate(older)]
         against = [_peer(peer), _spread(peer)] if peer else ["none", ""]
-        speeds.append([row["title"], _spread(ours), *against, f"**{ratio:.1f}×**", verdict, "; ".join(beside)])
+        speeds.append([row["title"], _spread(ours), *against, f"**{_times(ratio)}**", verdict, "; ".join(beside)])
         pairs = [("first", ".2f"), ("peak_mb", ".0f"), ("gap", ".0e")]
         costs.append([row["title"], *(" / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in pairs)])
         floors.append([row["title"], *_floor(row["floor"], ours["median"])])
@@ -92,9 +97,9 @@ def write_chart(results, file):
     ax.plot([e["first"] for e in ours], places, "o", color="#1f6fb2", mfc="none", label="jaxml, first call")
     for place, seconds, row in zip(places, np.minimum(warm, peers), rows, strict=True):
         ax.annotate(
-            f"{speedup(row):.1f}×", (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
+            _times(speedup(row)), (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
         )
-    ax.set(xscale="log", xlabel=f"seconds ({results['machine']})", xlim=(min(warm, default=1) / 3, None))
+    ax.set(xscale="log", xlabel=f"seconds ({results['machine']})", xlim=(min(warm + peers, default=1) / 3, None))
     ax.set_yticks(places, [row["title"] for row in rows])
     ax.invert_yaxis()
     ax.spines[["top", "right"]].set_visible(False)

@@ -30,11 +30,11 @@ def _file(folder):
     for start in range(0, m, 100_000):
         X[start : start + 100_000] = centres[y[start : start + 100_000]] + rng.standard_normal((100_000, n), np.float32)
     X.flush()
-    return {"file": np.array(str(file)), "y": y % 2}
+    return {"path": np.array(str(file)), "y": y % 2}
 
 
 def _streamed(fit):
-    return _file, lambda file, y: fit(jaxml.stream(np.load(str(file), mmap_mode="r")), y)
+    return _file, lambda path, y: fit(jaxml.stream(np.load(str(path), mmap_mode="r")), y)
 
 
 def _of_documents(fit):

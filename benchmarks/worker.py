@@ -132,7 +132,7 @@ def _measure(fit, file, warm):
     import jax
 
     data, times, own = datasets.load(file), [], [0.0]
-    on_disk = "file" in data and sys.platform == "linux"
+    on_disk = "path" in data and sys.platform == "linux"
 
     def watch():
         # The pages of a mapped file are the system's cache, and Linux keeps no peak without them.
