@@ -221,7 +221,9 @@ def regression(library, data, solver=None, tol=None):
         share = l1 / (l1 + l2)
         model = GeneralizedLinearRegressor(alpha=(l1 + l2) / len(X), l1_ratio=share, solver=solver, gradient_tol=tol)
     elif l1:
-        model = _module(library, "linear_model").Lasso(l1 / len(X), precompute=solver == "gram", tol=tol)
+        # intelex keeps its lasso in its older package.
+        module = importlib.import_module(f"{'daal4py.' * (library == 'intelex')}sklearn.linear_model")
+        model = module.Lasso(l1 / len(X), precompute=solver == "gram", tol=tol)
     else:
         model = _module(library, "linear_model").Ridge(l2, solver=solver, tol=tol)
     return lambda: (model.fit(X, y).coef_, model.intercept_)

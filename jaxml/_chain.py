@@ -17,6 +17,7 @@ from jaxml._core.labels import Labels
 from jaxml._core.model import Model, Scorer, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.settings import takes
+from jaxml._core.storage.sharded import Sharded, shard
 from jaxml._core.tracing import is_traced, pytree, static
 from jaxml.features._polynomial import Products
 
@@ -87,10 +88,11 @@ def _named(step: Any, names: Names) -> Any:
 
 
 def _through(step: Any, X: Any, sample_weight: Any) -> Any:
-    """`step.transform(X)`, where a row of weight 0 may hold anything."""
+    """`step.transform(X)`, where a row of weight 0 may hold anything. Sharded rows stay so."""
     if isinstance(step, Chain):
         return _through(step.steps[-1], step._prepared(X, sample_weight), sample_weight)
-    return step.transform(step._counted(X, sample_weight) if hasattr(step, "_counted") else X)
+    Z = step.transform(step._counted(X, sample_weight) if hasattr(step, "_counted") else X)
+    return shard(Z, mesh=X.mesh) if isinstance(X, Sharded) else Z
 
 
 @pytree

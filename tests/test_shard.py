@@ -1,6 +1,7 @@
 """Rows on several devices of one process."""
 
 import dataclasses
+import functools
 import math
 import re
 
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 import jaxml
-from jaxml import cofi, gaussian, gda, kmeans, linear, logistic, naive_bayes, quantize, svm
+from jaxml import cofi, features, gaussian, gda, kmeans, linear, logistic, naive_bayes, pca, quantize, svm
 from tests.cases import CASES, M
 from tests.devices import on_four_devices
 from tests.support import assert_close, classification
@@ -95,6 +96,16 @@ def test_frames_text_labels_and_class_weights():
         assert (model.feature_names, model.classes.tolist()) == (("a", "b", "c"), ["x", "y", "z"])
         assert_close(model.params, expected.params, 1e-5)
     assert expected.predict(jaxml.shard(frame[["c", "a", "b"]])).tolist() == expected.predict(frame).tolist()
+
+
+@on_four_devices
+def test_a_chain_keeps_its_rows_sharded():
+    (X, y), w = classification(41, 3), np.arange(41) % 3
+    fit = jaxml.chain(features.standardize, functools.partial(pca.fit, k=2), linear.fit)
+    expected, (Xs, ys, ws) = fit(X, y, sample_weight=w), jaxml.shard(X, y, w)
+    for model in fit(Xs, ys, sample_weight=ws), jax.jit(fit)(Xs, ys, sample_weight=ws):
+        assert_close(model.steps[-1].params, expected.steps[-1].params, 1e-4)
+    assert_close(expected.predict(Xs), expected.predict(X), 1e-5)
 
 
 @on_four_devices

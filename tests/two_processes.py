@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib import _jax
 
 import jaxml
-from jaxml import anomaly, cofi, kmeans, linear, softmax
+from jaxml import anomaly, cofi, features, kmeans, linear, softmax
 from tests.support import classification
 
 
@@ -47,6 +47,7 @@ def fits(own, spread):
             jax.vmap(lambda l2: linear.cost((np.ones(3), 0.0), X, target, l2=l2, sample_weight=w))(np.arange(2.0)),
             kmeans.fit(X, 3, refine=False).centroids,
             anomaly.fit(X).threshold,
+            jaxml.chain(features.standardize, linear.fit)(X, target, sample_weight=w).coef,
             recommender.recommend(["u0", "u12"], 1)[1],
         ],
     }

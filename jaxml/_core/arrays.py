@@ -39,7 +39,7 @@ def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
     """`data` as a NumPy or JAX array of real numbers, not copied if it is one, with its column names."""
     names = None
     if is_sparse(data):
-        raise TypeError(f"{name} is sparse, and this needs dense rows. Convert it with {name}.todense().")
+        raise TypeError(f"{name} is sparse, and this needs dense rows. Convert it with .todense().")
     if isinstance(data, StandIn):
         raise TypeError(f"{name} is {data!r}, and this needs a plain array in memory.")
     if is_frame(data):

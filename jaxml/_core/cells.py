@@ -59,7 +59,7 @@ def features(
     return converted, unusable
 
 
-def first_with_weight(flagged: np.ndarray, w: Any) -> int | None:
+def first_with_weight(flagged: np.ndarray | np.bool_, w: Any) -> int | None:
     """The first flagged row that is known to have weight."""
     if is_traced(w):
         return None

@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     ['high']
     """
     if not isinstance(model, Model | Sweep):
-        cure = " Save its .model." * hasattr(model, "model")
+        cure = "".join(f" Save its .{name}." for name in ("model", "model_") if hasattr(model, name))
         raise TypeError(f"save(path, model) takes a fitted model second, not a {type(model).__name__}.{cure}")
     if is_traced(model):
         raise TypeError("The model is traced, so it has no values yet. Save it outside jit, vmap and grad.")
@@ -66,7 +66,8 @@ def _replace(path: Path, content: bytes) -> None:
 def _checksum(tree: str, tensors: Tensors) -> str:
     crc = zlib.crc32(tree.encode())
     for name, array in sorted(tensors.items()):
-        crc = zlib.crc32(array.reshape(-1), zlib.crc32(f"{name} {array.dtype} {list(array.shape)}".encode(), crc))
+        crc = zlib.crc32(f"{name} {array.dtype} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.tobytes(), crc)
     return f"{crc:08x}"
 
 

@@ -52,7 +52,7 @@ def spread(
     factor, pull, squares, raw = np.diag(ridge), -(ridge**2) * centred, 0.0, np.zeros(p)
     for block in blocks():
         (a, residual, curvature), weight = terms(block), block.w * block.c
-        factor = np.linalg.qr(np.vstack([factor, np.sqrt(weight * curvature)[:, None] * a]), "r")
+        factor = np.asarray(np.linalg.qr(np.vstack([factor, np.sqrt(weight * curvature)[:, None] * a]), "r"))
         pull, squares = pull + (weight * residual) @ a, squares + weight @ residual**2
         raw += (weight * curvature) @ (a + centre) ** 2
 
