@@ -56,7 +56,8 @@ def main():
         page.touch()
         report.write_table(earlier, page)
         report.write_chart(earlier, file.with_suffix(".png"))
-        print(f"  {report.speedup(row):.1f}× the fastest peer; the target is {row['target']:g}×", file=sys.stderr)
+        speedup = report.as_multiple(report.speedup(row))
+        print(f"  {speedup} the fastest peer; the target is {row['target']:g}×", file=sys.stderr)
 
 
 if __name__ == "__main__":

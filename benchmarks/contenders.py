@@ -222,8 +222,8 @@ def regression(library, data, solver=None, tol=None):
         model = GeneralizedLinearRegressor(alpha=(l1 + l2) / len(X), l1_ratio=share, solver=solver, gradient_tol=tol)
     elif l1:
         # intelex keeps its lasso in its older package.
-        module = importlib.import_module(f"{'daal4py.' * (library == 'intelex')}sklearn.linear_model")
-        model = module.Lasso(l1 / len(X), precompute=solver == "gram", tol=tol)
+        module = "daal4py.sklearn.linear_model" if library == "intelex" else "sklearn.linear_model"
+        model = importlib.import_module(module).Lasso(l1 / len(X), precompute=solver == "gram", tol=tol)
     else:
         model = _module(library, "linear_model").Ridge(l2, solver=solver, tol=tol)
     return lambda: (model.fit(X, y).coef_, model.intercept_)

@@ -11,7 +11,7 @@ def speedup(row, index=0):
     return row["baseline"]["median"] / ours["median"] if row["baseline"] and ours["gap"] <= row["within"] else np.nan
 
 
-def _times(ratio):
+def as_multiple(ratio):
     """Rounded down, so that a miss never reads as its target."""
     return f"{np.floor(10 * ratio) / 10:.1f}×"
 
@@ -46,9 +46,11 @@ def table(results):
     for row in results["workloads"].values():
         (ours, *older), peer, ratio = row["jaxml"], row["baseline"], speedup(row)
         verdict = f"{row['target']:g}×, {'met' if ratio >= row['target'] else '**missed**'}"
-        beside = [f"jax {e['version']}: {e['median']:.3g}, {_times(speedup(row, i + 1))}" for i, e in enumerate(older)]
+        beside = [
+            f"jax {e['version']}: {e['median']:.3g}, {as_multiple(speedup(row, i + 1))}" for i, e in enumerate(older)
+        ]
         against = [_peer(peer), _spread(peer)] if peer else ["none", ""]
-        speeds.append([row["title"], _spread(ours), *against, f"**{_times(ratio)}**", verdict, "; ".join(beside)])
+        speeds.append([row["title"], _spread(ours), *against, f"**{as_multiple(ratio)}**", verdict, "; ".join(beside)])
         pairs = [("first", ".2f"), ("peak_mb", ".0f"), ("gap", ".0e")]
         costs.append([row["title"], *(" / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in pairs)])
         floors.append([row["title"], *_floor(row["floor"], ours["median"])])
@@ -97,7 +99,7 @@ def write_chart(results, file):
     ax.plot([e["first"] for e in ours], places, "o", color="#1f6fb2", mfc="none", label="jaxml, first call")
     for place, seconds, row in zip(places, np.minimum(warm, peers), rows, strict=True):
         ax.annotate(
-            _times(speedup(row)), (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
+            as_multiple(speedup(row)), (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
         )
     ax.set(xscale="log", xlabel=f"seconds ({results['machine']})", xlim=(min(warm + peers, default=1) / 3, None))
     ax.set_yticks(places, [row["title"] for row in rows])

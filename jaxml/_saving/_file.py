@@ -67,7 +67,7 @@ def _checksum(tree: str, tensors: Tensors) -> str:
     crc = zlib.crc32(tree.encode())
     for name, array in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {array.dtype} {list(array.shape)}".encode(), crc)
-        crc = zlib.crc32(array.tobytes(), crc)
+        crc = zlib.crc32(array.reshape(-1).data, crc)
     return f"{crc:08x}"
 
 
