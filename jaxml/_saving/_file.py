@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     ['high']
     """
     if not isinstance(model, Model | Sweep):
-        cure = "".join(f" Save its .{name}." for name in ("model", "model_") if hasattr(model, name))
+        cure = " Pickle an estimator." if hasattr(model, "model_") else " Save its .model." * hasattr(model, "model")
         raise TypeError(f"save(path, model) takes a fitted model second, not a {type(model).__name__}.{cure}")
     if is_traced(model):
         raise TypeError("The model is traced, so it has no values yet. Save it outside jit, vmap and grad.")
