@@ -15,6 +15,7 @@ class Platform(NamedTuple):
         most_rows: in a block.
         page: the numbers that a stream reads at a time.
         lanes: the bytes that the folds or resamples which run at once may hold.
+        gram_columns: the columns at which a Gram matrix takes as long as a pass for a gradient.
         shares_memory: whether the device can read a NumPy array in place.
         has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
         batches_lapack: whether factorisations may run side by side.
@@ -24,6 +25,7 @@ class Platform(NamedTuple):
     most_rows: int
     page: int
     lanes: int
+    gram_columns: int
     shares_memory: bool
     has_caches: bool
     batches_lapack: bool
@@ -31,9 +33,11 @@ class Platform(NamedTuple):
 
 # On a CPU a block should stay in the second-level cache between its two uses. An accelerator wants few, large
 # launches instead.
-CPU = Platform(2**19, 8192, page=2**21, lanes=2**30, shares_memory=True, has_caches=True, batches_lapack=False)
+CPU = Platform(
+    2**19, 8192, page=2**21, lanes=2**30, gram_columns=20, shares_memory=True, has_caches=True, batches_lapack=False
+)
 ACCELERATOR = Platform(
-    2**26, 2**18, page=2**24, lanes=2**32, shares_memory=False, has_caches=False, batches_lapack=True
+    2**26, 2**18, page=2**24, lanes=2**32, gram_columns=20, shares_memory=False, has_caches=False, batches_lapack=True
 )
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxml._core import blocks, hardware, sampling
-from jaxml._core.linalg import top_k
+from jaxml._core.linalg import stored, top_k
 from jaxml._core.storage.shards import AXIS, BY_ROW, WHOLE, Shards
 from jaxml._core.storage.sparse import Densified, Sparse
 from jaxml._core.storage.stream import Paged
@@ -181,6 +181,12 @@ class Rows:
         *data, w = raw.take(index)
         return dataclasses.replace(self, columns=(*data, w * factor), shards=None)
 
+    def thinned(self, stride: int) -> "Rows":
+        """One in `stride` of dense rows in one memory, with their own weights. A block is gathered when it is used."""
+        index = sampling.one_in(stride, self.m)
+        X, *rest = self.columns
+        return Rows((_Picked(X, index), *(a[index] for a in rest)), jnp.sum(self.w[index]), self.origin)
+
     def _choose(self, count: int, importance: Array, key: Array | None) -> tuple[Array, Array]:
         if (shards := self.shards) is None:
             return sampling.priority_sample(importance, count, key)
@@ -215,6 +221,21 @@ class Rows:
         if isinstance(X := self.columns[0], Paged):
             return blocks.sum_and_map(of_columns, self.columns, X.page, self.differentiable)
         return function(self)
+
+
+@pytree
+class _Picked:
+    """The rows of `X` at `index`."""
+
+    X: Any
+    index: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.index), self.X.shape[1]
+
+    def rows(self, start: Array | int, size: int) -> Array:
+        return stored(self.X[lax.dynamic_slice_in_dim(self.index, start, size)])
 
 
 @jax.jit

@@ -53,6 +53,12 @@ def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
     return index, ratio(total / count, importance[index])
 
 
+def one_in(stride: int, m: int) -> Array:
+    """An index from each whole run of `stride` among `m`."""
+    runs = jnp.arange(m // stride, dtype=jnp.int32)
+    return runs * stride + (_hashed(jnp.zeros(1, jnp.uint32), runs) % stride).astype(jnp.int32)
+
+
 def branch(key: Array, number: Any) -> Array:
     """Another key, or its data, for each `number`."""
     return _hashed(key, 2 * jnp.asarray(number)[..., None] + jnp.arange(2))

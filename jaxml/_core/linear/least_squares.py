@@ -9,13 +9,14 @@ from jax import Array, lax
 
 from jaxml._core import hardware, loop
 from jaxml._core.implicit import first_order_only, partial_jvp, solve_symmetric, with_gradient_of
-from jaxml._core.linalg import add_scaled, eps, inner, matmul, ratio
+from jaxml._core.linalg import add_scaled, inner, matmul, ratio
+from jaxml._core.linear import thinned
 from jaxml._core.linear.objective import Family, Linear, Penalty, mean_cost, mean_cost_and_grad, sum_over
 from jaxml._core.linear.problem import centred_regression
 from jaxml._core.linear.pseudoinverse import Pseudoinverse, pseudoinverse
 from jaxml._core.rows import Rows
 from jaxml._core.status import Info, closed_form
-from jaxml._core.tracing import any_lane, select
+from jaxml._core.tracing import any_lane, is_traced, select
 
 _MOST_STEPS = 12
 
@@ -33,7 +34,13 @@ def fit(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool, budge
         f"Least squares on {rows.m:,} rows and {rows.n:,} columns",
         "Pass l1= or optimizer=, which need no factorisation.",
     )
-    return _fit(family, *centred_regression(rows, fit_intercept), penalty, fit_intercept, budget.history)
+    rows, offset = centred_regression(rows, fit_intercept)
+    # A traced fit keeps to the whole Gram matrix, which its gradients need, and which lanes of penalties share.
+    if not is_traced(rows, penalty) and (stride := thinned.stride_for(rows, rows.n, thinned.share(rows))):
+        solution, cost, reached = thinned.solve(family, rows, penalty, fit_intercept, stride)
+        if reached:
+            return _closed(solution, cost, rows.origin, offset, budget.history)
+    return _fit(family, rows, offset, penalty, fit_intercept, budget.history)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5))
@@ -43,9 +50,16 @@ def _fit(
     solution, cost, inverse = _solve(family, rows.frozen(), lax.stop_gradient(penalty), fit_intercept)
     solution = _differentiable(family, solution, (rows, penalty), inverse)
     cost = with_gradient_of(cost, lambda inputs: mean_cost(family, *inputs), (solution, rows, penalty))
+    return _closed(solution, cost, rows.origin, offset, history)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _closed(
+    solution: Linear, cost: Array, origin: Array | None, offset: Array, history: int | None
+) -> tuple[Linear, Info]:
     (coef,), (intercept,) = solution
-    if rows.origin is not None:
-        intercept += offset - matmul(coef, rows.origin)
+    if origin is not None:
+        intercept += offset - matmul(coef, origin)
     info = closed_form(cost, history)
     return loop.nan_if_invalid(info, Linear(coef, intercept)), info
 
@@ -59,7 +73,7 @@ def _solve(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool) ->
         step = jax.tree.map(lambda a: a * rows.weight, inverse.times(grad))
         decrement = inner(grad, step)
         # The cost after the step is known only while the step changes it little.
-        slight, stuck = decrement <= eps(cost.dtype) ** 1.5 * cost, ~(decrement < before / 4)
+        slight, stuck = decrement <= thinned.share(rows) * cost, ~(decrement < before / 4)
         params = select(stuck, params, add_scaled(params, -1, step))
         return count + 1, *select(going, (params, cost, decrement, ~(slight | stuck)), state[1:])
 

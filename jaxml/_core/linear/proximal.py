@@ -18,6 +18,7 @@ from jaxml._core import loop
 from jaxml._core.grams import gram
 from jaxml._core.lbfgs import Reached, Whitening
 from jaxml._core.linalg import add_scaled, diagonal, eps, matmul, ratio
+from jaxml._core.linear import thinned
 from jaxml._core.linear.lasso import Product, solve_lasso
 from jaxml._core.linear.objective import Linear, Penalty, mean_cost_and_grad, scores, soft_threshold, sum_over
 from jaxml._core.linear.problem import Centred
@@ -45,22 +46,38 @@ class _Work(NamedTuple):
 
 def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None) -> tuple[Reached, Info]:
     """A working set that is smaller than the support still converges, but slowly. So a concrete fit moves on to a
-    larger one when its own is full."""
+    larger one when its own is full. On a long table it tries the Hessian of some rows before that of all."""
     first = _first_point(problem, init)
     if problem.rows.is_sparse and first.coef.size > _WORKING_SETS[0]:
         return loop.solve(ProximalNewton(problem, first, 0, False), budget, progress)
     needed = min(first.coef.size, max(2 * len(first.coef) * problem.rows.m, 64))
     if is_traced(problem, budget, first):
         return loop.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
-    info = None
-    for size in _WORKING_SETS:
-        can_grow = size < min(needed, _WORKING_SETS[-1])
+    sizes, info, may_thin = [min(needed, size) for size in _WORKING_SETS], None, _may_thin(problem, budget)
+    # Newton steps gain less than conjugate ones. A classifier takes several, each with a Hessian of its own.
+    share, grams = min(float(budget.tol), 0.5) ** 2.5, 1 if problem.family.is_quadratic else 7
+    while True:
+        size, can_grow = sizes[0], sizes[0] < sizes[-1]
+        stride = thinned.stride_for(problem.rows, size, share, grams) if may_thin else None
         left = budget if info is None else loop.remainder(budget, info)
-        reached, last = loop.solve(ProximalNewton(problem, first, min(needed, size), can_grow), left, progress)
+        reached, last = loop.solve(ProximalNewton(problem, first, size, can_grow, stride), left, progress)
         first, info = reached.params, last if info is None else loop.joined(info, last)
-        if not can_grow or info.status != Status.STALLED:
-            break
-    return reached, info  # type: ignore[return-value]
+        if info.status != Status.STALLED or not (can_grow or stride):
+            return reached, info
+        if stride and not (can_grow and _is_full(first, size)):
+            may_thin = False
+        else:
+            sizes.pop(0)
+
+
+def _may_thin(problem: Centred, budget: Budget) -> bool:
+    """The tests for separable classes and for extreme values need exact steps, and `tol=0` would overrule a stall."""
+    zero, extreme = jax.device_get(problem.penalty).is_zero, jax.device_get(problem.columns).extreme
+    return bool(budget.tol > 0) and (problem.family.is_quadratic or not (zero or extreme.any()))
+
+
+def _is_full(params: Linear, size: int) -> Array:
+    return jnp.count_nonzero(params.coef) > 0.9 * size
 
 
 _first_point = jax.jit(Centred.first_point)
@@ -70,12 +87,13 @@ _first_point = jax.jit(Centred.first_point)
 class ProximalNewton:
     """Minimise `problem` from `first`. Converged means that the descent which the Newton step promises, plus
     that of each coefficient outside the working set on its own, is at most `tol²·scale`. A `size` of 0 means that there
-    is no working set."""
+    is no working set. With a `stride` the Hessian is that of `Rows.thinned`, and it stalls as soon as that is slow."""
 
     problem: Centred
     first: Linear
     size: int = static()
     stops_when_full: bool = static()
+    stride: int | None = static(default=None)
 
     def start(self) -> tuple[Reached, _Work]:
         first, size = self.first, self.size + len(self.first.coef)
@@ -103,7 +121,10 @@ class ProximalNewton:
                 return new, promised + unsolved
             chosen, outside = _working_set(problem, params, grad, l1, len(work.chosen))
             stale = jnp.any(chosen != work.chosen) | (not problem.family.is_quadratic)
-            hessian = when(clock.live & stale, lambda: _hessian(problem, params, chosen), work.hessian)
+            hessian = work.hessian
+            if self.stride and problem.family.is_quadratic:
+                hessian = _taught(hessian, _flat(move)[chosen], (_flat(grad) - _flat(work.grad))[chosen])
+            hessian = when(clock.live & stale, lambda: _hessian(problem, params, chosen, self.stride), hessian)
             target, promised, unsolved = _newton_point(problem, params, grad, l1, chosen, hessian, enough)
             new = _Work(grad, target, promised, jnp.ones_like(cost), chosen, hessian, work.marks, work.idle)
             return new, promised + unsolved + outside
@@ -111,18 +132,22 @@ class ProximalNewton:
         shorter = work._replace(length=work.length / 3), jnp.full_like(cost, jnp.inf)
         work, decrement = when(clock.live & accept, proposed, shorter)
         gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
+        far = (decrement > 0.01 * cost) & (not problem.family.is_quadratic)  # where even exact steps gain little
+        slow = (self.stride is not None) & ~(decrement < work.marks[1] / jnp.where(far, 1, 3))
+        # The last step is taken too: it is what sets a coefficient to exactly 0. One from an estimated Hessian could
+        # overshoot, so the test must be met again after it.
+        step, met = add_scaled(work.target, -1, params), decrement <= enough
+        met, last = (met & (work.marks[1] <= enough), params) if self.stride else (met, work.target)
         marks = jnp.where(gains[0], cost, work.marks[0]), jnp.where(gains[1], decrement, work.marks[1])
         work = work._replace(marks=marks, idle=jnp.where(gains[0] | gains[1], 0, work.idle + 1))
-        # The last step is taken too: it is what sets a coefficient to exactly 0.
-        step, met = add_scaled(work.target, -1, params), decrement <= enough
         converged = met & ~when(clock.live & met, lambda: problem.misleads(params, step, enough), jnp.bool_(False))
         status = first_status(
             (converged, Status.CONVERGED),
-            (self.stops_when_full & (jnp.count_nonzero(params.coef) > 0.9 * self.size), Status.STALLED),
+            (slow | (self.stops_when_full & _is_full(params, self.size)), Status.STALLED),
             (work.idle >= _PATIENCE + clock.now // 2, Status.STALLED),
             otherwise=problem.hopeless(cost),
         )
-        reached = Reached(select(converged & (clock.tol > 0), work.target, params), step)
+        reached = Reached(select(converged & (clock.tol > 0), last, params), step)
         return Iterate(reached, cost, status, work)
 
 
@@ -155,7 +180,7 @@ def _working_set(problem: Centred, params: Linear, grad: Linear, l1: Array, size
     return jnp.concatenate([chosen, total + jnp.arange(classes, dtype=jnp.int32)]), jnp.sum(gain.at[chosen].set(0))
 
 
-def _hessian(problem: Centred, params: Linear, chosen: Int[Array, "s"]) -> Float[Array, "s s"]:
+def _hessian(problem: Centred, params: Linear, chosen: Int[Array, "s"], stride: int | None) -> Float[Array, "s s"]:
     (classes, n), family, rows = params.coef.shape, problem.family, problem.rows
     owner, column = jnp.divmod(chosen[:-classes], n)
     owner = jnp.concatenate([owner, jnp.arange(classes, dtype=owner.dtype)])
@@ -170,8 +195,20 @@ def _hessian(problem: Centred, params: Linear, chosen: Int[Array, "s"]) -> Float
         within, between = a * jnp.sqrt(h).T[:, owner], a * jax.nn.softmax(z, axis=0).T[:, owner]
         return jnp.where(owner[:, None] == owner, gram(within, jnp.ones_like(w)), -gram(between, w))
 
-    hessian = rows.densified().sum(block, width=len(chosen), at_least=min(4 * len(chosen), 2**24 // n))
+    few = rows.densified() if stride is None else rows.thinned(stride)
+    hessian = few.sum(block, width=len(chosen), at_least=min(4 * len(chosen), 2**24 // n))
+    if stride is not None:  # a column that these rows lack must not seem to have no effect
+        least = eps(rows.dtype) * rows.weight * jnp.pad(problem.columns.spread[column], (0, classes))
+        hessian = stride * hessian + jnp.diag(jnp.where(diagonal(hessian) == 0, least, 0))
     return (hessian + jnp.diag(jnp.where(chosen < classes * n, problem.penalty.l2, 0))) / rows.weight
+
+
+def _taught(hessian: Float[Array, "s s"], move: Float[Array, "s"], change: Float[Array, "s"]) -> Float[Array, "s s"]:
+    """The BFGS update of an estimated Hessian, by the `change` in the gradient that a `move` made."""
+    foretold = matmul(hessian, move)
+    seen, expected = jnp.sum(change * move), jnp.sum(foretold * move)
+    update = (change / seen)[:, None] * change - (foretold / expected)[:, None] * foretold
+    return jnp.where((expected < 4 * seen) & (seen < 4 * expected), hessian + update, hessian)
 
 
 def _by_products(problem: Centred, params: Linear) -> tuple[Array, Callable[[Array], Array]]:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from jaxml._core.factors import eigh, orthonormal_rows, whitener
 from jaxml._core.grams import gram, gram_blocks
-from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
+from jaxml._core.linalg import diagonal, diagonal_matrix, eps, matmul, ratio, row_products
 from jaxml._core.linear.objective import Linear
 from jaxml._core.rows import Rows
 from jaxml._core.tracing import any_lane, pytree, select, when
@@ -84,14 +84,39 @@ def _rounding(rows: Rows, squares: Float[Array, "n"]) -> Float[Array, "n"]:
     return jnp.minimum((2 * eps(rows.dtype)) ** 2 * raw, 1e-3 * squares)
 
 
-def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) -> tuple[Pseudoinverse, Linear]:
-    n, epsilon = rows.n, eps(rows.dtype)
-    identity, sizes = jnp.eye(n, dtype=rows.dtype), gram_blocks(n)
+def regular_inverse(rows: Rows, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Linear, Array, Array]:
+    """As `pseudoinverse`, in one pass. Then the columns' sums of squares, and whether the Hessian is so far from
+    singular that this is its inverse."""
+    products, sums, pull = _moments(rows)
+    per_weight, squares = fit_intercept / rows.weight, diagonal(products)
+    mean, noise = sums * per_weight, _rounding(rows, squares)
+    factor, accurate = _whitening(products - sums[:, None] * mean + diagonal_matrix(l2 + noise))
+    regular = accurate & ~_is_noisy(factor, noise)
+    return Pseudoinverse(factor, jnp.zeros_like(factor), mean, per_weight), pull, squares, regular
 
+
+def _moments(rows: Rows) -> tuple[Array, Array, Linear]:
     def moments(x: Array, y: Array, w: Array) -> tuple[Array, Array, Linear]:
         return gram(x, w), matmul(w, x), Linear(matmul(w * y, x)[None], jnp.sum(w * y)[None])
 
-    products, sums, pull = rows.sum(moments, **sizes)
+    return rows.sum(moments, **gram_blocks(rows.n))
+
+
+def _whitening(a: Array) -> tuple[Array, Array]:
+    """The factor that whitens `a`, and whether it is accurate enough to be the last."""
+    (update,), _ = whitener(a[None], eps(a.dtype))
+    return update, eps(a.dtype) * jnp.sum(update**2 * diagonal(a)) < 0.02
+
+
+def _is_noisy(factor: Array, noise: Array) -> Array:
+    """Whether rounding could account for much of the curvature in some direction."""
+    return jnp.sum((factor * jnp.sqrt(noise)) ** 2) > 0.01
+
+
+def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) -> tuple[Pseudoinverse, Linear]:
+    n, epsilon = rows.n, eps(rows.dtype)
+    identity, sizes = jnp.eye(n, dtype=rows.dtype), gram_blocks(n)
+    products, sums, pull = _moments(rows)
     per_weight = fit_intercept / rows.weight
     mean = sums * per_weight
     squares = diagonal(products)
@@ -99,18 +124,13 @@ def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) ->
     varies = squares + noise > jnp.finfo(rows.dtype).tiny / epsilon**2
     noise = jnp.where(varies, noise, 1)
 
-    def whitening(a: Array) -> tuple[Array, Array]:
-        """The factor that whitens `a`, and whether it is accurate enough to be the last."""
-        (update,), _ = whitener(a[None], epsilon)
-        return update, epsilon * jnp.sum(update**2 * diagonal(a)) < 0.02
-
     def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, factor, done = state
         products = rows.sum(lambda x, y, w: gram(row_products(x - mean, factor), w), **sizes)
-        update, last = whitening(products + row_products(factor * (l2 + noise), factor))
+        update, last = _whitening(products + row_products(factor * (l2 + noise), factor))
         return count + 1, *select(done, (factor, done), (matmul(update, factor), last))
 
-    first = whitening(products - sums[:, None] * mean + identity * (l2 + noise))
+    first = _whitening(products - sums[:, None] * mean + identity * (l2 + noise))
     _, factor, _ = lax.while_loop(lambda s: (s[0] < _PASSES) & any_lane(~s[2]), again, (jnp.int32(1), *first))
     factor = jnp.where(varies, factor, 0)
 
@@ -125,7 +145,7 @@ def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) ->
         )
         return jnp.where(harm < 0.01, least, kept), null
 
-    factor, null = when(jnp.sum((factor * jnp.sqrt(noise)) ** 2) > 0.01, of_least_norm, (factor, 0 * identity))
+    factor, null = when(_is_noisy(factor, noise), of_least_norm, (factor, 0 * identity))
     return Pseudoinverse(factor, null, mean, per_weight), pull
 
 
