@@ -99,12 +99,20 @@ def factorised(shiftable: bool, grams: Array, ridge: Array, fit_intercept: bool)
     return Dense(shiftable, whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
 
 
-def low_rank_of(x: Array, h: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
-    """The fields of `LowRank` for one class."""
+def low_rank_of(x: Array, own: Array, h: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
+    """The fields of `LowRank` for one class, from sampled rows with their `own` curvatures, which stand for `h`."""
     total = jnp.sum(h) * fit_intercept
     mean, scale, root = stored((ratio(matmul(h, x), total), inverse_root(ridge), jnp.sqrt(h)))
     u = (x - mean) * root[:, None] * scale
     products = stored(row_products(u, u))
+    # A row stands for others only as far as rows point alike. Elsewhere its weight would overstate the curvature
+    # along it, so the part that it borrows is shrunk, in the manner of Ledoit and Wolf.
+    sizes = diagonal(products)
+    noise = jnp.sum(sizes**2)
+    signal = jnp.maximum(jnp.sum(products * products) - noise - jnp.sum(sizes) ** 2 / u.shape[1], 0)
+    alike = stored(ratio(signal, noise + signal) ** 2)
+    kept = stored(jnp.sqrt(alike + (1 - alike) * ratio(own, h)))
+    u, products = u * kept[:, None], stored(products * kept[:, None] * kept)
     # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not dwarf the diagonal.
     shrink = stored(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
     factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)

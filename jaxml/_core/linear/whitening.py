@@ -96,7 +96,7 @@ def whiten_scores(
         h, exact, ridge = of_class
         x, own, weighted = dataclasses.replace(pool, columns=(pool.columns[0], h, h)).sample(count, h * size).whole()
         left_out = jnp.maximum(exact - matmul(own, x * x), 0)
-        return low_rank_of(x, weighted, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
+        return low_rank_of(x, own, weighted, ridge + 0.4 * left_out + 1e-4 * exact, fit_intercept)
 
     return LowRank(family.shiftable, *lax.map(low_rank, (h, exact, jnp.broadcast_to(ridge, exact.shape))))
 
