@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import pytest
+import scipy.sparse
 from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -71,3 +72,11 @@ def test_a_pipeline_in_a_grid_search():
     assert found.best_params_ == expected.best_params_
     assert found.best_score_ == pytest.approx(expected.best_score_)
     assert pickle.loads(pickle.dumps(found)).predict(FRAME).tolist() == expected.predict(FRAME).tolist()
+
+
+def test_a_linear_svc_takes_sparse_rows():
+    rows, y = scipy.sparse.csr_array(X * (X > 0)), Y == 1
+    model, expected = ours.SVC(kernel="linear").fit(rows, y), theirs("SVC")(kernel="linear", tol=1e-9).fit(rows, y)
+    assert_close(model.decision_function(rows), expected.decision_function(rows), 1e-5)
+    with pytest.raises(TypeError, match="dense"):
+        ours.SVC().fit(rows, y)

@@ -102,6 +102,10 @@ class SVC(Scoring):
         self.C, self.kernel, self.gamma, self.class_weight = C, kernel, gamma, class_weight
         self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
+    @property
+    def _SPARSE(self) -> bool:  # type: ignore[override]
+        return self.kernel == "linear"
+
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> Any:  # type: ignore[override]
         return svm.fit(
             X,
