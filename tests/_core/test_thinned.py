@@ -23,10 +23,15 @@ def _plain():
     return datasets.sparse_signal(M, N)
 
 
+@functools.cache
+def unseen_rows():
+    """Rows that no estimate of the curvature uses."""
+    return np.setdiff1d(np.arange(3000), np.concatenate([sampling.one_in(s, M) for s in thinned.STRIDES]))
+
+
 def table(kind):
     (X, y), w, rng = (a.copy() for a in _plain().values()), np.ones(M, np.float32), np.random.default_rng(5)
-    # Rows that no estimate of the curvature sees.
-    unseen = np.setdiff1d(np.arange(3000), np.concatenate([sampling.one_in(s, M) for s in thinned.STRIDES]))
+    unseen = unseen_rows()
     match kind:
         case "raw":
             X = X * np.logspace(-4, 4, N, dtype=np.float32) + np.logspace(-2, 6, N, dtype=np.float32)
@@ -135,6 +140,33 @@ def test_the_lasso_reaches_the_optimum_and_stays_there(kind, strides, monkeypatc
     assert model.info.converged and again.info.converged
     assert max(cost(model), cost(again)) < cost(exact) * (1 + 1e-7)
     assert kind != "plain" or violation(model, X, y, 300) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["small units", "noise", "sentinel"])
+def test_coefficients_that_explain_little_keep_their_digits(kind):
+    X, y, _ = table("plain")
+    if kind == "small units":
+        X *= 1e-5
+    elif kind == "noise":
+        y = np.random.default_rng(0).standard_normal(M, np.float32)
+    else:
+        X[5], y[5] = 0, 9999999
+    wide = X.astype(float)
+    expected = np.linalg.solve(wide.T @ wide + np.eye(N), wide.T @ y)
+    assert_close(linear.fit(X, y, l2=1.0, fit_intercept=False).coef, expected, 2e-5)
+
+
+def test_the_intercept_is_fitted_when_no_thinned_row_has_weight(strides):
+    X, y, _ = table("plain")
+    w = np.isin(np.arange(M), unseen_rows()[:8])
+    model = linear.fit(X, y, l1=300.0, sample_weight=w)
+    assert strides[0] and not model.coef.any()
+    assert model.intercept == pytest.approx(float(y[w].mean()), rel=1e-5)
+
+
+def test_a_lasso_of_few_steps_takes_exact_ones(strides):
+    assert linear.fit(*table("plain")[:2], l1=300.0, max_steps=3).info.converged
+    assert strides == [None]
 
 
 @pytest.mark.parametrize("module", [logistic, softmax])

@@ -55,7 +55,7 @@ def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None)
         return loop.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
     sizes, info, may_thin = [min(needed, size) for size in _WORKING_SETS], None, _may_thin(problem, budget)
     # Newton steps gain less than conjugate ones. A classifier takes several, each with a Hessian of its own.
-    share, grams = min(float(budget.tol), 0.5) ** 2.5, 1 if problem.family.is_quadratic else 7
+    share, grams = min(float(budget.tol), 1) ** 2.5, 1 if problem.family.is_quadratic else 7
     while True:
         size, can_grow = sizes[0], sizes[0] < sizes[-1]
         stride = thinned.stride_for(problem.rows, size, share, grams) if may_thin else None
@@ -71,9 +71,11 @@ def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None)
 
 
 def _may_thin(problem: Centred, budget: Budget) -> bool:
-    """The tests for separable classes and for extreme values need exact steps, and `tol=0` would overrule a stall."""
+    """Exact steps are for a budget of few steps, for a `tol` that is loose or 0, and for the tests of separable classes
+    and extreme values."""
     zero, extreme = jax.device_get(problem.penalty).is_zero, jax.device_get(problem.columns).extreme
-    return bool(budget.tol > 0) and (problem.family.is_quadratic or not (zero or extreme.any()))
+    ordinary = int(budget.max_steps) >= 100 and 1e-20 < float(budget.tol) <= 0.01
+    return ordinary and (problem.family.is_quadratic or not (zero or extreme.any()))
 
 
 def _is_full(params: Linear, size: int) -> Array:
@@ -198,7 +200,8 @@ def _hessian(problem: Centred, params: Linear, chosen: Int[Array, "s"], stride: 
     few = rows.densified() if stride is None else rows.thinned(stride)
     hessian = few.sum(block, width=len(chosen), at_least=min(4 * len(chosen), 2**24 // n))
     if stride is not None:  # a column that these rows lack must not seem to have no effect
-        least = eps(rows.dtype) * rows.weight * jnp.pad(problem.columns.spread[column], (0, classes))
+        spread = jnp.pad(problem.columns.spread[column], (0, classes), constant_values=problem.fit_intercept)
+        least = eps(rows.dtype) * rows.weight * spread
         hessian = stride * hessian + jnp.diag(jnp.where(diagonal(hessian) == 0, least, 0))
     return (hessian + jnp.diag(jnp.where(chosen < classes * n, problem.penalty.l2, 0))) / rows.weight
 

@@ -57,9 +57,12 @@ def solve(
         params, grad, direction, before, *_ = state
         trial = add_scaled(params, -1, direction)
         cost, there = mean_cost_and_grad(family, trial, rows, penalty)
-        # Nearly collinear columns can be far from their coefficients at almost no cost, so the step counts too.
-        left = jnp.maximum(inner(there, newton(there)), size(newton(there)) / 16)
+        # Coefficients can be far off at almost no cost, if columns are nearly collinear or explain little of `y`. So
+        # the step must be small too, beside both the residuals and the coefficients.
+        rest = newton(there)
+        left = jnp.maximum(inner(there, rest), size(rest) / 16)
         reached = left <= share(rows) * cost + eps(rows.dtype) ** 2 * size(trial)
+        reached &= size(rest) <= share(rows) * size(trial)
         # The gradient is linear along a line, so one taken near the line's minimum gives that at the minimum. Unlike a
         # product with the Hessian, it also corrects the rounding of earlier steps.
         change = add_scaled(grad, -1, there)
