@@ -1,5 +1,6 @@
 import _thread
 import gc
+import signal
 import sys
 import threading
 
@@ -18,10 +19,21 @@ X, Y = classification(100, 3)
 
 def test_ctrl_c_stops_a_long_fit_and_the_next_one_works():
     logistic.fit(X, Y)
-    timer = threading.Timer(0.5, _thread.interrupt_main)
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        logistic.fit(X, Y, tol=0, max_steps=2**31 - 2)
+    stopped = threading.Event()
+
+    def press(seconds=0.5):
+        while not stopped.wait(seconds):  # Python drops an interrupt that falls in a finaliser
+            _thread.interrupt_main()
+            seconds = 10
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    threading.Thread(target=press).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            logistic.fit(X, Y, tol=0, max_steps=2**31 - 2)
+    finally:
+        stopped.set()
+        signal.signal(signal.SIGINT, handler)
     assert logistic.fit(X, Y).info.converged
 
 
