@@ -53,12 +53,10 @@ def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None)
     needed = min(first.coef.size, max(2 * len(first.coef) * problem.rows.m, 64))
     if is_traced(problem, budget, first):
         return loop.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
-    sizes, info, may_thin = [min(needed, size) for size in _WORKING_SETS], None, _may_thin(problem, budget)
-    # Newton steps gain less than conjugate ones. A classifier takes several, each with a Hessian of its own.
-    share, grams = min(float(budget.tol), 1) ** 2.5, 1 if problem.family.is_quadratic else 7
+    sizes, info, may_thin = [min(needed, size) for size in _WORKING_SETS], None, True
     while True:
         size, can_grow = sizes[0], sizes[0] < sizes[-1]
-        stride = thinned.stride_for(problem.rows, size, share, grams) if may_thin else None
+        stride = _stride(problem, budget, size) if may_thin else None
         left = budget if info is None else loop.remainder(budget, info)
         reached, last = loop.solve(ProximalNewton(problem, first, size, can_grow, stride), left, progress)
         first, info = reached.params, last if info is None else loop.joined(info, last)
@@ -70,12 +68,18 @@ def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None)
             sizes.pop(0)
 
 
-def _may_thin(problem: Centred, budget: Budget) -> bool:
-    """Exact steps are for a budget of few steps, for a `tol` that is loose or 0, and for the tests of separable classes
-    and extreme values."""
-    zero, extreme = jax.device_get(problem.penalty).is_zero, jax.device_get(problem.columns).extreme
-    ordinary = int(budget.max_steps) >= 100 and 1e-20 < float(budget.tol) <= 0.01
-    return ordinary and (problem.family.is_quadratic or not (zero or extreme.any()))
+def _stride(problem: Centred, budget: Budget, size: int) -> int | None:
+    """One row in how many to take for the Hessian of `size` coefficients, or `None` for all."""
+    tol, quadratic = float(budget.tol), problem.family.is_quadratic
+    if int(budget.max_steps) < 100 or not 1e-20 < tol <= 0.01:
+        return None  # exact steps go further, and `tol=0` would overrule a stall
+    # Newton steps gain less than conjugate ones. A classifier takes several, each with a Hessian of its own.
+    stride = thinned.stride_for(problem.rows, size, tol**2.5, 1 if quadratic else 7)
+    if stride is None or quadratic:
+        return stride
+    # The tests for separable classes and for extreme values need exact steps.
+    penalty, columns = jax.device_get((problem.penalty, problem.columns))
+    return None if penalty.is_zero or columns.extreme.any() else stride
 
 
 def _is_full(params: Linear, size: int) -> Array:
