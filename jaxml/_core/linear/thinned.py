@@ -34,7 +34,8 @@ def stride_for(rows: Rows, columns: int, share: float, grams: int = 1) -> int | 
         return 1.5 * gram / stride + 1 + math.log(share) / math.log(columns * stride / rows.m)
 
     strides = [stride for stride in STRIDES if 16 * columns * stride <= rows.m]
-    if rows.is_sparse or rows.is_in_parts or not strides:
+    # Short rows are slow to gather, and their Gram matrix is too cheap to repay it.
+    if rows.is_sparse or rows.is_in_parts or not strides or gram < 3:
         return None
     best = min(strides, key=passes)
     return best if passes(best) < gram + 3 else None
