@@ -22,9 +22,9 @@ from jaxml import (
     svm,
 )
 from jaxml._chain import Chain, chain
+from jaxml._core.data.sharded import shard
+from jaxml._core.data.stream import stream
 from jaxml._core.status import ConvergenceWarning, PrecisionWarning, Status
-from jaxml._core.storage.sharded import shard
-from jaxml._core.storage.stream import stream
 from jaxml._saving import load, save
 
 __version__ = "0.1.0"

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import features
-from jaxml._core import frames
-from jaxml._core.frames import Names
-from jaxml._core.labels import Labels
+from jaxml._core.data import frames
+from jaxml._core.data.frames import Names
+from jaxml._core.data.labels import Labels
+from jaxml._core.data.settings import takes
+from jaxml._core.data.sharded import Sharded, shard
 from jaxml._core.model import Model, Scorer, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.settings import takes
-from jaxml._core.storage.sharded import Sharded, shard
 from jaxml._core.tracing import is_traced, pytree, static
 from jaxml.features._polynomial import Products
 

@@ -17,13 +17,13 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import matmul, row_products
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import matmul, row_products
 from jaxml._core.model import TableModel
 from jaxml._core.normal import density, fitting, objective
 from jaxml._core.normal.density import Normals
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 

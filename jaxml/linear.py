@@ -19,15 +19,15 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import SPARSE
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.validation import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import decision
 from jaxml._core.linear.objective import Family, Linear, Penalty
 from jaxml._core.linear.summary import Recipe, Summary, summarise
 from jaxml._core.model import TableModel
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, is_traced, pytree, when
 
@@ -73,7 +73,7 @@ def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weig
 def _arguments(
     params: Any, X: Any, y: Any, l2: Scalar, l1: Scalar | None, sample_weight: Any
 ) -> tuple[Linear, Rows, Penalty]:
-    rows = inputs.with_values(X, y, sample_weight, rules=SPARSE).rows
+    rows = inputs.with_values(X, y, sample_weight, tags=SPARSE).rows
     return fitting.as_linear("params", params, rows, ()), rows, fitting.as_penalty(l2, l1, rows)
 
 
@@ -87,7 +87,7 @@ class LinearRegression(TableModel):
     noise_variance: Array
     _recipe: Recipe
 
-    _RULES = SPARSE
+    _TAGS = SPARSE
 
     @property
     def params(self) -> Linear:
@@ -145,7 +145,7 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    rows, names = inputs.with_values(X, y, sample_weight, fitting=True, rules=SPARSE)
+    rows, names = inputs.with_values(X, y, sample_weight, fitting=True, tags=SPARSE)
     penalty = fitting.as_penalty(l2, l1, rows)
     params, info = fitting.fit(
         "linear.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress

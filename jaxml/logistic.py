@@ -16,9 +16,9 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import SPARSE
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.validation import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Family, Linear
@@ -163,7 +163,7 @@ def fit(
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
     rows, names, labels = inputs.labelled(
-        X, y, sample_weight, class_weight, classes, fitting=True, rules=SPARSE, assumed=2
+        X, y, sample_weight, class_weight, classes, fitting=True, tags=SPARSE, assumed=2
     )
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")

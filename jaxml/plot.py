@@ -15,11 +15,11 @@ import numpy as np
 
 from jaxml import features, metrics, pca
 from jaxml._chain import Chain
-from jaxml._core import arrays, inputs
-from jaxml._core.cells import IN_MEMORY
-from jaxml._core.frames import listed, names_or_numbers
-from jaxml._core.labels import as_vector, complete, distinct
-from jaxml._core.vectors import as_weights, check_length, label_indices, match
+from jaxml._core.data import arrays, inputs
+from jaxml._core.data.frames import listed, names_or_numbers
+from jaxml._core.data.labels import as_vector, complete, distinct
+from jaxml._core.data.validation import IN_MEMORY
+from jaxml._core.data.vectors import as_weights, check_length, label_indices, match
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -15,13 +15,13 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import SPARSE
-from jaxml._core.linalg import stored
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.validation import SPARSE
 from jaxml._core.linear import fitting
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Family, Linear
+from jaxml._core.math.linalg import optimization_barrier
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 
@@ -41,7 +41,7 @@ def _margins(z: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:
 def _loss_and_residual(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, Array]:
     # The other classes are summed apart from the row's own, so that a tiny loss or residual keeps its digits.
     is_own = _is_own(z, y)
-    z = z - stored(jnp.max(lax.stop_gradient(z), axis=0))
+    z = z - optimization_barrier(jnp.max(lax.stop_gradient(z), axis=0))
     own = jnp.sum(jnp.where(is_own, z, 0), axis=0)
     odds = jnp.where(is_own, 0, jnp.exp(z))
     others = jnp.sum(odds, axis=0)
@@ -121,7 +121,7 @@ def fit(
     The arguments are those of `logistic.fit`, but `y` may hold any number of classes from two up, and a traced
     `y` needs `classes`: their count, or the labels.
     """
-    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True, rules=SPARSE)
+    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True, tags=SPARSE)
     shape = (len(labels),)
     penalty = fitting.as_penalty(l2, l1, rows)
     params, info = fitting.fit(

@@ -13,8 +13,8 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
 from jaxml import linear, logistic, naive_bayes, softmax, svm
-from jaxml._core import cells, inputs
-from jaxml._core.linalg import matmul, row_products
+from jaxml._core.data import inputs, validation
+from jaxml._core.math.linalg import matmul, row_products
 from tests.support import assert_close, classification
 
 
@@ -41,7 +41,7 @@ def test_every_format_gives_the_same_rows(words):
     a, b, index = rng.random((2, 50), np.float32), rng.random((3, 200), np.float32), np.array([7, 0, 49, 7])
 
     def results(X):
-        rows = inputs.unlabelled(X, None, fitting=True, rules=cells.SPARSE).rows
+        rows = inputs.unlabelled(X, None, fitting=True, tags=validation.SPARSE).rows
         return rows.sum(lambda x, w: (matmul(a, x), row_products(b, x))), rows.take(index)[0]
 
     expected, csr = ((a @ dense, b @ dense.T), dense[index]), scipy.sparse.csr_array(dense)
@@ -59,7 +59,7 @@ def test_a_sum_of_millions_of_entries_keeps_its_digits():
     X = scipy.sparse.csr_array(
         (np.full(m, 0.1, np.float32), np.arange(m) % 10 // 2 % 5 * (np.arange(m) % 3 > 0), np.arange(m + 1))
     )
-    rows = inputs.unlabelled(X, None, fitting=True, rules=cells.SPARSE).rows
+    rows = inputs.unlabelled(X, None, fitting=True, tags=validation.SPARSE).rows
     assert_close(rows.sum(lambda x, w: matmul(w, x)), np.bincount(X.indices) / 10, 1e-4)
 
 

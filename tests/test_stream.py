@@ -13,8 +13,9 @@ import pytest
 
 import jaxml
 from jaxml import gaussian, kmeans, logistic, naive_bayes, quantize, svm
-from jaxml._core import hardware, inputs
-from jaxml._core.storage.stream import _KEPT, Reader
+from jaxml._core import hardware
+from jaxml._core.data import inputs
+from jaxml._core.data.stream import _KEPT, Reader
 from tests.support import assert_close, classification, excess_cost
 
 pytestmark = pytest.mark.usefixtures("small_pages")

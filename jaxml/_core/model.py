@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware, inputs
-from jaxml._core.arrays import StandIn
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import DENSE
-from jaxml._core.frames import Names
-from jaxml._core.labels import Labels
-from jaxml._core.rows import Rows
+from jaxml._core import hardware
+from jaxml._core.data import inputs
+from jaxml._core.data.arrays import StandIn
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.frames import Names
+from jaxml._core.data.labels import Labels
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.validation import DENSE
 from jaxml._core.status import Info
 from jaxml._core.tracing import is_traced, pytree, static
 
@@ -92,17 +93,17 @@ class TableModel(Model):
 
     feature_names: Names = static()
 
-    _RULES = DENSE
+    _TAGS = DENSE
 
     def _rows(self, X: Any) -> Rows:
-        return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype, self._RULES)
+        return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype, self._TAGS)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         """`X` for a method, such that a row of weight 0 may hold anything."""
         if sample_weight is None or isinstance(X, StandIn):
             return X
-        X = inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._RULES))
-        return inputs.unlabelled(X, sample_weight, rules=self._RULES)
+        X = inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS))
+        return inputs.unlabelled(X, sample_weight, tags=self._TAGS)
 
     @on_any_rows
     def _by_row(self, kernel: Callable[..., Any], params: Any, X: Any, width: int = 1, **options: Any) -> Array:

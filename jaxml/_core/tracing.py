@@ -10,6 +10,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
+from jaxml._core import compat
+
 T = TypeVar("T")
 Scalar: TypeAlias = ArrayLike
 
@@ -26,7 +28,7 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def select(condition: ArrayLike, if_true: T, if_false: T) -> T:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._core.labels import Labels
+from jaxml._core.data.labels import Labels
 from jaxml._core.saved import BY_NAME
 
 Tensors = dict[str, np.ndarray]

@@ -10,15 +10,16 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml import gaussian, mixture
-from jaxml._core import inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import matmul
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.math.linalg import matmul
 from jaxml._core.model import TableModel
 from jaxml._core.normal import fitting
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
 from jaxml._core.status import Info, Status, first_status
-from jaxml._core.storage.sharded import Sharded
 from jaxml._core.tracing import Scalar, is_traced, pytree
 from jaxml.anomaly import _threshold
 from jaxml.anomaly._robust import Concentration, reweighted
@@ -135,9 +136,9 @@ def fit(
     else:
         form = "shared" if settings.choice("covariance", covariance, ["full", "diag"]) == "full" else "diag"
         fitting.require_memory(rows, 1, form)
-        budget = loop.as_budget(max_steps, tol, False, rows.dtype, (1e-3, 1e-6))
-        *fields, info = reweighted(rows, *loop.solve(Concentration(rows, key, form), budget, progress), form)
-        loop.report("anomaly.fit", info, budget)
+        budget = driver.as_budget(max_steps, tol, False, rows.dtype, (1e-3, 1e-6))
+        *fields, info = reweighted(rows, *driver.solve(Concentration(rows, key, form), budget, progress), form)
+        driver.report("anomaly.fit", info, budget)
         density = gaussian.Gaussian(info, names, *fields)
     threshold = _threshold.at_rate(-density.log_prob(data), rows.w, rate)
     return Detector(_with_rate(density.info, rate), names, density, threshold)

@@ -14,15 +14,15 @@ import scipy
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import loop
-from jaxml._core.factors import eigh, with_ridge
-from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
-from jaxml._core.loop import Clock, Iterate
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sampling import draw
+from jaxml._core.math.factors import eigh, with_ridge
+from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide
+from jaxml._core.math.quantiles import lowest_share, weighted_quantile
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
-from jaxml._core.order import lowest_share, upper_value
-from jaxml._core.rows import Rows
-from jaxml._core.sampling import draw
+from jaxml._core.solve import driver
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Info, Status, first_status
 from jaxml._core.tracing import pytree, static, when, zeros_from
 
@@ -60,7 +60,7 @@ def _widened(cov: Array, rows: Rows, form: str) -> Array:
 
     def variance() -> Array:
         onto = matmul(null.T * spreads[:, None], null / spreads)
-        return row_products(matmul(onto, moments.estimate(rows.frozen(), 1, form).cov[0]), onto)
+        return row_products(matmul(onto, moments.estimate(rows.stop_gradient(), 1, form).cov[0]), onto)
 
     return cov + when(jnp.any(null != 0), variance, jnp.zeros_like(fixed))
 
@@ -91,14 +91,14 @@ class Concentration:
         return _fitted(rows.weighted(kept), self.form, floor)
 
     def start(self) -> tuple[_Fit, Array]:
-        rows, (pool_key, key) = self.rows.frozen(), jax.random.split(self.key)
+        rows, (pool_key, key) = self.rows.stop_gradient(), jax.random.split(self.key)
         share, floor = _share(rows), 1e-6 * _overall_variances(rows)
         pool = rows.sample(max(1500, 10 * rows.n), key=pool_key)
         x, w = pool.whole()
-        pool = Rows.of(x, w).frozen()
+        pool = Rows.of(x, w).stop_gradient()
 
         def median(values: Float[Array, "m n"]) -> Float[Array, "n"]:
-            return jax.vmap(upper_value, (1, None, None))(values, w, pool.weight / 2)
+            return jax.vmap(weighted_quantile, (1, None, None))(values, w, pool.weight / 2)
 
         def run(first: Float[Array, "m"]) -> _Fit:
             def step(_: int, state: tuple[Array, _Fit]) -> tuple[Array, _Fit]:
@@ -110,33 +110,33 @@ class Concentration:
         # A few random rows are unlikely to be all clean in many columns. The rows nearest the medians are the
         # start for that case.
         gaps = jnp.abs(x - median(x))
-        central = lowest_share(jnp.sum(ratio(gaps, median(gaps)) ** 2, axis=1), w, share)
+        central = lowest_share(jnp.sum(safe_divide(gaps, median(gaps)) ** 2, axis=1), w, share)
         drawn, _ = draw(w, jax.random.uniform(key, (_STARTS - 1, rows.n + 1), rows.dtype))
         firsts = jnp.concatenate([central[None], jax.vmap(lambda index: jnp.zeros_like(w).at[index].add(1))(drawn)])
         fits = lax.map(run, firsts, batch_size=2 ** min(6, max(0, 22 - x.size.bit_length())))
         return jax.tree.map(lambda a: a[jnp.argmin(jnp.nan_to_num(fits.cost, nan=jnp.inf))], fits), floor
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        rows = self.rows.frozen()
-        fit = self._concentrated(rows, at.params, _share(rows), at.work)
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        rows = self.rows.stop_gradient()
+        fit = self._concentrated(rows, at.params, _share(rows), at.state)
         # The determinant falls whenever the kept rows change.
-        return Iterate(fit, fit.cost, first_status((fit.cost >= at.cost - clock.tol**2, Status.CONVERGED)), at.work)
+        return Iterate(fit, fit.cost, first_status((fit.cost >= at.cost - clock.tol**2, Status.CONVERGED)), at.state)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def reweighted(rows: Rows, raw: _Fit, info: Info, form: str) -> tuple[Array, Array, Array, Info]:
     """The mean, covariance and its factor from all the rows that `raw` finds ordinary, scaled to be right for
     Gaussian data. The choice of rows is held fixed under `grad`."""
-    n, frozen, variances = rows.n, rows.frozen(), _overall_variances(rows)
+    n, frozen, variances = rows.n, rows.stop_gradient(), _overall_variances(rows)
     # A column that is constant in the central half, such as a rare flag, has only its overall variance to go by.
     cov = density.with_variances(raw.normal.cov, jnp.where(raw.constant, lax.stop_gradient(variances), 0))
     distances = _distances(frozen, raw.normal.means[0], density.factorise(_widened(cov, rows, form))[0][0])
     inflation = jnp.maximum(
-        upper_value(distances, frozen.w, frozen.weight / 2) / float(scipy.special.chdtri(n, 0.5)), 1
+        weighted_quantile(distances, frozen.w, frozen.weight / 2) / float(scipy.special.chdtri(n, 0.5)), 1
     )
     limit = float(scipy.special.chdtri(n, 1 - _KEPT))
     kept = rows.weighted(jnp.where(distances <= limit * inflation, rows.w, 0))
     normal, factors, *_ = _fitted(kept, form, variances, lambda cov: _widened(cov, rows, form))
     scale = _KEPT / float(scipy.special.chdtr(n + 2, limit))
-    mean, cov, factors = loop.nan_if_invalid(info, (normal.means, scale * normal.cov, factors / scale**0.5))
+    mean, cov, factors = driver.nan_if_invalid(info, (normal.means, scale * normal.cov, factors / scale**0.5))
     return mean[0], cov[0], factors[0], info._ended(objective.cost_of_rows(normal, factors, kept))

@@ -8,18 +8,18 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, cells
-from jaxml._core.labels import Labels, as_vector
-from jaxml._core.linalg import eps
-from jaxml._core.order import upper_value
+from jaxml._core.data import arrays, validation
+from jaxml._core.data.labels import Labels, as_vector
+from jaxml._core.data.vectors import as_weights, check_length, label_indices
+from jaxml._core.math.linalg import eps
+from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.tracing import is_traced
-from jaxml._core.vectors import as_weights, check_length, label_indices
 
 
 @jax.jit
 def at_rate(scores: Float[Array, "m"], w: Float[Array, "m"], rate: Array) -> Array:
     """A threshold that at most `rate` of the weight reaches, halfway between the scores on either side of it."""
-    edge = upper_value(scores, w, rate * jnp.sum(w) * (1 + 4 * eps(w.dtype)))
+    edge = weighted_quantile(scores, w, rate * jnp.sum(w) * (1 + 4 * eps(w.dtype)))
     last = jnp.max(jnp.where((scores <= edge) & (w > 0), scores, -jnp.inf))
     following = jnp.min(jnp.where((scores > edge) & (w > 0), scores, jnp.inf))
     middle = (last + jnp.where(jnp.isinf(following), last, following)) / 2
@@ -39,7 +39,7 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
         scores = jnp.asarray(scores, arrays.float_dtype(scores.dtype))
         return best_cut(scores, anomalous, w, unknown)
     scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)
-    if (row := cells.first_with_weight(np.isnan(scores), w)) is not None:
+    if (row := validation.first_with_weight(np.isnan(scores), w)) is not None:
         raise ValueError(f"scores holds NaN in row {row}. Drop that row.")
     return _best_cut(np, scores, anomalous, w.astype(np.float64), unknown)
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.factors import eigh, whitener
-from jaxml._core.grams import gram
-from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products, take
-from jaxml._core.loop import Clock, Iterate
+from jaxml._core.math.factors import eigh, whitener
+from jaxml._core.math.grams import gram
+from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide, take
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, when
 from jaxml.cofi._lists import Chunks, Lists
@@ -75,9 +75,9 @@ def improved(
     def hessian_times(p: Array) -> Array:
         return flat * p + lists.pull(p, turned, lambda s, block: (0 * s, loss.curvature(block.values, block.w) * s))[1]
 
-    likely = flat + ratio(own.masses, jnp.mean(own.masses))[:, None] * (1 - flat)
-    step, decrement, left = _descent(hessian_times, row_products(grad, turn), ratio(1, likely), steps)
-    unseen = jnp.sum(ratio(left**2, flat))  # every Hessian is at least `flat`
+    likely = flat + safe_divide(own.masses, jnp.mean(own.masses))[:, None] * (1 - flat)
+    step, decrement, left = _descent(hessian_times, row_products(grad, turn), safe_divide(1, likely), steps)
+    unseen = jnp.sum(safe_divide(left**2, flat))  # every Hessian is at least `flat`
     x += overshoot * matmul(step, turn)
     if own.offsets is None:
         return own._replace(factors=x), decrement, unseen
@@ -108,7 +108,7 @@ def _descent(multiply: Any, grad: Array, scales: Array, steps: int) -> tuple[Arr
         length = jnp.where((norm > solved) & (curvature > 0), norm / curvature, 0)
         residual -= length * image
         new = jnp.where(length > 0, dots(residual, scales * residual), 0)
-        following = scales * residual + ratio(new, norm) * direction
+        following = scales * residual + safe_divide(new, norm) * direction
         return count + 1, step + length * direction, residual, following, new, descent + jnp.sum(length * norm)
 
     state = jnp.int32(0), jnp.zeros_like(grad), -grad, -scales * grad, first, jnp.zeros((), grad.dtype)
@@ -134,7 +134,7 @@ def _balanced(users: Side, items: Side, loss: Loss) -> tuple[Side, Side, Array]:
     of_users, of_items = (gram(side.factors, jnp.ones_like(side.masses)) for side in (users, items))
     sizes, axes = eigh(of_users + of_items)
     gap = row_products(matmul(axes, of_users - of_items), axes)
-    logs, turn = eigh(ratio(gap, sizes + sizes[:, None] + 64 * eps(sizes.dtype) * sizes[0]))
+    logs, turn = eigh(safe_divide(gap, sizes + sizes[:, None] + 64 * eps(sizes.dtype) * sizes[0]))
     axes = matmul(turn, axes)
     a, b = (jnp.sum(axes * matmul(axes, g), axis=1) for g in (of_users, of_items))
     savings = -loss.l2 * (a * jnp.expm1(-2 * logs) + b * jnp.expm1(2 * logs))
@@ -166,13 +166,13 @@ class Alternation:
     init: Params
 
     def start(self) -> tuple[Params, Work]:
-        problem, (x, theta, _) = self.problem.frozen(), self.init
+        problem, (x, theta, _) = self.problem.stop_gradient(), self.init
         masses = masses_of(self.by_user, problem.loss, len(theta)), masses_of(self.by_item, problem.loss, len(x))
         negligible = problem.negligible(self.init)
         return self.init, Work(masses, negligible, jnp.zeros_like(negligible), jnp.zeros_like(negligible))
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        work, overshoot = at.work, jnp.minimum(1 + _OVERSHOOT_PER_SWEEP * (clock.now - 1), _MOST_OVERSHOOT)
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        work, overshoot = at.state, jnp.minimum(1 + _OVERSHOOT_PER_SWEEP * (clock.now - 1), _MOST_OVERSHOOT)
         params, saving, decrement = lax.cond(
             clock.now == 0,
             lambda: (at.params, jnp.zeros_like(at.cost), jnp.full_like(at.cost, jnp.inf)),
@@ -188,13 +188,13 @@ class Alternation:
 
     def cost(self, params: Params) -> Array:
         """That of `problem`, several times faster, with no gradient."""
-        problem, params = self.problem.frozen(), lax.stop_gradient(params)
+        problem, params = self.problem.stop_gradient(), lax.stop_gradient(params)
         sides = _sides(params, *(jnp.ones_like(a[:, 0]) for a in params[1::-1]))
         return _quadratics(*sides, self.by_user, problem.loss)[0] + 0 * problem.rows.weight
 
     def _sweep(self, params: Params, masses: tuple[Array, Array], overshoot: Array) -> tuple[Params, Array, Array]:
         """The new `params`, the fall in the cost, and `gᵀH⁻¹g`."""
-        (users, items, mean), loss = _sides(params, *masses), self.problem.frozen().loss
+        (users, items, mean), loss = _sides(params, *masses), self.problem.stop_gradient().loss
         users, first, more_first = improved(users, items, mean, self.by_user, loss, _INNER_STEPS, overshoot)
         users, mean, of_users = _centred(users, mean, loss)
         items, second, more_second = improved(items, users, mean, self.by_item, loss, _INNER_STEPS, overshoot)

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml._core import hardware, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.descent import check_optimizer, descend
-from jaxml._core.implicit import at_minimum, with_gradient_of
+from jaxml._core import hardware
+from jaxml._core.data import settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.shards import local
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import at_minimum, with_gradient_of
+from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.status import Info
-from jaxml._core.storage.shards import local
 from jaxml._core.tracing import Scalar
 from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import grouped, in_chunks, on_each_device
@@ -65,7 +67,7 @@ def fit(
     problem = as_problem(ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
     rank, bias, key = settings.count("rank", rank), settings.flag("bias", bias) and not implicit, settings.as_key(key)
     dtype, users, items = problem.rows.dtype, len(ratings.user_ids), len(ratings.item_ids)
-    budget = loop.as_budget(max_steps, tol, history, dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, dtype, _TOLS)
     devices = 1 if ratings._shards is None else len(ratings._shards.counts)
     size = (16 * (users + items + rank) * rank + 16 * len(ratings) // devices) * dtype.itemsize
     hardware.require_memory(size, f"Rank {rank:,} for {users:,} users and {items:,} items", "Lower the rank.")
@@ -82,13 +84,13 @@ def fit(
         else:
             of_items = in_chunks(grouped(ratings.items, items), user_index, values, w, rank)
             method = Alternation(problem, in_chunks(by_user, item_index, values, w, rank), of_items, init)
-        params, info = loop.solve(method, budget, progress)
+        params, info = driver.solve(method, budget, progress)
         cost = _cost_of(method, params)
     else:
         params, info = descend(problem, init, optimizer, budget, progress)
         cost = info.cost
     params, info = _finish(problem, params, info, cost)
-    loop.report("cofi.fit", info, budget)
+    driver.report("cofi.fit", info, budget)
     loss = jax.tree.map(jnp.asarray, problem.loss)
     return CoFi(info, ratings._users, ratings._items, params, loss, rated_from(by_user, rated, counted, items))
 
@@ -96,7 +98,7 @@ def fit(
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _first(problem: Problem, key: Array, init: Params | None, users: int, items: int, rank: int, bias: bool) -> Params:
     """Fill in what `init` lacks: random factors on the scale of the ratings, and the mean rating."""
-    rows = problem.rows.frozen()
+    rows = problem.rows.stop_gradient()
     mean = bias * rows.sum(lambda values, i, u, w: jnp.sum(w * values[:, 0])) / rows.weight
     if init is None:
         variance = rows.sum(lambda values, i, u, w: jnp.sum(w * (values[:, 0] - mean) ** 2)) / rows.weight
@@ -120,7 +122,7 @@ _cost_of = jax.jit(Alternation.cost)
 
 @jax.jit
 def _finish(problem: Problem, params: Params, info: Info, cost: Array) -> tuple[Params, Info]:
-    params = loop.nan_if_invalid(info, params)
+    params = driver.nan_if_invalid(info, params)
     # At a minimum the cost does not feel the factors move, so its gradient needs no linear solve.
     cost = with_gradient_of(cost, lambda inputs: inputs[0].cost(inputs[1]), (problem, params))
     return at_minimum(params, problem), info._ended(cost)

@@ -16,9 +16,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import hardware
-from jaxml._core.linalg import product, stored, take
-from jaxml._core.rows import Rows
-from jaxml._core.storage.shards import AXIS, BY_ROW, WHOLE, Shards
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
+from jaxml._core.math.linalg import optimization_barrier, product, take
 from jaxml._core.tracing import is_traced, pytree, static
 
 
@@ -56,10 +56,10 @@ class Chunks(NamedTuple):
         own, table = (jnp.pad(a, ((0, 0), (0, -rank % (16 if rank > 48 else 8)))) for a in (own, table))
 
         def add(sums: Array, block: Chunks) -> tuple[Array, Array]:
-            rows = stored(take(table, block.others))
-            loss, amounts = terms(product("clr,cr->cl", rows, stored(take(own, block.owners))), block)
-            pulls = product("cl,clr->cr", stored(amounts), rows)
-            return _added(sums, block.owners, stored(pulls)), jnp.sum(loss, axis=1)
+            rows = optimization_barrier(take(table, block.others))
+            loss, amounts = terms(product("clr,cr->cl", rows, optimization_barrier(take(own, block.owners))), block)
+            pulls = product("cl,clr->cr", optimization_barrier(amounts), rows)
+            return _added(sums, block.owners, optimization_barrier(pulls)), jnp.sum(loss, axis=1)
 
         # Where the loss is not used, XLA's CPU backend makes one kernel of this loop, which is thrice as fast.
         sums, losses = lax.scan(add, jnp.zeros_like(own), self)
@@ -104,7 +104,7 @@ def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[Shard
         )
 
     shards: Any = rows.shards
-    by_user, by_item = shards.map(of_device, BY_ROW, BY_ROW)(*rows.frozen().columns)
+    by_user, by_item = shards.map(of_device, BY_ROW, BY_ROW)(*rows.stop_gradient().columns)
     return ShardedChunks(by_user, shards), ShardedChunks(by_item, shards)
 
 
@@ -136,11 +136,11 @@ def _in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape
     # Side by side, a rating's three numbers cost one cache miss.
     bits = jnp.dtype(f"int{8 * w.dtype.itemsize}")
     numbers = (lax.bitcast_convert_type(lax.stop_gradient(a), bits) for a in (values[:, 0], w))
-    packed = stored(jnp.stack([others.astype(bits), *numbers], axis=1))
+    packed = optimization_barrier(jnp.stack([others.astype(bits), *numbers], axis=1))
 
     def block(owners: Array, chunk: Array) -> Chunks:
         places = (origins[owners] + length * chunk)[:, None] + jnp.arange(length, dtype=jnp.int32)
-        found = stored(take(packed, take(order, jnp.minimum(places, len(order) - 1))))
+        found = optimization_barrier(take(packed, take(order, jnp.minimum(places, len(order) - 1))))
         value, weight = (lax.bitcast_convert_type(found[..., j], w.dtype) for j in (1, 2))
         return Chunks(
             owners, found[..., 0].astype(jnp.int32), value, jnp.where(places < ends[owners][:, None], weight, 0)

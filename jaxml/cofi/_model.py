@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware, settings
-from jaxml._core.frames import is_frame
-from jaxml._core.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
-from jaxml._core.linalg import unit
+from jaxml._core import compat, hardware
+from jaxml._core.data import settings
+from jaxml._core.data.frames import is_frame
+from jaxml._core.data.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import unit
 from jaxml._core.model import Model
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static
 from jaxml.cofi import _als, _lists
@@ -144,7 +145,7 @@ def rated_from(grouping: _lists.Grouping, items: Array, w: Array, count: int) ->
 
 def _find(name: str, known: Labels, ids: Any) -> Any:
     """The index of each id, or -1."""
-    if isinstance(ids, jax.core.Tracer):
+    if isinstance(ids, compat.Tracer):
         return jnp.where(*known.find(name, ids)[::-1], -1)
     ids = list(ids) if isinstance(ids, set | frozenset) else ids
     ids = as_vector(name, ids) if is_frame(ids) else ids

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.grams import gram
-from jaxml._core.linalg import eps, inner, matmul, ratio, take
-from jaxml._core.rows import Rows
+from jaxml._core.data import settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.grams import gram
+from jaxml._core.math.linalg import eps, inner, matmul, safe_divide, take
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 from jaxml.cofi._ratings import Ratings, as_ratings
@@ -166,8 +166,8 @@ class Problem:
     rows: Rows
     loss: Loss
 
-    def frozen(self) -> "Problem":
-        return Problem(self.rows.frozen(), lax.stop_gradient(self.loss))
+    def stop_gradient(self) -> "Problem":
+        return Problem(self.rows.stop_gradient(), lax.stop_gradient(self.loss))
 
     def _sum(self, params: Params, function: Callable[..., Any], at_least: int) -> Any:
         width = 2 * params.item_factors.shape[1]
@@ -233,7 +233,7 @@ class Problem:
 
     def error(self, gauge: tuple[_Diagonal, Array], params: Params, cost: Array, grad: Params) -> Array:
         white = gauge[0].whiten(grad)
-        return ratio(inner(white, white), cost + gauge[1])
+        return safe_divide(inner(white, white), cost + gauge[1])
 
 
 _cost = jax.jit(Problem.cost)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.linalg import row_products, stored, top_k
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import optimization_barrier, row_products, top_k
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import any_lane
 
@@ -53,7 +53,7 @@ def best(
     table = jnp.pad(table, ((0, padded - count), (0, 0)))
 
     def of_block(queries: Array, keys: Array, w: Array) -> tuple[Array, Array]:
-        scores = bar(stored(row_products(queries, table)).at[:, count:].set(-jnp.inf), keys)
+        scores = bar(optimization_barrier(row_products(queries, table)).at[:, count:].set(-jnp.inf), keys)
         scores, places = _top(scores, n)
         return scores, jnp.where(scores > -jnp.inf, places, -1)
 
@@ -67,7 +67,7 @@ def _top(scores: Float[Array, "b items"], n: int) -> tuple[Array, Array]:
     rows, groups = len(scores), scores.shape[1] // _GROUP
     if groups < 4 * n:
         return lax.top_k(scores, n)
-    _, leaders = top_k(stored(jnp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
+    _, leaders = top_k(optimization_barrier(jnp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
     places = (leaders[:, :, None] + groups * jnp.arange(_GROUP, dtype=jnp.int32)).reshape(rows, -1)
-    top, among = top_k(stored(jnp.take_along_axis(scores, places, 1, mode="promise_in_bounds")), n)
+    top, among = top_k(optimization_barrier(jnp.take_along_axis(scores, places, 1, mode="promise_in_bounds")), n)
     return top, jnp.take_along_axis(places, among, 1, mode="promise_in_bounds")

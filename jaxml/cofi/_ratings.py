@@ -10,15 +10,14 @@ import scipy
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import arrays, cells, inputs, settings
-from jaxml._core.frames import is_frame, listed
-from jaxml._core.labels import Labels, as_vector, complete, distinct
-from jaxml._core.rows import Rows
-from jaxml._core.storage import sparse_formats
-from jaxml._core.storage.sharded import Sharded, all_labels
-from jaxml._core.storage.shards import Shardable, Shards, together
+from jaxml._core.data import arrays, inputs, settings, sparse_formats, validation
+from jaxml._core.data.frames import is_frame, listed
+from jaxml._core.data.labels import Labels, as_vector, complete, distinct
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sharded import Sharded, all_labels
+from jaxml._core.data.shards import Shardable, Shards, together
+from jaxml._core.data.vectors import as_weights, check_length, check_vector
 from jaxml._core.tracing import is_traced, pytree, static
-from jaxml._core.vectors import as_weights, beside, check_length
 
 
 @pytree
@@ -65,7 +64,7 @@ class Ratings(Shardable):
         if isinstance(values, Sharded) and not is_traced(values):
             with together(values.mesh):
                 given = {"users": users, "items": items, "values": values}
-                own = [beside(name, a, len(values), "values", values._shards) for name, a in given.items()]
+                own = [check_vector(name, a, len(values), "values", values._shards) for name, a in given.items()]
                 nothing = np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, values.dtype), None
                 ratings = (
                     cls.from_triples(*own, duplicates=duplicates)
@@ -156,9 +155,9 @@ class Ratings(Shardable):
             w = as_weights(sample_weight, len(self), dtype, "ratings", shards)
         w = w if self._present is None else w * self._present
         values = self.values if is_traced(self.values) else np.asarray(self.values)
-        values, unusable = cells.features(values[:, None], None, w)
+        values, unusable = validation.features(values[:, None], None, w)
         negative = values[:, 0] < 0 if counts else None
-        if counts and not is_traced(values) and (row := cells.first_with_weight(negative, w)) is not None:  # type: ignore
+        if counts and not is_traced(values) and (row := validation.first_with_weight(negative, w)) is not None:  # type: ignore
             raise ValueError(
                 f"values holds {values[row, 0]:g} in row {row}, for {_pair(self, row)}. "
                 "With implicit=True a value is an amount of use, from 0 up."

@@ -10,23 +10,24 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import frames, inputs, loop, settings
-from jaxml._core.categories import Table, codes, levels_in, opened
-from jaxml._core.cells import Rules
-from jaxml._core.frames import Names, names_or_numbers
-from jaxml._core.implicit import moving_with
-from jaxml._core.labels import Labels, split_missing
-from jaxml._core.linalg import ratio
+from jaxml._core.data import frames, inputs, settings
+from jaxml._core.data.categories import Table, codes, levels_in, opened
+from jaxml._core.data.frames import Names, names_or_numbers
+from jaxml._core.data.labels import Labels, split_missing
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.validation import InputTags
+from jaxml._core.data.vectors import as_weights
+from jaxml._core.math.linalg import safe_divide
+from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.model import TableModel
-from jaxml._core.order import upper_value
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import straight_through
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import is_traced, pytree, static
-from jaxml._core.vectors import as_weights
 from jaxml.features._text import Column
 
-_RULES = Rules(parts=False, missing=True)
+_TAGS = InputTags(parts=False, missing=True)
 _NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
 
 
@@ -63,7 +64,7 @@ class Encoder(TableModel):
     medians: Array
     _seen: Array  # which outputs, those that drop_first leaves out among them, had rows of any weight
 
-    _RULES = _RULES
+    _TAGS = _TAGS
 
     @property
     def categories(self) -> list[np.ndarray | None]:
@@ -163,7 +164,7 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
                 )
     layout = Layout(tuple(levels), tuple(gaps), drop_first)
     values = inputs.Named(_numbered(table, columns, layout.levels), table.names)
-    rows = inputs.unlabelled(values, sample_weight, fitting=True, rules=_RULES).rows
+    rows = inputs.unlabelled(values, sample_weight, fitting=True, tags=_TAGS).rows
     info, medians, seen = _fit(rows, layout)
     return Encoder(info, table.names, layout, medians, seen)
 
@@ -194,7 +195,7 @@ def _fit(rows: Rows, layout: Layout) -> tuple[Info, Array, Array]:
     medians = jnp.zeros(rows.n, rows.dtype).at[numeric].set(lax.map(lambda x: _median(x, w), X.T[numeric]))
     seen = rows.sum(lambda x, w: jnp.sum(_marks(x, layout.whole) * w[:, None], axis=0), width=len(layout.outputs)) > 0
     info = closed_form(0 * rows.weight, None)
-    return info, loop.nan_if_invalid(info, medians), seen
+    return info, driver.nan_if_invalid(info, medians), seen
 
 
 def _median(x: Float[Array, "m"], w: Float[Array, "m"]) -> Array:
@@ -203,9 +204,9 @@ def _median(x: Float[Array, "m"], w: Float[Array, "m"]) -> Array:
     x, half = jnp.where(w > 0, x, 0), jnp.sum(w) / 2
 
     def middle(x: Array) -> Array:
-        value = upper_value(x, w, half)
+        value = weighted_quantile(x, w, half)
         tied = jnp.where(x == value, w, 0)
-        return moving_with(value, ratio(jnp.sum(tied * x), jnp.sum(tied)))
+        return straight_through(value, safe_divide(jnp.sum(tied * x), jnp.sum(tied)))
 
     below, above = jax.vmap(middle)(jnp.stack([x, -x]))
     return jnp.where(half > 0, (below - above) / 2, 0)

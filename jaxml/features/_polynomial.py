@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, hardware, inputs, settings
-from jaxml._core.cells import IN_MEMORY
-from jaxml._core.frames import Names, names_or_numbers
+from jaxml._core import hardware
+from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.frames import Names, names_or_numbers
+from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import pytree, static
 

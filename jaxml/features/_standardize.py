@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.frames import Names
+from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.frames import Names
+from jaxml._core.data.rows import Rows
 from jaxml._core.model import TableModel
 from jaxml._core.normal.moments import estimate
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
 from jaxml._core.status import closed_form
 from jaxml._core.tracing import pytree
 
@@ -67,4 +68,6 @@ def standardize(X: Any, *, sample_weight: Any = None) -> Standardizer:
 def _fit(rows: Rows) -> Standardizer:
     _, (mean,), (variance,) = estimate(rows, 1, "diag")
     info = closed_form(jnp.zeros_like(rows.weight), None, jnp.isfinite(jnp.sum(mean) + rows.weight))
-    return Standardizer(info, None, *loop.nan_if_invalid(info, (mean, jnp.sqrt(jnp.where(variance > 0, variance, 1)))))
+    return Standardizer(
+        info, None, *driver.nan_if_invalid(info, (mean, jnp.sqrt(jnp.where(variance > 0, variance, 1))))
+    )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._core.frames import listed
-from jaxml._core.labels import Labels, split_missing
+from jaxml._core.data.frames import listed
+from jaxml._core.data.labels import Labels, split_missing
 
 # Polars reads these as text, and with them the rest of their column.
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL"]

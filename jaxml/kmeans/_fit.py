@@ -9,13 +9,15 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import hardware, inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import Rules
-from jaxml._core.descent import check_optimizer, descend_from_each
-from jaxml._core.implicit import with_gradient_of
+from jaxml._core import hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.validation import InputTags
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import with_gradient_of
+from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
 from jaxml._core.status import ConvergenceWarning, Info, warn
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.kmeans import _kernels, _seeding
@@ -93,10 +95,10 @@ def fit(
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     refine = settings.flag("refine", refine) and k > 1
     cosine = _kernels.is_cosine(metric)
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, rules=Rules(zero_rows=not cosine))
+    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, tags=InputTags(zero_rows=not cosine))
     if k > rows.m:
         raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, TOLS)
     starts = None
     if isinstance(init, str):
         size = 8 * restarts * k * rows.n * rows.dtype.itemsize
@@ -105,12 +107,12 @@ def fit(
     else:
         starts = settings.parameter("init", init, rows.dtype, (k, rows.n), ("restarts", k, rows.n))
         starts, restarts, init = starts.reshape(-1, k, rows.n), starts.size // (k * rows.n), None
-    brief = optimizer is None and loop.is_brief(rows, k * restarts, budget, progress)
+    brief = optimizer is None and driver.is_brief(rows, k * restarts, budget, progress)
     plan = _Plan(k, restarts, init, refine, optimizer, progress)
     centroids, restart_costs, found, info = (_solve_at_once if brief else _solve)(
         plan, Points(rows, cosine), starts, key, budget
     )
-    loop.report("kmeans.fit", info, budget)
+    driver.report("kmeans.fit", info, budget)
     if not is_traced(found, info) and info.converged and (found := np.count_nonzero(np.asarray(found))) < k:
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
         warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
@@ -126,7 +128,7 @@ class _Plan(NamedTuple):
     progress: bool | None
 
 
-def _solve(plan: _Plan, points: Points, starts: Any, key: Array, budget: loop.Budget) -> tuple[Any, Any, Any, Info]:
+def _solve(plan: _Plan, points: Points, starts: Any, key: Array, budget: driver.Budget) -> tuple[Any, Any, Any, Info]:
     """The centroids, the restarts' costs, the clusters' weights and the outcome."""
     centre, k = _seeding.centre(points), np.int32(plan.k)
     starts = _seeding.seeds(points, centre, key, plan.k, plan.restarts, plan.init) if starts is None else starts
@@ -151,16 +153,18 @@ def by_lloyd(
     k: Any,
     refine: bool,
     key: Array,
-    budget: loop.Budget,
+    budget: driver.Budget,
     progress: bool | None,
 ) -> tuple[Run, Run, Info]:
     """The best run and all the restarts, using the first `k` centroids of each of `starts`."""
     loosest: Any = np.asarray(ROUGH_TOL * refine, points.rows.dtype)
-    each, info = loop.solve(Restarts(points, centre, loosest, k, starts), budget, progress)
+    each, info = driver.solve(Restarts(points, centre, loosest, k, starts), budget, progress)
     best = _best(each.params)
     if refine and (is_traced(budget.tol) or budget.tol > 0):
-        best, later = loop.solve(Refine(points, centre, best.centroids, k, key), loop.remainder(budget, info), progress)
-        info = loop.joined(info, later)
+        best, later = driver.solve(
+            Refine(points, centre, best.centroids, k, key), driver.remainder(budget, info), progress
+        )
+        info = driver.joined(info, later)
     return best, each.params, info
 
 
@@ -187,4 +191,4 @@ def finish(points: Points, best: Run, runs: Run, info: Info, k: Array) -> tuple[
 
     centroids, value = solution(best.centroids[: runs.centroids.shape[1]], best.cost)
     restart_costs = jax.vmap(solution)(runs.centroids, runs.cost)[1]
-    return loop.nan_if_invalid(info, centroids), restart_costs, info._ended(value)
+    return driver.nan_if_invalid(info, centroids), restart_costs, info._ended(value)

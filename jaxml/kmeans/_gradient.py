@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.linalg import ratio
+from jaxml._core.math.linalg import safe_divide
 from jaxml._core.tracing import pytree
 from jaxml.kmeans._lloyd import Run, measure, next_centroids
 from jaxml.kmeans._nearest import prepare
@@ -18,8 +18,8 @@ class Distortion:
     points: Points
     centre: Array
 
-    def frozen(self) -> "Distortion":
-        return Distortion(self.points.frozen(), lax.stop_gradient(self.centre))
+    def stop_gradient(self) -> "Distortion":
+        return Distortion(self.points.stop_gradient(), lax.stop_gradient(self.centre))
 
     def cost(self, centroids: Array) -> Array:
         return self.points.cost(prepare(self.points.project(centroids), self.centre))
@@ -35,10 +35,10 @@ class Distortion:
         # A centroid's Hessian is twice its share of the weight, so its Newton step is the one to the mean.
         if self.points.cosine:
             grad = grad * jnp.linalg.norm(centroids, axis=1, keepdims=True)
-        shift = jnp.sum(ratio(jnp.sum(grad**2, axis=1), 4 * counts / self.points.rows.weight))
-        return ratio(shift, cost)
+        shift = jnp.sum(safe_divide(jnp.sum(grad**2, axis=1), 4 * counts / self.points.rows.weight))
+        return safe_divide(shift, cost)
 
 
 @jax.jit
 def measure_each(distortion: Distortion, centroids: Array) -> Run:
-    return jax.vmap(distortion.frozen().run)(centroids)
+    return jax.vmap(distortion.stop_gradient().run)(centroids)

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import arrays, inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import root
-from jaxml._core.rows import Rows
+from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import safe_sqrt
 from jaxml._core.tracing import Scalar, is_traced
 from jaxml.kmeans._nearest import nearest, prepare, squared_distances
 from jaxml.kmeans._tally import Points
@@ -114,4 +114,4 @@ _labels = functools.partial(jax.jit, static_argnums=2)(labels)
 def distances(centroids: Array, rows: Rows, cosine: bool) -> Array:
     points = Points(rows, cosine)
     search = prepare(points.project(centroids))
-    return points.map(lambda x, w: root(squared_distances(search, x)).T, len(centroids))
+    return points.map(lambda x, w: safe_sqrt(squared_distances(search, x)).T, len(centroids))

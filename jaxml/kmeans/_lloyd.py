@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from jaxml._core.linalg import eps
-from jaxml._core.loop import BestOf, Clock, Iterate
-from jaxml._core.order import first_largest
+from jaxml._core.math.linalg import eps
+from jaxml._core.math.quantiles import first_largest
+from jaxml._core.solve.driver import BestOf, Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, when
 from jaxml.kmeans._nearest import least_squared_distance, prepare
@@ -77,7 +77,7 @@ class _Lloyd(NamedTuple):
     def start(self) -> tuple[Run, None]:
         return unmeasured(self.points.project(self.first)), None
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
         active = jnp.arange(len(self.first)) < self.k
         run = measure(self.points, self.centre, next_centroids(self.points, self.centre, at.params, active), active)
         tol = jnp.where(clock.tol > 0, jnp.maximum(clock.tol, self.loosest), 0)
@@ -96,11 +96,11 @@ class Restarts:
     starts: Float[Array, "r k n"]
 
     def _method(self) -> BestOf:
-        points = self.points.frozen().shared_by(len(self.starts))
+        points = self.points.stop_gradient().shared_by(len(self.starts))
         return BestOf(lambda first: _Lloyd(points, self.centre, self.loosest, self.k, first), self.starts)
 
     def start(self) -> tuple[Iterate, None]:
         return self._method().start()
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
         return self._method().step(at, clock)

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxml._core.linalg import eps, matmul, row_products, stored, take
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, take
 from jaxml._core.tracing import any_lane
 
 # Up to here, summing squared differences is faster than a matrix product.
@@ -55,14 +55,16 @@ def prepare(centroids: Array, centre: Array | None = None, active: Array | None 
 def _by_difference(centroids: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
     if x.shape[1] > FEW_COLUMNS:
         return lax.map(lambda centroid: jnp.sum((x - centroid) ** 2, axis=1), centroids)
-    columns = stored(x.T)
+    columns = optimization_barrier(x.T)
     return functools.reduce(jnp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])
 
 
 def _by_product(search: Search, x: Array) -> tuple[Float[Array, "k m"], Float[Array, "k"]]:
     """Two terms whose sum is the squared distance, less `‖x - centre‖²`, which all centroids share."""
     c = search.centroids - search.centre
-    return stored(matmul(-2 * c, stored((x - search.centre).T))), jnp.sum(c * c, axis=1) + search.barred
+    return optimization_barrier(matmul(-2 * c, optimization_barrier((x - search.centre).T))), jnp.sum(
+        c * c, axis=1
+    ) + search.barred
 
 
 def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array, "m"]:
@@ -73,7 +75,7 @@ def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array,
     """
     k = len(d)
     size = -(-k // _GROUPS)
-    bias = stored(bias)[:, None]
+    bias = optimization_barrier(bias)[:, None]
     least, group = d[:size] + bias[:size], jnp.zeros((size, d.shape[1]), jnp.float32)
     for start in np.minimum(np.arange(size, k, size), k - size):  # the last group may overlap the one before
         candidate = d[start : start + size] + bias[start : start + size]

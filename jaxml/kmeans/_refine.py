@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.linalg import ratio
-from jaxml._core.loop import Clock, Iterate
-from jaxml._core.sampling import branch, uniform
+from jaxml._core.data.sampling import fold_in, uniform
+from jaxml._core.math.linalg import safe_divide
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import pytree, select, when
 from jaxml.kmeans._lloyd import Run, measure, next_centroids, unmeasured
@@ -52,9 +52,9 @@ class Refine:
         run, zero = unmeasured(self._padded(self.first)), jnp.int32(0)
         return run, _Work(run, zero, jnp.minimum(self.k, self._spares), run.cost, zero)
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        points, best, k = self.points.frozen(), at.params, self.k
-        run, extra, breadth, mark, rounds = at.work
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        points, best, k = self.points.stop_gradient(), at.params, self.k
+        run, extra, breadth, mark, rounds = at.state
 
         def in_use(extra: Array) -> Array:
             return jnp.arange(len(run.centroids)) < k + extra
@@ -85,8 +85,8 @@ class Refine:
         """Split the `count` clusters with the most error in two, each along a random direction."""
         n = centroids.shape[1]
         _, worst = lax.top_k(jnp.where(jnp.arange(len(centroids)) < self.k, run.errors, -1), self._spares)
-        noise = uniform(branch(self.key, rounds + 2), (self._spares, n), centroids.dtype) - (0.5 - 2**-24)  # never 0
-        radius = jnp.sqrt(ratio(run.errors[worst], run.counts[worst])) * (jnp.arange(self._spares) < count)
+        noise = uniform(fold_in(self.key, rounds + 2), (self._spares, n), centroids.dtype) - (0.5 - 2**-24)  # never 0
+        radius = jnp.sqrt(safe_divide(run.errors[worst], run.counts[worst])) * (jnp.arange(self._spares) < count)
         offset = noise * 0.3 * radius[:, None] / jnp.linalg.norm(noise, axis=1, keepdims=True)
         halves = centroids.at[worst].add(-offset), centroids[worst] + offset
         return self.points.project(lax.dynamic_update_slice_in_dim(*halves, self.k, 0))

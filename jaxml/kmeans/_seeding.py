@@ -8,33 +8,33 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import matmul, ratio, row_products
-from jaxml._core.sampling import branch, draw, uniform
+from jaxml._core.data.sampling import draw, fold_in, uniform
+from jaxml._core.math.linalg import matmul, row_products, safe_divide
 from jaxml.kmeans._tally import Points
 
 
 @jax.jit
 def centre(points: Points) -> Float[Array, "n"]:
-    points = points.frozen()
+    points = points.stop_gradient()
     return points.sum(lambda x, w: matmul(w, x), 1) / points.rows.weight
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def seeds(points: Points, mean: Array, key: Array, k: int, restarts: int, init: str) -> Float[Array, "r k n"]:
-    points = points.frozen()
+    points = points.stop_gradient()
     if init == "random":
 
         def rows(key: Array) -> Array:
             return points.project(points.rows.sample(k, key=key).whole()[0])
 
-        return lax.map(rows, branch(key, jnp.arange(restarts)))
+        return lax.map(rows, fold_in(key, jnp.arange(restarts)))
 
     # k-means++ passes over its rows k times, so it gets a sample. Half of that favours far rows, so that a
     # small distant cluster is in it (the lightweight coreset of Bachem, Lucic and Krause, 2018).
     far, w = points.map(lambda x, w: (w * jnp.sum((x - mean) ** 2, axis=1), w), 1)
-    pool = points.rows.sample(max(4096, 64 * k), w / jnp.sum(w) + ratio(far, jnp.sum(far)), branch(key, 0))
+    pool = points.rows.sample(max(4096, 64 * k), w / jnp.sum(w) + safe_divide(far, jnp.sum(far)), fold_in(key, 0))
     x, w = pool.whole()
-    positions = uniform(branch(key, 1), (restarts, k, 2 + int(math.log(k))), x.dtype)
+    positions = uniform(fold_in(key, 1), (restarts, k, 2 + int(math.log(k))), x.dtype)
     positions = jnp.where(jnp.arange(k)[:, None] == 0, positions[..., :1], positions)  # the first has no rivals
     greedy = functools.partial(_greedy, points.project(x), w, mean)
     return lax.map(greedy, positions, batch_size=min(restarts, 16))

@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import Rules
-from jaxml._core.linalg import ratio
-from jaxml._core.rows import Rows
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.validation import InputTags
+from jaxml._core.math.linalg import safe_divide
 from jaxml._core.saved import saved_as
 from jaxml._core.silhouette import silhouette
+from jaxml._core.solve import driver
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.kmeans import _kernels, _seeding
 from jaxml.kmeans._fit import TOLS, KMeans, by_lloyd, finish
@@ -87,10 +88,10 @@ def sweep(
         raise ValueError("ks is empty.")
     restarts, key, cosine = settings.count("restarts", restarts), settings.as_seed(key), _kernels.is_cosine(metric)
     refine = settings.flag("refine", refine) and ks[-1] > 1
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, rules=Rules(zero_rows=not cosine))
+    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, tags=InputTags(zero_rows=not cosine))
     if ks[-1] > rows.m:
         raise ValueError(f"ks goes up to {ks[-1]:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
-    budget, points = loop.as_budget(max_steps, tol, False, rows.dtype, TOLS), Points(rows, cosine)
+    budget, points = driver.as_budget(max_steps, tol, False, rows.dtype, TOLS), Points(rows, cosine)
     centre = _seeding.centre(points)
     seeds = starts = _seeding.seeds(points, centre, key, ks[-1], restarts, "kmeans++")
 
@@ -98,7 +99,7 @@ def sweep(
     for k in ks:
         best, runs, info = by_lloyd(points, centre, starts, np.int32(k), refine, key, budget, progress)
         centroids, restart_costs, info = finish(points, best, runs, info, np.int32(k))
-        loop.report(f"kmeans.sweep at k={k}", info, budget)
+        driver.report(f"kmeans.sweep at k={k}", info, budget)
         starts = _carried(seeds, centroids, np.int32(k))
         scores.append(_score(points, best, info.cost, np.int32(k), key, criterion))
         # Cut on the host, where a new k compiles nothing.
@@ -123,7 +124,7 @@ def _score(points: Points, best: Run, cost: Array, k: Array, key: Array, criteri
     search = prepare(best.centroids, active=jnp.arange(size) < k)
     if criterion == "bic":
         counts = points.tally(search).counts
-        mixing = jnp.sum(counts * jnp.log(jnp.where(counts > 0, ratio(counts, m), 1)))
+        mixing = jnp.sum(counts * jnp.log(jnp.where(counts > 0, safe_divide(counts, m), 1)))
         return m * n * (jnp.log(2 * math.pi * cost / n) + 1) - 2 * mixing + k * (n + 1) * jnp.log(m)
     sample = Points(points.rows.sample(_SILHOUETTE_ROWS, key=key), points.cosine)
     labelled = Rows.of(*sample.map(lambda x, w: (x, nearest(search, x), w), size))

@@ -11,8 +11,8 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import eps, ratio, stored, take, unit
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import eps, optimization_barrier, safe_divide, take, unit
 from jaxml._core.tracing import pytree, static
 from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, residuals
 
@@ -33,8 +33,8 @@ class Points:
     cosine: bool = static()
     copies: int = static(default=1)
 
-    def frozen(self) -> "Points":
-        return dataclasses.replace(self, rows=self.rows.frozen())
+    def stop_gradient(self) -> "Points":
+        return dataclasses.replace(self, rows=self.rows.stop_gradient())
 
     def shared_by(self, copies: int) -> "Points":
         return dataclasses.replace(self, copies=copies)
@@ -80,8 +80,8 @@ class Points:
 
         def add_up_by_column(centroids: Array, index: Array, x: Array, w: Array) -> Tally:
             # A few columns are too short a vector, so each is taken on its own, and one scatter serves all.
-            d = [column - take(own, index) for column, own in zip(stored(x.T), centroids.T, strict=True)]
-            terms = stored(jnp.stack([w, *(w * a for a in d), w * sum(a * a for a in d)], axis=1))
+            d = [column - take(own, index) for column, own in zip(optimization_barrier(x.T), centroids.T, strict=True)]
+            terms = optimization_barrier(jnp.stack([w, *(w * a for a in d), w * sum(a * a for a in d)], axis=1))
             sums = jax.ops.segment_sum(terms, index, k, mode="promise_in_bounds")
             return Tally(sums[:, 0], sums[:, 1:-1], sums[:, -1])
 
@@ -96,7 +96,7 @@ class Points:
 
     def moved(self, centroids: Array, tally: Tally) -> Array:
         """The mean of each cluster. One with no rows, or whose directions cancel, stays where it is."""
-        means = centroids + ratio(tally.pulls, tally.counts[..., None])
+        means = centroids + safe_divide(tally.pulls, tally.counts[..., None])
         if not self.cosine:
             return means
         return jnp.where(jnp.any(means != 0, axis=-1, keepdims=True), unit(means), centroids)

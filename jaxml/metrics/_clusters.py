@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import inputs
-from jaxml._core.cells import IN_MEMORY
-from jaxml._core.labels import as_vector
-from jaxml._core.rows import Rows
+from jaxml._core.data import inputs
+from jaxml._core.data.labels import as_vector
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.silhouette import silhouette as mean_silhouette
 from jaxml._core.tracing import is_traced
 from jaxml.metrics import _inputs
@@ -23,7 +23,7 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     `a` is a row's mean distance to the rest of its cluster, and `b` to the nearest other cluster; a row that is
     alone scores 0. Traced labels need `classes`, a count or the labels.
     """
-    rows, _, known = inputs.labelled(X, labels, sample_weight, None, classes, rules=IN_MEMORY, name="labels")
+    rows, _, known = inputs.labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
     return mean_silhouette(rows, len(known))
 
 

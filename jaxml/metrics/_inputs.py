@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import arrays, cells
-from jaxml._core.frames import listed
-from jaxml._core.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
+from jaxml._core import compat
+from jaxml._core.data import arrays, validation
+from jaxml._core.data.frames import listed
+from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
+from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.tracing import is_traced
-from jaxml._core.vectors import as_weights, check_length
 
 
 def weights(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
@@ -26,7 +26,7 @@ def labels(name: str, values: Any, w: Any) -> tuple[Any, Any]:
     if is_traced(values):
         return values, ~jnp.isfinite(values)
     values, missing = split_missing(name, values)
-    if missing is not None and (row := cells.first_with_weight(missing, w)) is not None:
+    if missing is not None and (row := validation.first_with_weight(missing, w)) is not None:
         raise ValueError(f"{name} holds NaN or a missing value in row {row}. Drop that row.")
     if values.dtype.kind == "f" and (fractions := values[values % 1 != 0]).size and len(np.unique(values)) > 2:
         raise ValueError(f"{name} looks continuous ({listed(fractions, 3)}), and this metric needs labels.")
@@ -71,10 +71,10 @@ def positive_index(known: Labels, positive: Any) -> int:
 
 def numbers(name: str, values: Any, w: Any, *, infinite: bool = False) -> tuple[Any, Any]:
     """Real values with 0 for the unusable ones, and the rows that held one."""
-    xp: Any = jnp if isinstance(values, jax.core.Tracer) else np
+    xp: Any = jnp if isinstance(values, compat.Tracer) else np
     values = xp.asarray(values)
     faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
     unusable = faults.reshape(len(values), -1).any(axis=1)
-    if not is_traced(values) and (row := cells.first_with_weight(unusable, w)) is not None:
+    if not is_traced(values) and (row := validation.first_with_weight(unusable, w)) is not None:
         raise ValueError(f"{name} holds NaN{'' if infinite else ' or infinity'} in row {row}. Drop that row.")
     return xp.where(faults, 0, values), unusable

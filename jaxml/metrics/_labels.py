@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware, inputs, settings
-from jaxml._core.labels import Labels
-from jaxml._core.linalg import ratio
-from jaxml._core.rows import Rows
-from jaxml._core.vectors import match
+from jaxml._core import hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.labels import Labels
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.vectors import match
+from jaxml._core.math.linalg import safe_divide
 from jaxml.metrics import _inputs
 
 
@@ -114,12 +115,12 @@ def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: 
     hits, true, predicted = rows.sum(count, at_least=classes)
     tries = of_true * true + (1 - of_true) * predicted
     if average is None:
-        result = ratio(hits, tries)
+        result = safe_divide(hits, tries)
     elif average == "micro":
         result = jnp.sum(hits) / jnp.sum(tries)
     else:
         shares = {"binary": jnp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[average]
-        result = ratio(jnp.sum(shares * ratio(hits, tries)), jnp.sum(shares, dtype=hits.dtype))
+        result = safe_divide(jnp.sum(shares * safe_divide(hits, tries)), jnp.sum(shares, dtype=hits.dtype))
     return jnp.where(jnp.isnan(rows.weight), jnp.nan, result)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, settings
+from jaxml._core.data import arrays, settings
+from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.tracing import is_traced
-from jaxml._core.vectors import as_weights, check_length
 
 
 def recall_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_weight: Any = None) -> Float[Array, ""]:

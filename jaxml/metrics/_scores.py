@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import arrays, cells, inputs
-from jaxml._core.labels import Labels, as_vector
-from jaxml._core.linalg import eps, ratio
-from jaxml._core.rows import Rows
+from jaxml._core.data import arrays, inputs, validation
+from jaxml._core.data.labels import Labels, as_vector
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.vectors import match
+from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.tracing import is_traced
-from jaxml._core.vectors import match
 from jaxml.metrics import _inputs
 
 
@@ -31,7 +31,7 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     if len(known) != count:
         raise ValueError(f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=.")
     wrong = ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
-    if not is_traced(p) and (row := cells.first_with_weight(wrong, w)) is not None:
+    if not is_traced(p) and (row := validation.first_with_weight(wrong, w)) is not None:
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = match("y_true", y_true, known, w)
     return _log_loss(inputs.assemble(p.astype(w.dtype), (index,), w, *flagged, wrong, unknown))
@@ -124,6 +124,6 @@ def _roc_auc(rows: Rows, targets: Array) -> Array:
 @jax.jit
 def _average_precision(rows: Rows, targets: Array) -> Array:
     def area(hits: Array, misses: Array) -> Array:
-        return jnp.sum(hits * ratio(jnp.cumsum(hits), jnp.cumsum(hits + misses))) / jnp.sum(hits)
+        return jnp.sum(hits * safe_divide(jnp.cumsum(hits), jnp.cumsum(hits + misses))) / jnp.sum(hits)
 
     return _mean_over_classes(area, rows, targets)

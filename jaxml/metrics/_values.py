@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import arrays, inputs
-from jaxml._core.labels import as_vector
-from jaxml._core.linalg import ratio, root
-from jaxml._core.rows import Rows
+from jaxml._core.data import arrays, inputs
+from jaxml._core.data.labels import as_vector
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import safe_divide, safe_sqrt
 from jaxml._core.tracing import is_traced
 from jaxml.metrics import _inputs
 
@@ -41,8 +41,8 @@ def _rows(y_true: Any, y_pred: Any, sample_weight: Any) -> Rows:
 def _root_mean_square(rows: Rows, values: Float[Array, "m"]) -> Array:
     """Taken at unit size, where no square overflows or underflows."""
     size = jax.lax.stop_gradient(jnp.max(jnp.where(rows.w > 0, jnp.abs(values), 0)))
-    squares = Rows.of(ratio(values, size)[:, None], rows.w).sum(lambda v, w: jnp.sum(w * v[:, 0] * v[:, 0]))
-    return size * root(squares / rows.weight)
+    squares = Rows.of(safe_divide(values, size)[:, None], rows.w).sum(lambda v, w: jnp.sum(w * v[:, 0] * v[:, 0]))
+    return size * safe_sqrt(squares / rows.weight)
 
 
 @jax.jit
@@ -54,4 +54,4 @@ def _rmse(rows: Rows) -> Array:
 def _r2(rows: Rows) -> Array:
     mean = rows.sum(lambda y, error, w: jnp.sum(w * y[:, 0])) / rows.weight
     spread, error = _root_mean_square(rows, rows.columns[0][:, 0] - mean), _rmse(rows)
-    return jnp.where(spread == 0, error == 0, 1 - ratio(error, spread) ** 2)
+    return jnp.where(spread == 0, error == 0, 1 - safe_divide(error, spread) ** 2)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.factors import invert_lower, whitener
-from jaxml._core.linalg import diagonal, eps, matmul, product, ratio, row_products, stored
-from jaxml._core.loop import BestOf, Clock, Iterate
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import invert_lower, whitener
+from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier, product, row_products, safe_divide
 from jaxml._core.normal import objective
 from jaxml._core.normal.density import Normals, is_diagonal, per_class
-from jaxml._core.rows import Rows
+from jaxml._core.solve.driver import BestOf, Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import pytree, static, when
 from jaxml.mixture._floor import Floor
@@ -45,8 +45,8 @@ class Problem:
     form: str = static()
     copies: int = static(default=1)
 
-    def frozen(self) -> "Problem":
-        return dataclasses.replace(self, rows=self.rows.frozen(), floor=lax.stop_gradient(self.floor))
+    def stop_gradient(self) -> "Problem":
+        return dataclasses.replace(self, rows=self.rows.stop_gradient(), floor=lax.stop_gradient(self.floor))
 
     def step(self, point: Point) -> tuple[Array, Point, Array]:
         """The cost at `point`, the next point, and the squared step in the Fisher metric, per column."""
@@ -55,7 +55,7 @@ class Problem:
         weights = counts / jnp.sum(counts)
         maximise = self._diagonal if is_diagonal(old.factors) else self._full
         means, factors, margin, change = maximise(point, weights, pull, scatter)
-        error = jnp.sum(weights * change + ratio((weights - old.weights) ** 2, old.weights)) / self.rows.n
+        error = jnp.sum(weights * change + safe_divide((weights - old.weights) ** 2, old.weights)) / self.rows.n
 
         # A component that no row belongs to has nothing to learn from.
         used = counts > 0
@@ -70,24 +70,24 @@ class Problem:
         def sums(x: Array, w: Array) -> tuple[Array, ...]:
             z = whitened(mixture, x)
             log_density, shares = posterior(log_joint(mixture, z))
-            r = stored(shares * w)
+            r = optimization_barrier(shares * w)
             pulls = z * r[:, None, :]
             scatter = jnp.sum(pulls * z, axis=2) if is_diagonal(mixture.factors) else row_products(pulls, z)
             return jnp.sum(w * log_density), jnp.sum(r, axis=1), jnp.sum(pulls, axis=2), scatter
 
         def sums_along_columns(x: Array, w: Array) -> tuple[Array, ...]:
             # For diagonal covariances of many columns, every sum is then a product with a vector.
-            z = stored((x - mixture.means[:, None]) * mixture.factors[:, None])
-            squares = stored(jnp.minimum(z * z, jnp.finfo(z.dtype).max / (4 * self.rows.n)))
-            distances = product("kmn,kn->km", squares, stored(jnp.ones_like(mixture.means)))
+            z = optimization_barrier((x - mixture.means[:, None]) * mixture.factors[:, None])
+            squares = optimization_barrier(jnp.minimum(z * z, jnp.finfo(z.dtype).max / (4 * self.rows.n)))
+            distances = product("kmn,kn->km", squares, optimization_barrier(jnp.ones_like(mixture.means)))
             log_density, shares = posterior(log_joint_at(mixture, distances))
-            r = stored(shares * w)
+            r = optimization_barrier(shares * w)
             return jnp.sum(w * log_density), jnp.sum(r, axis=1), *(product("kmn,km->kn", a, r) for a in (z, squares))
 
         chosen = sums_along_columns if is_diagonal(mixture.factors) and self.rows.n > 8 else sums
         total, counts, *moments = over_blocks(self.rows.sum, mixture, chosen, self.copies)
         counts = jnp.where(counts > 1e-15 * self.rows.weight, counts, 0)
-        return -total / self.rows.weight, counts, *(ratio(a, per_class(counts, a)) for a in moments)
+        return -total / self.rows.weight, counts, *(safe_divide(a, per_class(counts, a)) for a in moments)
 
     def _diagonal(self, point: Point, weights: Array, pull: Array, scatter: Array) -> tuple[Array, ...]:
         """The M step: the new means, factors and margin, and each component's squared step."""
@@ -146,9 +146,9 @@ class _EM(NamedTuple):
     def start(self) -> tuple[Point, Point]:
         return at_first(self.first), at_first(self.first)
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        cost, following, error = self.problem.step(at.work)
-        point = Point(at.work.mixture, following.margin)
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        cost, following, error = self.problem.step(at.state)
+        point = Point(at.state.mixture, following.margin)
         return Iterate(point, cost, first_status((error <= clock.tol**2, Status.CONVERGED)), following)
 
 
@@ -160,13 +160,13 @@ class Restarts:
     starts: Components
 
     def _method(self) -> BestOf:
-        problem = dataclasses.replace(self.problem.frozen(), copies=len(self.starts.weights))
+        problem = dataclasses.replace(self.problem.stop_gradient(), copies=len(self.starts.weights))
         return BestOf(lambda first: _EM(problem, first), self.starts)
 
     def start(self) -> tuple[Iterate, Any]:
         return self._method().start()
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
         return self._method().step(at, clock)
 
 
@@ -176,8 +176,8 @@ class Unconstrained:
 
     problem: Problem
 
-    def frozen(self) -> "Unconstrained":
-        return Unconstrained(self.problem.frozen())
+    def stop_gradient(self) -> "Unconstrained":
+        return Unconstrained(self.problem.stop_gradient())
 
     def free(self, mixture: Components) -> Any:
         logits, means, log_scales, lower = objective.unconstrained(Normals(*mixture), mixture.factors)

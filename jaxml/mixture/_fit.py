@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml._core import hardware, inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.descent import check_optimizer, descend_from_each
-from jaxml._core.factors import with_ridge
-from jaxml._core.implicit import at_fixed_point, with_gradient_of
+from jaxml._core import hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import with_ridge
 from jaxml._core.normal import density, objective
-from jaxml._core.rows import Rows
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import at_fixed_point, with_gradient_of
+from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
 from jaxml._core.status import Info
 from jaxml._core.tracing import Scalar, when
 from jaxml.mixture._em import Point, Problem, Restarts, Unconstrained, at_first
@@ -66,7 +68,7 @@ def fit(
     rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
     if k > rows.m:
         raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer components.")
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     if form in ("full", "shared"):
         size = 20 * restarts * k * rows.n**2 * rows.dtype.itemsize
         hardware.require_memory(size, f"{k:,} full covariances of {rows.n:,} columns", "Use covariance='diag'.")
@@ -78,14 +80,14 @@ def fit(
         first = _only_start(as_params("init", init, rows, k, form)[0], form)
     problem = Problem(rows, floor, form)
     if optimizer is None:
-        each, info = loop.solve(Restarts(problem, first), budget, progress)
+        each, info = driver.solve(Restarts(problem, first), budget, progress)
         points, costs = each.params, each.cost
     else:
         free = Unconstrained(dataclasses.replace(problem, copies=len(first.weights)))
         ends, info = descend_from_each(free, _freed(free, first), optimizer, budget, progress)
         points, costs = _measured(free, ends)
     model = _finish(problem, points, costs, info)
-    loop.report("mixture.fit", model.info, budget)
+    driver.report("mixture.fit", model.info, budget)
     return dataclasses.replace(model, feature_names=names)
 
 
@@ -103,7 +105,7 @@ def _freed(free: Unconstrained, first: Components) -> Any:
 
 @jax.jit
 def _measured(free: Unconstrained, ends: Any) -> tuple[Point, Array]:
-    free = free.frozen()
+    free = free.stop_gradient()
     return jax.vmap(lambda end: (at_first(free.mixture(end)), free.cost(end)))(ends)
 
 
@@ -123,12 +125,12 @@ def _finish(problem: Problem, points: Point, costs: Array, info: Info) -> Mixtur
     # The model is its public parameters, and a thin covariance does not survive rounding unchanged.
     factors, ridge = density.factorise(cov)
     mixture, cov = Components(weights, means, factors), cov if density.is_diagonal(cov) else with_ridge(cov, ridge)
-    cost = when(jnp.any(ridge > 0), lambda: mean_cost(lax.stop_gradient(mixture), rows.frozen()), costs[best])
+    cost = when(jnp.any(ridge > 0), lambda: mean_cost(lax.stop_gradient(mixture), rows.stop_gradient()), costs[best])
     cost = with_gradient_of(cost, lambda inputs: mean_cost(*inputs), (mixture, rows))
 
     def each_cost(inputs: tuple[Components, Rows]) -> Array:  # at a minimum, only the rows move the cost
         return jax.vmap(lambda mixture: mean_cost(mixture, inputs[1], len(costs)))(inputs[0])
 
     costs = with_gradient_of(costs.at[best].set(cost), each_cost, (points.mixture, rows))
-    weights, means, cov, factors = loop.nan_if_invalid(info, (weights, means, public(cov, form), factors))
+    weights, means, cov, factors = driver.nan_if_invalid(info, (weights, means, public(cov, form), factors))
     return Mixture(info._ended(cost), None, form, weights, means, cov, costs, factors)

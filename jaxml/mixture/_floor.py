@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.factors import whitener
-from jaxml._core.grams import gram, gram_blocks
-from jaxml._core.linalg import diagonal, matmul, row_products
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import whitener
+from jaxml._core.math.grams import gram, gram_blocks
+from jaxml._core.math.linalg import diagonal, matmul, row_products
 from jaxml._core.normal import moments
 from jaxml._core.normal.density import Normals
-from jaxml._core.rows import Rows
 from jaxml._core.tracing import when
 
 _EMPTY = 1e-5  # of the ridge that a singular covariance needs
@@ -34,7 +34,7 @@ class Floor(NamedTuple):
 @functools.partial(jax.jit, static_argnums=1)
 def survey(rows: Rows, form: str) -> tuple[Float[Array, "n"], Float[Array, "n"], Floor]:
     """Each column's mean and variance, and the floor."""
-    rows, is_full = rows.frozen(), form in ("full", "shared")
+    rows, is_full = rows.stop_gradient(), form in ("full", "shared")
     priors, means, cov = moments.estimate(rows, 1, "shared" if is_full else "diag")
     variances = diagonal(cov) if is_full else cov
     (floored,), constant = moments.floored(Normals(priors, means, variances))

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import matmul, stored
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import matmul, optimization_barrier
 from jaxml._core.normal import density, fitting
 from jaxml._core.normal.density import Normals, is_diagonal
-from jaxml._core.rows import Rows
 
 FORMS = ["full", "shared", "diag", "spherical"]
 
@@ -81,8 +81,8 @@ def factorised(params: Params, form: str) -> Components:
 
 def whitened(mixture: Components, x: Float[Array, "m n"]) -> Float[Array, "k n m"]:
     """Each row's whitened difference from each mean. Rows come last, so sums over the rest are vector adds."""
-    d, factors = stored(x.T) - mixture.means[:, :, None], mixture.factors
-    return d * factors[:, :, None] if is_diagonal(factors) else stored(matmul(factors, d))
+    d, factors = optimization_barrier(x.T) - mixture.means[:, :, None], mixture.factors
+    return d * factors[:, :, None] if is_diagonal(factors) else optimization_barrier(matmul(factors, d))
 
 
 def log_joint(mixture: Components, z: Float[Array, "k n m"]) -> Float[Array, "k m"]:
@@ -98,10 +98,10 @@ def log_joint_at(mixture: Components, distances: Float[Array, "k m"]) -> Float[A
 
 def posterior(joint: Float[Array, "k m"]) -> tuple[Float[Array, "m"], Float[Array, "k m"]]:
     """Each row's log density, and the share of it that each component is responsible for."""
-    joint = stored(joint)
-    peak = stored(jnp.max(lax.stop_gradient(joint), axis=0))
+    joint = optimization_barrier(joint)
+    peak = optimization_barrier(jnp.max(lax.stop_gradient(joint), axis=0))
     odds = jnp.exp(joint - peak)
-    total = stored(jnp.sum(odds, axis=0))
+    total = optimization_barrier(jnp.sum(odds, axis=0))
     return peak + jnp.log(total), odds / total
 
 

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml import kmeans
-from jaxml._core.linalg import diagonal_matrix, matmul, ratio, root
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import diagonal_matrix, matmul, safe_divide, safe_sqrt
 from jaxml.mixture._objective import Components
 
 _BINS, _WIDTH = 48, 0.25
@@ -30,18 +30,18 @@ def _entropy_power(z: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array,
 def starts(
     rows: Rows, mean: Array, variances: Array, least: Array, key: Array, k: int, restarts: int, form: str
 ) -> Components:
-    rows, (mean, variances, least) = rows.frozen(), lax.stop_gradient((mean, variances, least))
+    rows, (mean, variances, least) = rows.stop_gradient(), lax.stop_gradient((mean, variances, least))
     if form == "spherical":
         variances, least = (jnp.full_like(a, jnp.mean(a)) for a in (variances, least))
     pool_key, key = jax.random.split(key)
     # Half of the sample favours far rows, so that a small distant cluster is in it.
-    far = rows.map(lambda x, w: w * (1 + jnp.mean(ratio((x - mean) ** 2, variances), axis=1)))
+    far = rows.map(lambda x, w: w * (1 + jnp.mean(safe_divide((x - mean) ** 2, variances), axis=1)))
     pool = rows.sample(max(8192, 128 * k), far, pool_key)
     x, w = pool.whole()
     w = w / jnp.sum(w)
     if form != "spherical":
-        variances = variances * _entropy_power(ratio(x - mean, root(variances)), w)
-    z = ratio(x - mean, root(variances))
+        variances = variances * _entropy_power(safe_divide(x - mean, safe_sqrt(variances)), w)
+    z = safe_divide(x - mean, safe_sqrt(variances))
 
     def start(key: Array, refine: bool) -> Components:
         model = kmeans.fit(
@@ -53,7 +53,7 @@ def starts(
         factor = lax.rsqrt(jnp.maximum(within, 1e-6) * variances + least)
         factor = factor if form in ("diag", "spherical") else diagonal_matrix(factor)
         factors = jnp.broadcast_to(factor, (1 if form == "shared" else k, *factor.shape))
-        return Components(jax.ops.segment_sum(w, labels, k), mean + model.centroids * root(variances), factors)
+        return Components(jax.ops.segment_sum(w, labels, k), mean + model.centroids * safe_sqrt(variances), factors)
 
     # Refined clusterings are all much alike, so only the first start is one.
     keys = jax.random.split(key, restarts)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import arrays, cells, inputs, settings
-from jaxml._core.categories import Table, codes, levels_in, opened
-from jaxml._core.cells import SPARSE, Rules
-from jaxml._core.frames import Names
-from jaxml._core.labels import Labels, as_classes
+from jaxml._core.data import arrays, inputs, settings, validation
+from jaxml._core.data.categories import Table, codes, levels_in, opened
+from jaxml._core.data.frames import Names
+from jaxml._core.data.labels import Labels, as_classes
+from jaxml._core.data.validation import SPARSE, InputTags
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced
 
@@ -33,9 +33,9 @@ class Layout:
     coded: bool = True
 
     @property
-    def rules(self) -> Rules:
+    def tags(self) -> InputTags:
         counts = self.places("multinomial")
-        return Rules(sparse=True, missing=True, counts=counts if len(counts) else None)
+        return InputTags(sparse=True, missing=True, counts=counts if len(counts) else None)
 
     def places(self, kind: str) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))
@@ -78,7 +78,7 @@ def read(
     if categories is None:
         if is_traced(X):
             raise ValueError("X is traced, so its categories cannot be found. Pass categories=, a count or the values.")
-        seen = cells.values_in(numbers, places) if in_place else map(column, places)
+        seen = validation.values_in(numbers, places) if in_place else map(column, places)
         levels = tuple(_found(title, values) for title, values in zip(titles, seen, strict=True))
     else:
         each = [categories] * len(places) if isinstance(categories, int | np.integer) else list(categories)
@@ -120,7 +120,7 @@ def _layout(n: int, kind: str | tuple[str, ...], fitted: int | None) -> Layout:
 def _whole(X: Any, wanted: Names) -> Table:
     """Rows that are sparse, streamed or sharded. A column of theirs gives its distinct values alone."""
     X, names = inputs.as_matrix(X, wanted, SPARSE)
-    return Table(lambda j: cells.values_in(X, np.array([j]))[0], names, X.shape[1], X)
+    return Table(lambda j: validation.values_in(X, np.array([j]))[0], names, X.shape[1], X)
 
 
 def is_codes(levels: Labels) -> bool:

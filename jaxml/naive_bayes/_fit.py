@@ -10,14 +10,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware, inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.frames import Names
-from jaxml._core.inputs import Named
-from jaxml._core.labels import Labels
+from jaxml._core import hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.frames import Names
+from jaxml._core.data.inputs import Named
+from jaxml._core.data.labels import Labels
+from jaxml._core.data.rows import Rows
 from jaxml._core.model import Classifier
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.naive_bayes import _columns, _tables
@@ -122,7 +124,7 @@ def _rows(
     X, names, layout = _columns.read(X, kind, categories)
     fitting &= layout.kind not in ("bernoulli", "multinomial")  # counts have no offset to be kept apart from
     rows, _, labels = inputs.labelled(
-        Named(X, names), y, sample_weight, class_weight, classes, fitting=fitting, rules=layout.rules
+        Named(X, names), y, sample_weight, class_weight, classes, fitting=fitting, tags=layout.tags
     )
     return rows, names, labels, layout
 
@@ -171,7 +173,7 @@ class NaiveBayes(Classifier):
         """`log p(x | y) + log p(y)` for each class, leaving out missing values and unseen categories."""
         layout = self._layout
         X, names, layout = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
-        rows = inputs.to_predict(Named(X, names), layout.n, None, self.priors.dtype, layout.rules)
+        rows = inputs.to_predict(Named(X, names), layout.n, None, self.priors.dtype, layout.tags)
         return self._on_rows(_tables.scores, (self._joined, self._constant), rows, len(self._labels), layout=layout)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
@@ -222,4 +224,4 @@ def _fit(rows: Rows, smoothing: Array, layout: Layout, classes: int) -> tuple[Pa
     found = _tables.tally(rows, layout, classes)
     params, constant = _tables.estimate(found, layout, smoothing)
     info = closed_form(-_tables.log_posterior(params, found, smoothing) / rows.weight, None, jnp.isfinite(smoothing))
-    return loop.nan_if_invalid(info, params), constant, info
+    return driver.nan_if_invalid(info, params), constant, info

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import eps, ratio, row_products, take
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sparse import entrywise, row_sums
+from jaxml._core.math.linalg import eps, row_products, safe_divide, take
 from jaxml._core.normal import density, moments
 from jaxml._core.normal.density import Normals
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
-from jaxml._core.storage.sparse import entrywise, row_sums
 from jaxml.naive_bayes._columns import Layout
 
 
@@ -132,13 +132,13 @@ def tally(rows: Rows, layout: Layout, classes: int) -> Tally:
     if not has["gaussian"]:
         return found
     sums, seen = found.gaussian
-    anchors = lax.stop_gradient(jnp.where(seen > 0, ratio(sums, seen), ratio(sums.sum(0), seen.sum(0))))
+    anchors = lax.stop_gradient(jnp.where(seen > 0, safe_divide(sums, seen), safe_divide(sums.sum(0), seen.sum(0))))
 
     def second(x: Array, y: Array, w: Array) -> tuple[Array, Array]:
         d, _ = _present(layout.pick(x, "gaussian") - moments.own(anchors, [y]))
         return moments.class_sums(d, (y, w), classes), moments.class_sums(d * d, (y, w), classes)
 
-    shifts, squares = (ratio(a, seen) for a in rows.sum(second, width=rows.n, at_least=classes))
+    shifts, squares = (safe_divide(a, seen) for a in rows.sum(second, width=rows.n, at_least=classes))
     variances = squares - shifts**2
     return found._replace(
         gaussian=(seen, anchors + shifts, jnp.where(moments.varies(variances, shifts**2), variances, 0))
@@ -152,7 +152,7 @@ def estimate(found: Tally, layout: Layout, smoothing: Array) -> tuple[Params, Ar
     if found.gaussian is not None:
 
         def floored(seen: Array, means: Array, variances: Array) -> tuple[Array, Array]:
-            column = Normals(ratio(seen, jnp.sum(seen)), means[:, None], variances[:, None])
+            column = Normals(safe_divide(seen, jnp.sum(seen)), means[:, None], variances[:, None])
             variances, constant = moments.floored(column)
             return jnp.where((seen > 0) | constant, variances[:, 0], moments.overall(column)[1]), constant[0]
 
@@ -161,7 +161,9 @@ def estimate(found: Tally, layout: Layout, smoothing: Array) -> tuple[Params, Ar
 
     def shares(counts: Array, possible: Any, total: Any) -> Array:
         counts = counts + smoothing * possible
-        return jnp.where(total(counts) > 0, ratio(counts, total(counts)), ratio(possible, total(possible + 0 * counts)))
+        return jnp.where(
+            total(counts) > 0, safe_divide(counts, total(counts)), safe_divide(possible, total(possible + 0 * counts))
+        )
 
     if found.bernoulli is not None:
         on = shares(jnp.stack(found.bernoulli), 1, lambda a: jnp.sum(a, axis=0))[0]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.factors import eigh, orthonormal_rows
-from jaxml._core.grams import gram, gram_blocks
-from jaxml._core.linalg import diagonal, eps, matmul, row_products
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import eigh, orthonormal_rows
+from jaxml._core.math.grams import gram, gram_blocks
+from jaxml._core.math.linalg import diagonal, eps, matmul, row_products
 from jaxml._core.tracing import any_lane, select, when
 from jaxml.pca._objective import column_moments
 

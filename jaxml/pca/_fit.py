@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import arrays, hardware, inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.implicit import with_gradient_of
-from jaxml._core.linalg import eps, matmul, ratio, root, row_products
+from jaxml._core import hardware
+from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import eps, matmul, row_products, safe_divide, safe_sqrt
 from jaxml._core.model import TableModel
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.status import Info, Status, closed_form, first_status
 from jaxml._core.tracing import Scalar, is_traced, pytree, static, when
 from jaxml.pca._direct import Spectrum, count_to_keep, decompose
@@ -74,13 +76,13 @@ class PCA(TableModel):
 
 def _transform(model: tuple[Params, Array], rows: Rows, whiten: bool) -> Array:
     (components, mean), values = model
-    axes = ratio(components, root(values)[:, None]) if whiten else components
+    axes = safe_divide(components, safe_sqrt(values)[:, None]) if whiten else components
     return rows.map(lambda x, w: row_products(x - mean, axes), width=len(axes), at_least=len(axes))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _inverse_transform(params: Params, values: Array, Z: Array, whiten: bool) -> Array:
-    axes = params.components * root(values)[..., None] if whiten else params.components
+    axes = params.components * safe_sqrt(values)[..., None] if whiten else params.components
     return matmul(Z, axes) + params.mean[..., None, :]
 
 
@@ -124,11 +126,11 @@ def fit(
     share = None if retain is None else settings.number("retain", retain, rows.dtype, high=1)
     if share is not None and not is_traced(share) and share == 0:
         raise ValueError("retain must be above 0.")
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
 
     rows = rows.centred()
     if _few_of_many(rows, k):
-        spectrum, info = loop.solve(LOBPCG(rows, key, k), budget, progress)
+        spectrum, info = driver.solve(LOBPCG(rows, key, k), budget, progress)
         model = _finish(rows, spectrum, share, info, whiten)
     else:
         hardware.require_memory(
@@ -137,7 +139,7 @@ def fit(
             "Pass a small k, which with retain is a bound.",
         )
         model = _fit_directly(rows, share, k, whiten, budget.history)
-    loop.report("pca.fit", model.info, budget)
+    driver.report("pca.fit", model.info, budget)
     model = dataclasses.replace(model, feature_names=names)
     return model if share is None or is_traced(model) else _trimmed(model)
 
@@ -151,7 +153,7 @@ def _few_of_many(rows: Rows, k: int) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _fit_directly(rows: Rows, retain: Array | None, k: int, whiten: bool, history: int | None) -> PCA:
-    spectrum = decompose(rows.frozen(), k, lax.stop_gradient(retain))
+    spectrum = decompose(rows.stop_gradient(), k, lax.stop_gradient(retain))
     return _finish(rows, spectrum, retain, closed_form(jnp.sum(spectrum.variances), history), whiten)
 
 
@@ -170,15 +172,15 @@ def _finish(rows: Rows, spectrum: Spectrum, retain: Array | None, info: Info, wh
     axes = axes * (live * jnp.sign(axes[jnp.arange(len(axes)), leader]))[:, None]
     # An iterative method knows the cost only as a difference, which may have no digits left.
     cancelled = (info.steps > 0) & (cost < 1e4 * epsilon * jnp.sum(variances))
-    cost = when(cancelled, lambda: reconstruction_error(Params(axes, shift), rows.frozen()), cost)
+    cost = when(cancelled, lambda: reconstruction_error(Params(axes, shift), rows.stop_gradient()), cost)
 
     values, axes = eigenpairs((values * live, axes), rows)
     shift, variances = with_gradient_of((shift, variances), column_moments, rows)
     cost = with_gradient_of(cost, lambda inputs: reconstruction_error(*inputs), (Params(axes, shift), rows))
     invalid = jnp.bool_(False) if retain is None else ~(retain > 0)
     info = info._ended(cost, first_status((invalid, Status.INVALID_INPUT), otherwise=info._code))
-    shares = ratio(values, jnp.sum(variances))
-    axes, mean, values, shares = loop.nan_if_invalid(info, (axes, origin + shift, values, shares))
+    shares = safe_divide(values, jnp.sum(variances))
+    axes, mean, values, shares = driver.nan_if_invalid(info, (axes, origin + shift, values, shares))
     return PCA(info, None, whiten, axes, mean, values, shares, count)
 
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.conjugate import conjugate_gradient
-from jaxml._core.implicit import partial_jvp, solve_symmetric
-from jaxml._core.linalg import diagonal, eps, matmul, ratio, row_products
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide
+from jaxml._core.solve.conjugate import conjugate_gradient
+from jaxml._core.solve.implicit import partial_jvp, solve_symmetric
 from jaxml.pca._objective import column_moments, outside, times_covariance
 
 Pairs = tuple[Float[Array, "k"], Float[Array, "k n"]]
@@ -30,7 +30,7 @@ def _eigenpairs_jvp(primals: tuple[Pairs, Rows], tangents: tuple[Any, Any]) -> t
     gaps = jnp.where(jnp.abs(gaps) > 8 * eps(values.dtype) * (values[:, None] + values), gaps, 0)
 
     # Toward the axes that were not kept, each moves by the solution of (λ - Σ)·x = dΣ·v.
-    mean, per_value = column_moments(rows)[0], ratio(1, values)[:, None]
+    mean, per_value = column_moments(rows)[0], safe_divide(1, values)[:, None]
 
     def shifted(x: Array) -> Array:
         return x - per_value * outside(axes, times_covariance(outside(axes, x), rows, mean))
@@ -39,7 +39,7 @@ def _eigenpairs_jvp(primals: tuple[Pairs, Rows], tangents: tuple[Any, Any]) -> t
         return conjugate_gradient(multiply, b, lambda r: r)
 
     away = solve_symmetric(shifted, per_value * outside(axes, outside(axes, change)), solve)
-    return (values, axes), (diagonal(among), matmul(ratio(among, gaps), axes) + away)
+    return (values, axes), (diagonal(among), matmul(safe_divide(among, gaps), axes) + away)
 
 
 eigenpairs.defjvp(_eigenpairs_jvp, symbolic_zeros=True)

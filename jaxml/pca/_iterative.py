@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.factors import orthonormal_rows
-from jaxml._core.linalg import eps, matmul, root, row_products
-from jaxml._core.loop import Clock, Iterate
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import orthonormal_rows
+from jaxml._core.math.linalg import eps, matmul, row_products, safe_sqrt
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import pytree, static, when
 from jaxml.pca._direct import Spectrum, graded_eigh
@@ -42,16 +42,16 @@ class LOBPCG:
     k: int = static()
 
     def start(self) -> tuple[Spectrum, _Work]:
-        rows, size = self.rows.frozen(), block_size(self.k)
+        rows, size = self.rows.stop_gradient(), block_size(self.k)
         mean, variances = column_moments(rows)
         noise = jax.random.normal(self.key, (3 * size, rows.n), rows.dtype)
         basis = orthonormal_rows(noise[size:])
         first = Spectrum(jnp.zeros(self.k, rows.dtype), basis[: self.k], jnp.sum(variances), mean, variances)
         return first, _Work(basis, basis, noise[:size], jnp.bool_(False))
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        rows, k, size, mean = self.rows.frozen(), self.k, block_size(self.k), at.params.mean
-        basis, images, residuals, settled = at.work
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        rows, k, size, mean = self.rows.stop_gradient(), self.k, block_size(self.k), at.params.mean
+        basis, images, residuals, settled = at.state
         # Images that are carried along keep the rounding of the large variances that they were once mixed with.
         renew = settled | (clock.now == 0) | (clock.now % 8 == 3)
         images = when(renew, lambda: times_covariance(basis, rows, mean), images)
@@ -64,7 +64,7 @@ class LOBPCG:
         basis, images, values = matmul(turn, basis), matmul(turn, images), jnp.maximum(values[:k], 0)
         residuals = outside(basis[:size], outside(basis[:size], images[:size]))
 
-        rounding = 16 * eps(rows.dtype) * (root(values[0]) * root(values) + 16 * eps(rows.dtype) * values[0])
+        rounding = 16 * eps(rows.dtype) * (safe_sqrt(values[0]) * safe_sqrt(values) + 16 * eps(rows.dtype) * values[0])
         scale = clock.tol * values + rounding + jnp.finfo(rows.dtype).tiny
         met = jnp.all(jnp.sum((residuals[:k] / scale[:, None]) ** 2, axis=1) <= 1)
         rest = jnp.maximum(jnp.sum(at.params.variances) - jnp.sum(values), 0)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import matmul, row_products, stored
-from jaxml._core.rows import Rows
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 
 class Params(NamedTuple):
@@ -49,7 +49,7 @@ _cost, _grad = jax.jit(reconstruction_error), jax.jit(jax.grad(reconstruction_er
 
 def outside(basis: Float[Array, "k n"], vectors: Float[Array, "m n"]) -> Float[Array, "m n"]:
     """What is left of `vectors` after their parts along the orthonormal rows of `basis`."""
-    return vectors - matmul(stored(row_products(vectors, basis)), basis)
+    return vectors - matmul(optimization_barrier(row_products(vectors, basis)), basis)
 
 
 def column_moments(rows: Rows) -> tuple[Float[Array, "n"], Float[Array, "n"]]:
@@ -62,6 +62,6 @@ def column_moments(rows: Rows) -> tuple[Float[Array, "n"], Float[Array, "n"]]:
 def times_covariance(vectors: Float[Array, "k n"], rows: Rows, mean: Array) -> Float[Array, "k n"]:
     def product(x: Array, w: Array) -> Array:
         d = x - mean
-        return matmul(stored(row_products(vectors, d)) * w, d)
+        return matmul(optimization_barrier(row_products(vectors, d)) * w, d)
 
     return rows.sum(product, width=len(vectors), at_least=4 * len(vectors)) / rows.weight

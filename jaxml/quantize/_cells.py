@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.linalg import ratio
-from jaxml._core.loop import Clock, Iterate
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import safe_divide
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import pytree
 
@@ -42,7 +42,7 @@ class Tally(NamedTuple):
     error: Array
 
     def means(self, levels: Array) -> Array:
-        return levels + ratio(self.pulls, self.counts)
+        return levels + safe_divide(self.pulls, self.counts)
 
 
 def _by_cell(index: Array, w: Array, d: Array, error: Array, k: int) -> Tally:
@@ -78,7 +78,7 @@ class Sorted:
         padding = 0, -len(x) % length
         x, w = jnp.pad(x, padding, mode="edge").reshape(-1, length), jnp.pad(w, padding).reshape(-1, length)
         weights = jnp.sum(w, axis=1)
-        shifts = ratio(jnp.sum(w * (x - x[:, :1]), axis=1), weights)
+        shifts = safe_divide(jnp.sum(w * (x - x[:, :1]), axis=1), weights)
         return cls(x, w, weights, shifts, jnp.sum(w * (x - x[:, :1] - shifts[:, None]) ** 2, axis=1), weight)
 
     def tally(self, levels: Float[Array, "k"]) -> Tally:
@@ -93,7 +93,7 @@ class Sorted:
         x, w = self.x.at[cut].get(mode="clip"), self.w.at[cut].get(mode="fill", fill_value=0)
         return jax.tree.map(jnp.add, inside, tally(levels, Rows.of(x.reshape(-1, 1), w.ravel())))
 
-    def frozen(self) -> "Sorted":
+    def stop_gradient(self) -> "Sorted":
         return lax.stop_gradient(self)
 
     def cost(self, codebook: Array) -> Array:
@@ -109,7 +109,7 @@ class Sorted:
 
 def _relative_shift(levels: Array, found: Tally) -> Array:
     """The mean squared distance from a value's level to its cell's mean, over the cost."""
-    return ratio(jnp.sum(found.counts * (found.means(levels) - levels) ** 2), found.error)
+    return safe_divide(jnp.sum(found.counts * (found.means(levels) - levels) ** 2), found.error)
 
 
 @pytree
@@ -123,8 +123,8 @@ class Lloyd:
         first = jnp.sort(self.starts[jnp.argmin(lax.map(self.values.cost, self.starts))])
         return first, first
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        levels = at.work
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        levels = at.state
         found = self.values.tally(levels)
         status = first_status((_relative_shift(levels, found) <= clock.tol**2, Status.CONVERGED))
         return Iterate(levels, found.error / self.values.weight, status, jnp.sort(found.means(levels)))

@@ -10,15 +10,17 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import arrays, cells, hardware, inputs, loop, settings
-from jaxml._core.descent import check_optimizer, descend
-from jaxml._core.implicit import with_gradient_of
+from jaxml._core import hardware
+from jaxml._core.data import arrays, inputs, settings, validation
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.vectors import as_weights
 from jaxml._core.model import Model
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import with_gradient_of
+from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree
-from jaxml._core.vectors import as_weights
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, tally
 from jaxml.quantize._partition import partition
 
@@ -50,7 +52,7 @@ def _rows(x: Any, sample_weight: Any) -> Rows:
             raise ValueError(f"sample_weight has shape {list(sample_weight.shape)}, but x has {list(x.shape)}.")
         sample_weight = sample_weight.reshape(-1)
     w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
-    x, unusable = cells.features(x.reshape(-1, 1), None, w, False, "x")
+    x, unusable = validation.features(x.reshape(-1, 1), None, w, False, "x")
     return inputs.assemble(x, (), w, unusable)
 
 
@@ -78,7 +80,9 @@ class Quantizer(Model):
         x, _ = arrays.as_numbers("x", x)
         values = x.reshape(-1, 1)
         if not is_traced(x) and x.size:
-            values, _ = cells.features(values, None, np.broadcast_to(self.codebook.dtype.type(1), x.size), False, "x")
+            values, _ = validation.features(
+                values, None, np.broadcast_to(self.codebook.dtype.type(1), x.size), False, "x"
+            )
         return self._each(_encode, self.codebook, values.reshape(x.shape))
 
     def decode(self, codes: Any) -> Array:
@@ -142,16 +146,16 @@ def fit(
     )
     rows = _rows(x, sample_weight)
     hardware.require_memory(100 * levels * rows.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     init = None if init is None else settings.parameter("init", init, rows.dtype, (levels,))
     if uniform and optimizer is None:
         return _fit_uniform(rows, levels, budget.history)
     values, starts = _prepare(*_in_order(rows), rows.weight, init, levels, uniform)
     if optimizer is None:
-        codebook, info = loop.solve(Lloyd(values, starts), budget, progress)
+        codebook, info = driver.solve(Lloyd(values, starts), budget, progress)
     else:
         codebook, info = descend(values, starts[0], optimizer, budget, progress)
-    loop.report("quantize.fit", info, budget)
+    driver.report("quantize.fit", info, budget)
     return _finish(rows, codebook, info)
 
 
@@ -191,7 +195,7 @@ def _fit_uniform(rows: Rows, levels: int, history: int | None) -> Quantizer:
     x, live = rows.columns[0][:, 0], rows.w > 0
     codebook = jnp.sort(_evenly(jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf)), levels))
     info = closed_form(_cost(codebook, rows), history)
-    return Quantizer(info, loop.nan_if_invalid(info, codebook))
+    return Quantizer(info, driver.nan_if_invalid(info, codebook))
 
 
 @jax.jit
@@ -205,4 +209,4 @@ def _finish(rows: Rows, codebook: Array, info: Info) -> Quantizer:
     codebook = jnp.sort(codebook)
     codebook = with_gradient_of(codebook, means, (rows, codebook))
     cost = with_gradient_of(info.cost, lambda inputs: _cost(*inputs), (codebook, rows))
-    return Quantizer(info._ended(cost), loop.nan_if_invalid(info, codebook))
+    return Quantizer(info._ended(cost), driver.nan_if_invalid(info, codebook))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.linalg import ratio, stored
+from jaxml._core.math.linalg import optimization_barrier, safe_divide
 from jaxml._core.tracing import any_lane
 
 _MOST_TO_MERGE = 1024  # levels; with more, the spread alone is as good
@@ -29,7 +29,7 @@ def partition(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[Array
     first = jnp.minimum(jax.ops.segment_min(x, place, bins, mode="promise_in_bounds"), x[-1])
     d = x - first[place]
     weights, pulls = summed(w), summed(w * d)
-    shifts = ratio(pulls, weights)
+    shifts = safe_divide(pulls, weights)
     if per_level == 1:
         return jnp.sort(first + shifts)
     return _merged(weights, first + shifts, k, min(bins, 8 * per_level))
@@ -41,12 +41,14 @@ def _level_shares(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[A
     run = jnp.cumsum(gaps > 0, dtype=jnp.int32)  # equal values count as one
     mass = jax.ops.segment_sum(w / jnp.sum(w), run, len(x), indices_are_sorted=True, mode="promise_in_bounds")
     lighter = jnp.minimum(mass, jnp.roll(mass, 1))[run]
-    need = stored(jnp.where(gaps > 0, jnp.exp((jnp.log(lighter) + 2 * jnp.log(gaps / (x[-1] - x[0]))) / 3), 0))
+    need = optimization_barrier(
+        jnp.where(gaps > 0, jnp.exp((jnp.log(lighter) + 2 * jnp.log(gaps / (x[-1] - x[0]))) / 3), 0)
+    )
 
     def share_out(state: tuple[Array, Array]) -> tuple[Array, Array]:
         full = state[0] * need >= 1
         left, wanted = k - 1 - jnp.sum(full, dtype=need.dtype), jnp.sum(jnp.where(full, 0, need))
-        return jnp.maximum(ratio(left, wanted), state[0]), state[0]
+        return jnp.maximum(safe_divide(left, wanted), state[0]), state[0]
 
     zero = jnp.zeros((), x.dtype)
     scale, _ = lax.while_loop(lambda state: any_lane(state[0] > state[1]), share_out, (zero, zero - 1))
@@ -61,7 +63,7 @@ def _merged(weights: Float[Array, "b"], means: Float[Array, "b"], k: int, longes
     def extend(group: tuple[Any, ...], length: Array) -> tuple[tuple[Any, ...], tuple[Array, Array]]:
         weight, mean, error = group
         added, at = weights[jnp.maximum(ends - length, 0)], means[jnp.maximum(ends - length, 0)]
-        part = ratio(added, weight + added)
+        part = safe_divide(added, weight + added)
         error = jnp.where(length <= ends, error + weight * part * (at - mean) ** 2, jnp.inf)
         mean = jnp.where(part == 1, at, mean + part * (at - mean))
         return (weight + added, mean, error), (mean, error)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import hardware, settings
-from jaxml._core.frames import listed
+from jaxml._core import hardware
+from jaxml._core.data import settings
+from jaxml._core.data.frames import listed
 from jaxml._core.status import Status, warn
 from jaxml._core.tracing import is_traced
 from jaxml.features import Encoder

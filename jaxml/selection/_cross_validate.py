@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._core import settings
+from jaxml._core.data import settings
 from jaxml._core.status import Status
 from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import settings
+from jaxml._core.data import settings
 from jaxml._core.tracing import is_traced
 
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import frames, hardware, settings
+from jaxml._core import hardware
+from jaxml._core.data import frames, settings
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.model import Model
 from jaxml._core.status import ConvergenceWarning, Info, Status, warn
-from jaxml._core.storage.sharded import Sharded
 from jaxml._core.tracing import is_traced
-from jaxml._core.vectors import as_weights, check_length
 
 _SIZES = "k", "rank", "levels"
 

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxml import cofi, metrics
 from jaxml._chain import Chain
-from jaxml._core import arrays, inputs, settings
-from jaxml._core.labels import Labels, as_vector
+from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.labels import Labels, as_vector
+from jaxml._core.data.vectors import check_length, label_indices
 from jaxml._core.model import Scorer
-from jaxml._core.vectors import check_length, label_indices
 from jaxml.selection._lanes import Job
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"

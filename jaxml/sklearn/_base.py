@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
-from jaxml._core.vectors import as_weights
+from jaxml._core.data.vectors import as_weights
 
 _SMALL = 2**19  # values in X, up to which compiling takes far longer than fitting
 

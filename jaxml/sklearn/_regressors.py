@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxml import linear
-from jaxml._core import settings
+from jaxml._core.data import settings
 from jaxml.sklearn._base import Regressor
 
 

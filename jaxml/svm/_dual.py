@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.factors import one_at_a_time
-from jaxml._core.linalg import diagonal, eps, ratio, stored
-from jaxml._core.loop import Budget, Clock, Iterate, solve
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.subsets import Subset
+from jaxml._core.math.factors import one_at_a_time
+from jaxml._core.math.linalg import diagonal, eps, optimization_barrier, safe_divide
+from jaxml._core.solve.driver import Budget, Iterate, StepContext, solve
 from jaxml._core.status import Info, Status, first_status, joint_status
-from jaxml._core.subsets import Subset
 from jaxml._core.tracing import any_lane, is_traced, pytree, select, static, when
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._margin import Box
@@ -50,7 +50,7 @@ class Duel(NamedTuple):
 
     def ridge(self, loss: Loss) -> Array:
         """What the squared hinge adds to the diagonal of K."""
-        return ratio(0.5, loss.C * self.w) if loss.squared else jnp.zeros_like(self.w)
+        return safe_divide(0.5, loss.C * self.w) if loss.squared else jnp.zeros_like(self.w)
 
 
 @pytree
@@ -113,8 +113,8 @@ class Decomposition:
         each = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(duels.pairs), *a.shape)), each)
         return (table, each.intercept), (table, each, duels.grouping())
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        (table, _), (intercepts, each, grouping) = at.params, at.work
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        (table, _), (intercepts, each, grouping) = at.params, at.state
 
         def advance(tables: tuple[Array, Array], item: tuple[Any, Progress]) -> tuple[Any, Progress]:
             pair, old = item
@@ -134,8 +134,8 @@ class Decomposition:
         loss, kernel, take = self.duels.loss, self.duels.kernel, self.duels.taker(duel)
         box, ridge, epsilon = duel.box(loss), duel.ridge(loss), eps(a.dtype)
         working = _working_set(old.working, box, a, v)
-        x = stored(take(working))
-        block = stored(kernel(x, x))
+        x = optimization_barrier(take(working))
+        block = optimization_barrier(kernel(x, x))
         size = jnp.max(jnp.abs(diagonal(block)))
         block += jnp.diag(ridge[working])
         goal = jnp.where(old.due, jnp.inf, tol)
@@ -190,7 +190,7 @@ def _working_set(old: Int[Array, "working"], box: Box, a: Array, v: Array) -> In
     for side in box.sides(a, v):
         # The floor keeps every row above those that are taken, so that none is taken twice.
         merit = jnp.maximum(side.astype(jnp.float32), -1e30).at[chosen].set(-jnp.inf)
-        chosen = jnp.concatenate([stored(lax.top_k(stored(merit), count))[1], chosen])
+        chosen = jnp.concatenate([optimization_barrier(lax.top_k(optimization_barrier(merit), count))[1], chosen])
     return chosen
 
 

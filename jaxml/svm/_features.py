@@ -9,15 +9,15 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.factors import whitener
-from jaxml._core.grams import gram
-from jaxml._core.linalg import eps, matmul, ratio, row_products, stored
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sparse import row_sums, squared
+from jaxml._core.data.subsets import Subset
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.objective import Linear, scores
 from jaxml._core.linear.whitening import head_of, whiten_sparse
-from jaxml._core.rows import Rows
-from jaxml._core.storage.sparse import row_sums, squared
-from jaxml._core.subsets import Subset
+from jaxml._core.math.factors import whitener
+from jaxml._core.math.grams import gram
+from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, safe_divide
 from jaxml._core.tracing import pytree
 from jaxml.svm._kernels import Kernel
 
@@ -46,7 +46,7 @@ def at_rows(kernel: Kernel, rows: Rows) -> Landmarks:
 
 @jax.jit
 def _head(rows: Rows) -> Array:
-    return head_of(rows, measure_columns(rows.frozen()))
+    return head_of(rows, measure_columns(rows.stop_gradient()))
 
 
 @pytree
@@ -66,11 +66,11 @@ class Features:
     def n(self) -> int:
         return self.rows.n if self.landmarks is None else len(self.landmarks.points)
 
-    def frozen(self) -> "Features":
-        return Features(self.rows.frozen(), lax.stop_gradient(self.landmarks), self.head)
+    def stop_gradient(self) -> "Features":
+        return Features(self.rows.stop_gradient(), lax.stop_gradient(self.landmarks), self.head)
 
     def _raw(self, x: Array) -> Array:
-        return x if self.landmarks is None else stored(self.landmarks.kernel(x, self.landmarks.points))
+        return x if self.landmarks is None else optimization_barrier(self.landmarks.kernel(x, self.landmarks.points))
 
     def _whitened(self, raw: Array) -> Array:
         return raw if self.landmarks is None else row_products(raw, self.landmarks.whitening)
@@ -103,7 +103,7 @@ class Features:
         """`Σ a·features` and `Σ a`."""
 
         def of_block(x: Array, a: Array, w: Array) -> Linear:
-            a = stored(a.T * w)
+            a = optimization_barrier(a.T * w)
             return Linear(matmul(a, self._raw(x)), jnp.sum(a, axis=1))
 
         total = self.rows.beside(a.T).sum(of_block, width=self._width(len(a)), at_least=256)
@@ -123,14 +123,15 @@ class Features:
             if subset is None:
                 return self.rows.weighted(curvature).sum(function, at_least=self.n)
             return subset.sum(
-                size, lambda at, real: function(stored(self._raw(self.rows.take(at)[0])), curvature[at] * real)
+                size,
+                lambda at, real: function(optimization_barrier(self._raw(self.rows.take(at)[0])), curvature[at] * real),
             )
 
         def multiply(p: Linear) -> Linear:
             raw = self.of_raw(p)
 
             def of_block(x: Array, c: Array) -> tuple[Array, Array]:
-                z = stored(c * scores(raw, x))
+                z = optimization_barrier(c * scores(raw, x))
                 return matmul(z, x), jnp.sum(z, axis=1)
 
             coef, intercept = over(band, of_block)
@@ -149,13 +150,13 @@ class Features:
         # About the mean of these rows, the intercept is independent of the coefficients.
         few, stride = (None, 1) if band is None else band.thinned(max(8 * self.n, _GRAM_WORK // self.n**2))
         sums, mass = over(few, lambda x, c: (matmul(c, x), jnp.sum(c)))
-        mean = ratio(sums, mass)
+        mean = safe_divide(sums, mass)
         if self.n <= 512 or self.n <= min(4096, self.rows.m // 16):
-            block = stride * over(few, lambda x, c: gram(stored(self._whitened(x - mean)), c))
+            block = stride * over(few, lambda x, c: gram(optimization_barrier(self._whitened(x - mean)), c))
             (white,), _ = whitener((block + jnp.eye(self.n, dtype=dtype))[None], 4 * eps(dtype))
 
             def divide(g: Array) -> Array:
-                return matmul(stored(row_products(g, white)), white)
+                return matmul(optimization_barrier(row_products(g, white)), white)
         else:
             squares = stride * over(few, lambda x, c: matmul(c, self._whitened(x - mean) ** 2))
 

@@ -9,22 +9,24 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxml._core import hardware, inputs, loop, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.cells import IN_MEMORY
-from jaxml._core.descent import check_optimizer
-from jaxml._core.implicit import with_gradient_of
+from jaxml._core import hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.subsets import Subset
+from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.linear.fitting import as_linear, on_used_columns
 from jaxml._core.linear.objective import Linear
-from jaxml._core.rows import Rows
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import with_gradient_of
+from jaxml._core.solve.optimizers import check_optimizer
 from jaxml._core.status import Info, Status, first_status
-from jaxml._core.subsets import Subset
 from jaxml._core.tracing import Scalar, is_traced
 from jaxml.svm import _primal
 from jaxml.svm._dual import Duels, solve_duels
 from jaxml.svm._features import Features, Landmarks, at_rows
 from jaxml.svm._gradients import kernel_duels
-from jaxml.svm._kernels import Kernel, as_kernel, rules_of
+from jaxml.svm._kernels import Kernel, as_kernel, tags_of
 from jaxml.svm._model import KernelSVM, LinearSVM
 from jaxml.svm._objective import KernelParams, as_loss, primal
 
@@ -77,9 +79,9 @@ def fit(
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
     check_optimizer(optimizer)
-    rules = rules_of(kernel)
+    tags = tags_of(kernel)
     rows, names, labels = inputs.labelled(
-        X, y, sample_weight, class_weight, classes, fitting=True, rules=rules, assumed=2
+        X, y, sample_weight, class_weight, classes, fitting=True, tags=tags, assumed=2
     )
     key, objective = settings.as_key(key), as_loss(C, loss, rows)
     kernel, shape = as_kernel(kernel, gamma, rows, sample_weight), () if len(labels) == 2 else (len(labels),)
@@ -94,7 +96,7 @@ def fit(
             f"{_MOST_EXACT_ROWS:,} rows. Pass landmarks=1000, which takes time in proportion to the rows."
         )
     max_steps = _STEPS + exact * rows.m // 10 if max_steps is None else max_steps
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _LINEAR_TOLS if kernel is None else _KERNEL_TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _LINEAR_TOLS if kernel is None else _KERNEL_TOLS)
     hardware.require_memory(
         (12 * (rows.m + rows.n) + exact * 600 * len(labels)) * len(labels) * rows.dtype.itemsize,
         f"Machines for {len(labels):,} classes and {rows.m:,} rows",
@@ -104,7 +106,7 @@ def fit(
     model: Any
     if kernel is None:
         init = as_linear("init", _zeros(rows.n, shape, rows) if init is None else init, rows, shape)
-        own = budget if optimizer is None else loop.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS)
+        own = budget if optimizer is None else driver.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS)
         params, info = on_used_columns(
             lambda rows, init: _primal.solve(
                 Features.of_columns(rows), objective, init, own, optimizer is None and progress
@@ -124,7 +126,7 @@ def fit(
         params, info = _primal.solve(features, objective, _zeros(features.n, shape, rows), budget, progress)
         model = KernelSVM(info, names, labels, params, jnp.int32(features.n), kernel)
     model = dataclasses.replace(model, info=_unless_one_class(model.info, *rows.columns[1:]))
-    loop.report("svm.fit", model.info, budget)
+    driver.report("svm.fit", model.info, budget)
     return model
 
 
@@ -176,7 +178,7 @@ def _finish(duels: Duels, reached: tuple[Array, Array], info: Info) -> tuple[Ker
     reached = with_gradient_of(reached, lambda a: kernel_duels(*a), (*lax.stop_gradient(reached), duels))
     params, count = arranged(reached, duels.rows)
     cost = with_gradient_of(info.cost, lambda a: primal(*a), (params, duels.rows, duels.loss, duels.kernel))
-    return loop.nan_if_invalid(info, params), count, info._ended(cost)
+    return driver.nan_if_invalid(info, params), count, info._ended(cost)
 
 
 def _trimmed(params: KernelParams, count: Array) -> KernelParams:

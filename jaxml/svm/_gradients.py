@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.conjugate import conjugate_gradient
-from jaxml._core.implicit import at_root
-from jaxml._core.linalg import add_scaled, ratio
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.subsets import Subset
 from jaxml._core.linear.objective import Linear
-from jaxml._core.rows import Rows
-from jaxml._core.subsets import Subset
+from jaxml._core.math.linalg import add_scaled, safe_divide
+from jaxml._core.solve.conjugate import conjugate_gradient
+from jaxml._core.solve.implicit import at_root
 from jaxml.svm._dual import Duel, Duels
 from jaxml.svm._features import Features
 from jaxml.svm._margin import Box
@@ -18,7 +18,7 @@ from jaxml.svm._objective import QUERIES, Loss
 
 def linear_machine(params: Linear, u: Array, y: Array, features: Features, loss: Loss) -> Linear:
     """One machine's `params`, `[1, n]` and `[1]`, with their derivatives. `u` are the shares of its multipliers."""
-    frozen = features.frozen()
+    frozen = features.stop_gradient()
     bounds = lax.stop_gradient(loss.C * features.rows.w)
     shortfall = 1 - y * frozen.scores(params)[0][0]
     box = Box.of(y, bounds)
@@ -71,7 +71,7 @@ def kernel_duel(duels: Duels, duel: Duel, a: Array, intercept: Array) -> tuple[A
     v = y - products(fixed, duel.members, a) - ridge * a
     pulling = jnp.where(still.w > 0, (box.snapped(a) != 0) & ~free, y * (v - intercept) > 0)
     pull = 2 * (v - intercept) if duels.loss.squared else y
-    share = ratio(free, jnp.sum(free, dtype=a.dtype))
+    share = safe_divide(free, jnp.sum(free, dtype=a.dtype))
 
     def balanced(change: Array) -> Array:
         return free * change - share * jnp.sum(free * change)

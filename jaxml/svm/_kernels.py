@@ -11,14 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import hardware, inputs, settings
-from jaxml._core.cells import IN_MEMORY, SPARSE, Rules
-from jaxml._core.linalg import matmul, row_products, stored
-from jaxml._core.rows import Rows
+from jaxml._core import compat, hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.subsets import Subset
+from jaxml._core.data.validation import IN_MEMORY, SPARSE, InputTags
+from jaxml._core.data.vectors import as_weights
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 from jaxml._core.saved import saved_as
-from jaxml._core.subsets import Subset
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, static
-from jaxml._core.vectors import as_weights
 
 _FEW_COLUMNS = 4
 _FAR = 64  # γ·‖x‖² beyond which the rounding of a matrix product shows in the kernel
@@ -46,11 +47,13 @@ def _of_exponent(function: Callable[[Array], Array], a: Array, b: Array, gamma: 
     if a.shape[1] <= _FEW_COLUMNS:
         return function(-gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1])))
     near_a, near_b = _centred(a, b)
-    of_a, of_b = stored((gamma * jnp.sum(near_a**2, axis=1), gamma * jnp.sum(near_b**2, axis=1)))
+    of_a, of_b = optimization_barrier((gamma * jnp.sum(near_a**2, axis=1), gamma * jnp.sum(near_b**2, axis=1)))
     return lax.cond(
         any_lane(jnp.minimum(jnp.max(of_a), jnp.max(of_b)) > _FAR),
         lambda: function(-gamma * jnp.sum((a[:, None] - b) ** 2, axis=2)),
-        lambda: function(jnp.minimum(stored(row_products(2 * gamma * near_a, near_b)) - of_a[:, None] - of_b, 0)),
+        lambda: function(
+            jnp.minimum(optimization_barrier(row_products(2 * gamma * near_a, near_b)) - of_a[:, None] - of_b, 0)
+        ),
     )
 
 
@@ -65,7 +68,7 @@ def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[
 
 
 def _centred(a: Array, b: Array) -> tuple[Array, Array]:
-    origin = stored(lax.stop_gradient(jnp.mean(min(a, b, key=len)[:16], axis=0)))
+    origin = optimization_barrier(lax.stop_gradient(jnp.mean(min(a, b, key=len)[:16], axis=0)))
     return a - origin, b - origin
 
 
@@ -89,7 +92,7 @@ class Kernel:
         """`k(x, vectors) @ coef`, for a block `x`."""
 
         def product(vectors: Array, coef: Array, w: Array) -> Array:
-            return matmul(stored(self(x, vectors)), (coef.T * w).T)
+            return matmul(optimization_barrier(self(x, vectors)), (coef.T * w).T)
 
         return Rows.of(vectors, coef, jnp.ones(len(coef), x.dtype)).sum(product, width=len(x), at_least=_SOURCES)
 
@@ -97,8 +100,10 @@ class Kernel:
         """`K @ coef` for the rows that `take` gives, at `targets` alone, and with `coef` read at `sources` alone."""
 
         def add(result: Array, places: Array, real: Array) -> Array:
-            x = stored(take(places))
-            terms = sources.sum(_SOURCES, lambda at, real: matmul(coef[at] * real, stored(self(take(at), x))))
+            x = optimization_barrier(take(places))
+            terms = sources.sum(
+                _SOURCES, lambda at, real: matmul(coef[at] * real, optimization_barrier(self(take(at), x)))
+            )
             return result.at[places].add(jnp.where(real, terms, 0))
 
         most, m = hardware.block_rows(2 * _SOURCES), len(targets.places)
@@ -109,7 +114,7 @@ def _gaussian_function(kernel: Any) -> bool:
     return kernel is rbf_kernel or (not callable(kernel) and kernel == "rbf")
 
 
-def rules_of(kernel: Any) -> Rules:
+def tags_of(kernel: Any) -> InputTags:
     if not callable(kernel) and not (isinstance(kernel, str) and kernel in ("linear", "rbf")):
         raise ValueError(f"kernel must be 'linear', 'rbf' or a function of two tables of rows, not {kernel!r}.")
     return SPARSE if not callable(kernel) and kernel == "linear" else IN_MEMORY
@@ -160,7 +165,7 @@ class _OfPairs:
     jaxpr: Any
 
     def __call__(self, a: Array, b: Array, *arguments: Array) -> Array:
-        of_pair = functools.partial(jax.core.eval_jaxpr, self.jaxpr, arguments)
+        of_pair = functools.partial(compat.eval_jaxpr, self.jaxpr, arguments)
         return jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))(a[:, None], b[:, None])[0][:, :, 0, 0]
 
 

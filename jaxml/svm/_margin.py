@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.linalg import ratio
+from jaxml._core.math.linalg import safe_divide
 
 _AT_BOUND = 1e-3
 
@@ -34,7 +34,7 @@ class Box(NamedTuple):
 
     def snapped(self, a: Array) -> Array:
         """`a`, on its bounds if all of it is nearly there."""
-        share = ratio(jnp.abs(a), self.high - self.low)
+        share = safe_divide(jnp.abs(a), self.high - self.low)
         cornered = jnp.all(jnp.abs(share - 0.5) > 0.5 - _AT_BOUND) & jnp.any(share > 0.5)
         return jnp.where(cornered, jnp.where(share > 0.5, self.low + self.high, 0), a)
 
@@ -45,6 +45,6 @@ class Box(NamedTuple):
         """
         a = self.snapped(a)
         ends = [(side == jnp.max(side)) & (side > -jnp.inf) for side in self.sides(a, v)]
-        weights = sum(ratio(end, jnp.sum(end, dtype=v.dtype)) for end in ends)
+        weights = sum(safe_divide(end, jnp.sum(end, dtype=v.dtype)) for end in ends)
         weights = jnp.where(jnp.any(self.free(a)), self.free(a), weights)
-        return ratio(weights, jnp.sum(weights))
+        return safe_divide(weights, jnp.sum(weights))

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
-from jaxml._core.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree
 from jaxml.svm._kernels import Kernel

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.conjugate import conjugate_steps
-from jaxml._core.linalg import eps, ratio, stored
 from jaxml._core.linear.objective import Linear
-from jaxml._core.loop import Clock, Iterate
+from jaxml._core.math.linalg import eps, optimization_barrier, safe_divide
+from jaxml._core.solve.conjugate import conjugate_steps
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Status, first_status, joint_status
 from jaxml._core.tracing import any_lane, pytree, when
 from jaxml.svm._features import Features
@@ -58,7 +58,7 @@ class Newton:
     def start(self) -> tuple[Any, Work]:
         rows, machines = self.features.rows, len(self.init.coef)
         zero, each = jnp.zeros((machines, len(rows.w)), rows.dtype), jnp.ones(machines, rows.dtype)
-        stiffness = self.loss.C * self.features.frozen().squared_size() / _STIFFNESS
+        stiffness = self.loss.C * self.features.stop_gradient().squared_size() / _STIFFNESS
         band = each[:, None] * jnp.clip(stiffness, 0.5 if self.loss.squared else 1, eps(rows.dtype) ** -4)
         status, unset = jnp.full(machines, first_status()), jnp.inf * each
         return (self.init, zero), Work(zero, zero, band, status, unset, unset, 0 * each, band < 0)
@@ -69,8 +69,8 @@ class Newton:
     def _curvature(self, u: Array, work: Work) -> Array:
         return jnp.where((u > 0) & (self.loss.squared | (u < 1)), self.loss.C * self.features.rows.w / work.band, 0)
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        features, work, (params, old) = self.features.frozen(), at.work, at.params
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        features, work, (params, old) = self.features.stop_gradient(), at.state, at.params
         _, labels, w = features.rows.columns
         y, bounds = signs(labels, len(work.band), w.dtype), self.loss.C * w
         wanted = clock.live & (clock.now > 0) & ((work.status == Status.MAX_STEPS.value) | (clock.tol == 0))
@@ -84,7 +84,7 @@ class Newton:
         direction = self._directions(features, grad, self._curvature(jnp.where(expected, work.anchor, u), work), wanted)
         decrement = -jnp.sum(grad.coef * direction.coef, axis=1) - grad.intercept * direction.intercept
         z, dz = features.scores(params, direction)
-        shortfall, gain = stored((1 - y * z, y * dz))
+        shortfall, gain = optimization_barrier((1 - y * z, y * dz))
         decrement += jnp.sum(bounds * (u - aim) * gain, axis=1)
         length = self._length(shortfall, gain, u, direction, decrement, work)
         params = Linear(params.coef + length * direction.coef, params.intercept + length[:, 0] * direction.intercept)
@@ -94,7 +94,7 @@ class Newton:
         cost = jnp.sum(w * self.loss.of(shortfall), axis=1) + jnp.sum(params.coef**2, axis=1) / 2
         # The margins do not show a step that is square to all the rows.
         size = jnp.sum(params.coef**2, axis=1) + jnp.sum(bounds * u, axis=1)
-        stride = ratio(jnp.sum(direction.coef**2, axis=1), size) ** (2 / 3)
+        stride = safe_divide(jnp.sum(direction.coef**2, axis=1), size) ** (2 / 3)
         moves = jnp.maximum(jnp.abs(gain) / (1 + jnp.abs(shortfall)), stride[:, None])
         work = self._reviewed(work._replace(shortfall=shortfall), u, moves, decrement, cost, wanted, clock.tol)
         reached = params, jnp.where(wanted[:, None], u, old)
@@ -142,7 +142,7 @@ class Newton:
     ) -> Array:
         """Where the slope along `direction` is about 0. It rises piecewise linearly, from `-decrement`."""
         squares, decrement = jnp.sum(direction.coef**2, axis=1, keepdims=True), decrement[:, None]
-        pulls = stored(self.loss.C * self.features.rows.w * gain)
+        pulls = optimization_barrier(self.loss.C * self.features.rows.w * gain)
 
         def refine(state: tuple[Any, ...]) -> tuple[Any, ...]:
             count, going, t, low, high = state
@@ -151,7 +151,7 @@ class Newton:
             bend = squares + jnp.sum(self._curvature(now, work) * gain**2, axis=1, keepdims=True)
             going &= jnp.abs(slope) > 0.05 * decrement
             low, high = jnp.where(slope < 0, t, low), jnp.where(slope < 0, high, t)
-            newton = t - ratio(slope, bend)
+            newton = t - safe_divide(slope, bend)
             middle = jnp.where(high == jnp.inf, 4 * t, jnp.where(low > 0, jnp.sqrt(low * high), high / 8))
             trial = jnp.where((newton > low) & (newton < high) & (count % 4 < 3), newton, middle)
             return count + 1, going, jnp.where(going, trial, t), low, high

@@ -13,15 +13,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import inputs, settings
-from jaxml._core.calls import on_any_rows
-from jaxml._core.linalg import matmul, stored
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear.fitting import as_linear
 from jaxml._core.linear.objective import Linear, by_class, sum_over
-from jaxml._core.rows import Rows
+from jaxml._core.math.linalg import matmul, optimization_barrier
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree, static
-from jaxml.svm._kernels import Kernel, as_kernel, rules_of
+from jaxml.svm._kernels import Kernel, as_kernel, tags_of
 
 QUERIES = 512  # rows in a block that meets all the support vectors
 
@@ -102,7 +102,7 @@ def _arguments(
         raise TypeError("params are those of a kernel machine. Pass its kernel and gamma too.")
     params = settings.fields("params", params, Linear if linear else KernelParams)
     shape = settings.parameter("params: intercept", params.intercept, np.float32, (), ("K",), ("K", "K")).shape
-    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), rules=rules_of(kernel)).rows
+    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=tags_of(kernel)).rows
     if linear:
         params = as_linear("params", params, rows, shape[:1])
     else:
@@ -146,7 +146,7 @@ def kernel_scores(params: KernelParams, kernel: Any, x: Float[Array, "q n"]) -> 
         return kernel.times(x, vectors, coef) + intercept
 
     def of_class(c: Array, both: Array, w: Array) -> Array:
-        return matmul(stored(kernel(x, both[:, : x.shape[1]])), w[:, None] * both[:, x.shape[1] :])
+        return matmul(optimization_barrier(kernel(x, both[:, : x.shape[1]])), w[:, None] * both[:, x.shape[1] :])
 
     rows = Rows.of(jnp.hstack([vectors, coef]), jnp.argmax(coef, axis=1), jnp.ones(len(coef), x.dtype))
     against = jnp.moveaxis(rows.sum_by_label(of_class, len(intercept), width=len(x)), 0, 1)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import loop
-from jaxml._core.descent import descend
-from jaxml._core.implicit import moving_with, with_gradient_of
-from jaxml._core.linalg import eps, matmul, ratio
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear.objective import Linear, by_class, shaped_like
-from jaxml._core.rows import Rows
+from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import straight_through, with_gradient_of
+from jaxml._core.solve.optimizers import descend
 from jaxml._core.status import Info
 from jaxml._core.tracing import pytree
 from jaxml.svm._features import Features
@@ -25,9 +25,11 @@ from jaxml.svm._objective import KernelParams, Loss, primal, signs
 _ABSENT = -1e9  # the intercept of a class with no weight, for which anything from -1 down is optimal
 
 
-def solve(features: Features, loss: Loss, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Any, Info]:
+def solve(
+    features: Features, loss: Loss, init: Linear, budget: driver.Budget, progress: bool | None
+) -> tuple[Any, Info]:
     """`init` has the public shapes, as has the result."""
-    (params, u), info = loop.solve(Newton(features, loss, _inward(features.rows, init)), budget, progress)
+    (params, u), info = driver.solve(Newton(features, loss, _inward(features.rows, init)), budget, progress)
     return _finish(features, loss, params, u, info, init)
 
 
@@ -55,7 +57,7 @@ def _finish(features: Features, loss: Loss, params: Linear, u: Array, info: Info
     intercept = intercept if rows.origin is None else intercept - matmul(coef, rows.origin)
     if len(u) > 1:
         intercept = jnp.where(jnp.any((y > 0) & (rows.w > 0), axis=1), intercept, _ABSENT)
-    result: Any = loop.nan_if_invalid(info, shaped_like(like, Linear(coef, intercept)))
+    result: Any = driver.nan_if_invalid(info, shaped_like(like, Linear(coef, intercept)))
     kernel = features.landmarks and features.landmarks.kernel
     if features.landmarks is not None:
         result = KernelParams(features.landmarks.points, *result)
@@ -96,8 +98,8 @@ class _Gap:
     loss: Loss
     least: Array
 
-    def frozen(self) -> "_Gap":
-        return _Gap(self.rows.frozen(), *lax.stop_gradient((self.loss, self.least)))
+    def stop_gradient(self) -> "_Gap":
+        return _Gap(self.rows.stop_gradient(), *lax.stop_gradient((self.loss, self.least)))
 
     def cost(self, params: Linear) -> Array:
         return primal(params, self.rows, self.loss)
@@ -106,12 +108,12 @@ class _Gap:
         return params, None
 
     def error(self, gauge: None, params: Linear, cost: Array, grad: Linear) -> Array:
-        return jnp.maximum(ratio(cost - self.least, cost), 0) ** 2
+        return jnp.maximum(safe_divide(cost - self.least, cost), 0) ** 2
 
 
 def descend_to(best: tuple[Linear, Info], rows: Rows, loss: Loss, init: Linear, *how: Any) -> tuple[Linear, Info]:
     """Run an optimizer, which gets the gradients of `best`."""
     least = jnp.where(best[1].converged, best[1].cost, 0)
     params, info = descend(_Gap(rows, loss, least), init, *how)
-    params = loop.nan_if_invalid(info, moving_with(params, best[0]))
-    return params, info._ended(moving_with(info.cost, best[1].cost))
+    params = driver.nan_if_invalid(info, straight_through(params, best[0]))
+    return params, info._ended(straight_through(info.cost, best[1].cost))

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxml._core.conjugate import conjugate_gradient
-from jaxml._core.factors import invert_lower, whitener
-from jaxml._core.grams import gram, weighted_grams
+from jaxml._core.math.factors import invert_lower, whitener
+from jaxml._core.math.grams import gram, weighted_grams
+from jaxml._core.solve.conjugate import conjugate_gradient
 from tests.support import assert_close
 
 rng = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def test_conjugate_gradient_gives_nan_if_there_is_no_solution():
 def test_independent_batched_factorisations_do_not_deadlock():
     script = """
 import jax, jax.numpy as jnp
-from jaxml._core.factors import whitener
+from jaxml._core.math.factors import whitener
 matrices = [i * jnp.broadcast_to(jnp.eye(40), (1024, 1, 40, 40)) for i in (1, 2, 3, 4)]
 several = jax.jit(lambda matrices: sum(jax.vmap(whitener)(a)[0][0, 0, 0, 0] ** -2 for a in matrices))
 print(round(float(several(matrices))))

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from jaxml import ConvergenceWarning, Status, logistic
-from jaxml._core import descent, loop
+from jaxml._core.solve import driver, optimizers
 from tests.support import assert_close, classification, newton
 
 X, Y = classification(100, 3)
@@ -43,11 +43,11 @@ def test_the_bar_appears_only_when_asked_or_watched(capsys, monkeypatch):
         return "30/30" in capsys.readouterr().err
 
     assert drawn(progress=True)
-    monkeypatch.setattr(loop, "_BRIEF_SIZE", 0)
+    monkeypatch.setattr(driver, "_BRIEF_SIZE", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(loop, "_QUIET_SECONDS", np.inf)
+    monkeypatch.setattr(driver, "_QUIET_SECONDS", np.inf)
     assert not drawn()
-    monkeypatch.setattr(loop, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(driver, "_QUIET_SECONDS", 0)
     assert drawn()
     assert not drawn(progress=False)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)
@@ -93,7 +93,7 @@ def test_divergence_keeps_a_finite_point_and_an_optimizer_compiles_once(compilat
     assert model.info.status is Status.DIVERGED
     assert np.isfinite(model.coef).all()
     gc.collect()
-    held = len(descent._CACHE)
+    held = len(optimizers._CACHE)
     del optimizer
     gc.collect()
-    assert len(descent._CACHE) == held - 1
+    assert len(optimizers._CACHE) == held - 1

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxml._core import inputs
-from jaxml._core.sampling import priority_sample, stratified_sample
+from jaxml._core.data import inputs
+from jaxml._core.data.sampling import priority_sample, stratified_sample
 from tests.support import assert_close
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import datasets
 from jaxml import linear, logistic, softmax
-from jaxml._core import inputs, sampling
+from jaxml._core.data import inputs, sampling
 from jaxml._core.linear import proximal, thinned
 from tests._core.test_l1 import violation
 from tests.support import assert_close, classification
@@ -79,9 +79,9 @@ def outcomes(monkeypatch):
 @pytest.fixture
 def strides(monkeypatch):
     """The stride of each stage of a fit under l1."""
-    seen, solve = [], proximal.loop.solve
+    seen, solve = [], proximal.driver.solve
     monkeypatch.setattr(
-        proximal.loop, "solve", lambda method, *rest: seen.append(method.stride) or solve(method, *rest)
+        proximal.driver, "solve", lambda method, *rest: seen.append(method.stride) or solve(method, *rest)
     )
     return seen
 

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.linalg import matmul, ratio
-from jaxml._core.rows import Rows
-from jaxml._core.sampling import stratified_sample
-from jaxml._core.storage.sparse import entrywise, squared
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sampling import stratified_sample
+from jaxml._core.data.sparse import entrywise, squared
+from jaxml._core.math.linalg import matmul, safe_divide
 
 _ORDINARY = 100  # times a column's typical size
 
@@ -35,7 +35,7 @@ class Columns(NamedTuple):
 
 def measure_columns(rows: Rows) -> Columns:
     sizes, squares = rows.sum(lambda x, y, w: (matmul(w, entrywise(jnp.abs, x)), matmul(w, squared(x))))
-    return Columns(squares / rows.weight, ratio(squares, sizes) ** 2, rows.of_filled_columns(_ordinary, jnp.inf))
+    return Columns(squares / rows.weight, safe_divide(squares, sizes) ** 2, rows.of_filled_columns(_ordinary, jnp.inf))
 
 
 def _ordinary(rows: Rows) -> Float[Array, "n"]:

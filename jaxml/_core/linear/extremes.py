@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxml._core.linalg import eps, matmul, ratio
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sparse import entrywise, row_sums, squared
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, Penalty, scores, sum_over
-from jaxml._core.rows import Rows
-from jaxml._core.storage.sparse import entrywise, row_sums, squared
+from jaxml._core.math.linalg import eps, matmul, safe_divide
 
 
 def hide_descent(
@@ -37,4 +37,4 @@ def hide_descent(
     # A row can tie classes together, which a whitening of each class on its own takes for holding them still.
     tied = columns.extreme & (extreme > 100 * ordinary)
     slope, curvature = (jnp.sum(jnp.where(tied, a, 0), axis=0) for a in (slope + penalty.l2 * params.coef, ordinary))
-    return hidden | (jnp.sum(ratio(slope**2, curvature)) > 100 * enough * rows.weight)
+    return hidden | (jnp.sum(safe_divide(slope**2, curvature)) > 100 * enough * rows.weight)

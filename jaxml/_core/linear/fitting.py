@@ -10,18 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import hardware, inputs, loop, settings
-from jaxml._core.cells import SPARSE
-from jaxml._core.descent import check_optimizer, descend
-from jaxml._core.implicit import at_minimum, moving_with
-from jaxml._core.lbfgs import LBFGS
+from jaxml._core import hardware
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sparse_formats import compacted
+from jaxml._core.data.validation import SPARSE
 from jaxml._core.linear import least_squares, objective, proximal
 from jaxml._core.linear.objective import Family, Linear, Penalty, by_class, shaped_like
 from jaxml._core.linear.problem import Centred, Plain
 from jaxml._core.linear.proximal import OnSupport, with_exact_zeros
-from jaxml._core.rows import Rows
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import at_minimum, straight_through
+from jaxml._core.solve.lbfgs import LBFGS
+from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.status import Info, Status
-from jaxml._core.storage.sparse_formats import compacted
 from jaxml._core.tracing import Scalar, is_traced, select
 
 _TOLS = 1e-4, 1e-9
@@ -53,7 +55,7 @@ def arguments(
     """Check the arguments of a classifier's `cost`. `classes` is `("K",)` if there is a score for each class."""
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
-    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), rules=SPARSE).rows
+    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=SPARSE).rows
     return as_linear("params", params, rows, shape), rows, as_penalty(l2, l1, rows)
 
 
@@ -87,7 +89,7 @@ def fit(
 ) -> tuple[Linear, Info]:
     check_optimizer(optimizer)
     fit_intercept = settings.flag("fit_intercept", fit_intercept)
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     hardware.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
@@ -102,12 +104,12 @@ def fit(
         params, info = _finish_plain(problem, reached, info)
     elif family.is_quadratic and penalty.l1 is None and least_squares.suits(rows):
         params, info = least_squares.fit(family, rows, penalty, fit_intercept, budget)
-    elif penalty.l1 is None and loop.is_brief(rows, 4 * max(classes, default=1), budget, progress):
+    elif penalty.l1 is None and driver.is_brief(rows, 4 * max(classes, default=1), budget, progress):
         params, info = _iterate_at_once(family, fit_intercept, penalty, budget, False, rows, init)
     else:
         solve = functools.partial(_iterate, family, fit_intercept, penalty, budget, progress)
         params, info = on_used_columns(solve, rows, init)
-    loop.report(name, info, budget)
+    driver.report(name, info, budget)
     return params, info
 
 
@@ -126,14 +128,14 @@ def on_used_columns(
 @functools.partial(jax.jit, static_argnums=3)
 def _in_all_columns(params: Linear, used: Array, info: Info, n: int) -> Linear:
     zeros = jnp.zeros((n, *params.coef.shape[1:]), params.coef.dtype)
-    return params._replace(coef=loop.nan_if_invalid(info, zeros).at[used].set(params.coef))
+    return params._replace(coef=driver.nan_if_invalid(info, zeros).at[used].set(params.coef))
 
 
 def _iterate(
     family: Family,
     fit_intercept: bool,
     penalty: Penalty,
-    budget: loop.Budget,
+    budget: driver.Budget,
     progress: bool | None,
     rows: Rows,
     init: Linear,
@@ -144,26 +146,28 @@ def _iterate(
     elif problem.family.is_quadratic and (is_traced(l2) or l2 == 0):
         reached, info = _toward_least_norm(problem, init, budget, progress)
     else:
-        reached, info = loop.solve(LBFGS(problem, init), budget, progress)
+        reached, info = driver.solve(LBFGS(problem, init), budget, progress)
     return _finish_tuned(problem, reached, info, init)
 
 
 _iterate_at_once = jax.jit(_iterate, static_argnums=(0, 1, 4))
 
 
-def _toward_least_norm(problem: Centred, init: Linear, budget: loop.Budget, progress: bool | None) -> tuple[Any, Info]:
+def _toward_least_norm(
+    problem: Centred, init: Linear, budget: driver.Budget, progress: bool | None
+) -> tuple[Any, Info]:
     """Whitening would pick another of many solutions, so it only finishes what plain steps from 0 have left."""
     steps = jnp.where(problem.penalty.l2 == 0, budget.max_steps - budget.max_steps // 4, 0)
     plain = LBFGS(dataclasses.replace(problem, least_norm=True), jax.tree.map(jnp.zeros_like, init))
-    reached, first = loop.solve(plain, dataclasses.replace(budget, max_steps=steps, tol=budget.tol / 8), progress)
-    start = shaped_like(init, problem.frozen().outward(reached.params))
-    reached, second = loop.solve(LBFGS(problem, start), loop.remainder(budget, first), progress)
-    return reached, loop.joined(first, second)
+    reached, first = driver.solve(plain, dataclasses.replace(budget, max_steps=steps, tol=budget.tol / 8), progress)
+    start = shaped_like(init, problem.stop_gradient().outward(reached.params))
+    reached, second = driver.solve(LBFGS(problem, start), driver.remainder(budget, first), progress)
+    return reached, driver.joined(first, second)
 
 
 @jax.jit
 def _finish_tuned(problem: Centred, reached: Any, info: Info, like: Linear) -> tuple[Linear, Info]:
-    status = problem.frozen().verdict(reached.params, lambda: reached.step, info._code)
+    status = problem.stop_gradient().verdict(reached.params, lambda: reached.step, info._code)
     params = shaped_like(like, _differentiable(problem, reached.params))
     return _closed(problem, params, info, status)
 
@@ -172,7 +176,7 @@ def _finish_tuned(problem: Centred, reached: Any, info: Info, like: Linear) -> t
 def _finish_plain(problem: Centred, reached: Linear, info: Info) -> tuple[Linear, Info]:
     intercept = shaped_like(reached, problem.family.level(by_class(reached))).intercept
     reached = Linear(reached.coef, intercept if problem.fit_intercept else jnp.zeros_like(intercept))
-    frozen = problem.frozen()
+    frozen = problem.stop_gradient()
     inner = frozen.inward(reached)
     status = frozen.verdict(inner, lambda: Plain(frozen).newton_step(reached), info._code)
     if problem.penalty.l1 is not None:
@@ -180,7 +184,7 @@ def _finish_plain(problem: Centred, reached: Linear, info: Info) -> tuple[Linear
         inner = with_exact_zeros(inner, frozen)
         reached = select(info._code == Status.CONVERGED.value, shaped_like(reached, frozen.outward(inner)), reached)
     moving = shaped_like(reached, _differentiable(problem, inner))
-    return _closed(problem, moving_with(reached, moving), info, status)
+    return _closed(problem, straight_through(reached, moving), info, status)
 
 
 def _differentiable(problem: Centred, solution: Linear) -> Linear:
@@ -189,5 +193,5 @@ def _differentiable(problem: Centred, solution: Linear) -> Linear:
 
 
 def _closed(problem: Centred, params: Linear, info: Info, status: Array) -> tuple[Linear, Info]:
-    params = loop.nan_if_invalid(info, params)
+    params = driver.nan_if_invalid(info, params)
     return params, info._ended(Plain(problem).cost(params), status)

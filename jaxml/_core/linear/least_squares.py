@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core import hardware, loop
-from jaxml._core.implicit import first_order_only, partial_jvp, solve_symmetric, with_gradient_of
-from jaxml._core.linalg import add_scaled, inner, matmul, ratio
+from jaxml._core import hardware
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear import thinned
 from jaxml._core.linear.objective import Family, Linear, Penalty, mean_cost, mean_cost_and_grad, sum_over
 from jaxml._core.linear.problem import centred_regression
 from jaxml._core.linear.pseudoinverse import Pseudoinverse, pseudoinverse
-from jaxml._core.rows import Rows
+from jaxml._core.math.linalg import add_scaled, inner, matmul, safe_divide
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric, with_gradient_of
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import any_lane, is_traced, select
 
@@ -28,7 +29,9 @@ def suits(rows: Rows) -> bool:
     return rows.n <= rows.m and (rows.n <= 256 or rows.m * rows.n**2 <= 2**34)
 
 
-def fit(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool, budget: loop.Budget) -> tuple[Linear, Info]:
+def fit(
+    family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool, budget: driver.Budget
+) -> tuple[Linear, Info]:
     hardware.require_memory(
         (10 * min(rows.m, rows.n) ** 2 + 4 * rows.m * rows.n * (rows.n > rows.m)) * rows.dtype.itemsize,
         f"Least squares on {rows.m:,} rows and {rows.n:,} columns",
@@ -47,7 +50,7 @@ def fit(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool, budge
 def _fit(
     family: Family, rows: Rows, offset: Array, penalty: Penalty, fit_intercept: bool, history: int | None
 ) -> tuple[Linear, Info]:
-    solution, cost, inverse = _solve(family, rows.frozen(), lax.stop_gradient(penalty), fit_intercept)
+    solution, cost, inverse = _solve(family, rows.stop_gradient(), lax.stop_gradient(penalty), fit_intercept)
     solution = _differentiable(family, solution, (rows, penalty), inverse)
     cost = with_gradient_of(cost, lambda inputs: mean_cost(family, *inputs), (solution, rows, penalty))
     return _closed(solution, cost, rows.origin, offset, history)
@@ -61,7 +64,7 @@ def _closed(
     if origin is not None:
         intercept += offset - matmul(coef, origin)
     info = closed_form(cost, history)
-    return loop.nan_if_invalid(info, Linear(coef, intercept)), info
+    return driver.nan_if_invalid(info, Linear(coef, intercept)), info
 
 
 def _solve(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool) -> tuple[Linear, Array, Pseudoinverse]:
@@ -91,13 +94,13 @@ def _differentiable(family: Family, solution: Linear, problem: tuple[Rows, Penal
 def _differentiable_jvp(family: Family, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Linear, Linear]:
     """As `implicit.at_minimum`, and in the null space the solution turns with the rows that it is a sum of."""
     solution, (_, (rows, penalty), inverse) = _differentiable(family, *primals), primals
-    frozen, l2 = rows.frozen(), lax.stop_gradient(penalty.l2)
+    frozen, l2 = rows.stop_gradient(), lax.stop_gradient(penalty.l2)
 
     def grad(params: Linear, problem: tuple[Rows, Penalty]) -> Linear:
         return jax.tree.map(lambda a: a * problem[0].weight, mean_cost_and_grad(family, params, *problem)[1])
 
     def times_inverse(b: Linear) -> Linear:
-        beyond = inverse.at_same_mean_score(ratio(inverse.beyond_the_rows(inverse.centred(b)), l2))
+        beyond = inverse.at_same_mean_score(safe_divide(inverse.beyond_the_rows(inverse.centred(b)), l2))
         return add_scaled(inverse.times(b), 1, beyond)
 
     def solve(multiply: Any, b: Linear) -> Linear:

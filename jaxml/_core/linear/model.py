@@ -4,10 +4,10 @@ from typing import Any
 
 from jax import Array
 
-from jaxml._core.cells import SPARSE
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.validation import SPARSE
 from jaxml._core.linear.objective import Linear, by_class, scores
 from jaxml._core.model import Classifier, Scorer
-from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree
 
 
@@ -16,7 +16,7 @@ class LinearScorer(Scorer):
     coef: Array
     intercept: Array
 
-    _RULES = SPARSE
+    _TAGS = SPARSE
 
     @property
     def params(self) -> Linear:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.linalg import matmul, row_products, stored
-from jaxml._core.rows import Rows
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 
 class Linear(NamedTuple):
@@ -86,7 +86,7 @@ def shaped_like(public: Linear, params: Linear) -> Linear:
 
 
 def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
-    return stored(row_products(params.coef, x)) + params.intercept[:, None]
+    return optimization_barrier(row_products(params.coef, x)) + params.intercept[:, None]
 
 
 def sum_over(rows: Rows, params: Linear, function: Callable[..., Any]) -> Any:

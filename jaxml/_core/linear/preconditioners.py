@@ -6,9 +6,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.factors import whitener
-from jaxml._core.linalg import diagonal, diagonal_matrix, eps, matmul, ratio, row_products, stored
 from jaxml._core.linear.objective import Linear, levelled
+from jaxml._core.math.factors import whitener
+from jaxml._core.math.linalg import (
+    diagonal,
+    diagonal_matrix,
+    eps,
+    matmul,
+    optimization_barrier,
+    row_products,
+    safe_divide,
+)
 from jaxml._core.tracing import pytree, static
 
 
@@ -102,18 +110,18 @@ def factorised(shiftable: bool, grams: Array, ridge: Array, fit_intercept: bool)
 def low_rank_of(x: Array, own: Array, h: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
     """The fields of `LowRank` for one class, from sampled rows with their `own` curvatures, which stand for `h`."""
     total = jnp.sum(h) * fit_intercept
-    mean, scale, root = stored((ratio(matmul(h, x), total), inverse_root(ridge), jnp.sqrt(h)))
+    mean, scale, root = optimization_barrier((safe_divide(matmul(h, x), total), inverse_root(ridge), jnp.sqrt(h)))
     u = (x - mean) * root[:, None] * scale
-    products = stored(row_products(u, u))
+    products = optimization_barrier(row_products(u, u))
     # A row stands for others only as far as rows point alike. Elsewhere its weight would overstate the curvature
     # along it, so the part that it borrows is shrunk, in the manner of Ledoit and Wolf.
     sizes = diagonal(products)
     noise = jnp.sum(sizes**2)
     signal = jnp.maximum(jnp.sum(products * products) - noise - jnp.sum(sizes) ** 2 / u.shape[1], 0)
-    alike = stored(ratio(signal, noise + signal) ** 2)
-    kept = stored(jnp.sqrt(alike + (1 - alike) * ratio(own, h)))
-    u, products = u * kept[:, None], stored(products * kept[:, None] * kept)
+    alike = optimization_barrier(safe_divide(signal, noise + signal) ** 2)
+    kept = optimization_barrier(jnp.sqrt(alike + (1 - alike) * safe_divide(own, h)))
+    u, products = u * kept[:, None], optimization_barrier(products * kept[:, None] * kept)
     # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not dwarf the diagonal.
-    shrink = stored(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
+    shrink = optimization_barrier(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
     factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
     return mean, scale, inverse_root(total), u * jnp.sqrt(shrink), factor[0]

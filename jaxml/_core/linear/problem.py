@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.lbfgs import Whitening
-from jaxml._core.linalg import eps, inner, matmul, ratio
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear.columns import Columns, measure_columns
 from jaxml._core.linear.extremes import hide_descent
 from jaxml._core.linear.objective import (
@@ -26,7 +25,8 @@ from jaxml._core.linear.objective import (
     sum_over,
 )
 from jaxml._core.linear.whitening import whiten_evenly, whiten_scores
-from jaxml._core.rows import Rows
+from jaxml._core.math.linalg import eps, inner, matmul, safe_divide
+from jaxml._core.solve.lbfgs import Whitening
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import Scalar, pytree, static, when
 
@@ -77,8 +77,8 @@ class Centred:
     def first_point(self, init: Linear) -> Linear:
         return self.level(self.inward(init))
 
-    def frozen(self) -> "Centred":
-        return dataclasses.replace(lax.stop_gradient(self), rows=self.rows.frozen())
+    def stop_gradient(self) -> "Centred":
+        return dataclasses.replace(lax.stop_gradient(self), rows=self.rows.stop_gradient())
 
     def inward(self, params: Linear) -> Linear:
         """The solver's parameters from public ones."""
@@ -154,7 +154,7 @@ class Centred:
 @functools.partial(jax.jit, static_argnums=1)
 def _survey_classes(rows: Rows, fit_intercept: bool) -> tuple[Array | None, Columns, Targets]:
     # The rows themselves are not returned, since a compiled function copies what it returns.
-    rows = rows.frozen().centred() if fit_intercept else rows.frozen()
+    rows = rows.stop_gradient().centred() if fit_intercept else rows.stop_gradient()
     _, y, w = rows.columns
     one_class = jnp.max(jnp.where(w > 0, y, -1)) == jnp.min(jnp.where(w > 0, y, 2**30))
     lightest = jnp.min(jnp.where(w > 0, w, jnp.inf)) / rows.weight
@@ -164,7 +164,7 @@ def _survey_classes(rows: Rows, fit_intercept: bool) -> tuple[Array | None, Colu
 
 @jax.jit
 def _survey_values(rows: Rows, offset: Array) -> tuple[Columns, Targets]:
-    rows = rows.frozen()
+    rows = rows.stop_gradient()
     spread = jnp.sum(rows.w * rows.columns[1] ** 2) / rows.weight
     targets = Targets(offset, math.sqrt(eps(rows.dtype)) * spread, jnp.bool_(False), -jnp.ones_like(spread))
     return measure_columns(rows), targets
@@ -191,8 +191,8 @@ class Plain:
 
     centred: Centred
 
-    def frozen(self) -> "Plain":
-        return Plain(self.centred.frozen())
+    def stop_gradient(self) -> "Plain":
+        return Plain(self.centred.stop_gradient())
 
     def cost(self, params: Linear) -> Array:
         problem = self.centred
@@ -213,7 +213,7 @@ class Plain:
         white = gauge.whiten(Linear(coef, intercept))
         # Along a shift of all classes alike, the only curvature is the penalty's, which the gauge cannot see.
         shift = given.coef - problem.level(given).coef
-        return ratio(inner(white, white) + l2 / weight * jnp.sum(shift**2), problem.scale(cost))
+        return safe_divide(inner(white, white) + l2 / weight * jnp.sum(shift**2), problem.scale(cost))
 
     def newton_step(self, params: Linear) -> Linear:
         """The preconditioned step that remains, in the solver's parameters."""

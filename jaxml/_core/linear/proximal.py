@@ -14,18 +14,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import loop
-from jaxml._core.grams import gram
-from jaxml._core.lbfgs import Reached, Whitening
-from jaxml._core.linalg import add_scaled, diagonal, eps, matmul, ratio
+from jaxml._core.data.sparse import squared
 from jaxml._core.linear import thinned
-from jaxml._core.linear.lasso import Product, solve_lasso
 from jaxml._core.linear.objective import Linear, Penalty, mean_cost_and_grad, scores, soft_threshold, sum_over
 from jaxml._core.linear.problem import Centred
 from jaxml._core.linear.whitening import whiten_scores
-from jaxml._core.loop import Budget, Clock, Iterate
+from jaxml._core.math.grams import gram
+from jaxml._core.math.linalg import add_scaled, diagonal, eps, matmul, safe_divide
+from jaxml._core.solve import driver
+from jaxml._core.solve.driver import Budget, Iterate, StepContext
+from jaxml._core.solve.lasso import Product, solve_lasso
+from jaxml._core.solve.lbfgs import Reached, Whitening
 from jaxml._core.status import Info, Status, first_status
-from jaxml._core.storage.sparse import squared
 from jaxml._core.tracing import Scalar, is_traced, pytree, select, static, when
 
 _WORKING_SETS = 512, 1024, 2048, 4096
@@ -49,17 +49,17 @@ def solve(problem: Centred, init: Linear, budget: Budget, progress: bool | None)
     larger one when its own is full. On a long table it tries the Hessian of some rows before that of all."""
     first = _first_point(problem, init)
     if problem.rows.is_sparse and first.coef.size > _WORKING_SETS[0]:
-        return loop.solve(ProximalNewton(problem, first, 0, False), budget, progress)
+        return driver.solve(ProximalNewton(problem, first, 0, False), budget, progress)
     needed = min(first.coef.size, max(2 * len(first.coef) * problem.rows.m, 64))
     if is_traced(problem, budget, first):
-        return loop.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
+        return driver.solve(ProximalNewton(problem, first, min(needed, _TRACED_WORKING_SET), False), budget, progress)
     sizes, info, may_thin = [min(needed, size) for size in _WORKING_SETS], None, True
     while True:
         size, can_grow = sizes[0], sizes[0] < sizes[-1]
         stride = _stride(problem, budget, size) if may_thin else None
-        left = budget if info is None else loop.remainder(budget, info)
-        reached, last = loop.solve(ProximalNewton(problem, first, size, can_grow, stride), left, progress)
-        first, info = reached.params, last if info is None else loop.joined(info, last)
+        left = budget if info is None else driver.remainder(budget, info)
+        reached, last = driver.solve(ProximalNewton(problem, first, size, can_grow, stride), left, progress)
+        first, info = reached.params, last if info is None else driver.joined(info, last)
         if info.status != Status.STALLED or not (can_grow or stride):
             return reached, info
         if stride and not (can_grow and _is_full(first, size)):
@@ -108,8 +108,8 @@ class ProximalNewton:
         work = _Work(still, first, zero, zero + 1, jnp.full(size, -1, jnp.int32), hessian, marks, jnp.int32(0))
         return Reached(first, still), work
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        problem, here, work = self.problem.frozen(), at.params.params, at.work
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        problem, here, work = self.problem.stop_gradient(), at.params.params, at.state
         l1 = problem.penalty.l1 / problem.rows.weight  # type: ignore[operator]
         move = add_scaled(work.target, -1, here)
         trial = select(work.length == 1, work.target, add_scaled(here, work.length, move))
@@ -173,10 +173,10 @@ def _working_set(problem: Centred, params: Linear, grad: Linear, l1: Array, size
     rows, spread = problem.rows, problem.columns.spread
     h = spread if problem.family.is_quadratic else sum_over(rows, params, curvatures) / rows.weight
     h += problem.penalty.l2 / rows.weight + eps(rows.dtype) * spread
-    gain = ratio((h * params.coef - soft_threshold(h * params.coef - grad.coef, l1)) ** 2, h).ravel()
+    gain = safe_divide((h * params.coef - soft_threshold(h * params.coef - grad.coef, l1)) ** 2, h).ravel()
     used = params.coef.ravel() != 0
     # Those in use come first while they fit, then those that want to move, then those that nearly do.
-    rank = jnp.where(gain > 0, gain, ratio(jnp.abs(grad.coef) - l1, jnp.sqrt(h)).ravel().clip(max=0))
+    rank = jnp.where(gain > 0, gain, safe_divide(jnp.abs(grad.coef) - l1, jnp.sqrt(h)).ravel().clip(max=0))
     rank = jnp.where(
         used & (jnp.sum(used) <= 0.9 * size),
         jnp.inf,
@@ -253,7 +253,7 @@ def _newton_point(
         unit = jnp.where(jnp.eye(len(scale), dtype=bool), 1, hessian * scale[:, None] * scale)
     else:
         unit = Product(lambda vectors: lax.map(lambda v: jnp.where(moves, scale * times(scale * v), v), vectors))
-    scaled = ratio(start, scale)
+    scaled = safe_divide(start, scale)
     step, unsolved = solve_lasso(unit, slope * scale, l1s * scale, scaled, enough)
     end = jnp.where(moves | ~is_coef, start + step * scale, 0)
     end = jnp.where(moves & (scaled + step == 0), 0, end)
@@ -281,8 +281,8 @@ class OnSupport:
     def at(cls, solution: Linear, problem: Centred) -> "OnSupport":
         return cls(problem, solution.coef != 0)
 
-    def frozen(self) -> "OnSupport":
-        return OnSupport(self.problem.frozen(), self.used)
+    def stop_gradient(self) -> "OnSupport":
+        return OnSupport(self.problem.stop_gradient(), self.used)
 
     def value_and_grad(self, params: Linear) -> tuple[Array, Linear]:
         cost, grad = self.problem.value_and_grad(params._replace(coef=jnp.where(self.used, params.coef, 0)))

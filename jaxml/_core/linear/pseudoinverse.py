@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.factors import eigh, orthonormal_rows, whitener
-from jaxml._core.grams import gram, gram_blocks
-from jaxml._core.linalg import diagonal, diagonal_matrix, eps, matmul, ratio, row_products
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear.objective import Linear
-from jaxml._core.rows import Rows
+from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
+from jaxml._core.math.grams import gram, gram_blocks
+from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, row_products, safe_divide
 from jaxml._core.tracing import any_lane, pytree, select, when
 
 _PASSES = 4
@@ -169,10 +169,10 @@ def _split(factor: Float[Array, "n n"], noise: Float[Array, "n"], own_columns: b
         z = rest[jnp.argmax(diagonal(rest))] * (i < count)
         row = z / size
         for _ in range(2):
-            row = ratio(row, jnp.max(jnp.abs(row)))
+            row = safe_divide(row, jnp.max(jnp.abs(row)))
             row -= matmul(matmul(null, row), null)
-        rest -= ratio(z[:, None] * z, jnp.max(diagonal(rest)))
-        return i + 1, rest, null.at[i].set(ratio(row, jnp.linalg.norm(row)))
+        rest -= safe_divide(z[:, None] * z, jnp.max(diagonal(rest)))
+        return i + 1, rest, null.at[i].set(safe_divide(row, jnp.linalg.norm(row)))
 
     _, _, null = lax.while_loop(
         lambda s: any_lane(s[0] < count), add, (jnp.int32(0), projector, jnp.zeros((n, n), noise.dtype))

@@ -10,18 +10,18 @@ import numpy as np
 import scipy
 from jax import Array
 
-from jaxml._core import arrays, hardware, inputs, settings
-from jaxml._core.cells import SPARSE
-from jaxml._core.frames import listed, names_or_numbers
-from jaxml._core.linalg import eps
+from jaxml._core import hardware
+from jaxml._core.data import arrays, inputs, settings, sparse_formats
+from jaxml._core.data.frames import listed, names_or_numbers
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.stream import Reader
+from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.vectors import as_weights, check_vector
 from jaxml._core.linear.errors import Block, spread
 from jaxml._core.linear.objective import Penalty
+from jaxml._core.math.linalg import eps
 from jaxml._core.saved import saved_as
-from jaxml._core.storage import sparse_formats
-from jaxml._core.storage.sharded import Sharded
-from jaxml._core.storage.stream import Reader
 from jaxml._core.tracing import is_traced, pytree, static
-from jaxml._core.vectors import as_weights, beside
 
 _MOST_COLUMNS = 10_000
 
@@ -151,15 +151,15 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
     hardware.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
     w, c = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m)
     if hasattr(model, "classes"):
-        rows = inputs.labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, rules=SPARSE).rows
+        rows = inputs.labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=SPARSE).rows
         y = np.asarray(rows.columns[1])
         if recipe.balanced:
             c = w.sum() / 2 / np.bincount(y, w, 2)[y].clip(1e-300)
         elif recipe.class_weight is not None:
             c = np.array(recipe.class_weight, np.float64)[y]
     else:
-        inputs.with_values(inputs.Named(X, names), y, sample_weight, rules=SPARSE)
-        y = np.asarray(beside("y", y, m, "X", None, numbers=True))
+        inputs.with_values(inputs.Named(X, names), y, sample_weight, tags=SPARSE)
+        y = np.asarray(check_vector("y", y, m, "X", None, numbers=True))
     X = sparse_formats.as_csr(X) if arrays.is_sparse(X) else X if isinstance(X, Reader) else np.asarray(X)
     size = max(2**18 // n, 4 * n)
 

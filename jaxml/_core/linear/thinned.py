@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxml._core import hardware
-from jaxml._core.linalg import add_scaled, eps, inner, ratio
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear.objective import Family, Linear, Penalty, mean_cost_and_grad
 from jaxml._core.linear.pseudoinverse import regular_inverse
-from jaxml._core.rows import Rows
+from jaxml._core.math.linalg import add_scaled, eps, inner, safe_divide
 
 STRIDES = 4, 6, 8, 12, 16, 24, 32, 64
 
@@ -67,7 +67,7 @@ def solve(
         # The gradient is linear along a line, so one taken near the line's minimum gives that at the minimum. Unlike a
         # product with the Hessian, it also corrects the rounding of earlier steps.
         change = add_scaled(grad, -1, there)
-        further = ratio(inner(there, direction), inner(change, direction))
+        further = safe_divide(inner(there, direction), inner(change, direction))
         params, grad = add_scaled(trial, -further, direction), add_scaled(there, -further, change)
         step = newton(grad)
         decrement = inner(grad, step)

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.factors import one_at_a_time
-from jaxml._core.grams import gram, weighted_grams
-from jaxml._core.lbfgs import Whitening
-from jaxml._core.linalg import diagonal, matmul, ratio, top_k
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sampling import stratified_sample
+from jaxml._core.data.sparse import squared
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.objective import Family, Linear, scores
 from jaxml._core.linear.preconditioners import Dense, Headed, LowRank, factorised, inverse_root, low_rank_of, with_ones
-from jaxml._core.order import upper_value
-from jaxml._core.rows import Rows
-from jaxml._core.sampling import stratified_sample
-from jaxml._core.storage.sparse import squared
+from jaxml._core.math.factors import one_at_a_time
+from jaxml._core.math.grams import gram, weighted_grams
+from jaxml._core.math.linalg import diagonal, matmul, safe_divide, top_k
+from jaxml._core.math.quantiles import weighted_quantile
+from jaxml._core.solve.lbfgs import Whitening
 
 _FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
 _RANK = 384
@@ -57,7 +57,7 @@ def whiten_scores(
     # Sample rows by their curvature and, so that rare and extreme values are not missed, by their size.
     def survey(x: Array, y: Array, w: Array) -> tuple[Array, tuple[Array, Array]]:
         h, squares = curvature(x, y, w), x * x
-        return matmul(h, squares), (h.T, 1 + matmul(squares, ratio(1 / n, columns.spread)))
+        return matmul(h, squares), (h.T, 1 + matmul(squares, safe_divide(1 / n, columns.spread)))
 
     def surveyed(rows: Rows) -> tuple[Rows, Array, Array, Array]:
         """Few enough rows to hold a number for each class, the curvature's diagonal, and their `h` and size."""
@@ -81,7 +81,7 @@ def whiten_scores(
         @one_at_a_time
         def sampled_gram(pool: Rows, size: Array, h: Array) -> Array:
             index, factor = stratified_sample(h * size, max(-(-count * part.m // m), 32))
-            sample = Rows.of(index[:, None], h[index] * factor).frozen()
+            sample = Rows.of(index[:, None], h[index] * factor).stop_gradient()
             return sample.sum(lambda i, h: gram(with_ones(pool.take(i[:, 0])[0]), h), width=4 * n, at_least=n)
 
         return exact, lax.map(lambda h: sampled_gram(pool, size, h), h)
@@ -105,7 +105,9 @@ def head_of(rows: Rows, columns: Columns) -> Int[Array, "p"]:
     """The fullest columns of sparse rows: as many as take a few passes' time to factorise."""
     X = rows.columns[0]
     most = round((X.values.size + X.dense.size + 2**17) ** (1 / 3))
-    return top_k(ratio(columns.spread, columns.reach).astype(jnp.float32), rows.n if rows.n <= 3 * most else most)[1]
+    return top_k(
+        safe_divide(columns.spread, columns.reach).astype(jnp.float32), rows.n if rows.n <= 3 * most else most
+    )[1]
 
 
 def whiten_sparse(
@@ -114,9 +116,9 @@ def whiten_sparse(
     """Whiten `Xᵀ diag(h) X` plus the diagonal `ridge`, for sparse rows."""
     X = rows.sum(lambda x, y, w: x)  # they are one block
     squares, total = squared(X), jnp.sum(h, axis=1, keepdims=True)
-    exact, mean = matmul(h, squares), ratio(matmul(h, X), total * fit_intercept)
+    exact, mean = matmul(h, squares), safe_divide(matmul(h, X), total * fit_intercept)
     ridge, count = jnp.broadcast_to(ridge, exact.shape), 8 * len(head)
-    units = ratio(jnp.sum(total) / len(head), jnp.sum(exact[:, head], axis=0))
+    units = safe_divide(jnp.sum(total) / len(head), jnp.sum(exact[:, head], axis=0))
     size = 1 + matmul(squares, jnp.zeros(rows.n, h.dtype).at[head].set(units))
 
     def sampled_gram(h: Array) -> Array:
@@ -132,9 +134,9 @@ def whiten_sparse(
 def _evened(diagonals: Float[Array, "C n"], h: Float[Array, "C m"]) -> Float[Array, "C n"]:
     """With more columns than rows, most directions have the penalty's curvature alone. A unit for each rare column
     would smear that one eigenvalue out, and triple the steps. So they share one, as far as that hides no gradient."""
-    shares = ratio(h, jnp.sum(h, axis=1, keepdims=True))
-    common = ratio(0.1, jnp.sum(shares**2, axis=1))  # a tenth of the rows that count
-    level = lax.map(lambda a: upper_value(a[0], jnp.ones_like(a[0]), a[1]), (diagonals, common))
+    shares = safe_divide(h, jnp.sum(h, axis=1, keepdims=True))
+    common = safe_divide(0.1, jnp.sum(shares**2, axis=1))  # a tenth of the rows that count
+    level = lax.map(lambda a: weighted_quantile(a[0], jnp.ones_like(a[0]), a[1]), (diagonals, common))
     return jnp.clip(level[:, None], diagonals, 100 * diagonals)
 
 

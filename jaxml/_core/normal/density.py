@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.factors import whitener
-from jaxml._core.linalg import diagonal, diagonal_matrix, row_products
+from jaxml._core.math.factors import whitener
+from jaxml._core.math.linalg import diagonal, diagonal_matrix, row_products
 
 
 class Normals(NamedTuple):

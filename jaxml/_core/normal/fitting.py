@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import hardware, loop, settings
-from jaxml._core.descent import check_optimizer, descend
-from jaxml._core.factors import with_ridge
-from jaxml._core.implicit import moving_with
-from jaxml._core.linalg import diagonal_matrix, eps
+from jaxml._core import hardware
+from jaxml._core.data import settings
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import with_ridge
+from jaxml._core.math.linalg import diagonal_matrix, eps
 from jaxml._core.normal import density, moments, objective
 from jaxml._core.normal.density import Normals
-from jaxml._core.rows import Rows
+from jaxml._core.solve import driver
+from jaxml._core.solve.implicit import straight_through
+from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, when
 
@@ -95,13 +97,13 @@ def fit(
 ) -> Fitted:
     check_optimizer(optimizer)
     shrinkage = settings.number("shrinkage", shrinkage, rows.dtype, high=1)
-    budget = loop.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     require_memory(rows, classes, covariance)
     best = _closed_form(rows, shrinkage, classes, covariance, budget.history)
     if optimizer is not None:
         free, info = descend(objective.Unconstrained(best.params), _first(best, init), optimizer, budget, progress)
         best = _finish(best, free, info, rows, shrinkage, covariance)
-    loop.report(name, best.info, budget)
+    driver.report(name, best.info, budget)
     return best
 
 
@@ -121,11 +123,11 @@ def _closed_form(rows: Rows, shrinkage: Array, classes: int, covariance: str, hi
         magnified = eps(rows.dtype) * (condition - rows.n) > 2e-5 * jnp.maximum(jnp.abs(cost), rows.n)
 
         def correction() -> Array:
-            return objective.cost_of_rows(*frozen[:2], rows.frozen()) - objective.cost_of_moments(*frozen[:3])
+            return objective.cost_of_rows(*frozen[:2], rows.stop_gradient()) - objective.cost_of_moments(*frozen[:3])
 
         cost += when(magnified, correction, jnp.zeros_like(cost))
     info = closed_form(cost, history, jnp.isfinite(shrinkage))
-    params, factors = loop.nan_if_invalid(info, (params, factors))
+    params, factors = driver.nan_if_invalid(info, (params, factors))
     return Fitted(params, factors, constant, info)
 
 
@@ -145,5 +147,5 @@ def _finish(best: Fitted, free: Any, info: Info, rows: Rows, shrinkage: Array, c
     params, factors = objective.constrained(free)
     reached = params._replace(cov=objective.covariance_of(factors)), factors
     # The optimizer aims at the closed form, so that is what its result moves with.
-    params, factors = loop.nan_if_invalid(info, moving_with(reached, (best.params, best.factors)))
+    params, factors = driver.nan_if_invalid(info, straight_through(reached, (best.params, best.factors)))
     return Fitted(params, factors, best.constant, info._ended(objective.cost(params, rows, covariance, shrinkage)))

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.grams import gram, gram_blocks
-from jaxml._core.linalg import eps, matmul, ratio, take
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.grams import gram, gram_blocks
+from jaxml._core.math.linalg import eps, matmul, safe_divide, take
 from jaxml._core.normal.density import Normals, is_diagonal, outer, per_class, variances, with_variances
-from jaxml._core.rows import Rows
 
 
 def class_sums(values: Float[Array, "m n"], block: tuple[Array, ...], classes: int) -> Float[Array, "K n"]:
@@ -34,7 +34,7 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
 
     counts, sums = rows.sum(first)
     overall = jnp.sum(sums, axis=0) / rows.weight
-    anchors = lax.stop_gradient(jnp.where(counts[:, None] > 0, ratio(sums, counts[:, None]), overall))
+    anchors = lax.stop_gradient(jnp.where(counts[:, None] > 0, safe_divide(sums, counts[:, None]), overall))
 
     def second(x: Array, *rest: Array) -> tuple[Array, Array]:
         *labels, w = rest
@@ -50,14 +50,14 @@ def estimate(rows: Rows, classes: int, covariance: str) -> Normals:
         misses, scatter = rows.sum_by_label(second_of_class, classes)
     else:
         misses, scatter = rows.sum(second, **({} if covariance == "diag" else gram_blocks(rows.n)))
-    shifts = ratio(misses, counts[:, None])
+    shifts = safe_divide(misses, counts[:, None])
     priors = counts / rows.weight
     if covariance == "shared":
         excess = gram(shifts, priors)[None]
         cov = scatter / rows.weight - excess
     else:
         excess = outer(shifts, scatter)
-        cov = ratio(scatter, per_class(counts, scatter)) - excess
+        cov = safe_divide(scatter, per_class(counts, scatter)) - excess
     real = varies(variances(cov), variances(excess))
     cov = cov if is_diagonal(cov) else (cov + cov.mT) / 2
     return Normals(priors, anchors + shifts, jnp.where(outer(real, cov), cov, 0))

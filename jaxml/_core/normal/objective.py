@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.factors import invert_lower
-from jaxml._core.linalg import matmul, ratio, row_products
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.factors import invert_lower
+from jaxml._core.math.linalg import matmul, row_products, safe_divide
 from jaxml._core.normal import density, moments
 from jaxml._core.normal.density import Normals, is_diagonal
-from jaxml._core.rows import Rows
 from jaxml._core.tracing import pytree
 
 
@@ -95,7 +95,7 @@ class Unconstrained:
 
     target: Normals
 
-    def frozen(self) -> "Unconstrained":
+    def stop_gradient(self) -> "Unconstrained":
         return lax.stop_gradient(self)
 
     def cost(self, free: Any) -> Array:
@@ -113,5 +113,5 @@ class Unconstrained:
             white = row_products(matmul(factors, target.cov), factors)
             misfit = jnp.sum((white - jnp.eye(white.shape[1], dtype=white.dtype)) ** 2, axis=(1, 2))
         total = jnp.sum(target.priors * (misfit / 2 + _squared_misses(params, factors, target)))
-        total += jnp.sum(ratio((target.priors - params.priors) ** 2, params.priors))
+        total += jnp.sum(safe_divide((target.priors - params.priors) ** 2, params.priors))
         return total / target.means.shape[1]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxml._core import hardware
+from jaxml._core import compat, hardware
 
 AXIS = "rows"
 BY_ROW, WHOLE = PartitionSpec(AXIS), PartitionSpec()
@@ -76,7 +76,7 @@ class Shards:
     def spread(self, own: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Array:
         """This process's rows as its part of one padded array. `convert` is applied to each device's."""
         shape = (len(self.counts) * self.size, *own.shape[1:])
-        if isinstance(own, jax.core.Tracer):
+        if isinstance(own, compat.Tracer):
             if self.mesh.is_multi_process:
                 raise TypeError("With several processes, call jaxml.shard outside jit, vmap and grad.")
             padded = jnp.pad(own, [(0, shape[0] - len(own))] + [(0, 0)] * (own.ndim - 1))
@@ -100,7 +100,7 @@ class Shards:
 
     def unpadded(self, array: Array, axis: int) -> Array:
         """Results for this process's rows, from those for all places."""
-        if not isinstance(array, jax.core.Tracer):
+        if not isinstance(array, compat.Tracer):
             return jnp.asarray(self.own(array, axis))
         if self.mesh.is_multi_process:
             raise TypeError("Each process gets the results for its own rows, so make this call outside jit and vmap.")
@@ -131,7 +131,7 @@ def within(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     """Set aside a mesh that the user has set, whose axes are not those of the shards."""
     if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
-    if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+    if compat.is_staging():
         return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
     return jax.set_mesh(None)
 
@@ -143,7 +143,7 @@ def exchange(mesh: Mesh, message: Any) -> list[Any]:
     from jax.experimental.multihost_utils import process_allgather
 
     sent = np.frombuffer(pickle.dumps(message), np.uint8)
-    with jax.core.eval_context():
+    with compat.eval_context():
         sizes = process_allgather(np.int32(len(sent)))
         received = process_allgather(np.pad(sent, (0, max(256, 2 ** int(sizes.max()).bit_length()) - len(sent))))
     messages = [pickle.loads(row.tobytes()) for row in received]
@@ -179,7 +179,7 @@ def local(tree: Any) -> Any:
     """`tree`, with each array that lies on several devices as a plain one of this process."""
 
     def plain(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer) or not leaf.committed:
+        if not isinstance(leaf, jax.Array) or isinstance(leaf, compat.Tracer) or not leaf.committed:
             return leaf
         with jax.ensure_compile_time_eval():
             if not (leaf.is_fully_addressable or leaf.is_fully_replicated):

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import settings
-from jaxml._core.rows import Rows
+from jaxml._core.data import settings
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.shards import is_shared
 from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
-from jaxml._core.storage.shards import is_shared
 from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static
 
 _CHUNK_SECONDS = 0.5
@@ -33,10 +33,10 @@ class Iterate(NamedTuple):
     params: Any
     cost: Array
     status: Array
-    work: Any
+    state: Any
 
 
-class Clock(NamedTuple):
+class StepContext(NamedTuple):
     """What the loop tells a step. `now` is its number, the same in all lanes, and `live` says if this one runs."""
 
     now: Array
@@ -51,7 +51,7 @@ class Method(Protocol):
     def start(self) -> tuple[Any, Any]:
         """The first `params` and `work`."""
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
         """Take a step. Step 0 only evaluates the start, so that the cost is compiled once."""
 
 
@@ -70,15 +70,15 @@ class BestOf:
         cost = jnp.full(len(first), jnp.inf, first.dtype)
         return Iterate(params, cost, jnp.full(len(first), first_status()), None), work
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
         def step(start: Any, old: Iterate) -> Iterate:
             live = clock.live & _wanted(old.status, clock.tol)
             return _held(live, self.make(start).step(old, clock._replace(live=live)), old)
 
-        each = jax.vmap(step)(self.starts, at.params._replace(work=at.work))
+        each = jax.vmap(step)(self.starts, at.params._replace(state=at.state))
         more = jnp.any(each.status == Status.MAX_STEPS.value) & (clock.now < clock.max_steps)
         status = first_status((more, Status.MAX_STEPS), otherwise=each.status[jnp.argmin(each.cost)])
-        return Iterate(each._replace(work=None), jnp.min(each.cost), status, each.work)
+        return Iterate(each._replace(state=None), jnp.min(each.cost), status, each.state)
 
 
 def _wanted(status: Array, tol: Array) -> Array:
@@ -88,7 +88,7 @@ def _wanted(status: Array, tol: Array) -> Array:
 
 
 def _held(live: Array, new: Iterate, old: Iterate) -> Iterate:
-    return Iterate(*select(live, new[:3], old[:3]), new.work)
+    return Iterate(*select(live, new[:3], old[:3]), new.state)
 
 
 @pytree
@@ -131,7 +131,7 @@ def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple
 
     def step(state: State) -> State:
         old, index, live = state.at, state.now, state.live
-        new = method.step(old, Clock(index, live, budget.tol, budget.max_steps))
+        new = method.step(old, StepContext(index, live, budget.tol, budget.max_steps))
         invalid = (index == 0) & ~jnp.isfinite(new.cost + budget.tol)
         status = first_status((invalid, Status.INVALID_INPUT), otherwise=new.status)
         at = _held(live, new._replace(status=status), old)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import hardware
-from jaxml._core.linalg import Operator, matmul, row_products, stored, take
+from jaxml._core.math.linalg import Operator, matmul, optimization_barrier, row_products, take
 from jaxml._core.tracing import pytree, static
 
 _WINDOW = 2**14  # entries that are added up on their own, which keeps a long sum's digits
@@ -44,7 +44,7 @@ class Sparse(Operator):
 
     def by_row(self, terms: Float[Array, "chunks length"]) -> Float[Array, "m"]:
         # Added by hand, since XLA's CPU backend would store the terms before a reduction.
-        sums = stored(functools.reduce(jnp.add, [terms[:, j] for j in range(terms.shape[1])]))
+        sums = optimization_barrier(functools.reduce(jnp.add, [terms[:, j] for j in range(terms.shape[1])]))
         return jnp.zeros(len(self), self.dtype).at[self.owners].add(sums, **_IN_BOUNDS)
 
     def products(self, b: Float[Array, "c n"]) -> Float[Array, "c m"]:
@@ -65,7 +65,7 @@ class Sparse(Operator):
         hardware.require_countable(classes * n, "pairs of a class and a column", "Hash the columns to fewer.")
 
         def place(owners: Array, indices: Array) -> Array:
-            return stored(n * take(labels, owners).astype(jnp.int32))[:, None] + indices
+            return optimization_barrier(n * take(labels, owners).astype(jnp.int32))[:, None] + indices
 
         sums = self._scattered(w, classes * n, place).reshape(classes, n)
         own = jnp.where(labels == jnp.arange(classes)[:, None], w, 0) if self.dense.size else None
@@ -73,7 +73,7 @@ class Sparse(Operator):
 
     def _scattered(self, w: Array, size: int, place: Callable[[Array, Array], Array]) -> Array:
         def of_window(owners: Array, indices: Array, values: Array) -> Array:
-            amounts = stored(take(w, owners))[:, None]
+            amounts = optimization_barrier(take(w, owners))[:, None]
             return jnp.zeros(size, self.dtype).at[place(owners, indices)].add(values * amounts, **_IN_BOUNDS)
 
         chunks = self.owners, self.indices, self.values
@@ -81,9 +81,9 @@ class Sparse(Operator):
         if count <= 2:  # two windows would save one bit, for a copy of every entry
             return of_window(*chunks)
         windows = tuple(a.reshape(count, -1, *a.shape[1:]) for a in chunks)
-        return lax.scan(lambda total, at: (total + stored(of_window(*at)), None), jnp.zeros(size, self.dtype), windows)[
-            0
-        ]
+        return lax.scan(
+            lambda total, at: (total + optimization_barrier(of_window(*at)), None), jnp.zeros(size, self.dtype), windows
+        )[0]
 
     def rows_at(self, index: Int[Array, "count"], columns: Int[Array, "p"] | None = None) -> Float[Array, "count p"]:
         """Some rows as a dense array, in time that follows their entries. It has no reverse gradient."""

@@ -59,16 +59,16 @@ def _with_vectors(multiply: Callable[..., Array], a: Array, b: Array) -> Array:
     return lax.platform_dependent(a, b, cpu=plain, default=highest)
 
 
-def stored(value: T) -> T:
+def optimization_barrier(value: T) -> T:
     """`value`, computed once. XLA's CPU backend would otherwise fuse a product or a reduction into each of its
     users, and repeat it for every tile of theirs."""
     return lax.optimization_barrier(value)
 
 
 def top_k(values: Array, k: int) -> tuple[Array, Array]:
-    """`lax.top_k`, `stored`. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
+    """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
     best, index = lax.top_k(values, k)
-    return stored(best), stored(index)
+    return optimization_barrier(best), optimization_barrier(index)
 
 
 def take(table: Array, index: Array, mode: str = "promise_in_bounds", fill_value: int | None = None) -> Array:
@@ -90,20 +90,20 @@ def add_scaled(a: Any, scale: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: x + scale * y, a, b)
 
 
-def ratio(a: Any, b: Array) -> Array:
+def safe_divide(a: Any, b: Array) -> Array:
     """`a / b`, and 0 where `b` is 0, with finite gradients."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
-def root(a: Array) -> Array:
+def safe_sqrt(a: Array) -> Array:
     """The square root, with gradient 0 at 0."""
     return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
 
 
 def unit(x: Array) -> Array:
     """Rows scaled to length 1; a row of zeros stays as it is."""
-    x = ratio(x, lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True)))
-    return ratio(x, root(jnp.sum(x * x, axis=-1, keepdims=True)))
+    x = safe_divide(x, lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True)))
+    return safe_divide(x, safe_sqrt(jnp.sum(x * x, axis=-1, keepdims=True)))
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:

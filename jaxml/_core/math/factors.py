@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import diagonal, eps, matmul, stored
+from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier
 from jaxml._core.tracing import any_lane
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         row = lax.dynamic_index_in_dim(work, j, keepdims=False)
         pivot = lax.dynamic_index_in_dim(row, j, keepdims=False)
         factor, row = jnp.where(index > j, row / pivot, 0), jnp.where(index == j, 1, row)
-        factor, row = stored((factor, row))
+        factor, row = optimization_barrier((factor, row))
         return jnp.where((index == j) & (index > j)[:, None], 0, work) - factor[:, None] * row
 
     work = jnp.moveaxis(lax.fori_loop(0, n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)

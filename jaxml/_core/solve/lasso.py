@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.conjugate import conjugate_steps
-from jaxml._core.factors import whitener
-from jaxml._core.linalg import eps, matmul, ratio
+from jaxml._core.math.factors import whitener
+from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.tracing import any_lane, select
 
 _ROUNDS = 8
@@ -106,7 +106,7 @@ def _largest_eigenvalue(times: Callable[[Array], Array], like: Array) -> Array:
     """An estimate from above, by the power method, for a matrix with a unit diagonal."""
 
     def power(_: int, v: Array) -> Array:
-        return times(ratio(v, jnp.linalg.norm(v)))
+        return times(safe_divide(v, jnp.linalg.norm(v)))
 
     v = lax.fori_loop(0, 16, power, jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2))
     return 1.2 * jnp.maximum(jnp.linalg.norm(v), 1)

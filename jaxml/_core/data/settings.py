@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._core import compat
 from jaxml._core.tracing import is_traced
 
 
@@ -20,7 +21,7 @@ def _is_real(dtype: Any) -> bool:
 
 def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float = math.inf) -> Any:
     """A scalar in `[low, high]` whose value never recompiles anything. A traced one outside becomes NaN."""
-    array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    array = value if isinstance(value, compat.Tracer) else np.asarray(value)
     if not _is_real(array.dtype):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if array.ndim:
@@ -48,7 +49,7 @@ def _nan_outside(value: Array, low: float, high: float) -> Array:
 
 def count(name: str, value: Any, *, least: int = 1, traced: bool = False) -> Any:
     """A whole number. It must be concrete unless `traced` is set, since it fixes a shape."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, compat.Tracer):
         if not traced:
             raise TypeError(f"{name} fixes a shape, so it cannot be traced. Close over it or make it static.")
         if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):

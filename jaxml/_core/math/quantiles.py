@@ -10,7 +10,7 @@ def first_largest(values: Float[Array, "m"]) -> Array:
     return jnp.min(jnp.where(values == jnp.max(values), jnp.arange(len(values)), len(values) - 1))
 
 
-def upper_value(values: Float[Array, "m"], w: Float[Array, "m"], allowance: Array) -> Array:
+def weighted_quantile(values: Float[Array, "m"], w: Float[Array, "m"], allowance: Array) -> Array:
     """The least of `values` that has weight, such that the weight above it is at most `allowance`. No gradient.
 
     It is found bit by bit, since floats are ordered as their bits are. That is ten times faster than XLA's sort.
@@ -37,6 +37,6 @@ def upper_value(values: Float[Array, "m"], w: Float[Array, "m"], allowance: Arra
 def lowest_share(values: Float[Array, "m"], w: Float[Array, "m"], share: Array) -> Float[Array, "m"]:
     """The weights that keep the lowest `values`, up to `share` of the total. Those tied at the edge keep a part."""
     total = jnp.sum(w)
-    edge = upper_value(values, w, (1 - share) * total)
+    edge = weighted_quantile(values, w, (1 - share) * total)
     below, tied = jnp.where(values < edge, w, 0), jnp.where(values == edge, w, 0)
     return below + tied * jnp.clip((share * total - jnp.sum(below)) / jnp.sum(tied), 0, 1)

@@ -8,7 +8,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
-from jaxml._core.linalg import matmul, row_products, stored
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 _TILE = 64
 
@@ -30,8 +30,13 @@ def _gram_in_tiles(x: Array, w: Array) -> Array:
     """Only the tiles on and above the diagonal are multiplied, since XLA has no symmetric product."""
     n, root_w = x.shape[1], jnp.sqrt(jnp.maximum(w, 0))[:, None]
     size = 16 * -(-n // (16 * min(n // _TILE, 4)))
-    panels = [stored(x[:, start : start + size] * root_w) for start in range(0, n, size)]
-    upper = {(i, j): stored(matmul(a.T, b)) for i, a in enumerate(panels) for j, b in enumerate(panels) if i <= j}
+    panels = [optimization_barrier(x[:, start : start + size] * root_w) for start in range(0, n, size)]
+    upper = {
+        (i, j): optimization_barrier(matmul(a.T, b))
+        for i, a in enumerate(panels)
+        for j, b in enumerate(panels)
+        if i <= j
+    }
     places = range(len(panels))
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in places] for i in places])
 
@@ -54,8 +59,8 @@ def weighted_grams(x: Float[Array, "m n"], weights: Float[Array, "g m"]) -> Floa
     i, j = np.triu_indices(n)
     place = np.zeros((n, n), np.int32)
     place[i, j] = place[j, i] = np.arange(len(i))
-    columns = stored(x.T)
-    return stored(row_products(weights, stored(columns[i] * columns[j])))[:, place]
+    columns = optimization_barrier(x.T)
+    return optimization_barrier(row_products(weights, optimization_barrier(columns[i] * columns[j])))[:, place]
 
 
 @weighted_grams.def_vmap

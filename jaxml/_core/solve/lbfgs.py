@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml._core.linalg import add_scaled, eps, inner, ratio
-from jaxml._core.loop import Clock, Iterate
+from jaxml._core.math.linalg import add_scaled, eps, inner, safe_divide
+from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.status import Status, first_status
 from jaxml._core.tracing import Scalar, any_lane, pytree, select, when, zeros_from
 
@@ -51,7 +51,7 @@ class Smooth(Protocol):
     def hopeless(self, cost: Array) -> Array:
         """A status if `cost` proves that there is no minimum, else `MAX_STEPS`."""
 
-    def frozen(self) -> Self:
+    def stop_gradient(self) -> Self:
         """The same cost with no gradient in its data."""
 
 
@@ -89,7 +89,7 @@ class LBFGS:
     def start(self) -> tuple[Reached, _Work]:
         first = self.problem.first_point(self.init)
         grad = jax.tree.map(jnp.zeros_like, first)
-        whitening = zeros_from(lambda: self.problem.frozen().whitening(first, 0.0))
+        whitening = zeros_from(lambda: self.problem.stop_gradient().whitening(first, 0.0))
         white = zeros_from(whitening.whiten, grad)
         zero = jnp.zeros((), jax.tree.leaves(grad)[0].dtype)
         memory = _directions(white).init(white)
@@ -98,8 +98,8 @@ class LBFGS:
         work = _Work(grad, whitening, memory, white, white, white, zero, zero, inf, no, no, (inf, inf), jnp.int32(0))
         return Reached(first, grad), work
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        problem, here, work, index = self.problem.frozen(), at.params.params, at.work, clock.now
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        problem, here, work, index = self.problem.stop_gradient(), at.params.params, at.state, clock.now
         renew = _renewal_due(work, clock)
         distance = jnp.where(work.settled, 0, jnp.minimum(work.decrement, at.cost))
 
@@ -122,7 +122,9 @@ class LBFGS:
 
         # The new gradient's decrement is foretold by the last ratio of L-BFGS's estimate to the whitened norm.
         new_white, before = whitening.whiten(grad), jnp.maximum(inner(white, white), promised)
-        decrement = jnp.where(index == 0, jnp.inf, before * ratio(inner(new_white, new_white), inner(white, white)))
+        decrement = jnp.where(
+            index == 0, jnp.inf, before * safe_divide(inner(new_white, new_white), inner(white, white))
+        )
         enough = clock.tol**2 * problem.scale(cost)
         settled = decrement <= enough
         gains = cost < work.marks[0] * (1 - 8 * eps(cost.dtype)), decrement < work.marks[1] / 2
@@ -155,7 +157,7 @@ class LBFGS:
         return Iterate(Reached(params, step), cost, status, work)
 
 
-def _renewal_due(work: _Work, clock: Clock) -> Array:
+def _renewal_due(work: _Work, clock: StepContext) -> Array:
     """Whiten anew at steps 1, 6, 11, 21, 41, ..., and to confirm convergence once all lanes are ready."""
     age = clock.now - 1
     scheduled = (age == 5) | (age == 10) | (age % 20 == 0)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxml._core import loop
-from jaxml._core.linalg import add_scaled, inner
-from jaxml._core.loop import Budget, Clock, Iterate
+from jaxml._core.math.linalg import add_scaled, inner
+from jaxml._core.solve import driver
+from jaxml._core.solve.driver import Budget, Iterate, StepContext
 from jaxml._core.status import Info, Status, first_status
 from jaxml._core.tracing import pytree, refuse_gradient, select, static, when, zeros_from
 
@@ -32,7 +32,7 @@ class Objective(Protocol):
     def error(self, gauge: Any, params: Any, cost: Array, grad: Any) -> Array:
         """The squared relative distance from the optimum, to compare with `tol²`."""
 
-    def frozen(self) -> Self:
+    def stop_gradient(self) -> Self:
         """The same cost with no gradient in its data."""
 
 
@@ -42,14 +42,14 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def descend(objective: Objective, init: Any, optimizer: Any, budget: Budget, progress: bool | None) -> tuple[Any, Info]:
-    return loop.solve(_Job(objective, init, False), budget, progress, _programs(optimizer))
+    return driver.solve(_Job(objective, init, False), budget, progress, _programs(optimizer))
 
 
 def descend_from_each(
     objective: Objective, inits: Any, optimizer: Any, budget: Budget, progress: bool | None
 ) -> tuple[Any, Info]:
     """Descend from a batch of starts at once. Returns where each ended, and the outcome of the best."""
-    each, info = loop.solve(_Job(objective, inits, True), budget, progress, _programs(optimizer))
+    each, info = driver.solve(_Job(objective, inits, True), budget, progress, _programs(optimizer))
     return each.params, info
 
 
@@ -62,7 +62,7 @@ class _Job:
 
 class _Descent:
     def __init__(self, objective: Objective, init: Any, optimizer: Any) -> None:
-        self.objective, self.init = objective.frozen(), init
+        self.objective, self.init = objective.stop_gradient(), init
         self.optimizer = optax.with_extra_args_support(optimizer)
 
     def start(self) -> tuple[Any, Any]:
@@ -79,8 +79,8 @@ class _Descent:
         updates, state = self.optimizer.update(grad, state, params, **extras)
         return optax.apply_updates(params, refuse_gradient(updates, _NO_GRADIENT)), state
 
-    def step(self, at: Iterate, clock: Clock) -> Iterate:
-        objective, (grad, state, gauge), index = self.objective, at.work, clock.now
+    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+        objective, (grad, state, gauge), index = self.objective, at.state, clock.now
         params, state = lax.cond(
             index > 0, lambda: self._update(at.params, at.cost, grad, state), lambda: (at.params, state)
         )
@@ -100,10 +100,10 @@ class _Descent:
         return Iterate(params, cost, status, (grad, state, gauge))
 
 
-_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, loop.Programs]] = weakref.WeakKeyDictionary()
+_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, driver.Programs]] = weakref.WeakKeyDictionary()
 
 
-def _programs(optimizer: Any) -> loop.Programs:
+def _programs(optimizer: Any) -> driver.Programs:
     """The compiled loop for one optimizer, kept exactly as long as the optimizer is.
 
     An optimizer is a pair of closures that may hold tracers. As a static argument it would leak them, and fill
@@ -114,12 +114,12 @@ def _programs(optimizer: Any) -> loop.Programs:
         return _CACHE[update][1]
     references = weakref.ref(init), weakref.ref(update)
 
-    def method(job: _Job) -> loop.Method:
+    def method(job: _Job) -> driver.Method:
         optimizer = kind(*(reference() for reference in references))
         if job.batched:
-            return loop.BestOf(lambda init: _Descent(job.objective, init, optimizer), job.init)
+            return driver.BestOf(lambda init: _Descent(job.objective, init, optimizer), job.init)
         return _Descent(job.objective, job.init, optimizer)
 
-    programs = loop.compiled(method)
+    programs = driver.compiled(method)
     _CACHE[update] = references[0], programs
     return programs

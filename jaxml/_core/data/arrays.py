@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.frames import Names, frame_values, is_frame, listed
+from jaxml._core.data.borrowed import can_borrow
+from jaxml._core.data.frames import Names, frame_values, is_frame, listed
 from jaxml._core.status import PrecisionWarning, warn
-from jaxml._core.storage.borrowed import can_borrow
 from jaxml._core.tracing import is_traced
 
 _CHUNK = 2**17

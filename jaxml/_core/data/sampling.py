@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.linalg import ratio, stored, top_k
+from jaxml._core.math.linalg import optimization_barrier, safe_divide, top_k
 
 
 def priority_sample(importance: Array, count: int, key: Array | None = None) -> tuple[Array, Array]:
@@ -20,7 +20,7 @@ def priority_sample(importance: Array, count: int, key: Array | None = None) -> 
     m = importance.shape[0]
     if count >= m:
         return jnp.arange(m), jnp.ones_like(importance)
-    relative = importance / stored(jnp.max(importance))
+    relative = importance / optimization_barrier(jnp.max(importance))
     return best_of(*leaders(relative, jnp.arange(m, dtype=jnp.int32), count, key), count)
 
 
@@ -50,7 +50,7 @@ def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
     """Like `priority_sample`, and many times faster, but an important row may be drawn more than once."""
     places = jnp.arange(count)
     index, total = draw(importance, (places + _golden(places)).astype(importance.dtype) / count)
-    return index, ratio(total / count, importance[index])
+    return index, safe_divide(total / count, importance[index])
 
 
 def one_in(stride: int, m: int) -> Array:
@@ -59,7 +59,7 @@ def one_in(stride: int, m: int) -> Array:
     return runs * stride + (_hashed(jnp.zeros(1, jnp.uint32), runs) % stride).astype(jnp.int32)
 
 
-def branch(key: Array, number: Any) -> Array:
+def fold_in(key: Array, number: Any) -> Array:
     """Another key, or its data, for each `number`."""
     return _hashed(key, 2 * jnp.asarray(number)[..., None] + jnp.arange(2))
 

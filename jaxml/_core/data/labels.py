@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.frames import is_frame, listed
+from jaxml._core import compat
+from jaxml._core.data.frames import is_frame, listed
 from jaxml._core.tracing import is_traced, refuse_gradient
 
 
@@ -115,7 +116,7 @@ def as_vector(name: str, values: Any) -> Any:
         values = values.to_numpy() if hasattr(values, "to_numpy") else values
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         values = np.where(values.mask, None, values.data.astype(object))  # type: ignore[call-overload]
-    if not isinstance(values, jax.core.Tracer):
+    if not isinstance(values, compat.Tracer):
         given, values = values, exact(values)
         if isinstance(given, list | tuple) and values.dtype.kind == "U":
             values = np.asarray(given, dtype=object)  # NumPy would turn a NaN among strings into "nan"

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import arrays, hardware, settings
-from jaxml._core.cells import DENSE, Rules, features
-from jaxml._core.frames import Names, order_of
-from jaxml._core.labels import Labels, as_classes
-from jaxml._core.rows import Rows
-from jaxml._core.storage import sparse_formats
-from jaxml._core.storage.borrowed import borrow
-from jaxml._core.storage.sharded import Sharded
-from jaxml._core.storage.shards import Shards, is_shared, together
-from jaxml._core.storage.stream import Reader
+from jaxml._core import hardware
+from jaxml._core.data import arrays, settings, sparse_formats
+from jaxml._core.data.borrowed import borrow
+from jaxml._core.data.frames import Names, order_of
+from jaxml._core.data.labels import Labels, as_classes
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.shards import Shards, is_shared, together
+from jaxml._core.data.stream import Reader
+from jaxml._core.data.validation import DENSE, InputTags, features
+from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
 from jaxml._core.tracing import is_traced
-from jaxml._core.vectors import as_weights, beside, label_indices, on_devices, weigh_classes
 
 
 class Data(NamedTuple):
@@ -45,15 +45,15 @@ class LabelledData(NamedTuple):
     classes: Labels
 
 
-def as_matrix(X: Any, wanted: Names = None, rules: Rules = DENSE) -> tuple[Any, Names]:
+def as_matrix(X: Any, wanted: Names = None, tags: InputTags = DENSE) -> tuple[Any, Names]:
     if isinstance(X, Named):
         return X
-    if rules.parts and isinstance(X, Sharded) and X._labels is None:
+    if tags.parts and isinstance(X, Sharded) and X._labels is None:
         X = X if (order := order_of("X", X._names, wanted)) is None else X._with_columns(order, wanted)
         names = X._names
-    elif rules.parts and isinstance(X, Reader):
+    elif tags.parts and isinstance(X, Reader):
         names = None
-    elif rules.sparse and arrays.is_sparse(X):
+    elif tags.sparse and arrays.is_sparse(X):
         X, names = sparse_formats.checked(X), None
     else:
         X, names = arrays.as_numbers("X", X, wanted)
@@ -82,12 +82,12 @@ def checking(X: Any) -> contextlib.AbstractContextManager[None]:
     return together(X.mesh if isinstance(X, Sharded) and not is_traced(X) else None)
 
 
-def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, rules: Rules = DENSE) -> Data:
+def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, tags: InputTags = DENSE) -> Data:
     """Rows `(x, w)`. `fitting` warns about columns that float32 wipes out."""
     if isinstance(X, Data):  # from a model that is built on another
         return X
-    X, names = as_matrix(X, None, rules)
-    return Data(_weighted(X, names, sample_weight, arrays.float_dtype(X.dtype), fitting, rules), names)
+    X, names = as_matrix(X, None, tags)
+    return Data(_weighted(X, names, sample_weight, arrays.float_dtype(X.dtype), fitting, tags), names)
 
 
 def labelled(
@@ -98,7 +98,7 @@ def labelled(
     classes: Any,
     *,
     fitting: bool = False,
-    rules: Rules = DENSE,
+    tags: InputTags = DENSE,
     name: str = "y",
     assumed: int | None = None,
 ) -> LabelledData:
@@ -106,12 +106,12 @@ def labelled(
 
     `assumed` is the number of classes of a traced `y`, if `classes` does not say.
     """
-    X, names = as_matrix(X, None, rules)
+    X, names = as_matrix(X, None, tags)
     shards, labels = shards_of(X), None if classes is None else as_classes(classes)
     coded = y._labels if isinstance(y, Sharded) and is_traced(y) else None
     with checking(X):
         w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
-        y = beside(name, y, X.shape[0], "X", shards)
+        y = check_vector(name, y, X.shape[0], "X", shards)
         if coded is not None:
             labels = labels or coded
             index, known = (jnp.asarray(a)[y] for a in labels.find(name, coded.values))
@@ -123,32 +123,32 @@ def labelled(
             raise ValueError(f"{name} has only one class, {labels}. At least two classes are needed.")
         if class_weight is not None:
             w = weigh_classes(class_weight, labels, index, w, shards)
-        X, unusable = features(X, names, w, fitting, rules=rules)
+        X, unusable = features(X, names, w, fitting, tags=tags)
     return LabelledData(assemble(X, (index,), w, unusable, unknown, shards=shards), names, labels)
 
 
-def with_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, rules: Rules = DENSE) -> Data:
+def with_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, tags: InputTags = DENSE) -> Data:
     """Rows `(x, y, w)` for a real-valued `y`."""
-    X, names = as_matrix(X, None, rules)
+    X, names = as_matrix(X, None, tags)
     shards = shards_of(X)
     with checking(X):
         w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
-        y = beside("y", y, X.shape[0], "X", shards, numbers=True)
+        y = check_vector("y", y, X.shape[0], "X", shards, numbers=True)
         y, unusable_y = features(y[:, None], None, w, fitting, "y")
-        X, unusable = features(X, names, w, fitting, rules=rules)
+        X, unusable = features(X, names, w, fitting, tags=tags)
     return Data(assemble(X, (y[:, 0],), w, unusable, unusable_y, shards=shards), names)
 
 
-def to_predict(X: Any, n: int, names: Names, dtype: Any, rules: Rules = DENSE) -> Rows:
+def to_predict(X: Any, n: int, names: Names, dtype: Any, tags: InputTags = DENSE) -> Rows:
     """Rows for a fitted model of `n` columns. A traced NaN is left in place, to spoil only its own row."""
     if isinstance(X, Data):
         return X.rows
-    (X, names), dtype = like_the_fit(X, n, names, rules), np.dtype(dtype)
+    (X, names), dtype = like_the_fit(X, n, names, tags), np.dtype(dtype)
     if X.shape[0] == 0:
         X = np.zeros(X.shape, dtype)
     if shards := shards_of(X):
         if not is_traced(X):
-            return _weighted(X, names, None, dtype, False, rules)
+            return _weighted(X, names, None, dtype, False, tags)
         return Rows.of(X._array.astype(dtype), shards.real().astype(dtype), shards=shards)
     w: Any = np.ones(X.shape[0], dtype)
     if is_traced(X):
@@ -158,7 +158,7 @@ def to_predict(X: Any, n: int, names: Names, dtype: Any, rules: Rules = DENSE) -
             None,
             (0,),
         )
-    return Rows((features(X, names, w, rules=rules)[0], w), w.sum())
+    return Rows((features(X, names, w, tags=tags)[0], w), w.sum())
 
 
 def to_score(X: Any, sample_weight: Any, n: int, names: Names, dtype: Any) -> Rows:
@@ -166,8 +166,8 @@ def to_score(X: Any, sample_weight: Any, n: int, names: Names, dtype: Any) -> Ro
     return _weighted(*like_the_fit(X, n, names, DENSE), sample_weight, dtype, False, DENSE)
 
 
-def like_the_fit(X: Any, n: int, names: Names, rules: Rules) -> tuple[Any, Names]:
-    X, names = as_matrix(X, names, rules)
+def like_the_fit(X: Any, n: int, names: Names, tags: InputTags) -> tuple[Any, Names]:
+    X, names = as_matrix(X, names, tags)
     check_columns(X.shape[1], n)
     return X, names
 
@@ -177,10 +177,10 @@ def check_columns(given: int, fitted: int) -> None:
         raise ValueError(f"X has {given:,} columns, but the model was fitted on {fitted:,}.")
 
 
-def _weighted(X: Any, names: Names, sample_weight: Any, dtype: Any, fitting: bool, rules: Rules) -> Rows:
+def _weighted(X: Any, names: Names, sample_weight: Any, dtype: Any, fitting: bool, tags: InputTags) -> Rows:
     with checking(X):
         w = _weights_of(X, sample_weight, dtype)
-        converted, unusable = features(X, names, w, fitting, rules=rules)
+        converted, unusable = features(X, names, w, fitting, tags=tags)
     return assemble(converted, (), w, unusable, shards=shards_of(X))
 
 

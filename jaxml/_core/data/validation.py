@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import arrays, hardware
-from jaxml._core.frames import Names
-from jaxml._core.storage import sparse, sparse_formats
-from jaxml._core.storage.sharded import Sharded
-from jaxml._core.storage.stream import Reader
+from jaxml._core import hardware
+from jaxml._core.data import arrays, sparse, sparse_formats
+from jaxml._core.data.frames import Names
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.stream import Reader
 from jaxml._core.tracing import is_traced
 
 
-class Rules(NamedTuple):
+class InputTags(NamedTuple):
     """What a model takes as `X`, besides a dense table of finite numbers in memory.
 
     Attributes:
@@ -35,25 +35,25 @@ class Rules(NamedTuple):
     counts: np.ndarray | None = None
 
 
-DENSE, SPARSE, IN_MEMORY = Rules(), Rules(sparse=True), Rules(parts=False)
+DENSE, SPARSE, IN_MEMORY = InputTags(), InputTags(sparse=True), InputTags(parts=False)
 
 
 def features(
-    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", rules: Rules = DENSE
+    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", tags: InputTags = DENSE
 ) -> tuple[Any, Any]:
     """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided."""
     if isinstance(X, Reader):
-        return _of_stream(X, w, fitting, rules)
+        return _of_stream(X, w, fitting, tags)
     if isinstance(X, Sharded):
-        return _of_shards(X, names, w, rules)
+        return _of_shards(X, names, w, tags)
     if arrays.is_sparse(X):
-        return _of_sparse(X, w, fitting, rules)
+        return _of_sparse(X, w, fitting, tags)
     if is_traced(X):
-        return _cleaned(X, w.dtype, rules.missing, rules.zero_rows)
+        return _cleaned(X, w.dtype, tags.missing, tags.zero_rows)
     if isinstance(X, np.ndarray):
         size = X.size * w.dtype.itemsize
         hardware.require_memory(size, f"{name}, of {len(X):,} rows,", "Use jaxml.stream or jaxml.shard.")
-    converted, unusable = _of_dense(X, names, w, rules, name, in_place=fitting)
+    converted, unusable = _of_dense(X, names, w, tags, name, in_place=fitting)
     if fitting and w.dtype == np.float32:
         arrays.warn_if_wiped_out(name, X, names, None if is_traced(w) or w.all() else w)
     return converted, unusable
@@ -81,7 +81,7 @@ def values_in(X: Any, columns: np.ndarray) -> list[np.ndarray]:
 
 
 def _of_dense(
-    X: Any, names: Names, w: Any, rules: Rules, name: str = "X", *, in_place: bool = False, first: int = 0
+    X: Any, names: Names, w: Any, tags: InputTags, name: str = "X", *, in_place: bool = False, first: int = 0
 ) -> tuple[Any, Any]:
     """`first` is the number of the first row, for messages."""
     converted, usable = arrays.as_float(X, w.dtype, in_place=in_place)
@@ -93,16 +93,16 @@ def _of_dense(
 
     if not usable:
         converted = np.array(converted)
-        cells = _unusable(converted, rules.missing)
+        cells = _unusable(converted, tags.missing)
         unusable = cells.any(axis=1)
         if (row := first_with_weight(unusable, w)) is not None:
             _refuse(name, np.asarray(X)[row][cells[row]][0], w.dtype, f"row {first + row}{column_of(cells[row])}")
         converted[cells] = 0
-    if rules.counts is not None and not np.asarray(converted).min(initial=0) >= 0:
-        cells = (np.asarray(converted) < 0) & np.isin(np.arange(X.shape[1]), rules.counts)
+    if tags.counts is not None and not np.asarray(converted).min(initial=0) >= 0:
+        cells = (np.asarray(converted) < 0) & np.isin(np.arange(X.shape[1]), tags.counts)
         if (row := first_with_weight(cells.any(axis=1), w)) is not None:
             _refuse_negative(f"row {first + row}{column_of(cells[row])}")
-    if not rules.zero_rows:
+    if not tags.zero_rows:
         zeros = ~np.asarray(converted).any(axis=1)
         if (row := first_with_weight(zeros, w)) is not None:
             raise ValueError(
@@ -134,13 +134,13 @@ def _cleaned(X: Array, dtype: Any, missing: bool, zero_rows: bool) -> tuple[Arra
     return jnp.where(cells, 0, X), jnp.any(cells, axis=1) | (False if zero_rows else ~jnp.any(X != 0, axis=1))
 
 
-def _of_stream(X: Reader, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
+def _of_stream(X: Reader, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any]:
     """Each page is checked whenever it is read, so checking takes no pass of its own unless `w` is traced."""
     dtype, counted = w.dtype, None if is_traced(w) else w > 0
 
     def checked(rows: np.ndarray, first: int | None) -> tuple[np.ndarray, Any]:
         w = np.zeros(len(rows)) if counted is None or first is None else counted[first : first + len(rows)]
-        return _of_dense(arrays.as_numbers("X", rows)[0], None, w.astype(dtype), rules, first=first or 0)
+        return _of_dense(arrays.as_numbers("X", rows)[0], None, w.astype(dtype), tags, first=first or 0)
 
     def flagged(rows: np.ndarray) -> np.ndarray:
         rows, unusable = checked(rows, None)
@@ -151,28 +151,28 @@ def _of_stream(X: Reader, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any
         few = X.gather(np.array(live[:: -(-len(live) // 32)]))
         arrays.warn_if_wiped_out("X", arrays.as_numbers("X", few)[0], None, None)
     unusable = np.concatenate([flagged(rows) for rows in X.pages()]) if counted is None else None
-    checks = pickle.dumps((rules, None if counted is None else np.packbits(counted)))
+    checks = pickle.dumps((tags, None if counted is None else np.packbits(counted)))
     return X.paged(lambda rows, first: checked(rows, first)[0], dtype, checks), unusable
 
 
-def _of_shards(X: Sharded, names: Names, w: Any, rules: Rules) -> tuple[Any, Any]:
+def _of_shards(X: Sharded, names: Names, w: Any, tags: InputTags) -> tuple[Any, Any]:
     if is_traced(X):
-        return _cleaned(X._array, w.dtype, rules.missing, rules.zero_rows)
+        return _cleaned(X._array, w.dtype, tags.missing, tags.zero_rows)
     unusable = None
-    if not (X._usable and X.dtype == w.dtype and rules.zero_rows and rules.counts is None):
+    if not (X._usable and X.dtype == w.dtype and tags.zero_rows and tags.counts is None):
         own = X._own()
-        unusable = _of_dense(own, names, w, rules)[1]
+        unusable = _of_dense(own, names, w, tags)[1]
         unusable = np.zeros(len(own), bool) if unusable is None else unusable
     if X._usable and X.dtype == w.dtype:
         return X._array, unusable
     X._shards.agree()  # the next program needs every process
     with jax.ensure_compile_time_eval():
-        return _cleaned(X._array, w.dtype, rules.missing, True)[0], unusable
+        return _cleaned(X._array, w.dtype, tags.missing, True)[0], unusable
 
 
-def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
+def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any]:
     if is_traced(X):
-        return _cleaned_sparse(sparse_formats.from_bcoo(X, w.dtype, fitting), rules.missing)
+        return _cleaned_sparse(sparse_formats.from_bcoo(X, w.dtype, fitting), tags.missing)
     hardware.require_memory(48 * X.shape[1], f"A model of {X.shape[1]:,} columns", "Hash them to fewer columns.")
     given = sparse_formats.as_csr(X)
     with np.errstate(over="ignore"):
@@ -188,14 +188,14 @@ def _of_sparse(X: Any, w: Any, fitting: bool, rules: Rules) -> tuple[Any, Any]:
 
     unusable, least = None, values.min(initial=0)
     if not max(-least, values.max(initial=0)) <= arrays.largest_value(w.dtype):
-        entries = np.flatnonzero(_unusable(values, rules.missing))
+        entries = np.flatnonzero(_unusable(values, tags.missing))
         rows, entry, place = fault(entries)
         if entry is not None:
             _refuse("X", given.data[entry], w.dtype, place)
         values, unusable = values.copy(), np.bincount(rows, minlength=X.shape[0]) > 0
         values[entries] = 0
-    if rules.counts is not None and not least >= 0:
-        _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, rules.counts)))
+    if tags.counts is not None and not least >= 0:
+        _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, tags.counts)))
         if entry is not None:
             _refuse_negative(place)
     matrix = sparse_formats.from_csr(values, given.indices, given.indptr, X.shape[1], part_dense=fitting)

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import arrays, hardware
-from jaxml._core.frames import Names, is_frame, listed
-from jaxml._core.labels import Labels, as_vector, comparable, distinct, split_missing
-from jaxml._core.storage.shards import Shardable, Shards, as_mesh, together, within
+from jaxml._core import hardware
+from jaxml._core.data import arrays
+from jaxml._core.data.frames import Names, is_frame, listed
+from jaxml._core.data.labels import Labels, as_vector, comparable, distinct, split_missing
+from jaxml._core.data.shards import Shardable, Shards, as_mesh, together, within
 from jaxml._core.tracing import is_traced, pytree, static
 
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxml._core import frames, inputs
-from jaxml._core.cells import IN_MEMORY
-from jaxml._core.frames import Names
-from jaxml._core.labels import Labels, distinct, split_missing
+from jaxml._core import compat
+from jaxml._core.data import frames, inputs
+from jaxml._core.data.frames import Names
+from jaxml._core.data.labels import Labels, distinct, split_missing
+from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.tracing import is_traced
 
 
@@ -36,7 +36,7 @@ def opened(X: Any, wanted: Names) -> Table:
     if isinstance(X, np.ndarray) and X.dtype.kind in "OUST" and X.ndim == 2:
         return Table(lambda j: X[:, j], None, X.shape[1])
     X, _ = inputs.as_matrix(X, None, IN_MEMORY)
-    X = X if isinstance(X, jax.core.Tracer) else np.asarray(X)
+    X = X if isinstance(X, compat.Tracer) else np.asarray(X)
     return Table(lambda j: X[:, j], None, X.shape[1], X)
 
 

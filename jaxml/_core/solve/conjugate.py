@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core.linalg import add_scaled, eps, inner, ratio
+from jaxml._core.math.linalg import add_scaled, eps, inner, safe_divide
 
 
 def conjugate_gradient(multiply: Callable[[Any], Any], b: Any, precondition: Callable[[Any], Any]) -> Any:
@@ -30,7 +30,7 @@ def _conjugate(
     """The last iterate, the one with the least residual, and the share of the squared residual that this leaves."""
     # Solving at unit size keeps the squared norms below in range.
     size = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(leaf)) for leaf in jax.tree.leaves(b)])
-    b = jax.tree.map(lambda leaf: ratio(leaf, size), b)
+    b = jax.tree.map(lambda leaf: safe_divide(leaf, size), b)
     first = precondition(b)
     initial = inner(b, first)
 
@@ -53,4 +53,4 @@ def _conjugate(
     zero = jax.tree.map(jnp.zeros_like, b)
     _, last, *_, best, least = lax.while_loop(unfinished, iterate, (0, zero, b, first, initial, zero, initial))
     last, best = jax.tree.map(lambda leaf: size * leaf, (last, best))
-    return last, best, ratio(least, initial)
+    return last, best, safe_divide(least, initial)

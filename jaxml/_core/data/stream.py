@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import hardware
-from jaxml._core.arrays import StandIn
+from jaxml._core import compat, hardware
+from jaxml._core.data.arrays import StandIn
 from jaxml._core.tracing import pytree, static
 
 _FEW_ROWS = 4  # of a page, up to which each is read on its own
@@ -88,7 +88,7 @@ def stream(source: Any) -> Stream:
     """
     if isinstance(source, Stream):
         return source
-    if isinstance(source, jax.core.Tracer):
+    if isinstance(source, compat.Tracer):
         raise TypeError("A stream is read on the host, so its source cannot be traced, and it has no gradient.")
     if hasattr(source, "columns") or hasattr(source, "nnz") or hasattr(source, "nse"):
         raise TypeError(f"A {type(source).__name__} is in memory already, so pass it as X itself.")

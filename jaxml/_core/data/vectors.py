@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import arrays, settings
-from jaxml._core.cells import first_with_weight
-from jaxml._core.frames import listed
-from jaxml._core.labels import Labels, as_vector, distinct, split_missing
-from jaxml._core.linalg import ratio
-from jaxml._core.rows import Rows
-from jaxml._core.storage.sharded import Sharded, all_labels
-from jaxml._core.storage.shards import Shards
+from jaxml._core.data import arrays, settings
+from jaxml._core.data.frames import listed
+from jaxml._core.data.labels import Labels, as_vector, distinct, split_missing
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sharded import Sharded, all_labels
+from jaxml._core.data.shards import Shards
+from jaxml._core.data.validation import first_with_weight
+from jaxml._core.math.linalg import safe_divide
 from jaxml._core.tracing import is_traced
 
 
 def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shards: Shards | None = None) -> Any:
-    """`sample_weight` as `[m]` in `dtype`; ones for `None`. With `shards`, as `beside` gives it."""
+    """`sample_weight` as `[m]` in `dtype`; ones for `None`. With `shards`, as `check_vector` gives it."""
     if sample_weight is None:
         return np.ones(m if shards is None else shards.own_rows, dtype)
-    w = beside("sample_weight", sample_weight, m, against, shards, numbers=True)
+    w = check_vector("sample_weight", sample_weight, m, against, shards, numbers=True)
     if is_traced(w):
         return w.astype(dtype)
     with np.errstate(over="ignore"):
@@ -41,7 +41,7 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shard
     return w
 
 
-def beside(name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False) -> Any:
+def check_vector(name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False) -> Any:
     """A vector that goes with `m` rows. With `shards`, it is this process's share or, if traced, padded for all."""
     padded = False
     if isinstance(values, Sharded):
@@ -123,7 +123,7 @@ def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards:
 def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, shards: Shards | None) -> Array:
     if factors is None:
         totals = Rows.of(index[:, None], w, shards=shards).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
-        factors = ratio(jnp.sum(totals) / jnp.count_nonzero(totals), totals)
+        factors = safe_divide(jnp.sum(totals) / jnp.count_nonzero(totals), totals)
     # A negative weight must not hide behind a factor of 0.
     return jnp.where(w < 0, w, w * jnp.asarray(factors)[index])
 

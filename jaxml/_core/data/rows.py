@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxml._core import blocks, hardware, sampling
-from jaxml._core.linalg import stored, top_k
-from jaxml._core.storage.shards import AXIS, BY_ROW, WHOLE, Shards
-from jaxml._core.storage.sparse import Densified, Sparse
-from jaxml._core.storage.stream import Paged
+from jaxml._core import hardware
+from jaxml._core.data import sampling, scan
+from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
+from jaxml._core.data.sparse import Densified, Sparse
+from jaxml._core.data.stream import Paged
+from jaxml._core.math.linalg import optimization_barrier, top_k
 from jaxml._core.tracing import is_traced, pytree, static
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ class Rows:
         """Rows of arrays that the library made itself, the last being the weights."""
         return cls(columns, jnp.sum(columns[-1]), None, tuple(range(len(columns))), shards)
 
-    def frozen(self) -> "Rows":
+    def stop_gradient(self) -> "Rows":
         """The same rows, with no gradient."""
         return dataclasses.replace(lax.stop_gradient(self), differentiable=())
 
@@ -125,7 +126,7 @@ class Rows:
         def of_part(part: Rows) -> tuple[Any, Any]:
             count = 1 if part.is_sparse else -(-part.m // max(hardware.block_rows(self.n + width), at_least))
             size = min(part.m, 16 * -(-part.m // (16 * max(count, 1))))
-            return blocks.sum_and_map(
+            return scan.sum_and_map(
                 lambda block: function(*part._seen_from_origin(block)), part.columns, size, part.differentiable
             )
 
@@ -144,7 +145,7 @@ class Rows:
 
         def of_part(part: Rows) -> T:
             size = min(max(hardware.block_rows(self.n + width), self.n), -(-part.m // (2 * classes)))
-            return blocks.sum_by_label(
+            return scan.sum_by_label(
                 lambda k, *block: function(k, *part._seen_from_origin(block)),
                 part.columns,
                 jnp.arange(part.m) if is_sorted else jnp.argsort(part.columns[1]),
@@ -219,7 +220,7 @@ class Rows:
         if self.shards is not None:
             return self.shards.map(of_device, (BY_ROW,), (WHOLE, BY_ROW))(self.columns)
         if isinstance(X := self.columns[0], Paged):
-            return blocks.sum_and_map(of_columns, self.columns, X.page, self.differentiable)
+            return scan.sum_and_map(of_columns, self.columns, X.page, self.differentiable)
         return function(self)
 
 
@@ -235,12 +236,12 @@ class _Picked:
         return len(self.index), self.X.shape[1]
 
     def rows(self, start: Array | int, size: int) -> Array:
-        return stored(self.X[lax.dynamic_slice_in_dim(self.index, start, size)])
+        return optimization_barrier(self.X[lax.dynamic_slice_in_dim(self.index, start, size)])
 
 
 @jax.jit
 def _origin(rows: Rows) -> Array:
-    rows = rows.frozen()
+    rows = rows.stop_gradient()
     return rows.of_filled_columns(lambda rows: _typical_row(Rows.of(rows.columns[0], rows.w, shards=rows.shards)), 0)
 
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxml._core.storage.sharded import Sharded
-from jaxml._core.storage.shards import Shardable, local, within
-from jaxml._core.storage.stream import Reader, Stream
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.shards import Shardable, local, within
+from jaxml._core.data.stream import Reader, Stream
 from jaxml._core.tracing import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core.conjugate import conjugate_gradient
-from jaxml._core.linalg import eps
+from jaxml._core import compat
+from jaxml._core.math.linalg import eps
+from jaxml._core.solve.conjugate import conjugate_gradient
 
 T = TypeVar("T")
 _MOST_TERMS = 20_000
@@ -32,7 +33,7 @@ def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tupl
     problem = primals[1]
     solution = _at_minimum(*primals)  # so that derivatives of this rule are right too
     change = partial_jvp(lambda problem: problem.value_and_grad(solution)[1], problem, tangents[1])
-    whitening = problem.frozen().whitening(lax.stop_gradient(solution), 0.0)
+    whitening = problem.stop_gradient().whitening(lax.stop_gradient(solution), 0.0)
 
     def hessian_times(vector: Any) -> Any:
         return jax.jvp(lambda params: problem.value_and_grad(params)[1], (solution,), (vector,))[1]
@@ -77,7 +78,7 @@ def _opened(function: Callable[[T], T], example: T) -> tuple[Callable[[T, Any], 
     traced, structure = jax.make_jaxpr(function)(example), jax.tree.structure(example)
 
     def call(value: T, closed_over: Any) -> T:
-        leaves = jax.core.eval_jaxpr(traced.jaxpr, closed_over, *jax.tree.leaves(value))
+        leaves = compat.eval_jaxpr(traced.jaxpr, closed_over, *jax.tree.leaves(value))
         return jax.tree.unflatten(structure, leaves)
 
     return call, list(traced.consts)
@@ -156,7 +157,7 @@ def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[
     return unflatten(lax.custom_linear_solve(on_vectors(multiply), flat, solve_flat, symmetric=True))
 
 
-def moving_with(value: T, guide: T) -> T:
+def straight_through(value: T, guide: T) -> T:
     """`value`, with the derivatives of `guide`."""
     return jax.tree.map(lambda a, b: lax.stop_gradient(a) + (b - lax.stop_gradient(b)), value, guide)
 

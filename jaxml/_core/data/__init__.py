@@ -1,0 +1,1 @@
+"""From what the user gave to blocks of checked rows."""

@@ -1,0 +1,1 @@
+"""The driver, and the numerical methods that it runs. Nothing here knows a model."""
