@@ -1,31 +1,34 @@
 """Classical machine learning as pure JAX functions: `jit`, `vmap` and `grad` a whole fit."""
 
 import importlib
+from typing import TYPE_CHECKING
 
-from jaxml import (
-    anomaly,
-    cofi,
-    features,
-    gaussian,
-    gda,
-    kmeans,
-    linear,
-    logistic,
-    metrics,
-    mixture,
-    naive_bayes,
-    pca,
-    plot,
-    quantize,
-    selection,
-    softmax,
-    svm,
-)
-from jaxml._chain import Chain, chain
 from jaxml._core.data.sharded import shard
 from jaxml._core.data.stream import stream
 from jaxml._core.status import ConvergenceWarning, PrecisionWarning, Status
-from jaxml._saving import load, save
+
+if TYPE_CHECKING:
+    from jaxml import (
+        anomaly,
+        cofi,
+        features,
+        gaussian,
+        gda,
+        kmeans,
+        linear,
+        logistic,
+        metrics,
+        mixture,
+        naive_bayes,
+        pca,
+        plot,
+        quantize,
+        selection,
+        softmax,
+        svm,
+    )
+    from jaxml._chain import Chain, chain
+    from jaxml._saving import load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,8 +61,17 @@ __all__ = [
 ]
 
 
+_HOMES = {"Chain": "_chain", "chain": "_chain", "load": "_saving", "save": "_saving"}
+
+
 def __getattr__(name: str) -> object:
-    """`jaxml.sklearn` needs scikit-learn, so it is imported on first use."""
-    if name != "sklearn":
+    """A module is imported on first use, so that a script waits only for the models that it fits."""
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxml.{_HOMES[name]}"), name)
+    if name not in (*__all__, "sklearn"):
         raise AttributeError(f"module 'jaxml' has no attribute {name!r}")
-    return importlib.import_module("jaxml.sklearn")
+    return importlib.import_module(f"jaxml.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -13,35 +13,33 @@ With no penalty this is least squares, the MLE. `l2` gives ridge regression, `l1
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.linear import fitting
-from jaxml._core.linear.model import decision
-from jaxml._core.linear.objective import Family, Linear, Penalty
+from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.model import linear_scores
+from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Summary, summarise
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, is_traced, pytree, when
+from jaxml._core.tracing import Scalar, is_traced, pytree
 
 __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
 Params = Linear
 
 
-def _loss_and_residual(z: Float[Array, "1 m"], y: Float[Array, "m"]) -> tuple[Array, Array]:
-    residual = z - y
-    return residual[0] * residual[0] / 2, residual
+def _squared_error(z: Float[Array, "m"], y: Float[Array, "m"]) -> Float[Array, "m"]:
+    return (z - y) ** 2 / 2
 
 
-_FAMILY = Family(_loss_and_residual, margins=None, shiftable=False)
+_FAMILY = Family(_squared_error, is_quadratic=True)
 
 
 @on_any_rows
@@ -49,32 +47,33 @@ def cost(
     params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
     """Half the mean squared error, plus the penalty. `params` is `(coef [n], intercept)`."""
-    return fitting.cost(_FAMILY, *_arguments(params, X, y, l2, l1, sample_weight))
+    return verbs.cost(_FAMILY, verbs.of_regression(params, X, y, l2, l1, sample_weight))
 
 
 @on_any_rows
 def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(z - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(z - y) / Σw`."""
-    return settings.like(params, fitting.grad(_FAMILY, *_arguments(params, X, y, l2, l1, sample_weight)))
+    return settings.like(params, verbs.grad(_FAMILY, verbs.of_regression(params, X, y, l2, l1, sample_weight)))
 
 
 @on_any_rows
 def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weight: Any = None) -> Float[Array, ""]:
     """`Σ wᵢ·log N(yᵢ; zᵢ, variance)`."""
-    params, rows, penalty = _arguments(params, X, y, 0, None, sample_weight)
-    variance = settings.number("variance", variance, rows.dtype)
+    arguments = verbs.of_regression(params, X, y, 0, None, sample_weight)
+    variance = settings.number("variance", variance, arguments.data.dtype)
     if not is_traced(variance) and variance == 0:
         raise ValueError("variance must be above 0.")
-    return -rows.weight * (
-        fitting.cost(_FAMILY, params, rows, penalty) / variance + jnp.log(2 * math.pi * variance) / 2
-    )
+    return _log_density(*verbs.total_loss(_FAMILY, arguments), variance)
 
 
-def _arguments(
-    params: Any, X: Any, y: Any, l2: Scalar, l1: Scalar | None, sample_weight: Any
-) -> tuple[Linear, Rows, Penalty]:
-    rows = inputs.with_values(X, y, sample_weight, tags=SPARSE).rows
-    return fitting.as_linear("params", params, rows, ()), rows, fitting.as_penalty(l2, l1, rows)
+@numpy_if_concrete
+def _log_density(loss: Array, weight: Array, variance: Array) -> Array:
+    return -loss / variance - weight * xp.log(2 * math.pi * variance) / 2
+
+
+@numpy_if_concrete
+def _doubled(loss: Array) -> Array:
+    return 2 * loss
 
 
 @saved_as("linear.LinearRegression")
@@ -95,7 +94,7 @@ class LinearRegression(TableModel):
 
     def predict(self, X: Any) -> Float[Array, "m"]:
         """`X @ coef + intercept`."""
-        return self._by_row(decision, self.params, X)
+        return linear_scores(self, self.params, X)
 
     @on_any_rows
     def summary(
@@ -145,18 +144,8 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    rows, names = inputs.with_values(X, y, sample_weight, fitting=True, tags=SPARSE)
-    penalty = fitting.as_penalty(l2, l1, rows)
-    params, info = fitting.fit(
-        "linear.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
-    )
-    variance = _noise_variance(params, rows, penalty, info.cost)
-    return LinearRegression(info, names, *params, variance, Recipe.of(penalty, fit_intercept))
-
-
-@jax.jit
-def _noise_variance(params: Linear, rows: Rows, penalty: Penalty, cost: Array) -> Array:
-    # The cost less the penalty saves a pass over the rows, unless the penalty is nearly all of it.
-    loss = cost - penalty.value(params.coef) / rows.weight
-    no_penalty = Penalty(jnp.zeros_like(cost), None)
-    return 2 * when(loss < cost / 16, lambda: fitting.cost(_FAMILY, params, rows, no_penalty), loss)
+    data = inputs.check_values(X, y, sample_weight, fitting=True, tags=SPARSE)
+    penalty = verbs.as_penalty(l2, l1, data.dtype)
+    options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
+    params, info, loss = fitting.fit("linear.fit", _FAMILY, data, penalty, options)
+    return LinearRegression(info, data.names, *params, _doubled(loss), Recipe.of(penalty, fit_intercept))

@@ -10,8 +10,8 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jaxtyping import Float, Int
@@ -19,9 +19,11 @@ from jaxtyping import Float, Int
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.linear import fitting
+from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
-from jaxml._core.linear.objective import Family, Linear
+from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Summary, summarise
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
@@ -31,21 +33,22 @@ __all__ = ["Logistic", "Params", "Summary", "cost", "fit", "grad", "log_likeliho
 Params = Linear
 
 
-def _margins(z: Float[Array, "1 m"], y: Int[Array, "m"]) -> Float[Array, "1 m"]:
+def _margins(z: Float[Array, "... m"], y: Int[Array, "m"]) -> Float[Array, "... m"]:
     return jnp.where(y == 1, z, -z)
 
 
-def _loss_and_residual(z: Float[Array, "1 m"], y: Int[Array, "m"]) -> tuple[Array, Array]:
+def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
+    """With its first two derivatives, `σ(z) - y` and `σ(z)·σ(-z)`."""
     # In terms of the margin, a loss or residual of 1e-20 keeps all its digits. The one exponential is of
     # -|margin|, written with `where` so that derivatives are right at 0.
     margin = _margins(z, y)
     right = margin >= 0
     small = jnp.exp(jnp.where(right, -margin, margin))
     loss = jnp.log1p(small) - jnp.where(right, 0, margin)
-    return loss[0], -_margins(jnp.where(right, small, 1) / (1 + small), y)
+    return loss, -_margins(jnp.where(right, small, 1) / (1 + small), y), small / (1 + small) ** 2
 
 
-_FAMILY = Family(_loss_and_residual, _margins, shiftable=False)
+_FAMILY = Family.with_derivatives(_log_loss, margins=_margins)
 
 
 @on_any_rows
@@ -60,7 +63,7 @@ def cost(
     class_weight: Any = None,
 ) -> Float[Array, ""]:
     """The mean log-loss plus the penalty. `params` is `(coef [n], intercept)`, and `y` holds 0 and 1."""
-    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ()))
+    return verbs.cost(_FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ()))
 
 
 @on_any_rows
@@ -75,8 +78,8 @@ def grad(
     class_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(σ(z) - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(σ(z) - y) / Σw`."""
-    arguments = fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ())
-    return settings.like(params, fitting.grad(_FAMILY, *arguments))
+    arguments = verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ())
+    return settings.like(params, verbs.grad(_FAMILY, arguments))
 
 
 @on_any_rows
@@ -84,7 +87,8 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    return fitting.log_likelihood(_FAMILY, *fitting.arguments(params, X, y, 0, None, sample_weight, class_weight, ()))
+    arguments = verbs.of_classifier(params, X, y, 0, None, sample_weight, class_weight, ())
+    return -verbs.total_loss(_FAMILY, arguments)[0]
 
 
 @saved_as("logistic.Logistic")
@@ -115,14 +119,16 @@ class Logistic(LinearClassifier):
         return summarise(self, X, y, sample_weight, level, robust)
 
 
-@jax.jit
+@numpy_if_concrete
 def _both_probabilities(z: Array) -> Array:
-    return jax.nn.sigmoid(jnp.stack([-z, z], axis=-1))
+    both = xp.stack([-z, z], axis=-1)
+    small = xp.exp(xp.where(both >= 0, -both, both))
+    return xp.where(both >= 0, 1, small) / (1 + small)
 
 
-@jax.jit
+@numpy_if_concrete
 def _reaches(z: Array, threshold: Array) -> Array:
-    return (z >= jnp.log(threshold / (1 - threshold))).astype(jnp.int32)
+    return (z >= xp.log(threshold / (1 - threshold))).astype(np.int32)
 
 
 @on_any_rows
@@ -154,21 +160,18 @@ def fit(
         sample_weight: `[m]`; an integer weight equals repeating the row.
         class_weight: `"balanced"` or a mapping from label to factor.
         classes: the two labels. Found from a concrete `y`, and 0 and 1 for a traced one.
-        optimizer: any optax optimizer, run on `cost` itself. The default is preconditioned L-BFGS, or with
-            `l1` a proximal Newton method.
+        optimizer: any optax optimizer, run on `cost` itself. The default is Newton's method, or for a large
+            model preconditioned L-BFGS.
         init: the starting `(coef, intercept)`; zeros by default.
         max_steps: the most steps to take. A step is one pass over the rows.
         tol: converged means `√(gᵀH⁻¹g / cost) ≤ tol`; 1e-4 in float32, 1e-9 in float64. 0 runs all `max_steps`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
-    rows, names, labels = inputs.labelled(
-        X, y, sample_weight, class_weight, classes, fitting=True, tags=SPARSE, assumed=2
-    )
+    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE, assumed=2)
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
-    penalty = fitting.as_penalty(l2, l1, rows)
-    params, info = fitting.fit(
-        "logistic.fit", _FAMILY, rows, (), penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
-    )
-    return Logistic(info, names, labels, *params, Recipe.of(penalty, fit_intercept, class_weight, labels.values))
+    penalty = verbs.as_penalty(l2, l1, data.dtype)
+    options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
+    params, info, _ = fitting.fit("logistic.fit", _FAMILY, data, penalty, options)
+    return Logistic(info, data.names, labels, *params, Recipe.of(penalty, fit_intercept, class_weight, labels.values))

@@ -18,9 +18,10 @@ from jaxtyping import Float, Int
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.linear import fitting
+from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
-from jaxml._core.linear.objective import Family, Linear
+from jaxml._core.linear.objective import Linear
 from jaxml._core.math.linalg import optimization_barrier
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
@@ -38,7 +39,8 @@ def _margins(z: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:
     return jnp.sum(jnp.where(_is_own(z, y), z, 0), axis=0) - z
 
 
-def _loss_and_residual(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, Array]:
+def _cross_entropy(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
+    """With its first two derivatives in each score, `p - one_hot(y)` and `p·(1 - p)`."""
     # The other classes are summed apart from the row's own, so that a tiny loss or residual keeps its digits.
     is_own = _is_own(z, y)
     z = z - optimization_barrier(jnp.max(lax.stop_gradient(z), axis=0))
@@ -46,10 +48,15 @@ def _loss_and_residual(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Arra
     odds = jnp.where(is_own, 0, jnp.exp(z))
     others = jnp.sum(odds, axis=0)
     excess = others + jnp.expm1(own)
-    return jnp.log1p(excess) - own, jnp.where(is_own, -others, odds) / (1 + excess)
+    residual = jnp.where(is_own, -others, odds) / (1 + excess)
+    return jnp.log1p(excess) - own, residual, jnp.abs(residual) * (1 - jnp.abs(residual))
 
 
-_FAMILY = Family(_loss_and_residual, _margins, shiftable=True)
+def _probabilities(residual: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:
+    return residual + _is_own(residual, y)
+
+
+_FAMILY = Family.with_derivatives(_cross_entropy, margins=_margins, probabilities=_probabilities)
 
 
 @on_any_rows
@@ -64,7 +71,7 @@ def cost(
     class_weight: Any = None,
 ) -> Float[Array, ""]:
     """The mean cross-entropy plus the penalty. `params` is `(coef [n, K], intercept [K])`; `y` holds 0..K-1."""
-    return fitting.cost(_FAMILY, *fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ("K",)))
+    return verbs.cost(_FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",)))
 
 
 @on_any_rows
@@ -79,8 +86,8 @@ def grad(
     class_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`: with `R = w·(P - one_hot(y))`, `(XᵀR + λ·coef + l1·sign(coef)) / Σw` and `ΣR / Σw`."""
-    arguments = fitting.arguments(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
-    return settings.like(params, fitting.grad(_FAMILY, *arguments))
+    arguments = verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
+    return settings.like(params, verbs.grad(_FAMILY, arguments))
 
 
 @on_any_rows
@@ -88,8 +95,8 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    arguments = fitting.arguments(params, X, y, 0, None, sample_weight, class_weight, ("K",))
-    return fitting.log_likelihood(_FAMILY, *arguments)
+    arguments = verbs.of_classifier(params, X, y, 0, None, sample_weight, class_weight, ("K",))
+    return -verbs.total_loss(_FAMILY, arguments)[0]
 
 
 @saved_as("softmax.Softmax")
@@ -121,10 +128,8 @@ def fit(
     The arguments are those of `logistic.fit`, but `y` may hold any number of classes from two up, and a traced
     `y` needs `classes`: their count, or the labels.
     """
-    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True, tags=SPARSE)
-    shape = (len(labels),)
-    penalty = fitting.as_penalty(l2, l1, rows)
-    params, info = fitting.fit(
-        "softmax.fit", _FAMILY, rows, shape, penalty, fit_intercept, optimizer, init, max_steps, tol, history, progress
-    )
-    return Softmax(info, names, labels, *params)
+    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
+    penalty = verbs.as_penalty(l2, l1, data.dtype)
+    options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
+    params, info, _ = fitting.fit("softmax.fit", _FAMILY, data, penalty, options, (len(labels),))
+    return Softmax(info, data.names, labels, *params)

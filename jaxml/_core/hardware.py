@@ -15,6 +15,9 @@ class Platform(NamedTuple):
         most_rows: in a block.
         page: the numbers that a stream reads at a time.
         lanes: the bytes that the folds or resamples which run at once may hold.
+        tile: the same as `block`, for a concrete call, whose loop has no lanes to spread its overhead over.
+        call: the numbers in the rows that a concrete call passes to one compiled loop.
+        largest_transfer: the numbers in the largest result that a concrete fit brings to the host.
         gram_columns: the columns at which a Gram matrix takes as long as a pass for a gradient.
         shares_memory: whether the device can read a NumPy array in place.
         has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
@@ -25,6 +28,9 @@ class Platform(NamedTuple):
     most_rows: int
     page: int
     lanes: int
+    tile: int
+    call: int
+    largest_transfer: float
     gram_columns: int
     shares_memory: bool
     has_caches: bool
@@ -34,10 +40,30 @@ class Platform(NamedTuple):
 # On a CPU a block should stay in the second-level cache between its two uses. An accelerator wants few, large
 # launches instead.
 CPU = Platform(
-    2**19, 8192, page=2**21, lanes=2**30, gram_columns=20, shares_memory=True, has_caches=True, batches_lapack=False
+    block=2**19,
+    most_rows=8192,
+    page=2**21,
+    lanes=2**30,
+    tile=2**17,
+    call=2**23,
+    largest_transfer=math.inf,
+    gram_columns=20,
+    shares_memory=True,
+    has_caches=True,
+    batches_lapack=False,
 )
 ACCELERATOR = Platform(
-    2**26, 2**18, page=2**24, lanes=2**32, gram_columns=20, shares_memory=False, has_caches=False, batches_lapack=True
+    block=2**26,
+    most_rows=2**18,
+    page=2**24,
+    lanes=2**32,
+    tile=2**24,
+    call=2**24,
+    largest_transfer=2**20,
+    gram_columns=20,
+    shares_memory=False,
+    has_caches=False,
+    batches_lapack=True,
 )
 
 

@@ -18,9 +18,11 @@ from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.validation import DENSE
+from jaxml._core.host import is_concrete, numpy_if_concrete, xp
 from jaxml._core.status import Info
-from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
 
 @pytree
@@ -98,6 +100,19 @@ class TableModel(Model):
     def _rows(self, X: Any) -> Rows:
         return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype, self._TAGS)
 
+    def _concrete_rows(self, X: Any, params: Any) -> inputs.Checked | None:
+        """`X` for `inputs.placed`, if a method can run on the host."""
+        if isinstance(X, inputs.Data) or not is_concrete(params):
+            return None
+        X, names = inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS)
+        if is_traced(X) or isinstance(X, Sharded) or not (X.shape[0] and inputs.is_on_host(X)):
+            return None
+        return inputs.Checked(X, names, (), np.ones(X.shape[0], self.info.cost.dtype), (), self._TAGS)
+
+    def _require_memory(self, m: int, width: int) -> None:
+        size = 2 * math.prod(self.batch_shape) * m * width * self.info.cost.dtype.itemsize
+        hardware.require_memory(size, f"The result for {m:,} rows", "Pass a slice of the rows at a time.")
+
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         """`X` for a method, such that a row of weight 0 may hold anything."""
         if sample_weight is None or isinstance(X, StandIn):
@@ -113,9 +128,7 @@ class TableModel(Model):
     def _on_rows(
         self, kernel: Callable[..., Any], params: Any, rows: Rows, width: int, padded: bool = False, **options: Any
     ) -> Array:
-        own = rows.m if rows.shards is None else rows.shards.own_rows
-        size = 2 * math.prod(self.batch_shape) * own * width * rows.dtype.itemsize
-        hardware.require_memory(size, f"The result for {own:,} rows", "Pass a slice of the rows at a time.")
+        self._require_memory(rows.m if rows.shards is None else rows.shards.own_rows, width)
         result = self._each(kernel, params, rows, **options)
         return result if padded or rows.shards is None else rows.shards.unpadded(result, len(self.batch_shape))
 
@@ -138,7 +151,7 @@ class Scorer(TableModel):
         """The label of each row that has the highest score."""
         z = self.decision_function(X)
         single = z.ndim == len(self.batch_shape) + 1
-        return self._labels.decode((z > 0).astype(jnp.int32) if single else jnp.argmax(z, axis=-1))
+        return self._labels.decode(_is_positive(z) if single else _argmax(z))
 
 
 @pytree
@@ -150,4 +163,17 @@ class Classifier(Scorer):
         return _softmax(self.decision_function(X))
 
 
-_softmax = jax.jit(jax.nn.softmax)
+@numpy_if_concrete
+def _is_positive(z: Array) -> Array:
+    return (z > 0).astype(np.int32)
+
+
+@numpy_if_concrete
+def _argmax(z: Array) -> Array:
+    return xp.argmax(z, axis=-1)
+
+
+@numpy_if_concrete
+def _softmax(z: Array) -> Array:
+    odds = xp.exp(z - stop_gradient(xp.max(z, axis=-1, keepdims=True)))
+    return odds / xp.sum(odds, axis=-1, keepdims=True)

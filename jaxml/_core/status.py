@@ -6,10 +6,10 @@ import sys
 import warnings
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._core.host import xp
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree
 
@@ -116,21 +116,23 @@ class Info:
         """This outcome with the cost of the final parameters, which also closes the history."""
         history = self.history
         if history is not None:
-            history = jnp.where(jnp.arange(1, history.shape[0] + 1) >= self.steps, cost, history)
+            history = xp.where(xp.arange(1, history.shape[0] + 1) >= self.steps, cost, history)
         return Info(self._code if code is None else code, self.steps, cost, history)
 
 
 def closed_form(cost: Array, history: int | None, valid: Array | bool = True) -> Info:
     """The outcome of a fit that takes no steps."""
-    status = first_status((~(jnp.isfinite(cost) & valid), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
-    return Info(status, jnp.int32(0), cost, None if history is None else jnp.full(history, cost))
+    status = first_status((~(xp.isfinite(cost) & valid), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
+    return Info(status, xp.asarray(0, np.int32), cost, None if history is None else xp.full(history, cost))
 
 
 def first_status(*cases: tuple[Array, Status], otherwise: Array | Status = Status.MAX_STEPS) -> Array:
     """The status of the first case whose condition holds."""
-    code = jnp.asarray(otherwise.value if isinstance(otherwise, Status) else otherwise, jnp.int32)
+    if xp.on_host:
+        return np.int32(next((status for condition, status in cases if condition), otherwise))  # type: ignore[return-value]
+    code = xp.asarray(otherwise.value if isinstance(otherwise, Status) else otherwise, xp.int32)
     for condition, status in reversed(cases):
-        code = jnp.where(condition, status.value, code)
+        code = xp.where(condition, status.value, code)
     return code
 
 
@@ -144,4 +146,4 @@ def warn(message: str, category: type[Warning]) -> None:
 
 def joint_status(each: Array) -> Array:
     """The code of several problems that are solved together: unfinished while any is, and then that of a failure."""
-    return first_status((jnp.any(each == Status.MAX_STEPS.value), Status.MAX_STEPS), otherwise=jnp.max(each))
+    return first_status((xp.any(each == Status.MAX_STEPS.value), Status.MAX_STEPS), otherwise=xp.max(each))

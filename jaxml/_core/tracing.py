@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxml._core import compat
+from jaxml._core.host import aligned, is_traced, xp
 
 T = TypeVar("T")
 Scalar: TypeAlias = ArrayLike
@@ -27,12 +29,10 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
 
 
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(trees))
-
-
 def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+    if xp.on_host and not getattr(condition, "ndim", 0):
+        return if_true if condition else if_false
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), if_true, if_false)
 
 
 def zeros_from(function: Callable[..., T], *args: Any) -> T:
@@ -40,24 +40,72 @@ def zeros_from(function: Callable[..., T], *args: Any) -> T:
     return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function, *args))
 
 
-@custom_vmap
-def any_lane(condition: Array) -> Array:
+def placeholder(function: Callable[[], T]) -> T:
+    """The first value of a loop's variable that `function()` will fill. A Python loop needs none."""
+    return cast(T, None) if xp.on_host else zeros_from(function)
+
+
+def stop_gradient(tree: T) -> T:
+    return lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def any_lane(condition: Any) -> Any:
     """Whether `condition` holds anywhere, in any lane of any enclosing `vmap`.
 
     A mapped predicate turns `cond` into a select that pays for both branches, and makes a loop copy its whole
     state at every step. This one is never mapped, so branches stay branches.
     """
+    return np.asarray(condition).any() if xp.on_host else _any_lane_compiled(condition)
+
+
+@custom_vmap
+def _any_lane(condition: Array) -> Array:
     return jnp.any(condition)
 
 
-@any_lane.def_vmap
+@_any_lane.def_vmap
 def _any_lane_mapped(size: int, mapped: list[bool], condition: Array) -> tuple[Array, bool]:
-    return any_lane(condition), False
+    return _any_lane(condition), False
 
 
-def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+_any_lane_compiled, _select_compiled = jax.jit(_any_lane), jax.jit(select)
+
+
+def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond` or, if `condition` can be read, an `if`: the branch that is not taken is then never compiled."""
+    if isinstance(condition, compat.Tracer):
+        return lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `condition` holds, else `otherwise`; free unless some lane needs it."""
-    return lax.cond(any_lane(condition), lambda: select(condition, compute(), otherwise), lambda: otherwise)
+    if not isinstance(condition, compat.Tracer):
+        return compute() if condition else otherwise
+    return cond(any_lane(condition), lambda: _select_compiled(condition, compute(), otherwise), lambda: otherwise)
+
+
+def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop` or, on the host, Python's."""
+    if not xp.on_host:
+        return lax.while_loop(condition, body, state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def for_each(function: Callable[[Any], T], items: Any) -> T:
+    """`lax.map` or, on the host, a Python loop."""
+    if not xp.on_host:
+        return lax.map(function, items)
+    leaves, structure = jax.tree.flatten(items)
+    results = [function(structure.unflatten(item)) for item in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts, out=aligned((len(parts), *parts[0].shape), parts[0].dtype)), *results)
+
+
+def repeat(count: int, body: Callable[[T], T], state: T) -> T:
+    """`body`, applied `count` times."""
+    return while_loop(lambda loop: loop[0] < count, lambda loop: (loop[0] + 1, body(loop[1])), (0, state))[1]
 
 
 def refuse_gradient(value: T, message: str) -> T:

@@ -1,5 +1,6 @@
 """J and its gradient, as sums over the ratings."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -150,16 +151,6 @@ def _spread(params: Params, items: Array, users: Array, amounts: Array, power: i
 
 
 @pytree
-class _Diagonal:
-    scales: Params
-
-    def whiten(self, grad: Params) -> Params:
-        return jax.tree.map(jnp.multiply, self.scales, grad)
-
-    restore = whiten
-
-
-@pytree
 class Problem:
     """J over rows `(value, item, user, w)`. An optimizer's test and the gradients use its Hessian's diagonal."""
 
@@ -208,7 +199,13 @@ class Problem:
 
         return self._if_valid(jax.tree.map(jnp.add, self._sum_of_gradients(params, terms), self._of_all_pairs(params)))
 
-    def whitening(self, params: Params, distance: Scalar) -> _Diagonal:
+    def gradient(self, params: Params) -> Params:
+        return self.value_and_grad(params)[1]
+
+    def preconditioner(self, params: Params) -> Callable[[Params], Params]:
+        return functools.partial(jax.tree.map, jnp.multiply, self._inverse_diagonal(params))
+
+    def _inverse_diagonal(self, params: Params) -> Params:
         def terms(values: Array, items: Array, users: Array, w: Array) -> Params:
             return _spread(params, items, users, self.loss.curvature(values, w), power=2)
 
@@ -217,7 +214,7 @@ class Problem:
             of_items, of_users = (jnp.sum(a**2, axis=0) for a in (params.item_factors, params.user_factors))
             rest = Params(rest.item_factors + of_users, rest.user_factors + of_items)
         curvature = jax.tree.map(jnp.add, self._sum_of_gradients(params, terms), rest)
-        return _Diagonal(jax.tree.map(lambda h: jnp.where(h > 0, lax.rsqrt(h), 0), curvature))
+        return jax.tree.map(lambda h: jnp.where(h > 0, 1 / h, 0), curvature)
 
     def negligible(self, params: Params) -> Array:
         """A cost that is as good as 0, for ratings that can be fitted exactly."""
@@ -228,13 +225,12 @@ class Problem:
 
         return 200 * eps(self.rows.dtype) * self._sum(params, unexplained, 1)
 
-    def inspect(self, params: Params) -> tuple[Params, tuple[_Diagonal, Array]]:
-        return params, (self.whitening(params, 0.0), self.negligible(params))
+    def inspect(self, params: Params) -> tuple[Params, tuple[Params, Array]]:
+        return params, (self._inverse_diagonal(params), self.negligible(params))
 
-    def error(self, gauge: tuple[_Diagonal, Array], params: Params, cost: Array, grad: Params) -> Array:
-        white = gauge[0].whiten(grad)
-        return safe_divide(inner(white, white), cost + gauge[1])
+    def error(self, curvature: tuple[Params, Array], params: Params, cost: Array, grad: Params) -> Array:
+        return safe_divide(inner(grad, jax.tree.map(jnp.multiply, curvature[0], grad)), cost + curvature[1])
 
 
 _cost = jax.jit(Problem.cost)
-_grad = jax.jit(lambda problem, params: problem.value_and_grad(params)[1])
+_grad = jax.jit(Problem.gradient)

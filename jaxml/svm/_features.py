@@ -13,8 +13,8 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse import row_sums, squared
 from jaxml._core.data.subsets import Subset
 from jaxml._core.linear.columns import measure_columns
-from jaxml._core.linear.objective import Linear, scores
-from jaxml._core.linear.whitening import head_of, whiten_sparse
+from jaxml._core.linear.curvature import fullest_columns, of_sparse_rows
+from jaxml._core.linear.objective import Linear, pack, scores, unpack
 from jaxml._core.math.factors import whitener
 from jaxml._core.math.grams import gram
 from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, safe_divide
@@ -46,7 +46,7 @@ def at_rows(kernel: Kernel, rows: Rows) -> Landmarks:
 
 @jax.jit
 def _head(rows: Rows) -> Array:
-    return head_of(rows, measure_columns(rows.stop_gradient()))
+    return fullest_columns(rows, measure_columns(rows.stop_gradient()))
 
 
 @pytree
@@ -138,11 +138,11 @@ class Features:
             return Linear(p.coef + self._whitened(coef), intercept + (total == 0) * p.intercept)
 
         if self.head is not None:
-            ridge = jnp.ones((), dtype)
-            whitening = whiten_sparse(self.rows, curvature[None], self.head, ridge, True, False)
+            ridge = pack(jnp.ones((1, self.n), dtype), 0)
+            form = of_sparse_rows(self.rows, curvature[None], self.head, ridge, True)
 
             def with_intercept(g: Linear) -> Linear:
-                step = whitening.restore(whitening.whiten(g))
+                step = unpack(form.matvec(form.rmatvec(pack(*g))))
                 return step._replace(intercept=step.intercept + (total == 0) * g.intercept)
 
             return multiply, with_intercept

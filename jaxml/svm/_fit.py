@@ -15,8 +15,9 @@ from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.data.validation import IN_MEMORY
-from jaxml._core.linear.fitting import as_linear, on_used_columns
+from jaxml._core.linear.fitting import on_used_columns
 from jaxml._core.linear.objective import Linear
+from jaxml._core.linear.verbs import as_linear
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer

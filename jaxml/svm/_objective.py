@@ -16,8 +16,8 @@ from jaxtyping import Float, Int
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
-from jaxml._core.linear.fitting import as_linear
-from jaxml._core.linear.objective import Linear, by_class, sum_over
+from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
+from jaxml._core.linear.verbs import as_linear
 from jaxml._core.math.linalg import matmul, optimization_barrier
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree, static
@@ -126,7 +126,9 @@ def primal(params: Any, rows: Rows, loss: Loss, kernel: Kernel | None = None) ->
         return jnp.sum(w[:, None] * others * loss.of(1 - z[jnp.arange(len(x)), y]))
 
     if kernel is None:
-        total = sum_over(rows, by_class(params), against_the_rest) + jnp.sum(params.coef**2) / 2
+        inner = by_class(params)
+        total = rows.sum(lambda x, y, w: against_the_rest(scores(inner, x), x, y, w), **sizes_for(len(inner.coef)))
+        total += jnp.sum(params.coef**2) / 2
     else:
         total = rows.sum(of_kernel, width=query_width(params)) + _squared_norm(params, kernel) / 2
     return total * jnp.where(jnp.isnan(rows.weight), jnp.nan, 1)

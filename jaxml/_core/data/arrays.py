@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml._core.data.borrowed import can_borrow
 from jaxml._core.data.frames import Names, frame_values, is_frame, listed
+from jaxml._core.host import aligned
 from jaxml._core.status import PrecisionWarning, warn
 from jaxml._core.tracing import is_traced
 
@@ -85,10 +86,11 @@ def float_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def as_float(X: Any, dtype: np.dtype, *, in_place: bool) -> tuple[Any, bool]:
+def as_float(X: Any, dtype: np.dtype, *, in_place: bool, length: int = 0) -> tuple[Any, bool]:
     """The concrete matrix `X` in `dtype`, and whether all of it is finite and within `largest_value`.
 
-    `in_place` lets the result be `X` itself. It suits a fit, which is over by the time it returns.
+    `in_place` lets the result be `X` itself. It suits a fit, which is over by the time it returns. A copy is
+    padded with zeros to `length` rows.
     """
     limit = largest_value(dtype)
     if isinstance(X, jax.Array):
@@ -98,17 +100,20 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool) -> tuple[Any, bool]:
 
     # The CPU device adopts a buffer that starts on a 64-byte boundary, and copies any other slowly. So the one
     # copy is made here, where each chunk can be checked while it is in the cache.
-    out = X if in_place and can_borrow(X, dtype) else aligned(X.shape, dtype)
+    out = X
+    if not (in_place and can_borrow(X, dtype)):
+        out = aligned((max(len(X), length), X.shape[1]), dtype)
+        out[len(X) :] = 0
     size = max(1, _CHUNK // X.shape[1])
 
     def convert(starts: range) -> bool:
         within = True
         with np.errstate(over="ignore", invalid="ignore"):
             for start in starts:
-                chunk = out[start : start + size]
+                chunk = out[start : min(start + size, len(X))]
                 if out is not X:
                     chunk[...] = X[start : start + size]
-                within &= bool(chunk.max() <= limit and chunk.min() >= -limit)
+                within &= is_within(chunk, limit)
         return within
 
     starts = range(0, len(X), size)
@@ -120,11 +125,11 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool) -> tuple[Any, bool]:
         return out, all(list(pool.map(convert, parts)))
 
 
-def aligned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
-    """An empty array that the CPU device takes without a copy."""
-    buffer = np.empty(shape[0] * shape[1] + 16, dtype)
-    skip = -buffer.ctypes.data % 64 // dtype.itemsize
-    return buffer[skip : skip + shape[0] * shape[1]].reshape(shape)
+def is_within(X: np.ndarray, limit: float) -> bool:
+    """Whether no value is NaN, or larger in size than `limit`."""
+    size = max(1, _CHUNK // X.shape[1])
+    chunks = (X[start : start + size] for start in range(0, len(X), size))  # each stays in the cache for both tests
+    return all(float(chunk.max()) <= limit and float(chunk.min()) >= -limit for chunk in chunks)
 
 
 @jax.jit

@@ -1,10 +1,11 @@
-"""Checks of the data, and its way into `Rows`.
+"""Checks of the data, and its way into `Blocks` or `Rows`.
 
 Every concrete argument is checked on the host, whatever else is traced. What cannot be decided there is
-decided in compiled code, which makes `Rows.weight` NaN. Of sharded rows, each process checks its own.
+decided in compiled code, which sets `Rows.valid`. Of sharded rows, each process checks its own.
 """
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core import hardware
-from jaxml._core.data import arrays, settings, sparse_formats
+from jaxml._core.data import arrays, ladder, settings, sparse_formats
+from jaxml._core.data.blocks import Blocks
 from jaxml._core.data.borrowed import borrow
 from jaxml._core.data.frames import Names, order_of
 from jaxml._core.data.labels import Labels, as_classes
@@ -22,8 +24,10 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.shards import Shards, is_shared, together
 from jaxml._core.data.stream import Reader
-from jaxml._core.data.validation import DENSE, InputTags, features
+from jaxml._core.data.validation import DENSE, InputTags, block_check, features
 from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
+from jaxml._core.host import is_concrete
+from jaxml._core.math.linalg import nan_unless
 from jaxml._core.tracing import is_traced
 
 
@@ -37,6 +41,25 @@ class Named(NamedTuple):
 
     values: Any
     names: Names
+
+
+class Checked(NamedTuple):
+    """Arguments that have been checked, but for the values in `X`. Rows that are `flagged` must have no weight."""
+
+    X: Any
+    names: Names
+    labels: tuple[Any, ...]
+    w: Any
+    flagged: tuple[Any, ...]
+    tags: InputTags
+
+    @property
+    def n(self) -> int:
+        return self.X.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.w.dtype
 
 
 class LabelledData(NamedTuple):
@@ -90,19 +113,18 @@ def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, tags: Input
     return Data(_weighted(X, names, sample_weight, arrays.float_dtype(X.dtype), fitting, tags), names)
 
 
-def labelled(
+def check_labelled(
     X: Any,
     y: Any,
     sample_weight: Any,
     class_weight: Any,
     classes: Any,
     *,
-    fitting: bool = False,
     tags: InputTags = DENSE,
     name: str = "y",
     assumed: int | None = None,
-) -> LabelledData:
-    """Rows `(x, y, w)`, where `y` indexes the classes and `w` includes the class weights.
+) -> tuple[Checked, Labels]:
+    """Rows `(x, y, w)` and their classes, where `y` indexes the classes and `w` includes the class weights.
 
     `assumed` is the number of classes of a traced `y`, if `classes` does not say.
     """
@@ -123,20 +145,53 @@ def labelled(
             raise ValueError(f"{name} has only one class, {labels}. At least two classes are needed.")
         if class_weight is not None:
             w = weigh_classes(class_weight, labels, index, w, shards)
-        X, unusable = features(X, names, w, fitting, tags=tags)
-    return LabelledData(assemble(X, (index,), w, unusable, unknown, shards=shards), names, labels)
+    return Checked(X, names, (index,), w, (unknown,), tags), labels
 
 
-def with_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, tags: InputTags = DENSE) -> Data:
+def check_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, tags: InputTags = DENSE) -> Checked:
     """Rows `(x, y, w)` for a real-valued `y`."""
     X, names = as_matrix(X, None, tags)
-    shards = shards_of(X)
     with checking(X):
         w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
-        y = check_vector("y", y, X.shape[0], "X", shards, numbers=True)
-        y, unusable_y = features(y[:, None], None, w, fitting, "y")
+        y = check_vector("y", y, X.shape[0], "X", shards_of(X), numbers=True)
+        y, unusable = features(y[:, None], None, w, fitting, "y")
+    return Checked(X, names, (y[:, 0],), w, (unusable,), tags)
+
+
+def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: bool = False) -> Rows | Blocks:
+    """The rows in the form that suits the call. `others` are its other arguments, which may be traced.
+
+    Dense rows of a concrete call become `Blocks`, unless a compiled loop needs them `in_one_array`. Any others are
+    copied to the device and, if they are concrete, padded to a size from the ladder.
+    """
+    X, names, labels, w, flagged, tags = data
+    shards = shards_of(X)
+    if shards is None and is_concrete(X, labels, w, others) and is_on_host(X):
+        if not (in_one_array or arrays.is_sparse(X)):
+            X = X if isinstance(X, Reader) else np.asarray(X)
+            return Blocks(X, block_check(X, names, w, fitting, tags), (*labels, w))
+        padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
+        X = np.asarray(X) if isinstance(X, jax.Array) else X
+        labels, w, flagged = tuple(np.pad(y, padding, "edge") for y in labels), np.pad(w, padding), ()
+    with checking(X):
         X, unusable = features(X, names, w, fitting, tags=tags)
-    return Data(assemble(X, (y[:, 0],), w, unusable, unusable_y, shards=shards), names)
+    return _on_device(X, labels, w, (unusable, *flagged), shards)
+
+
+def is_on_host(X: Any) -> bool:
+    """Whether NumPy can read the concrete `X` with no transfer from an accelerator."""
+    return not isinstance(X, jax.Array) or all(device.platform == "cpu" for device in X.devices())
+
+
+def labelled(
+    X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, *, fitting: bool = False, **options: Any
+) -> LabelledData:
+    """`check_labelled`, as `Rows` for a model that is compiled whole."""
+    data, labels = check_labelled(X, y, sample_weight, class_weight, classes, **options)
+    with checking(data.X):
+        X, unusable = features(data.X, data.names, data.w, fitting, tags=data.tags, borrow=fitting)
+    rows = assemble(X, data.labels, data.w, unusable, *data.flagged, shards=shards_of(data.X))
+    return LabelledData(rows, data.names, labels)
 
 
 def to_predict(X: Any, n: int, names: Names, dtype: Any, tags: InputTags = DENSE) -> Rows:
@@ -180,7 +235,7 @@ def check_columns(given: int, fitted: int) -> None:
 def _weighted(X: Any, names: Names, sample_weight: Any, dtype: Any, fitting: bool, tags: InputTags) -> Rows:
     with checking(X):
         w = _weights_of(X, sample_weight, dtype)
-        converted, unusable = features(X, names, w, fitting, tags=tags)
+        converted, unusable = features(X, names, w, fitting, tags=tags, borrow=fitting)
     return assemble(converted, (), w, unusable, shards=shards_of(X))
 
 
@@ -196,17 +251,22 @@ def _weights_of(X: Any, sample_weight: Any, dtype: Any) -> Any:
 
 
 def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, shards: Shards | None = None) -> Rows:
-    """Put checked columns on the device. Rows that are `flagged` must have no weight."""
+    """Put checked columns on the device. If a row that is `flagged` has weight, `Rows.weight` is NaN."""
+    rows = _on_device(X, labels, w, flagged, shards)
+    return dataclasses.replace(rows, weight=nan_unless(rows.valid, rows.weight), valid=None)
+
+
+def _on_device(X: Any, labels: tuple[Any, ...], w: Any, flagged: tuple[Any, ...], shards: Shards | None) -> Rows:
     if shards is not None:  # every process must run the same program, whatever its own rows hold
         flagged = tuple(np.zeros(shards.own_rows, bool) if rows is None else rows for rows in flagged)
     X, labels, w, flagged = jax.tree.map(lambda a: on_devices(a, shards), (X, labels, w, flagged))
     if shards is not None or is_traced(X, labels, w, flagged):
-        w, weight = _total_weight(w, [rows for rows in flagged if rows is not None], shards)
+        w, weight, valid = _total_weight(w, [rows for rows in flagged if rows is not None], shards)
     else:
-        weight = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype)
+        weight, valid = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype), np.True_
     columns = (borrow(X) if isinstance(X, np.ndarray) else X, *labels, w)
     traced = tuple(i for i, column in enumerate(columns) if is_traced(column))
-    return Rows(tuple(map(_placed, columns)), weight, None, traced, shards)
+    return Rows(tuple(map(_placed, columns)), weight, None, traced, shards, valid)
 
 
 def _placed(column: Any) -> Array:
@@ -218,11 +278,11 @@ def _placed(column: Any) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tuple[Array, Array]:
+def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tuple[Array, Array, Array]:
     w = w if shards is None else jnp.where(shards.real(), w, 0)
     fine = jnp.isfinite(w) & (w >= 0)
     w = jnp.where(fine, w, 0)
     for rows in flagged:
         fine &= ~rows | (w == 0)
     total = jnp.sum(w)
-    return w, total * jnp.where(jnp.all(fine) & (total > 0), 1, jnp.nan)
+    return w, total, jnp.all(fine) & (total > 0)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxml._core import compat
 from jaxml._core.data.frames import is_frame, listed
+from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.tracing import is_traced, refuse_gradient
 
 
@@ -55,7 +56,7 @@ class Labels:
 
         values = self.for_jax()
         if values is not None:
-            return jnp.take(table(values), index)
+            return _take(table(values), index)
         if is_traced(index):
             raise TypeError(
                 f"JAX cannot hold the labels {self}, so they cannot be returned under jit or vmap. "
@@ -74,6 +75,11 @@ class Labels:
         known, values = comparable(self.values, values)
         index = np.minimum(np.searchsorted(known, values), len(self) - 1)
         return index.astype(np.int32), known[index] == values
+
+
+@numpy_if_concrete
+def _take(values: Array, index: Array) -> Array:
+    return xp.take(values, index)
 
 
 def comparable(*vectors: np.ndarray) -> tuple[np.ndarray, ...]:

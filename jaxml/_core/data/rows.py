@@ -1,4 +1,5 @@
-"""The row sum. Models reach their data only through `Rows`, so they do not know where it lives."""
+"""Rows in one array, summed by a compiled loop: traced, sparse and sharded ones. `Blocks` has the same methods for the
+dense rows of a concrete call. Models reach their data only through these, so they do not know where it lives."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from jaxml._core.data import sampling, scan
 from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
 from jaxml._core.data.sparse import Densified, Sparse
 from jaxml._core.data.stream import Paged
-from jaxml._core.math.linalg import optimization_barrier, top_k
-from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.host import compiled, xp
+from jaxml._core.math.linalg import top_k
+from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
 T = TypeVar("T")
 
@@ -36,6 +38,7 @@ class Rows:
         differentiable: the places in `columns` of those in which gradients may be asked for.
         shards: how the columns are dealt out among devices, or `None`. The columns, and the results of `map`, then
             have places beyond `m`, which are padding of weight 0.
+        valid: whether every traced input was valid, for rows from `inputs.placed`. Their `weight` is not made NaN.
     """
 
     columns: tuple[Any, ...]
@@ -43,6 +46,7 @@ class Rows:
     origin: Array | None = None
     differentiable: tuple[int, ...] = static(default=())
     shards: Shards | None = static(default=None)
+    valid: Any = None
 
     @property
     def m(self) -> int:
@@ -55,6 +59,10 @@ class Rows:
     @property
     def w(self) -> Array:
         return self.columns[-1]
+
+    @property
+    def vectors(self) -> tuple[Array, ...]:
+        return self.columns[1:]
 
     @property
     def dtype(self) -> np.dtype:
@@ -75,7 +83,24 @@ class Rows:
 
     def stop_gradient(self) -> "Rows":
         """The same rows, with no gradient."""
-        return dataclasses.replace(lax.stop_gradient(self), differentiable=())
+        return dataclasses.replace(stop_gradient(self), differentiable=())
+
+    def with_vectors(self, *vectors: Array) -> "Rows":
+        return dataclasses.replace(self, columns=(self.columns[0], *vectors))
+
+    def with_origin(self, origin: Array | None) -> "Rows":
+        return dataclasses.replace(self, origin=origin)
+
+    def typical_row(self) -> Array:
+        return _origin(self)
+
+    def typical_label(self) -> Array:
+        _, y, w = self.columns
+        return _origin(Rows.of(y[:, None], w, shards=self.shards))[0]
+
+    def sized_for(self, width: int, *, many_passes: bool = False) -> "Rows":
+        """As `Blocks.sized_for`. These rows are cut anew for each sum."""
+        return self
 
     def weighted(self, w: Any) -> "Rows":
         """Rows `(x, w)` with other weights. Invalid rows stay so."""
@@ -105,21 +130,25 @@ class Rows:
         found = function(dataclasses.replace(self, columns=(X.dense, *rest), origin=origin)) if X.dense.size else 0
         return jnp.full(self.n, elsewhere, self.dtype).at[X.dense_columns].set(found)
 
-    def sum(self, function: Callable[..., T], *, width: int = 0, at_least: int = 1) -> T:
-        """Add up `function` over all blocks. It must give rows of weight 0 no say.
+    def sum(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+        """Add up `function(*arguments, x, *labels, w)` over all blocks. Rows of weight 0 must add 0.
 
         Args:
             width: the numbers per row that `function` holds, besides the row itself.
             at_least: the fewest rows in a block. Set it when the result is as large as a block.
         """
-        return self.sum_and_map(lambda *block: (function(*block), None), width=width, at_least=at_least)[0]
+        if xp.on_host:
+            return _sum(self, function, arguments, width, at_least)
+        return self.sum_and_map(lambda *block: (function(*arguments, *block), None), width=width, at_least=at_least)[0]
 
-    def map(self, function: Callable[..., T], *, width: int = 0, at_least: int = 1) -> T:
+    def map(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
         """Join the results of `function`, which have a row for each row of a block."""
-        return self.sum_and_map(lambda *block: (None, function(*block)), width=width, at_least=at_least)[1]
+        if xp.on_host:
+            return _map(self, function, arguments, width, at_least)
+        return self.sum_and_map(lambda *block: (None, function(*arguments, *block)), width=width, at_least=at_least)[1]
 
     def sum_and_map(
-        self, function: Callable[..., tuple[Any, Any]], *, width: int = 0, at_least: int = 1
+        self, function: Callable[..., tuple[Any, Any]], *arguments: Any, width: int = 0, at_least: int = 1
     ) -> tuple[Any, Any]:
         """`sum` of the first result of `function` and `map` of its second, in one pass."""
 
@@ -127,7 +156,10 @@ class Rows:
             count = 1 if part.is_sparse else -(-part.m // max(hardware.block_rows(self.n + width), at_least))
             size = min(part.m, 16 * -(-part.m // (16 * max(count, 1))))
             return scan.sum_and_map(
-                lambda block: function(*part._seen_from_origin(block)), part.columns, size, part.differentiable
+                lambda block: function(*arguments, *part._seen_from_origin(block)),
+                part.columns,
+                size,
+                part.differentiable,
             )
 
         return self._over_parts(of_part)
@@ -169,6 +201,8 @@ class Rows:
 
     def whole(self) -> tuple[Array, ...]:
         """All the rows as one block."""
+        if xp.on_host:
+            return _whole(self)
         return self.take(jnp.arange(self.m) if self.shards is None else jnp.asarray(self.shards.places()))
 
     def sample(self, count: int, importance: Array | None = None, key: Array | None = None) -> "Rows":
@@ -181,12 +215,6 @@ class Rows:
         index, factor = self._choose(count, self.w if importance is None else importance, key)
         *data, w = raw.take(index)
         return dataclasses.replace(self, columns=(*data, w * factor), shards=None)
-
-    def thinned(self, stride: int) -> "Rows":
-        """One in `stride` of dense rows in one memory, with their own weights. A block is gathered when it is used."""
-        index = sampling.one_in(stride, self.m)
-        X, *rest = self.columns
-        return Rows((_Picked(X, index), *(a[index] for a in rest)), jnp.sum(self.w[index]), self.origin)
 
     def _choose(self, count: int, importance: Array, key: Array | None) -> tuple[Array, Array]:
         if (shards := self.shards) is None:
@@ -224,22 +252,20 @@ class Rows:
         return function(self)
 
 
-@pytree
-class _Picked:
-    """The rows of `X` at `index`."""
-
-    X: Any
-    index: Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.index), self.X.shape[1]
-
-    def rows(self, start: Array | int, size: int) -> Array:
-        return optimization_barrier(self.X[lax.dynamic_slice_in_dim(self.index, start, size)])
+@compiled(static=(1, 3, 4))
+def _sum(rows: Rows, function: Any, arguments: tuple[Any, ...], width: int, at_least: int) -> Any:
+    return rows.sum(function, *arguments, width=width, at_least=at_least)
 
 
-@jax.jit
+@compiled(static=(1, 3, 4))
+def _map(rows: Rows, function: Any, arguments: tuple[Any, ...], width: int, at_least: int) -> Any:
+    return rows.map(function, *arguments, width=width, at_least=at_least)
+
+
+_whole = compiled(Rows.whole)
+
+
+@compiled
 def _origin(rows: Rows) -> Array:
     rows = rows.stop_gradient()
     return rows.of_filled_columns(lambda rows: _typical_row(Rows.of(rows.columns[0], rows.w, shards=rows.shards)), 0)
@@ -247,10 +273,7 @@ def _origin(rows: Rows) -> Array:
 
 @custom_vmap
 def _typical_row(rows: Rows) -> Array:
-    """The medians of a few rows: exact for a constant column and, unlike a mean, unmoved by an outlier."""
-    x, w = rows.sample(15).whole()
-    at_or_below = jnp.sum(w[:, None, None] * (x[:, None] <= x), axis=0)
-    return jnp.min(jnp.where(2 * at_or_below >= jnp.sum(w), x, jnp.max(x, axis=0)), axis=0)
+    return sampling.weighted_medians(*rows.sample(sampling.MEDIAN_ROWS).whole())
 
 
 @_typical_row.def_vmap

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._core.host import xp
 from jaxml._core.math.linalg import optimization_barrier, safe_divide, top_k
+
+MEDIAN_ROWS = 15  # whose medians are a typical row
 
 
 def priority_sample(importance: Array, count: int, key: Array | None = None) -> tuple[Array, Array]:
@@ -19,44 +22,54 @@ def priority_sample(importance: Array, count: int, key: Array | None = None) -> 
     """
     m = importance.shape[0]
     if count >= m:
-        return jnp.arange(m), jnp.ones_like(importance)
-    relative = importance / optimization_barrier(jnp.max(importance))
-    return best_of(*leaders(relative, jnp.arange(m, dtype=jnp.int32), count, key), count)
+        return xp.arange(m), xp.ones_like(importance)
+    relative = importance / optimization_barrier(xp.max(importance))
+    return best_of(*leaders(relative, xp.arange(m, dtype=jnp.int32), count, key), count)
 
 
 def leaders(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
     """The highest priorities, their indices and their importances. A row's luck depends only on its position, so the
     draw does not depend on how the rows are split up."""
     luck = _golden(positions) if key is None else 1 - _fraction(_hashed(key, positions))
-    priority = jnp.where(positions < 0, -1, relative.astype(jnp.float32) / luck)
+    priority = xp.where(positions < 0, -1, relative.astype(jnp.float32) / luck)
     priority, index = top_k(priority, min(count + 1, len(priority)))
     return priority, index, relative[index]
 
 
 def best_of(priority: Array, index: Array, relative: Array, count: int) -> tuple[Array, Array]:
     """The result of `priority_sample` from `leaders`, highest first."""
-    return index[:count], jnp.where(relative[:count] > 0, jnp.maximum(1, priority[count] / relative[:count]), 0)
+    return index[:count], xp.where(relative[:count] > 0, xp.maximum(1, priority[count] / relative[:count]), 0)
 
 
 def draw(importance: Array, positions: Array) -> tuple[Array, Array]:
     """The indices at `positions` in [0, 1) along the running sum of `importance`, and the total."""
-    running = jnp.cumsum(importance)
-    method = "compare_all" if positions.size <= 16 else "scan"  # which needs no loop
-    index = jnp.searchsorted(running, positions * running[-1], side="right", method=method)
-    return jnp.minimum(index, len(importance) - 1), running[-1]
+    if xp.on_host:
+        running: Any = np.cumsum(importance.astype(np.float64))
+        index: Any = np.searchsorted(running, positions * running[-1], side="right")
+    else:
+        running = jnp.cumsum(importance)
+        method = "compare_all" if positions.size <= 16 else "scan"  # which needs no loop
+        index = jnp.searchsorted(running, positions * running[-1], side="right", method=method)
+    return xp.minimum(index, len(importance) - 1), running[-1].astype(importance.dtype)
 
 
 def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
     """Like `priority_sample`, and many times faster, but an important row may be drawn more than once."""
-    places = jnp.arange(count)
+    places = xp.arange(count)
     index, total = draw(importance, (places + _golden(places)).astype(importance.dtype) / count)
     return index, safe_divide(total / count, importance[index])
 
 
 def one_in(stride: int, m: int) -> Array:
     """An index from each whole run of `stride` among `m`."""
-    runs = jnp.arange(m // stride, dtype=jnp.int32)
-    return runs * stride + (_hashed(jnp.zeros(1, jnp.uint32), runs) % stride).astype(jnp.int32)
+    runs = xp.arange(m // stride, dtype=jnp.int32)
+    return runs * stride + (_hashed(xp.zeros(1, jnp.uint32), runs) % stride).astype(jnp.int32)
+
+
+def weighted_medians(x: Array, w: Array) -> Array:
+    """Of each column of a few rows: exact for a constant column and, unlike a mean, unmoved by an outlier."""
+    at_or_below = xp.sum(w[:, None, None] * (x[:, None] <= x), axis=0)
+    return xp.min(xp.where(2 * at_or_below >= xp.sum(w), x, xp.max(x, axis=0)), axis=0)
 
 
 def fold_in(key: Array, number: Any) -> Array:

@@ -1,5 +1,7 @@
-"""The loop under `Rows`: columns cut into blocks of one size, and the results added up without losing digits."""
+"""The compiled loops under `Rows` and `Blocks`: rows cut into blocks of one size, and the results added up."""
 
+import enum
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +14,49 @@ from jaxml._core.tracing import zeros_from
 
 T = TypeVar("T")
 Block = tuple[Any, ...]
+MARGIN = 16  # numbers in a page beside its rows, which let it start on a 64-byte boundary
+
+
+class Gives(enum.Enum):
+    """What a function of a block gives: terms of a sum, a result for each row, or a pair of both."""
+
+    SUM, ROWS, BOTH = range(3)
+
+    def split(self, result: Any) -> tuple[Any, Any]:
+        return result if self is Gives.BOTH else (result, None) if self is Gives.SUM else (None, result)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def over_page(
+    function: Callable[..., Any],
+    gives: Gives,
+    size: int,
+    arguments: tuple[Any, ...],
+    origin: Array | None,
+    flat: Array,
+    offset: Array,
+    vectors: Block,
+    count: Array,
+) -> tuple[Any, Any]:
+    """As `sum_and_map`, for the `count` rows that start at `offset` in `flat`, in tiles of `size`. The loop ends with
+    them, so the rest of the page costs no time."""
+    capacity = len(vectors[-1])
+    n = (len(flat) - MARGIN) // capacity
+
+    def of_tile(start: Array) -> tuple[Any, Any]:
+        x = _cut(flat, offset + start * n, size * n).reshape(size, n)
+        block = x if origin is None else x - origin, *(_cut(vector, start, size) for vector in vectors)
+        return gives.split(function(*arguments, *block))
+
+    def add(state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        start, total, rows = state
+        term, own = of_tile(start)
+        rows = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), rows, own)
+        return start + size, jax.tree.map(jnp.add, total, term), rows
+
+    total, own = zeros_from(of_tile, count)
+    rows = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape[1:]), a.dtype), own)
+    return lax.while_loop(lambda state: state[0] < count, add, (jnp.zeros_like(count), total, rows))[1:]
 
 
 def sum_and_map(

@@ -11,16 +11,12 @@ import scipy
 from jax import Array, lax
 
 from jaxml._core import hardware
-from jaxml._core.data.arrays import aligned
+from jaxml._core.host import aligned
+from jaxml._core.data.ladder import round_up
 from jaxml._core.data.sparse import Sparse
 from jaxml._core.math.linalg import take
 
 _FILLED = 0.25  # of the rows, from which a column is faster dense
-
-
-def _in_round_size(chunks: int) -> int:
-    """At most a sixteenth more, so that it divides into windows, and like matrices share a compiled program."""
-    return chunks + 1 + -(chunks + 1) % max(2 ** chunks.bit_length() // 32, 64)
 
 
 def checked(X: Any) -> Any:
@@ -56,10 +52,13 @@ def as_csr(X: Any) -> Any:
     return X
 
 
-def from_csr(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n: int, *, part_dense: bool) -> Sparse:
-    """Host arrays. Without `part_dense`, fewer of their shapes depend on the data."""
-    m, counts = len(starts) - 1, np.diff(starts)
-    filled = np.bincount(indices, minlength=n) >= _FILLED * m if part_dense else np.zeros(n, bool)
+def from_csr(
+    values: np.ndarray, indices: np.ndarray, starts: np.ndarray, shape: tuple[int, int], *, part_dense: bool
+) -> Sparse:
+    """Host arrays, padded with empty rows to `shape`. Without `part_dense`, fewer of their shapes depend on the data."""
+    (m, n), given = shape, len(starts) - 1
+    counts = np.pad(np.diff(starts), (0, m - given))
+    filled = np.bincount(indices, minlength=n) >= _FILLED * given if part_dense else np.zeros(n, bool)
     dense = np.zeros((m, np.count_nonzero(filled)), values.dtype)
     if dense.size:
         moves = filled[indices]
@@ -68,10 +67,10 @@ def from_csr(values: np.ndarray, indices: np.ndarray, starts: np.ndarray, n: int
         dense[rows, (np.cumsum(filled) - 1)[indices[moved]]] = values[moved]
         values, indices, counts = values[~moves], indices[~moves], counts - np.bincount(rows, minlength=m)
 
-    length = 2 ** int(np.clip(np.log2(len(values) / max(m, 1) + 1) - 1, 0, 3))
+    length = 2 ** int(np.clip(np.log2(len(values) / max(given, 1) + 1) - 1, 0, 3))
     chunks = -(-counts // length)
     starts = np.concatenate([[0], np.cumsum(chunks)]).astype(np.int32)
-    size = _in_round_size(int(starts[-1]))
+    size = round_up(int(starts[-1]) + 1)
     hardware.require_countable(size * length, "entries in X", "Use fewer rows.")
     # Each row is a run of entries and then one of padding.
     runs = np.append(np.column_stack([counts, chunks * length - counts]), (size - starts[-1]) * length)
@@ -94,7 +93,7 @@ def compacted(X: Sparse) -> tuple[Sparse, np.ndarray]:
     counts = np.bincount(np.asarray(X.indices).ravel(), minlength=X.shape[1])
     counts[np.asarray(X.dense_columns)] += 1
     used = np.argsort(-np.frexp(counts)[1].astype(np.int8), kind="stable").astype(np.int32)
-    used = used[: _in_round_size(int(np.count_nonzero(counts)))]
+    used = used[: round_up(int(np.count_nonzero(counts)), coarse_below=64)]
     dense_columns, indices = _renumbered((X.dense_columns, X.indices), used, X.shape[1])
     return dataclasses.replace(X, dense_columns=dense_columns, indices=indices, shape=(len(X), len(used))), used
 
@@ -111,7 +110,7 @@ def from_bcoo(X: Any, dtype: np.dtype, part_dense: bool) -> Sparse:
     m, n = X.shape
     X = X.astype(dtype)
     X = X.sort_indices() if X.unique_indices else X.sum_duplicates(nse=X.nse)
-    spare = _in_round_size(X.nse) - X.nse
+    spare = round_up(X.nse + 1, coarse_below=64) - X.nse
     rows, indices = jnp.pad(X.indices.astype(jnp.int32), ((0, spare), (0, 0)), constant_values=max(m, n)).T
     real = (rows < m) & (indices < n)
     values, starts = jnp.where(real, jnp.pad(X.data, (0, spare)), 0), jnp.searchsorted(rows, jnp.arange(m + 1))

@@ -1,4 +1,4 @@
-"""Rows that stay on disk. Compiled code asks the host for a page of them at a time, and the next is read meanwhile."""
+"""Rows that stay on disk. They are read a page at a time: by `Blocks` or, from compiled code, through a callback."""
 
 import concurrent.futures
 import itertools
@@ -63,8 +63,13 @@ class Stream(StandIn):
             )
         return rows
 
-    def pages(self) -> Iterator[np.ndarray]:
-        return (self.read(start, min(start + self.page, len(self))) for start in range(0, len(self), self.page))
+    def pages(self, size: int | None = None) -> Iterator[np.ndarray]:
+        """All the rows, `size` at a time. The next page is read while one is in use."""
+        size = size or self.page
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            reads = (thread.submit(self.read, i, min(i + size, len(self))) for i in range(0, len(self), size))
+            for read, _ in itertools.pairwise(itertools.chain(reads, [None])):
+                yield read.result()  # type: ignore[union-attr]
 
     def gather(self, index: np.ndarray) -> np.ndarray:
         """The rows at `index`, for at most the cost of one pass."""

@@ -1,7 +1,8 @@
-"""Checks of the values in `X`, of whatever kind it is, and its conversion to what `Rows` hold."""
+"""Checks of the values in `X`, of whatever kind it is, and its conversion to what `Rows` and `Blocks` hold."""
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -39,9 +40,12 @@ DENSE, SPARSE, IN_MEMORY = InputTags(), InputTags(sparse=True), InputTags(parts=
 
 
 def features(
-    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", tags: InputTags = DENSE
+    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", tags: InputTags = DENSE, borrow: bool = False
 ) -> tuple[Any, Any]:
-    """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided."""
+    """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided.
+
+    A matrix on the host is padded to the length of `w`. With `borrow`, the result may be `X` itself.
+    """
     if isinstance(X, Reader):
         return _of_stream(X, w, fitting, tags)
     if isinstance(X, Sharded):
@@ -50,13 +54,44 @@ def features(
         return _of_sparse(X, w, fitting, tags)
     if is_traced(X):
         return _cleaned(X, w.dtype, tags.missing, tags.zero_rows)
+    _require_memory(name, X, w)
+    converted, unusable = _of_dense(X, names, w, tags, name, in_place=borrow, length=len(w))
+    if fitting:
+        _warn_of_lost_digits(name, X, names, w)
+    return converted, unusable
+
+
+def block_check(X: Any, names: Names, w: np.ndarray, fitting: bool, tags: InputTags) -> Callable[..., Any]:
+    """The `check` of `Blocks`, for an array or a stream. Rows that need no cleaning come back as they are."""
+    _require_memory("X", X, w)
+    if fitting:
+        _warn_of_lost_digits("X", X, names, w)
+    only_finite = tags.zero_rows and tags.counts is None
+
+    def check(rows: Any, first: int | None) -> Any:
+        plain = only_finite and type(rows) in (np.ndarray, np.memmap) and rows.dtype.kind in "fiub"
+        if plain and arrays.is_within(rows, arrays.largest_value(w.dtype)):
+            return rows
+        own = np.zeros(len(rows), w.dtype) if first is None else w[first : first + len(rows)]
+        return _of_dense(arrays.as_numbers("X", rows)[0], names, own, tags, first=first or 0)[0]
+
+    return check
+
+
+def _require_memory(name: str, X: Any, w: Any) -> None:
     if isinstance(X, np.ndarray):
         size = X.size * w.dtype.itemsize
         hardware.require_memory(size, f"{name}, of {len(X):,} rows,", "Use jaxml.stream or jaxml.shard.")
-    converted, unusable = _of_dense(X, names, w, tags, name, in_place=fitting)
-    if fitting and w.dtype == np.float32:
-        arrays.warn_if_wiped_out(name, X, names, None if is_traced(w) or w.all() else w)
-    return converted, unusable
+
+
+def _warn_of_lost_digits(name: str, X: Any, names: Names, w: Any) -> None:
+    if w.dtype != np.float32:
+        return
+    w = None if is_traced(w) or w.all() else w
+    if isinstance(X, Reader):
+        live: Any = range(len(X)) if w is None else np.flatnonzero(w)
+        X, w = arrays.as_numbers(name, X.gather(np.array(live[:: -(-len(live) // 32)])))[0], None
+    arrays.warn_if_wiped_out(name, X, names, w)
 
 
 def first_with_weight(flagged: np.ndarray | np.bool_, w: Any) -> int | None:
@@ -81,10 +116,18 @@ def values_in(X: Any, columns: np.ndarray) -> list[np.ndarray]:
 
 
 def _of_dense(
-    X: Any, names: Names, w: Any, tags: InputTags, name: str = "X", *, in_place: bool = False, first: int = 0
+    X: Any,
+    names: Names,
+    w: Any,
+    tags: InputTags,
+    name: str = "X",
+    *,
+    in_place: bool = False,
+    first: int = 0,
+    length: int = 0,
 ) -> tuple[Any, Any]:
     """`first` is the number of the first row, for messages."""
-    converted, usable = arrays.as_float(X, w.dtype, in_place=in_place)
+    converted, usable = arrays.as_float(X, w.dtype, in_place=in_place, length=length)
     unusable = None
 
     def column_of(cells: np.ndarray) -> str:
@@ -146,10 +189,8 @@ def _of_stream(X: Reader, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, 
         rows, unusable = checked(rows, None)
         return np.zeros(len(rows), bool) if unusable is None else unusable
 
-    if fitting and dtype == np.float32:
-        live: Any = range(len(X)) if counted is None or counted.all() else np.flatnonzero(counted)
-        few = X.gather(np.array(live[:: -(-len(live) // 32)]))
-        arrays.warn_if_wiped_out("X", arrays.as_numbers("X", few)[0], None, None)
+    if fitting:
+        _warn_of_lost_digits("X", X, None, w)
     unusable = np.concatenate([flagged(rows) for rows in X.pages()]) if counted is None else None
     checks = pickle.dumps((tags, None if counted is None else np.packbits(counted)))
     return X.paged(lambda rows, first: checked(rows, first)[0], dtype, checks), unusable
@@ -192,13 +233,13 @@ def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any
         rows, entry, place = fault(entries)
         if entry is not None:
             _refuse("X", given.data[entry], w.dtype, place)
-        values, unusable = values.copy(), np.bincount(rows, minlength=X.shape[0]) > 0
+        values, unusable = values.copy(), np.bincount(rows, minlength=len(w)) > 0
         values[entries] = 0
     if tags.counts is not None and not least >= 0:
         _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, tags.counts)))
         if entry is not None:
             _refuse_negative(place)
-    matrix = sparse_formats.from_csr(values, given.indices, given.indptr, X.shape[1], part_dense=fitting)
+    matrix = sparse_formats.from_csr(values, given.indices, given.indptr, (len(w), X.shape[1]), part_dense=fitting)
     if fitting and w.dtype == np.float32 and given.dtype != w.dtype and matrix.dense.size:
         columns = np.asarray(matrix.dense_columns)
         live = None if is_traced(w) or w.all() else w

@@ -1,197 +1,266 @@
-"""The public verbs of a linear model, from checked arguments to parameters and outcome."""
+"""The fit of any family: choose the subproblem, run the driver, and give the result its status and its gradients."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import hardware
+from jaxml._core import compat, hardware
 from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse_formats import compacted
-from jaxml._core.data.validation import SPARSE
-from jaxml._core.linear import least_squares, objective, proximal
-from jaxml._core.linear.objective import Family, Linear, Penalty, by_class, shaped_like
-from jaxml._core.linear.problem import Centred, Plain
-from jaxml._core.linear.proximal import OnSupport, with_exact_zeros
+from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_host, xp
+from jaxml._core.linear import descent, hessian, least_squares, separation
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import Linear, Penalty, as_public, mean_loss, pack
+from jaxml._core.linear.problem import Problem
+from jaxml._core.linear.proximal import OnSupport, ProximalNewton
+from jaxml._core.linear.pseudoinverse import Pseudoinverse
+from jaxml._core.linear.verbs import as_linear
+from jaxml._core.math.linalg import eps, set_at
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import at_minimum, straight_through
+from jaxml._core.solve.driver import Budget
+from jaxml._core.solve.implicit import at_minimum, straight_through, with_gradient_of
 from jaxml._core.solve.lbfgs import LBFGS
+from jaxml._core.solve.newton import Newton, Solution
 from jaxml._core.solve.optimizers import check_optimizer, descend
-from jaxml._core.status import Info, Status
-from jaxml._core.tracing import Scalar, is_traced, select
+from jaxml._core.status import Info, Status, first_status
+from jaxml._core.tracing import Scalar, is_traced, pytree, static, stop_gradient, when
 
+T = TypeVar("T")
 _TOLS = 1e-4, 1e-9
 
 
-def as_linear(name: str, params: Any, rows: Rows, classes: tuple[int, ...]) -> Linear:
-    """Check parameters. `classes` is the shape of the intercept."""
-    coef, intercept = settings.fields(name, params, Linear)
-    return Linear(
-        settings.parameter(f"{name}: coef", coef, rows.dtype, (rows.n, *classes)),
-        settings.parameter(f"{name}: intercept", intercept, rows.dtype, classes),
-    )
+class Options(NamedTuple):
+    """The keywords that the fits of all families share, as the user gave them."""
+
+    fit_intercept: bool = True
+    optimizer: Any = None
+    init: Any = None
+    max_steps: Scalar = 1000
+    tol: Scalar | None = None
+    history: bool = False
+    progress: bool | None = None
 
 
-def as_penalty(l2: Scalar, l1: Scalar | None, rows: Rows) -> Penalty:
-    return Penalty(settings.number("l2", l2, rows.dtype), None if l1 is None else settings.number("l1", l1, rows.dtype))
+class Fitted(NamedTuple):
+    """`loss` is the cost without the penalty."""
+
+    params: Linear
+    info: Info
+    loss: Array
 
 
-def arguments(
-    params: Any,
-    X: Any,
-    y: Any,
-    l2: Scalar,
-    l1: Scalar | None,
-    sample_weight: Any,
-    class_weight: Any,
-    classes: tuple[str, ...],
-) -> tuple[Linear, Rows, Penalty]:
-    """Check the arguments of a classifier's `cost`. `classes` is `("K",)` if there is a score for each class."""
-    intercept = settings.fields("params", params, Linear).intercept
-    shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
-    rows = inputs.labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=SPARSE).rows
-    return as_linear("params", params, rows, shape), rows, as_penalty(l2, l1, rows)
+@pytree
+class _Job:
+    """Checked arguments. `classes` is the shape of the intercept."""
+
+    rows: AnyRows
+    family: Family
+    penalty: Penalty
+    init: Linear | None
+    budget: Budget
+    classes: tuple[int, ...] = static()
+    fit_intercept: bool = static()
+    progress: bool | None = static()
+
+    def stop_gradient(self) -> "_Job":
+        return dataclasses.replace(stop_gradient(self), rows=self.rows.stop_gradient())
+
+    @property
+    def scores(self) -> int:
+        return max(self.classes, default=1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def cost(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Array:
-    return objective.mean_cost(family, by_class(params), rows, penalty)
+class _Outcome(NamedTuple):
+    """What a solver leaves. `public` is where an optimizer ended, and `inverse` is that of least squares."""
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def grad(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Linear:
-    return shaped_like(params, objective.mean_cost_and_grad(family, by_class(params), rows, penalty)[1])
-
-
-def log_likelihood(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Array:
-    return -cost(family, params, rows, penalty) * rows.weight
+    problem: Problem
+    solution: Solution
+    info: Info
+    public: Array | None = None
+    inverse: Pseudoinverse | None = None
 
 
 def fit(
-    name: str,
-    family: Family,
-    rows: Rows,
-    classes: tuple[int, ...],
-    penalty: Penalty,
-    fit_intercept: bool,
-    optimizer: Any,
-    init: Any,
-    max_steps: Scalar,
-    tol: Scalar | None,
-    history: bool,
-    progress: bool | None,
-) -> tuple[Linear, Info]:
+    name: str, family: Family, data: inputs.Checked, penalty: Penalty, options: Options, classes: tuple[int, ...] = ()
+) -> Fitted:
+    """Minimise the mean of the family's loss, plus the penalty. `classes` is `(K,)` if there is a score for each class,
+    and `name` is for the warning."""
+    optimizer, init, progress = options.optimizer, options.init, options.progress
     check_optimizer(optimizer)
-    fit_intercept = settings.flag("fit_intercept", fit_intercept)
-    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    fit_intercept = settings.flag("fit_intercept", options.fit_intercept)
+    progress = None if progress is None else settings.flag("progress", progress)
+    budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
+    init = None if init is None else as_linear("init", init, data, classes)
+    rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=optimizer is not None)
     hardware.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
         "Use fewer columns or classes.",
     )
-    if init is None:
-        init = np.zeros((rows.n, *classes), rows.dtype), np.zeros(classes, rows.dtype)
-    init = as_linear("init", init, rows, classes)
+    budget = dataclasses.replace(budget, valid=rows.valid)
+    job = _Job(rows, family, penalty, init, budget, classes, fit_intercept, progress)
     if optimizer is not None:
-        problem = Centred.of(family, rows, penalty, fit_intercept)
-        reached, info = descend(Plain(problem), init, optimizer, budget, progress)
-        params, info = _finish_plain(problem, reached, info)
-    elif family.is_quadratic and penalty.l1 is None and least_squares.suits(rows):
-        params, info = least_squares.fit(family, rows, penalty, fit_intercept, budget)
-    elif penalty.l1 is None and driver.is_brief(rows, 4 * max(classes, default=1), budget, progress):
-        params, info = _iterate_at_once(family, fit_intercept, penalty, budget, False, rows, init)
+        fitted = _finish(job, _descend(job.stop_gradient(), optimizer))
+    elif _is_direct(job):
+        least_squares.require_memory(rows)
+        budget = dataclasses.replace(budget, tol=np.ones((), rows.dtype))  # `tol=0` must not silence its warning
+        fitted = _fit(job)
     else:
-        solve = functools.partial(_iterate, family, fit_intercept, penalty, budget, progress)
-        params, info = on_used_columns(solve, rows, init)
-    driver.report(name, info, budget)
-    return params, info
+        fitted = Fitted(
+            *on_used_columns(lambda rows, init: _fit(dataclasses.replace(job, rows=rows, init=init)), rows, init)
+        )
+    driver.report(name, fitted.info, budget)
+    return fitted if is_traced(fitted) else jax.device_put(fitted)
 
 
-def on_used_columns(
-    solve: Callable[[Rows, Linear], tuple[Linear, Info]], rows: Rows, init: Linear
-) -> tuple[Linear, Info]:
-    """`solve(rows, init)`, without the empty columns of sparse rows, whose coefficients are 0."""
-    X, *rest = rows.columns
-    if not rows.is_sparse or is_traced(X):
+def _is_direct(job: _Job) -> bool:
+    return job.family.is_quadratic and job.penalty.l1 is None and least_squares.suits(job.rows)
+
+
+def on_used_columns(solve: Callable[[Any, Any], tuple[Any, ...]], rows: Any, init: Linear | None) -> tuple[Any, ...]:
+    """`solve(rows, init)`, which gives the parameters and the outcome first, without the empty columns of sparse rows.
+    Their coefficients are 0."""
+    if not rows.is_sparse or is_traced(rows.columns[0]):
         return solve(rows, init)
-    X, used = compacted(X)
-    params, info = solve(dataclasses.replace(rows, columns=(X, *rest)), init._replace(coef=init.coef[used]))
-    return _in_all_columns(params, used, info, rows.n), info
+    X, used = compacted(rows.columns[0])
+    init = init and init._replace(coef=(init.coef if is_traced(init) else np.asarray(init.coef))[used])
+    params, info, *rest = solve(dataclasses.replace(rows, columns=(X, *rows.vectors)), init)
+    with on_host(is_concrete(params, info)):
+        given = to_host((params, info)) if xp.on_host else (params, info)
+        return jax.device_put(_in_all_columns(*given, used, rows.n)), info, *rest
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _in_all_columns(params: Linear, used: Array, info: Info, n: int) -> Linear:
-    zeros = jnp.zeros((n, *params.coef.shape[1:]), params.coef.dtype)
-    return params._replace(coef=driver.nan_if_invalid(info, zeros).at[used].set(params.coef))
+@compiled_if_traced(static=(3,))
+def _in_all_columns(params: Linear, info: Info, used: Array, n: int) -> Linear:
+    zeros = xp.zeros((n, *params.coef.shape[1:]), params.coef.dtype)
+    return params._replace(coef=set_at(driver.nan_if_invalid(info, zeros), used, params.coef))
 
 
-def _iterate(
-    family: Family,
-    fit_intercept: bool,
-    penalty: Penalty,
-    budget: driver.Budget,
-    progress: bool | None,
-    rows: Rows,
-    init: Linear,
-) -> tuple[Linear, Info]:
-    problem, (l2, l1) = Centred.of(family, rows, penalty, fit_intercept), penalty
-    if l1 is not None:
-        reached, info = proximal.solve(problem, init, budget, progress)
-    elif problem.family.is_quadratic and (is_traced(l2) or l2 == 0):
-        reached, info = _toward_least_norm(problem, init, budget, progress)
+def _fit(job: _Job) -> Fitted:
+    """Under `jit` the whole fit is one cached trace. Otherwise it is solved now, and on the host unless it is mapped."""
+    if compat.is_staging():
+        return _staged_fit(job)
+    fixed = job.stop_gradient()
+    # A pass over sparse rows can be quicker than a step of Python, so their loop is compiled.
+    with on_host(not is_traced(fixed) and (_is_direct(job) or not job.rows.is_sparse)):
+        outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
+    with on_host(not is_traced(job)):
+        return _finish(*((_on_host(job), _on_host(outcome)) if xp.on_host else (job, outcome)))
+
+
+@compiled
+def _staged_fit(job: _Job) -> Fitted:
+    return _finish(job, _solve(job.stop_gradient()))
+
+
+def _on_host(tree: T) -> T:
+    """`tree` with NumPy arrays, but for the columns of its rows."""
+
+    def convert(node: Any) -> Any:
+        return dataclasses.replace(node, weight=to_host(node.weight), origin=to_host(node.origin)) if isinstance(node, Rows) else to_host(node)
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Rows))
+
+
+def _solve(job: _Job) -> _Outcome:
+    direct, budget, progress = _is_direct(job), job.budget, job.progress
+    problem = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=not direct)
+    if direct:
+        solution, info, inverse = least_squares.solve(problem, budget)
+        return _Outcome(problem, solution, info, inverse=inverse)
+
+    def by_lbfgs(reached: Solution) -> Newton:
+        return Newton(problem, LBFGS(), reached.params)
+
+    start, rows = _start(problem, job.init, job.scores), job.rows
+    if job.penalty.l1 is not None:
+        solution, info = driver.solve(Newton(problem, ProximalNewton(), start), budget, progress)
+    elif job.family.is_quadratic and (is_traced(job.penalty.l2) or job.penalty.l2 == 0):
+        solution, info = _toward_least_norm(problem, start, budget, progress)
+    elif not rows.is_sparse and hessian.is_small(rows.m, start.size):
+        solution, info = driver.solve(Newton(problem, hessian.DampedNewton(), start), budget, progress)
+        solution, info = driver.resume(by_lbfgs, solution, info, budget, progress)
     else:
-        reached, info = driver.solve(LBFGS(problem, init), budget, progress)
-    return _finish_tuned(problem, reached, info, init)
+        solution, info = driver.solve(Newton(problem, LBFGS(), start), budget, progress)
+    return _Outcome(problem, solution, info)
 
 
-_iterate_at_once = jax.jit(_iterate, static_argnums=(0, 1, 4))
+@compiled_if_traced(static=(2,))
+def _start(problem: Problem, init: Linear | None, scores: int) -> Array:
+    return xp.zeros((scores, problem.rows.n + 1), problem.rows.dtype) if init is None else problem.from_public(init)
 
 
-def _toward_least_norm(
-    problem: Centred, init: Linear, budget: driver.Budget, progress: bool | None
-) -> tuple[Any, Info]:
-    """Whitening would pick another of many solutions, so it only finishes what plain steps from 0 have left."""
-    steps = jnp.where(problem.penalty.l2 == 0, budget.max_steps - budget.max_steps // 4, 0)
-    plain = LBFGS(dataclasses.replace(problem, least_norm=True), jax.tree.map(jnp.zeros_like, init))
+def _toward_least_norm(problem: Problem, start: Array, budget: Budget, progress: bool | None) -> tuple[Solution, Info]:
+    """A preconditioner would pick another of many solutions, so it only finishes what plain steps from 0 have left."""
+    steps = xp.where(problem.penalty.l2 == 0, budget.max_steps - budget.max_steps // 4, 0)
+    plain = Newton(dataclasses.replace(problem, least_norm=True), LBFGS(), xp.zeros_like(start))
     reached, first = driver.solve(plain, dataclasses.replace(budget, max_steps=steps, tol=budget.tol / 8), progress)
-    start = shaped_like(init, problem.stop_gradient().outward(reached.params))
-    reached, second = driver.solve(LBFGS(problem, start), driver.remainder(budget, first), progress)
-    return reached, driver.joined(first, second)
+    solution, second = driver.solve(Newton(problem, LBFGS(), reached.params), driver.remainder(budget, first), progress)
+    return solution, driver.joined(first, second)
 
 
-@jax.jit
-def _finish_tuned(problem: Centred, reached: Any, info: Info, like: Linear) -> tuple[Linear, Info]:
-    status = problem.stop_gradient().verdict(reached.params, lambda: reached.step, info._code)
-    params = shaped_like(like, _differentiable(problem, reached.params))
-    return _closed(problem, params, info, status)
+def _descend(job: _Job, optimizer: Any) -> _Outcome:
+    rows = job.rows
+    problem = Problem.of(rows, job.family, job.penalty, job.fit_intercept, job.scores)
+    init = job.init or Linear(*(np.zeros(shape, rows.dtype) for shape in [(rows.n, *job.classes), job.classes]))
+    reached, info = descend(descent.PublicCost(problem), init, optimizer, job.budget, job.progress)
+    solution, public = descent.as_solution(problem, reached, info)
+    return _Outcome(problem, solution, info, public)
 
 
-@jax.jit
-def _finish_plain(problem: Centred, reached: Linear, info: Info) -> tuple[Linear, Info]:
-    intercept = shaped_like(reached, problem.family.level(by_class(reached))).intercept
-    reached = Linear(reached.coef, intercept if problem.fit_intercept else jnp.zeros_like(intercept))
-    frozen = problem.stop_gradient()
-    inner = frozen.inward(reached)
-    status = frozen.verdict(inner, lambda: Plain(frozen).newton_step(reached), info._code)
-    if problem.penalty.l1 is not None:
-        # An optimizer hovers about 0 and never lands there, but the support has to be known for the gradient.
-        inner = with_exact_zeros(inner, frozen)
-        reached = select(info._code == Status.CONVERGED.value, shaped_like(reached, frozen.outward(inner)), reached)
-    moving = shaped_like(reached, _differentiable(problem, inner))
-    return _closed(problem, straight_through(reached, moving), info, status)
+@compiled_if_traced
+def _finish(job: _Job, outcome: _Outcome) -> Fitted:
+    """The public parameters, with the gradients of the minimum in whatever `job` is traced in."""
+    fixed, solution, info = outcome.problem, outcome.solution, outcome.info
+    public = fixed.uncentred(solution.params) if outcome.public is None else outcome.public
+    loss, cost = _loss_and_cost(fixed, public, info.cost, solution.slack)
+    if not xp.on_host:
+        problem = dataclasses.replace(fixed, rows=job.rows.with_origin(fixed.rows.origin), penalty=job.penalty)
+        theta = _differentiable(problem, solution.params, outcome.inverse)
+        public = straight_through(public, problem.uncentred(theta))
+        loss = with_gradient_of(loss, lambda given: mean_loss(*given), (problem.family, theta, problem.rows))
+        cost = straight_through(cost, loss + problem.penalty.value(theta[:, :-1]) / problem.rows.weight)
+    params, loss, cost = driver.nan_if_invalid(info, (as_public(public, job.classes), loss, cost))
+    return Fitted(params, info._ended(cost, _final_status(fixed, solution, info._code)), loss)
 
 
-def _differentiable(problem: Centred, solution: Linear) -> Linear:
-    smooth = problem if problem.penalty.l1 is None else OnSupport.at(solution, problem)
-    return problem.level(problem.outward(at_minimum(solution, smooth)))
+def _differentiable(problem: Problem, theta: Array, inverse: Pseudoinverse | None) -> Array:
+    if inverse is not None:
+        return least_squares.differentiable(theta, problem, inverse)
+    return at_minimum(theta, problem if problem.penalty.l1 is None else OnSupport.at(theta, problem))
 
 
-def _closed(problem: Centred, params: Linear, info: Info, status: Array) -> tuple[Linear, Info]:
-    params = driver.nan_if_invalid(info, params)
-    return params, info._ended(Plain(problem).cost(params), status)
+def _loss_and_cost(problem: Problem, public: Array, cost: Array, slack: Array) -> tuple[Array, Array]:
+    """Of the `public` parameters. The solver's own `cost` saves a pass over the rows, if it is as good."""
+    rows, family, coef = problem.rows, problem.family, public[:, :-1]
+    penalty = problem.penalty.value(coef) / rows.weight
+    doubtful = (slack > 1e-7 * abs(cost)) | (family.is_quadratic & (cost - penalty < cost / 16))
+    if rows.origin is not None:
+        # The solver works on centred columns. A prediction does not, so large offsets round it.
+        rounding = eps(rows.dtype) * xp.max(xp.sum(abs(public * pack(rows.origin, 1)), axis=1))
+        doubtful |= rounding**2 > 1e-8 * abs(cost - penalty)
+
+    def measured() -> tuple[Array, Array]:
+        as_given = rows.with_origin(None).sized_for(4 * len(public))
+        loss = mean_loss(dataclasses.replace(family, label_origin=None), public, as_given)
+        return loss, loss + penalty
+
+    return when(doubtful, measured, (cost - penalty, cost))
+
+
+def _final_status(problem: Problem, solution: Solution, status: Array) -> Array:
+    if problem.classes is None:
+        return status
+    given = problem.rows, problem.family, solution.params, solution.step, status
+    return first_status(
+        (status == Status.INVALID_INPUT.value, Status.INVALID_INPUT),
+        (problem.classes.only_one, Status.ONE_CLASS),
+        (when(problem.penalty.is_zero, lambda: separation.is_separable(*given), np.False_), Status.SEPARABLE),
+        otherwise=status,
+    )

@@ -1,130 +1,150 @@
 """The direct solver for least squares: the pseudo-inverse, then Newton steps until only rounding is left."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxml._core import hardware
-from jaxml._core.data.rows import Rows
-from jaxml._core.linear import thinned
-from jaxml._core.linear.objective import Family, Linear, Penalty, mean_cost, mean_cost_and_grad, sum_over
-from jaxml._core.linear.problem import centred_regression
-from jaxml._core.linear.pseudoinverse import Pseudoinverse, pseudoinverse
-from jaxml._core.math.linalg import add_scaled, inner, matmul, safe_divide
-from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric, with_gradient_of
-from jaxml._core.status import Info, closed_form
-from jaxml._core.tracing import any_lane, is_traced, select
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.linear.objective import pack, scores, unpack
+from jaxml._core.linear.problem import Problem
+from jaxml._core.linear.pseudoinverse import Pseudoinverse, moments, pseudoinverse, regular_inverse
+from jaxml._core.linear.subsampling import stride_for
+from jaxml._core.math.linalg import diagonal, eps, inner, matmul, safe_divide
+from jaxml._core.solve.driver import Budget
+from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric
+from jaxml._core.solve.newton import Solution
+from jaxml._core.status import Info, Status, closed_form, first_status
+from jaxml._core.tracing import any_lane, select, while_loop
 
 _MOST_STEPS = 12
 
 
-def suits(rows: Rows) -> bool:
+def suits(rows: AnyRows) -> bool:
     """Whether the Gram matrix is worth making. That of sparse rows takes the time of dense ones."""
     if not rows.is_sparse:
         return True
     return rows.n <= rows.m and (rows.n <= 256 or rows.m * rows.n**2 <= 2**34)
 
 
-def fit(
-    family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool, budget: driver.Budget
-) -> tuple[Linear, Info]:
+def require_memory(rows: AnyRows) -> None:
     hardware.require_memory(
         (10 * min(rows.m, rows.n) ** 2 + 4 * rows.m * rows.n * (rows.n > rows.m)) * rows.dtype.itemsize,
         f"Least squares on {rows.m:,} rows and {rows.n:,} columns",
         "Pass l1= or optimizer=, which need no factorisation.",
     )
-    rows, offset = centred_regression(rows, fit_intercept)
-    # A traced fit keeps to the whole Gram matrix, which its gradients need, and which lanes of penalties share.
-    if not is_traced(rows, penalty) and (stride := thinned.stride_for(rows, rows.n, thinned.share(rows))):
-        solution, cost, reached = thinned.solve(family, rows, penalty, fit_intercept, stride)
-        if reached:
-            return _closed(solution, cost, rows.origin, offset, budget.history)
-    return _fit(family, rows, offset, penalty, fit_intercept, budget.history)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4, 5))
-def _fit(
-    family: Family, rows: Rows, offset: Array, penalty: Penalty, fit_intercept: bool, history: int | None
-) -> tuple[Linear, Info]:
-    solution, cost, inverse = _solve(family, rows.stop_gradient(), lax.stop_gradient(penalty), fit_intercept)
-    solution = _differentiable(family, solution, (rows, penalty), inverse)
-    cost = with_gradient_of(cost, lambda inputs: mean_cost(family, *inputs), (solution, rows, penalty))
-    return _closed(solution, cost, rows.origin, offset, history)
+@compiled_if_traced
+def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Pseudoinverse | None]:
+    """The minimum and its outcome, and the pseudo-inverse that its gradients need, if it was made."""
+    rows, inverse, lost = problem.rows, None, np.False_
+    stride = stride_for(rows, rows.n, _accuracy(rows))
+    found = None if stride is None else _from_subsample(problem, stride)
+    if found is None:
+        inverse, rhs, lost = pseudoinverse(rows, problem.family, problem.penalty.l2, problem.fit_intercept)
+        found = _refined(problem, inverse, inverse.times(rhs))
+    theta, cost = found
+    info = closed_form(cost, budget.history, budget.valid)
+    status = first_status((lost & info.converged, Status.STALLED), otherwise=info._code)
+    return Solution(theta, theta, xp.zeros_like(cost)), info._ended(cost, status), inverse
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _closed(
-    solution: Linear, cost: Array, origin: Array | None, offset: Array, history: int | None
-) -> tuple[Linear, Info]:
-    (coef,), (intercept,) = solution
-    if origin is not None:
-        intercept += offset - matmul(coef, origin)
-    info = closed_form(cost, history)
-    return driver.nan_if_invalid(info, Linear(coef, intercept)), info
+def _accuracy(rows: AnyRows) -> float:
+    """The share of the cost that a direct solver may leave."""
+    return eps(rows.dtype) ** 1.5
 
 
-def _solve(family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool) -> tuple[Linear, Array, Pseudoinverse]:
-    inverse, pull = pseudoinverse(rows, penalty.l2, fit_intercept)
+def _refined(problem: Problem, inverse: Pseudoinverse, theta: Array) -> tuple[Array, Array]:
+    """Iterative refinement. The cost is that before the last step, which changes it by no more than rounding."""
 
     def refine(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, params, _, before, going = state
-        cost, grad = mean_cost_and_grad(family, params, rows, penalty)
-        step = jax.tree.map(lambda a: a * rows.weight, inverse.times(grad))
-        decrement = inner(grad, step)
-        # The cost after the step is known only while the step changes it little.
-        slight, stuck = decrement <= thinned.share(rows) * cost, ~(decrement < before / 4)
-        params = select(stuck, params, add_scaled(params, -1, step))
-        return count + 1, *select(going, (params, cost, decrement, ~(slight | stuck)), state[1:])
+        count, theta, _, before, going = state
+        point = problem.evaluate(theta)
+        step = inverse.times(point.grad) * problem.rows.weight
+        decrement = inner(point.grad, step)
+        slight, stuck = decrement <= _accuracy(problem.rows) * point.cost, ~(decrement < before / 4)
+        new = select(stuck, theta, theta - step), point.cost, decrement, ~(slight | stuck)
+        return count + 1, *select(going, new, state[1:])
 
-    inf = jnp.full((), jnp.inf, rows.dtype)
-    state = jnp.int32(0), inverse.times(pull), inf, inf, jnp.bool_(True)
-    _, params, cost, *_ = lax.while_loop(lambda s: (s[0] < _MOST_STEPS) & any_lane(s[4]), refine, state)
-    return params, cost, inverse
+    inf = xp.full((), np.inf, theta.dtype)
+    first = np.int32(0), theta, inf, inf, np.True_
+    return while_loop(lambda state: (state[0] < _MOST_STEPS) & any_lane(state[4]), refine, first)[1:3]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(family: Family, solution: Linear, problem: tuple[Rows, Penalty], inverse: Pseudoinverse) -> Linear:
+def _from_subsample(problem: Problem, stride: int) -> tuple[Array, Array] | None:
+    """The minimum and its cost, by Newton steps with the Hessian of some rows; `None` if they are slow. Concrete only."""
+    rows, few, accuracy = problem.rows, problem.rows.subsample(stride), _accuracy(problem.rows)  # type: ignore[union-attr]
+    found = moments(few, problem.family)
+    inverse, regular = regular_inverse(few, found, problem.penalty.l2 / stride, problem.fit_intercept)
+    units, theta, before = diagonal(found.products) * (stride / rows.weight), inverse.times(found.rhs), np.inf
+
+    # With this momentum the steps are as quick as conjugate gradients (Ozaslan, Pilanci and Arikan, 2019).
+    momentum, move = rows.n / few.m, xp.zeros_like(theta)
+
+    def size(theta: Array) -> Array:
+        return xp.sum(theta[:, :-1] ** 2 * units)
+
+    while regular:
+        point = problem.evaluate(theta)
+        step = inverse.times(point.grad) * (rows.weight / stride)
+        decrement = inner(point.grad, step)
+        # The last step leaves about the share of the error that the one before it left.
+        allowed = accuracy * (1 if before == np.inf else xp.clip(before / decrement / 4, 1, 16))
+        # Coefficients can be far off at almost no cost, if columns are nearly collinear or explain little of `y`. So
+        # the step must be small too, beside both the residuals and the coefficients.
+        left = max(decrement, size(step) / 16)
+        if left <= allowed * point.cost + eps(rows.dtype) ** 2 * size(theta) and size(step) <= allowed * size(theta):
+            return theta - step, point.cost
+        move = momentum * move - (1 - momentum) ** 2 * step
+        theta, before, regular = theta + move, decrement, decrement < before / 4
+    return None
+
+
+@jax.custom_jvp
+def differentiable(solution: Array, problem: Problem, inverse: Pseudoinverse) -> Array:
+    """As `implicit.at_minimum`, by the pseudo-inverse. In the null space the solution turns with the rows that it is a
+    sum of."""
     return solution
 
 
-def _differentiable_jvp(family: Family, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Linear, Linear]:
-    """As `implicit.at_minimum`, and in the null space the solution turns with the rows that it is a sum of."""
-    solution, (_, (rows, penalty), inverse) = _differentiable(family, *primals), primals
-    frozen, l2 = rows.stop_gradient(), lax.stop_gradient(penalty.l2)
+def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    solution, (_, problem, inverse) = differentiable(*primals), primals
+    rows, l2, is_wide = problem.rows, lax.stop_gradient(problem.penalty.l2), inverse.basis is not None
 
-    def grad(params: Linear, problem: tuple[Rows, Penalty]) -> Linear:
-        return jax.tree.map(lambda a: a * problem[0].weight, mean_cost_and_grad(family, params, *problem)[1])
+    def gradient(theta: Array, problem: Problem) -> Array:
+        return problem.gradient(theta) * problem.rows.weight
 
-    def times_inverse(b: Linear) -> Linear:
-        beyond = inverse.at_same_mean_score(safe_divide(inverse.beyond_the_rows(inverse.centred(b)), l2))
-        return add_scaled(inverse.times(b), 1, beyond)
+    def times_inverse(b: Array) -> Array:
+        if not is_wide:
+            return inverse.times(b)
+        return inverse.times(b) + inverse.with_mean_score(safe_divide(inverse.outside_basis(inverse.centred(b)), l2))
 
-    def solve(multiply: Any, b: Linear) -> Linear:
+    def solve(multiply: Any, b: Array) -> Array:
         first = times_inverse(b)
-        return add_scaled(first, 1, inverse.times(add_scaled(b, -1, multiply(first))))
+        return first + inverse.times(b - multiply(first))
 
-    def hessian_times(vector: Linear) -> Linear:
-        return jax.jvp(lambda params: grad(params, (rows, penalty)), (solution,), (vector,))[1]
+    def hessian_times(vector: Array) -> Array:
+        return jax.jvp(lambda theta: gradient(theta, problem), (solution,), (vector,))[1]
 
-    change = partial_jvp(functools.partial(grad, solution), (rows, penalty), tangents[1])
-    movement = solve_symmetric(hessian_times, change, solve)
+    change = partial_jvp(lambda problem: gradient(solution, problem), problem, tangents[1])
+    singular = jnp.any(inverse.null != 0) | ((l2 == 0) & is_wide)
+    movement = -first_order_only(solve_symmetric(hessian_times, change, solve), singular)
+    if isinstance(jax.tree.leaves(tangents[1].rows.columns[0])[0], jax.custom_derivatives.SymbolicZero):
+        return solution, movement
 
-    dual = inverse.times(lax.stop_gradient(solution)._replace(intercept=0 * lax.stop_gradient(solution.intercept)))
+    dual = unpack(inverse.times(pack(lax.stop_gradient(solution)[:, :-1], 0)))
 
-    def as_sum_of_rows(rows: Rows) -> Array:
-        def term(z: Array, x: Array, y: Array, w: Array) -> Array:
-            return matmul(lax.stop_gradient(w * z), x)
+    def as_sum_of_rows(rows: AnyRows) -> Array:
+        return rows.sum(lambda x, y, w: matmul(lax.stop_gradient(w * scores(dual, x)), x))
 
-        return sum_over(rows, dual, term)
-
-    turn = partial_jvp(as_sum_of_rows, rows, tangents[1][0])
-    turn = inverse.unseen(turn) + jnp.where(l2 == 0, inverse.beyond_the_rows(turn), 0)
-    singular = jnp.any(inverse.null != 0) | ((l2 == 0) & (frozen.n > frozen.m))
-    return solution, add_scaled(inverse.at_same_mean_score(turn), -1, first_order_only(movement, singular))
+    turn = partial_jvp(as_sum_of_rows, rows, tangents[1].rows)
+    unseen = inverse.from_basis(matmul(inverse.to_basis(turn), inverse.null))
+    return solution, movement + inverse.with_mean_score(unseen + jnp.where(l2 == 0, inverse.outside_basis(turn), 0))
 
 
-_differentiable.defjvp(_differentiable_jvp, symbolic_zeros=True)
+differentiable.defjvp(_differentiable_jvp, symbolic_zeros=True)

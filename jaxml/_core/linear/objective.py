@@ -1,15 +1,18 @@
-"""The penalised mean loss of linear scores, and its gradient."""
+"""The penalised mean loss of linear scores, and its gradient.
 
-import dataclasses
-from collections.abc import Callable
+Inside the core the parameters are one array `theta [C, n + 1]`: a row for each score, the intercept last.
+"""
+
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import compiled, xp
+from jaxml._core.linear.family import Family
 from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 
@@ -20,59 +23,23 @@ class Linear(NamedTuple):
     intercept: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """A loss of scores. Scores have a row per class, `[C, m]`, so that sums over classes are vector adds.
-
-    Attributes:
-        loss_and_residual: each row's loss, and its derivative in each score: prediction minus truth.
-        margins: by how much each row's own class leads each of the others; `None` for least squares.
-        shiftable: whether the loss stays the same when one number is added to all of a row's scores.
-    """
-
-    loss_and_residual: Callable[[Float[Array, "C m"], Array], tuple[Array, Array]]
-    margins: Callable[[Float[Array, "C m"], Int[Array, "m"]], Float[Array, "C m"]] | None
-    shiftable: bool
-
-    @property
-    def is_quadratic(self) -> bool:
-        return self.margins is None
-
-    def curvature(self, residual: Float[Array, "C m"]) -> Float[Array, "C m"]:
-        """The second derivative of the loss in each score."""
-        size = jnp.abs(residual)
-        return jnp.ones_like(size) if self.is_quadratic else size * (1 - size)
-
-    def level(self, params: Linear) -> Linear:
-        """`params` summing to 0 over the classes, if such a shift leaves the loss as it is."""
-        return levelled(params, self.shiftable)
-
-
-def levelled(params: Linear, shiftable: bool) -> Linear:
-    return jax.tree.map(lambda a: a - jnp.mean(a, axis=0), params) if shiftable else params
-
-
 class Penalty(NamedTuple):
-    """`l2/2·‖coef‖² + l1·‖coef‖₁`."""
+    """`l2/2·‖coef‖² + l1·‖coef‖₁`. The solver takes a weight for each column, too."""
 
     l2: Array
     l1: Array | None
 
     def value(self, coef: Array) -> Array:
-        smooth = self.l2 / 2 * jnp.sum(coef**2)
+        smooth = (self.l2 / 2 * coef * coef).sum()
         # Written with the sign, since the derivative that JAX gives `abs` at 0 is 1.
-        return smooth if self.l1 is None else smooth + self.l1 * jnp.sum(jnp.sign(coef) * coef)
+        return smooth if self.l1 is None else smooth + (self.l1 * xp.sign(coef) * coef).sum()
 
     def slope(self, coef: Array) -> Array:
-        return self.l2 * coef if self.l1 is None else self.l2 * coef + self.l1 * jnp.sign(coef)
+        return self.l2 * coef if self.l1 is None else self.l2 * coef + self.l1 * xp.sign(coef)
 
     @property
     def is_zero(self) -> Array:
-        return self.l2 == 0 if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)
-
-
-def soft_threshold(value: Array, by: Array) -> Array:
-    return value - jnp.clip(value, -by, by)
+        return (self.l2 == 0 if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)).all()
 
 
 def by_class(params: Linear) -> Linear:
@@ -85,26 +52,62 @@ def shaped_like(public: Linear, params: Linear) -> Linear:
     return Linear(params.coef.T.reshape(public.coef.shape), params.intercept.reshape(public.intercept.shape))
 
 
+def pack(coef: Float[Array, "... n"], intercept: Any) -> Float[Array, "... n+1"]:
+    """`theta`, or anything else that has a value for each coefficient and then one for the intercept."""
+    if xp.on_host:
+        packed: Any = np.empty((*coef.shape[:-1], coef.shape[-1] + 1), coef.dtype)
+        packed[..., :-1], packed[..., -1] = coef, intercept
+        return packed
+    last = jnp.broadcast_to(jnp.asarray(intercept, coef.dtype), coef.shape[:-1])
+    return jnp.concatenate([coef, last[..., None]], axis=-1)
+
+
+def unpack(theta: Float[Array, "C n+1"]) -> Linear:
+    return Linear(theta[..., :-1], theta[..., -1])
+
+
+def as_public(theta: Float[Array, "C n+1"], classes: tuple[int, ...]) -> Linear:
+    """`coef [n, *classes]` and `intercept [*classes]`."""
+    return Linear(theta[:, :-1].T.reshape(-1, *classes), theta[:, -1].reshape(classes))
+
+
 def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
     return optimization_barrier(row_products(params.coef, x)) + params.intercept[:, None]
 
 
-def sum_over(rows: Rows, params: Linear, function: Callable[..., Any]) -> Any:
-    """`Rows.sum` of `function(z, x, y, w)`, with blocks sized for the scores `z`."""
-    classes = len(params.coef)
-    return rows.sum(lambda x, y, w: function(scores(params, x), x, y, w), width=4 * classes, at_least=4 * classes)
+def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float[Array, "C n+1"]:
+    """The transpose of `scores`: `Σ residual·x`, and `Σ residual`."""
+    return pack(matmul(residual, x), xp.sum(residual, axis=1))
 
 
-def mean_cost(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> Array:
-    loss = sum_over(rows, params, lambda z, x, y, w: jnp.sum(w * family.loss_and_residual(z, y)[0]))
-    return (loss + penalty.value(params.coef)) / rows.weight
+def weighted(w: Array, terms: Array) -> Array:
+    """`w * terms`, and 0 at weight 0 even if a term has overflowed. It has no gradient in a weight of 0."""
+    return jnp.where(w > 0, w * terms, 0)
 
 
-def mean_cost_and_grad(family: Family, params: Linear, rows: Rows, penalty: Penalty) -> tuple[Array, Linear]:
-    def terms(z: Array, x: Array, y: Array, w: Array) -> tuple[Array, Linear]:
-        loss, residual = family.loss_and_residual(z, y)
-        return jnp.sum(w * loss), Linear(matmul(w * residual, x), jnp.sum(w * residual, axis=1))
+def sizes_for(classes: int) -> dict[str, int]:
+    """The sizes of blocks for a sum that holds a few numbers for each score."""
+    return {"width": 4 * classes, "at_least": 64 * classes}
 
-    loss, grad = sum_over(rows, params, terms)
-    total = loss + penalty.value(params.coef), Linear(grad.coef + penalty.slope(params.coef), grad.intercept)
-    return jax.tree.map(lambda a: a / rows.weight, total)
+
+def mean_loss(family: Family, theta: Array, rows: AnyRows) -> Array:
+    return rows.sum(_loss, family, theta, **sizes_for(len(theta))) / rows.weight
+
+
+def mean_cost(family: Family, theta: Array, rows: AnyRows, penalty: Penalty) -> Array:
+    return mean_loss(family, theta, rows) + penalty.value(theta[:, :-1]) / rows.weight
+
+
+def mean_gradient(family: Family, theta: Array, rows: AnyRows, penalty: Penalty) -> Array:
+    total = rows.sum(_gradient, family, theta, **sizes_for(len(theta)))
+    return (total + pack(penalty.slope(theta[:, :-1]), 0)) / rows.weight
+
+
+@compiled
+def _loss(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
+    return jnp.sum(w * family.terms(scores(unpack(theta), x), y)[0])
+
+
+@compiled
+def _gradient(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
+    return residual_sum(w * family.terms(scores(unpack(theta), x), y)[1], x)

@@ -1,12 +1,14 @@
-"""Forms in which the curvature of linear scores can be inverted, for each class's score on its own."""
+"""Forms in which the Hessian of linear scores can be inverted. All are block-diagonal, with a block for each class."""
 
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.linear.objective import Linear, levelled
+from jaxml._core.host import compiled, compiled_if_large, xp
+from jaxml._core.linear.objective import pack, unpack
 from jaxml._core.math.factors import whitener
 from jaxml._core.math.linalg import (
     diagonal,
@@ -16,70 +18,77 @@ from jaxml._core.math.linalg import (
     optimization_barrier,
     row_products,
     safe_divide,
+    safe_rsqrt,
 )
 from jaxml._core.tracing import pytree, static
 
 
 @pytree
 class Dense:
-    """The inverse Cholesky factor of each class's curvature, the intercept last."""
+    """The inverse Cholesky factor of each block. With `centre_classes`, steps sum to 0 over the classes."""
 
-    shiftable: bool = static()
     factor: Float[Array, "C n+1 n+1"]
+    centre_classes: bool = static(default=False)
 
-    def whiten(self, grad: Linear) -> Array:
-        return _apply(self.factor, jnp.concatenate([grad.coef, grad.intercept[:, None]], axis=1))
+    def rmatvec(self, grad: Array) -> Array:
+        return _apply(self.factor, grad)
 
-    def restore(self, white: Array) -> Linear:
-        step = _apply_transposed(self.factor, white)
-        return levelled(Linear(step[:, :-1], step[:, -1]), self.shiftable)
+    def matvec(self, direction: Array) -> Array:
+        step = _apply_transposed(self.factor, direction)
+        return zero_mean(step) if self.centre_classes else step
 
 
 @pytree
 class LowRank:
-    """Curvature `I + UᵀU`, after centring the columns on `mean` and multiplying them by `scale`.
+    """Blocks `I + UᵀU`, after centring the columns on `mean` and multiplying them by `scale`.
 
-    With `Q = [I; U]` it is `QᵀQ`, so `T = (QᵀQ)⁻¹Qᵀ` whitens. A whitened gradient is then `(a, Ua)` for the
-    Newton step `a`, and so is any combination of them: restoring is reading off `a`, with no second product.
+    With `Q = [I; U]` that is `QᵀQ`, so `T = (QᵀQ)⁻¹Qᵀ` serves. `Tᵀg` is then `(a, Ua)` for the Newton step `a`, and so
+    is any combination of such vectors: multiplying by T is reading off `a`, with no second product.
     """
 
-    shiftable: bool = static()
     mean: Float[Array, "C n"]
     scale: Float[Array, "C n"]
     intercept_scale: Float[Array, "C"]
     u: Float[Array, "C s n"]
-    factor: Float[Array, "C s s"]  # whitens I + UUᵀ
+    factor: Float[Array, "C s s"]  # the inverse Cholesky factor of I + UUᵀ
+    centre_classes: bool = static(default=False)
 
-    def whiten(self, grad: Linear) -> tuple[Array, Array, Array]:
-        g = (grad.coef - self.mean * grad.intercept[:, None]) * self.scale
+    def rmatvec(self, grad: Array) -> tuple[Array, Array, Array]:
+        coef, intercept = unpack(grad)
+        g = (coef - self.mean * intercept[:, None]) * self.scale
         image = _apply_transposed(self.factor, _apply(self.factor, _apply(self.u, g)))
-        return g - _apply_transposed(self.u, image), image, grad.intercept * self.intercept_scale
+        return g - _apply_transposed(self.u, image), image, intercept * self.intercept_scale
 
-    def restore(self, white: tuple[Array, Array, Array]) -> Linear:
-        coef = white[0] * self.scale
-        intercept = white[2] * self.intercept_scale - jnp.sum(self.mean * coef, axis=1)
-        return levelled(Linear(coef, intercept), self.shiftable)
+    def matvec(self, direction: tuple[Array, Array, Array]) -> Array:
+        coef = direction[0] * self.scale
+        step = pack(coef, direction[2] * self.intercept_scale - jnp.sum(self.mean * coef, axis=1))
+        return zero_mean(step) if self.centre_classes else step
 
 
 @pytree
-class Headed:
-    """`Dense` for the columns in `head`. The others are centred on `mean` and multiplied by `scale`, which is 0 in the
-    head."""
+class PartlyDense:
+    """`Dense` for the intercept and the columns in `chosen`, and diagonal for the others. Those are centred on `mean`
+    and multiplied by `scale`, which is 0 in the chosen columns."""
 
-    shiftable: bool = static()
-    head: Int[Array, "p"]
+    chosen: Int[Array, "p"]
     dense: Dense
     mean: Float[Array, "C n"]
     scale: Float[Array, "C n"]
+    centre_classes: bool = static(default=False)
 
-    def whiten(self, grad: Linear) -> tuple[Array, Array]:
-        rest = (grad.coef - self.mean * grad.intercept[:, None]) * self.scale
-        return rest, self.dense.whiten(Linear(grad.coef[:, self.head], grad.intercept))
+    def rmatvec(self, grad: Array) -> tuple[Array, Array]:
+        coef, intercept = unpack(grad)
+        rest = (coef - self.mean * intercept[:, None]) * self.scale
+        return rest, self.dense.rmatvec(pack(coef[:, self.chosen], intercept))
 
-    def restore(self, white: Any) -> Linear:
-        rest, (coef, intercept) = white[0] * self.scale, self.dense.restore(white[1])
-        step = Linear(rest.at[:, self.head].set(coef), intercept - jnp.sum(self.mean * rest, axis=1))
-        return levelled(step, self.shiftable)
+    def matvec(self, direction: Any) -> Array:
+        rest, (coef, intercept) = direction[0] * self.scale, unpack(self.dense.matvec(direction[1]))
+        step = pack(rest.at[:, self.chosen].set(coef), intercept - jnp.sum(self.mean * rest, axis=1))
+        return zero_mean(step) if self.centre_classes else step
+
+
+def zero_mean(theta: Array) -> Array:
+    return theta - xp.mean(theta, axis=0)
 
 
 def _apply(matrices: Array, vectors: Array) -> Array:
@@ -90,28 +99,35 @@ def _apply_transposed(matrices: Array, vectors: Array) -> Array:
     return jnp.sum(matrices * vectors[:, :, None], axis=1)
 
 
-def with_ones(x: Array) -> Array:
-    return jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
+def unit_diagonal(hessian: Float[Array, "... s s"], free: Any = True) -> tuple[Array, Float[Array, "... s"]]:
+    """`hessian` scaled to a diagonal of 1, and the scale. That is 0 for a parameter that is not `free` or has no
+    curvature, which then never moves."""
+    scale = xp.where(free, safe_rsqrt(diagonal(hessian)), 0)
+    scaled = hessian * scale[..., :, None] * scale[..., None, :]
+    return xp.where(xp.eye(scale.shape[-1], dtype=bool), 1, scaled), scale
 
 
-def inverse_root(a: Array) -> Array:
-    """`1/√a`, and 0 for a direction with no curvature at all, which is then never moved along."""
-    return jnp.where(a > jnp.finfo(a.dtype).tiny * 1e4, lax.rsqrt(a), 0)
+@compiled_if_large(static=(2,))
+def factorise(grams: Float[Array, "C n+1 n+1"], ridge: Array, fit_intercept: bool) -> Dense:
+    free = np.append(np.ones(grams.shape[-1] - 1, bool), fit_intercept)
+    unit, scale = unit_diagonal(grams + diagonal_matrix(ridge), free)
+    return Dense(whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
 
 
-def factorised(shiftable: bool, grams: Array, ridge: Array, fit_intercept: bool) -> Dense:
-    hessian = grams + diagonal_matrix(jnp.concatenate([ridge, jnp.zeros_like(ridge[..., :1])], axis=-1))
-    scale = inverse_root(diagonal(hessian))
-    scale = scale if fit_intercept else scale.at[:, -1].set(0)
-    unit = jnp.where(jnp.eye(scale.shape[1], dtype=bool), 1, hessian * scale[:, :, None] * scale[:, None, :])
-    return Dense(shiftable, whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
+@compiled(static=(3,))
+def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: Array, fit_intercept: bool) -> LowRank:
+    """For Hessians with the diagonals `exact`. Each class has a sample: some rows, their own curvatures, and the
+    curvatures of all the rows that each stands for. If there is only one, the classes are alike."""
+    distinct = len(samples[0])
+    blocks = lax.map(lambda own: _low_rank_block(*own, fit_intercept), (*samples, exact[:distinct], ridge[:distinct]))
+    return LowRank(*(jnp.broadcast_to(a, (len(exact), *a.shape[1:])) for a in blocks))
 
 
-def low_rank_of(x: Array, own: Array, h: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
-    """The fields of `LowRank` for one class, from sampled rows with their `own` curvatures, which stand for `h`."""
-    total = jnp.sum(h) * fit_intercept
-    mean, scale, root = optimization_barrier((safe_divide(matmul(h, x), total), inverse_root(ridge), jnp.sqrt(h)))
-    u = (x - mean) * root[:, None] * scale
+def _low_rank_block(x: Array, own: Array, h: Array, exact: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
+    left_out = jnp.maximum(exact - matmul(own, x * x), 0)
+    total, base = jnp.sum(h) * fit_intercept, ridge[:-1] + 0.4 * left_out + 1e-4 * exact
+    mean, scale, root_h = optimization_barrier((safe_divide(matmul(h, x), total), safe_rsqrt(base), jnp.sqrt(h)))
+    u = (x - mean) * root_h[:, None] * scale
     products = optimization_barrier(row_products(u, u))
     # A row stands for others only as far as rows point alike. Elsewhere its weight would overstate the curvature
     # along it, so the part that it borrows is shrunk, in the manner of Ledoit and Wolf.
@@ -121,7 +137,7 @@ def low_rank_of(x: Array, own: Array, h: Array, ridge: Array, fit_intercept: boo
     alike = optimization_barrier(safe_divide(signal, noise + signal) ** 2)
     kept = optimization_barrier(jnp.sqrt(alike + (1 - alike) * safe_divide(own, h)))
     u, products = u * kept[:, None], optimization_barrier(products * kept[:, None] * kept)
-    # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not dwarf the diagonal.
+    # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not be far larger than the diagonal.
     shrink = optimization_barrier(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
     factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
-    return mean, scale, inverse_root(total), u * jnp.sqrt(shrink), factor[0]
+    return mean, scale, safe_rsqrt(total + ridge[-1]) * fit_intercept, u * jnp.sqrt(shrink), factor[0]

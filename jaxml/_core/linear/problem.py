@@ -1,222 +1,166 @@
-"""A linear model's cost as a problem for the solvers, and the test for separable classes."""
+"""A linear model's cost as a problem for the solver."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
+from jaxml._core.host import compiled, xp
+from jaxml._core.linear import curvature, separation
 from jaxml._core.linear.columns import Columns, measure_columns
-from jaxml._core.linear.extremes import hide_descent
+from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import (
-    Family,
     Linear,
     Penalty,
     by_class,
-    mean_cost,
-    mean_cost_and_grad,
+    mean_gradient,
+    pack,
+    residual_sum,
     scores,
-    soft_threshold,
-    sum_over,
+    sizes_for,
+    unpack,
+    weighted,
 )
-from jaxml._core.linear.whitening import whiten_evenly, whiten_scores
-from jaxml._core.math.linalg import eps, inner, matmul, safe_divide
-from jaxml._core.solve.lbfgs import Whitening
-from jaxml._core.status import Status, first_status
-from jaxml._core.tracing import Scalar, pytree, static, when
+from jaxml._core.linear.preconditioners import zero_mean
+from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.solve.lbfgs import Preconditioner
+from jaxml._core.solve.newton import Point
+from jaxml._core.status import first_status
+from jaxml._core.tracing import pytree, static, stop_gradient, when
 
 
-class Targets(NamedTuple):
-    """What is known of `y`.
+@pytree
+class Problem:
+    """The cost in the solver's parameters, whose intercept is the score at `rows.origin`, less `family.label_origin`.
 
     Attributes:
-        offset: what has been subtracted from a real-valued `y`.
-        negligible: a cost that is as good as 0.
-        one_class: whether the intercept alone can drive a classifier's cost to 0.
-        separated: a cost so low that every row must be on its own side.
+        columns: `None` for a direct solver, which does not need them.
+        classes: `None` unless the family is a classifier.
+        least_norm: whether steps must stay in the span of the rows.
     """
 
-    offset: Array
-    negligible: Array
-    one_class: Array
-    separated: Array
-
-
-@pytree
-class Centred:
-    """The cost in the solver's own parameters: by class, with the intercept taken at `rows.origin`."""
-
-    rows: Rows
+    rows: AnyRows
+    family: Family
     penalty: Penalty
     columns: Columns
-    targets: Targets
-    family: Family = static()
+    classes: separation.Classes | None
     fit_intercept: bool = static()
-    least_norm: bool = static(default=False)  # whether steps must stay in the span of the rows
+    least_norm: bool = static(default=False)
 
     @classmethod
-    def of(cls, family: Family, rows: Rows, penalty: Penalty, fit_intercept: bool) -> "Centred":
-        if family.is_quadratic:
-            rows, offset = centred_regression(rows, fit_intercept)
-            columns, targets = _survey_values(rows, offset)
-        else:
-            origin, columns, targets = _survey_classes(rows, fit_intercept)
-            rows = dataclasses.replace(rows, origin=origin)
-        return cls(rows, penalty, columns, targets, family, fit_intercept)
+    def of(
+        cls, rows: AnyRows, family: Family, penalty: Penalty, fit_intercept: bool, scores: int, *, measure: bool = True
+    ) -> "Problem":
+        """For rows and a penalty that have no gradient."""
+        if fit_intercept:
+            origin, label_origin = _origins(rows, family.is_quadratic)
+            rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
+        rows = rows.sized_for(4 * scores, many_passes=True)
+        classes = family.margins and separation.survey_classes(*rows.vectors, fit_intercept)
+        return cls(rows, family, penalty, measure_columns(rows) if measure else None, classes, fit_intercept)
 
-    def level(self, params: Linear) -> Linear:
-        """`Family.level`, but for coefficients under `l1`, whose best shift is not the one that sums to 0."""
-        levelled = self.family.level(params)
-        return levelled if self.penalty.l1 is None else Linear(params.coef, levelled.intercept)
+    def stop_gradient(self) -> "Problem":
+        return dataclasses.replace(stop_gradient(self), rows=self.rows.stop_gradient())
 
-    def first_point(self, init: Linear) -> Linear:
-        return self.level(self.inward(init))
+    @property
+    def l1(self) -> Array | None:
+        return None if self.penalty.l1 is None else self._for_each_parameter(self.penalty.l1)
 
-    def stop_gradient(self) -> "Centred":
-        return dataclasses.replace(lax.stop_gradient(self), rows=self.rows.stop_gradient())
+    @property
+    def l2(self) -> Array:
+        return self._for_each_parameter(self.penalty.l2)
 
-    def inward(self, params: Linear) -> Linear:
-        """The solver's parameters from public ones."""
+    def _for_each_parameter(self, weight: Array) -> Array:
+        return pack(xp.zeros(self.rows.n, self.rows.dtype) + weight / self.rows.weight, 0)
+
+    def centre_classes(self, theta: Array) -> Array:
+        """`theta` summing to 0 over the classes, if the loss allows that shift. Under `l1` the coefficients stay, since
+        their best shift is another."""
+        if not self.family.is_shift_invariant:
+            return theta
+        centred = zero_mean(theta)
+        return centred if self.penalty.l1 is None else pack(theta[:, :-1], centred[:, -1])
+
+    def from_public(self, params: Linear) -> Array:
         coef, intercept = by_class(params)
-        if self.rows.origin is None:
-            return Linear(coef, jnp.zeros_like(intercept))
-        return Linear(coef, intercept - self.targets.offset + matmul(coef, self.rows.origin))
+        return self.centre_classes(pack(coef, intercept - self._shift(coef) if self.fit_intercept else 0))
 
-    def outward(self, params: Linear) -> Linear:
-        """The inverse of `inward`, still by class."""
-        coef, intercept = params
-        if self.rows.origin is None:
-            return params
-        return Linear(coef, intercept + (self.targets.offset - matmul(coef, self.rows.origin)))
+    def uncentred(self, theta: Array) -> Array:
+        """The inverse of `from_public`, still as one array."""
+        coef, intercept = unpack(theta)
+        return self.centre_classes(pack(coef, intercept + self._shift(coef)) if self.fit_intercept else theta)
 
-    def value_and_grad(self, params: Linear) -> tuple[Array, Linear]:
-        return mean_cost_and_grad(self.family, params, self.rows, self.penalty)
+    def _shift(self, coef: Array) -> Array:
+        label_origin = 0 if self.family.label_origin is None else self.family.label_origin
+        return label_origin - matmul(coef, self.rows.origin)
 
-    def whitening(self, params: Linear, distance: Scalar, rough: Array | bool = False) -> Whitening:
-        if self.least_norm:
-            return whiten_evenly(self.rows, self.columns, self.fit_intercept)
-        # Far from the optimum, a pure Newton step gives rare columns huge coefficients, which the penalty then
-        # needs hundreds of steps to take back. This damping fades with the distance.
-        reach = jnp.minimum(self.columns.reach, self.columns.ordinary)
-        ridge = self.penalty.l2 / self.rows.weight + 0.02 * distance * reach
-        return whiten_scores(self.family, params, self.rows, self.columns, ridge, self.fit_intercept, rough)
+    def evaluate(self, theta: Array) -> Point:
+        return self.point(theta, *self.rows.sum(_evaluate, self.family, theta, **sizes_for(len(theta))))
 
-    def scale(self, cost: Array) -> Array:
-        return cost + self.targets.negligible
+    def point(self, theta: Array, loss: Array, size: Array, grad: Array, hessian: Any = None) -> Point:
+        """From the sums over the rows."""
+        (coef, _), weight = unpack(theta), self.rows.weight
+        penalty = self.penalty.value(coef)
+        grad = pack(grad[:, :-1] + self.penalty.l2 * coef, grad[:, -1] if self.fit_intercept else 0)
+        return Point(theta, (loss + penalty) / weight, (size + penalty) / weight, grad / weight, hessian)
 
-    def misleads(self, params: Linear, step: Linear, enough: Array) -> Array:
+    def ridge(self, point: Point, decrement: Array) -> Array:
+        """What to add to the diagonal of the loss's Hessian: the penalty, and damping that fades with `decrement`."""
         if self.family.is_quadratic:
-            return jnp.bool_(False)
-        arguments = self.family, self.rows, self.penalty, self.columns, params, step, enough
-        return when(jnp.any(self.columns.extreme), lambda: hide_descent(*arguments), jnp.bool_(False))
+            return self.l2
+        # Far from the optimum, an undamped step gives rare columns huge coefficients, which the penalty then needs
+        # hundreds of steps to take back.
+        sizes = pack(xp.minimum(self.columns.nonzero_square, self.columns.outlier_limit), 1)
+        # Where the curvature has underflowed, a gradient must still count toward the decrement.
+        floor = safe_divide((point.grad**2).max(axis=0), 64 * point.scale)
+        return self.l2 + 0.02 * decrement * sizes + floor
 
-    def hopeless(self, cost: Array) -> Array:
-        separated = cost < self.targets.separated
-        return first_status(
-            (separated & self.targets.one_class, Status.ONE_CLASS), (separated & self.penalty.is_zero, Status.SEPARABLE)
-        )
+    def precondition(self, point: Point, decrement: Array, is_rough: Any = False) -> Preconditioner:
+        if self.least_norm:
+            return curvature.in_one_unit(self.rows, self.columns, self.fit_intercept)
+        ridge = self.ridge(point, decrement)
+        return self.precondition_with(point.params, ridge, self.family.is_shift_invariant, is_rough)
 
-    def verdict(self, params: Linear, newton_step: Callable[[], Linear], status: Array) -> Array:
-        """The final status, given the step that remains. It finds the classes that can be separated
-        only in part, where the cost levels out while some coefficients are still on their way to infinity."""
-        margins = self.family.margins
-        if margins is None:
-            return status
+    def precondition_with(self, theta: Array, ridge: Array, centre_classes: bool, is_rough: Any = False) -> Preconditioner:
+        at = curvature.Curvature(self.family, theta, self.columns, ridge, is_rough)
+        return dataclasses.replace(curvature.precondition(self.rows, at, self.fit_intercept), centre_classes=centre_classes)
 
-        def evidence(step: Linear, z: Array, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
-            loss, residual = self.family.loss_and_residual(z, y)
-            gain = margins(scores(step, x), y)
-            energy = w * jnp.abs(residual) * gain**2
-            parts = (jnp.sum(jnp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True))
-            return *parts, jnp.sum(jnp.where(loss >= math.log(2) * 0.999, w, 0))
+    def is_false_convergence(self, theta: Array, step: Array, enough: Array) -> Array:
+        given = self.rows, self.family, self.penalty, self.columns, theta, step, enough
+        return when(xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given), np.False_)
 
-        def separable() -> Array:
-            # At a true optimum the step moves no score. On the way to infinity it keeps widening the margins
-            # of some rows over some class by about 1, and narrows none.
-            widening, narrowing, total, wrong = sum_over(self.rows, params, functools.partial(evidence, newton_step()))
-            drifting = jnp.any((widening > 1e-3 * total) & (narrowing < 0.05 * widening))
-            return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
+    def status_if_unbounded(self, cost: Array) -> Array:
+        return first_status() if self.classes is None else self.classes.complete_separation(cost, self.penalty)
 
-        invalid = status == Status.INVALID_INPUT.value
-        return first_status(
-            (invalid, Status.INVALID_INPUT),
-            (self.targets.one_class, Status.ONE_CLASS),
-            (when(self.penalty.is_zero, separable, jnp.bool_(False)), Status.SEPARABLE),
-            otherwise=status,
-        )
+    def gradient(self, theta: Array) -> Array:
+        """As `evaluate`, but with derivatives in every weight, and with the slope of `l1`."""
+        return mean_gradient(self.family, theta, self.rows, self.penalty)
+
+    def preconditioner(self, theta: Array) -> Callable[[Array], Array]:
+        form = self.precondition_with(theta, self.l2, self.family.is_shift_invariant)
+        return lambda grad: form.matvec(form.rmatvec(grad))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _survey_classes(rows: Rows, fit_intercept: bool) -> tuple[Array | None, Columns, Targets]:
-    # The rows themselves are not returned, since a compiled function copies what it returns.
-    rows = rows.stop_gradient().centred() if fit_intercept else rows.stop_gradient()
-    _, y, w = rows.columns
-    one_class = jnp.max(jnp.where(w > 0, y, -1)) == jnp.min(jnp.where(w > 0, y, 2**30))
-    lightest = jnp.min(jnp.where(w > 0, w, jnp.inf)) / rows.weight
-    zero, separated = jnp.zeros_like(lightest), math.log(2) * jnp.maximum(lightest, 1e-12)
-    return rows.origin, measure_columns(rows), Targets(zero, zero, one_class & fit_intercept, separated)
+@compiled_unless_blocks(static=(1,))
+def _origins(rows: AnyRows, of_labels: bool) -> tuple[Array, Array | None]:
+    return rows.typical_row(), rows.typical_label() if of_labels else None
 
 
-@jax.jit
-def _survey_values(rows: Rows, offset: Array) -> tuple[Columns, Targets]:
-    rows = rows.stop_gradient()
-    spread = jnp.sum(rows.w * rows.columns[1] ** 2) / rows.weight
-    targets = Targets(offset, math.sqrt(eps(rows.dtype)) * spread, jnp.bool_(False), -jnp.ones_like(spread))
-    return measure_columns(rows), targets
+def loss_and_size(family: Family, z: Array, loss: Array, curvature: Array, w: Array) -> tuple[Array, Array]:
+    """The sum of the losses, and its size. A loss that is negative or near 0 has the size of its rounding errors."""
+    total = jnp.sum(weighted(w, loss))
+    if family.margins is not None:  # a classifier's loss keeps its digits all the way to 0
+        return total, total
+    return total, jnp.sum(weighted(w, abs(loss) + math.sqrt(eps(z.dtype)) * jnp.sum(curvature * z * z, axis=0)))
 
 
-def centred_regression(rows: Rows, fit_intercept: bool) -> tuple[Rows, Array]:
-    """Rows `(x, y, w)` seen from a typical one, and what has been subtracted from `y`."""
-    if not fit_intercept:
-        return rows, jnp.zeros((), rows.dtype)
-    origin, offset, y = _origins(rows)
-    return dataclasses.replace(rows, columns=(rows.columns[0], y, rows.w), origin=origin), offset
-
-
-@jax.jit
-def _origins(rows: Rows) -> tuple[Array | None, Array, Array]:
-    _, y, w = rows.columns
-    (offset,) = Rows.of(y[:, None], w, shards=rows.shards).centred().origin  # type: ignore[misc]
-    return rows.centred().origin, offset, y - offset
-
-
-@pytree
-class Plain:
-    """The cost in the public parameters, for any optimizer, with the same test of optimality."""
-
-    centred: Centred
-
-    def stop_gradient(self) -> "Plain":
-        return Plain(self.centred.stop_gradient())
-
-    def cost(self, params: Linear) -> Array:
-        problem = self.centred
-        intercept = params.intercept - problem.targets.offset if problem.fit_intercept else 0 * params.intercept
-        rows = dataclasses.replace(problem.rows, origin=None)
-        return mean_cost(problem.family, by_class(Linear(params.coef, intercept)), rows, problem.penalty)
-
-    def inspect(self, params: Linear) -> tuple[Linear, Whitening]:
-        return params, self.centred.whitening(self.centred.inward(params), 0.0)
-
-    def error(self, gauge: Whitening, params: Linear, cost: Array, grad: Linear) -> Array:
-        problem, given, (coef, intercept) = self.centred, by_class(params), by_class(grad)
-        (l2, l1), origin, weight = problem.penalty, problem.rows.origin, problem.rows.weight
-        coef = coef if origin is None else coef - intercept[:, None] * origin
-        if l1 is not None:  # a coefficient that hovers about 0 is judged by the proximal step, not by its slope
-            scaled = problem.columns.spread * given.coef
-            coef = scaled - soft_threshold(scaled - coef + l1 / weight * jnp.sign(given.coef), l1 / weight)
-        white = gauge.whiten(Linear(coef, intercept))
-        # Along a shift of all classes alike, the only curvature is the penalty's, which the gauge cannot see.
-        shift = given.coef - problem.level(given).coef
-        return safe_divide(inner(white, white) + l2 / weight * jnp.sum(shift**2), problem.scale(cost))
-
-    def newton_step(self, params: Linear) -> Linear:
-        """The preconditioned step that remains, in the solver's parameters."""
-        _, gauge = self.inspect(params)
-        _, grad = self.centred.value_and_grad(self.centred.inward(params))
-        return jax.tree.map(jnp.negative, gauge.restore(gauge.whiten(grad)))
+@compiled
+def _evaluate(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
+    z = scores(unpack(theta), x)
+    loss, residual, curvature = family.terms(z, y)
+    return *loss_and_size(family, z, loss, curvature, w), residual_sum(weighted(w, residual), x)

@@ -2,179 +2,178 @@
 
 A Cholesky factor of `XᵀX` squares the condition number. So while that is large, the rows are whitened by the factor
 so far and their Gram matrix is taken again, which is as accurate as a QR factorisation (shifted CholeskyQR; Fukaya
-and others, 2020). Columns that are dependent to within their own rounding count as collinear, whatever their units.
+and others, 2020). `rank` deals with columns that are dependent to within their rounding.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.rows import Rows
-from jaxml._core.linear.objective import Linear
-from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.ladder import round_up
+from jaxml._core.host import compiled_if_large, xp
+from jaxml._core.linear import rank
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import pack, residual_sum, unpack
+from jaxml._core.math.factors import orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, gram_blocks
-from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, row_products, safe_divide
-from jaxml._core.tracing import any_lane, pytree, select, when
+from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, row_products
+from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
 
 _PASSES = 4
 
 
 @pytree
 class Pseudoinverse:
-    """For the sums, not the means, of the cost. Parameters are by class.
+    """For the sums, not the means, of the cost.
 
     Attributes:
         factor: `F` such that `FᵀF` is the pseudo-inverse for the centred columns.
-        null: orthonormal rows that span the null space, then rows of zeros.
+        null: the orthogonal projector on the null space, or `None` if there is known to be none.
         mean: the weighted mean of the rows; 0 without an intercept.
         per_weight: one over the total weight; 0 without an intercept.
         basis: for wide data, orthonormal rows that span those of X; `factor` and `null` act within them.
     """
 
     factor: Float[Array, "p p"]
-    null: Float[Array, "p p"]
+    null: Float[Array, "p p"] | None
     mean: Float[Array, "n"]
     per_weight: Array
     basis: Float[Array, "p n"] | None = None
 
-    def inward(self, coef: Float[Array, "1 n"]) -> Float[Array, "1 p"]:
+    def to_basis(self, coef: Float[Array, "1 n"]) -> Float[Array, "1 p"]:
         return coef if self.basis is None else row_products(coef, self.basis)
 
-    def outward(self, coef: Float[Array, "1 p"]) -> Float[Array, "1 n"]:
+    def from_basis(self, coef: Float[Array, "1 p"]) -> Float[Array, "1 n"]:
         return coef if self.basis is None else matmul(coef, self.basis)
 
-    def centred(self, grad: Linear) -> Float[Array, "1 n"]:
-        return grad.coef - grad.intercept[:, None] * self.mean
+    def centred(self, grad: Float[Array, "1 n+1"]) -> Float[Array, "1 n"]:
+        coef, intercept = unpack(grad)
+        return coef - intercept[:, None] * self.mean
 
-    def at_same_mean_score(self, coef: Float[Array, "1 n"], mean_score: Array | float = 0.0) -> Linear:
-        return Linear(coef, mean_score - matmul(coef, self.mean))
+    def with_mean_score(self, coef: Float[Array, "1 n"], mean_score: Array | float = 0.0) -> Float[Array, "1 n+1"]:
+        return pack(coef, mean_score - matmul(coef, self.mean))
 
-    def times(self, grad: Linear) -> Linear:
-        coef = self.outward(matmul(row_products(self.inward(self.centred(grad)), self.factor), self.factor))
-        return self.at_same_mean_score(coef, grad.intercept * self.per_weight)
+    @compiled_if_large
+    def times(self, grad: Float[Array, "1 n+1"]) -> Float[Array, "1 n+1"]:
+        coef = matmul(row_products(self.to_basis(self.centred(grad)), self.factor), self.factor)
+        return self.with_mean_score(self.from_basis(coef), grad[:, -1] * self.per_weight)
 
-    def beyond_the_rows(self, coef: Float[Array, "1 n"]) -> Float[Array, "1 n"]:
-        """The part of `coef` outside `basis`."""
-        return coef - self.outward(self.inward(coef))
-
-    def unseen(self, coef: Float[Array, "1 n"]) -> Float[Array, "1 n"]:
-        """The part of `coef` in the null space."""
-        return self.outward(matmul(row_products(self.inward(coef), self.null), self.null))
+    def outside_basis(self, coef: Float[Array, "1 n"]) -> Float[Array, "1 n"]:
+        return coef - self.from_basis(self.to_basis(coef))
 
 
-def pseudoinverse(rows: Rows, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Linear]:
-    """The pseudo-inverse for rows `(x, y, w)`, and the sums `Σ w·y·x` and `Σ w·y`."""
-    rows = rows.densified()
+class Moments(NamedTuple):
+    """Weighted sums over the rows: of `x xᵀ`, of `x`, of `y·(x, 1)` and of `y²`."""
+
+    products: Float[Array, "n n"]
+    sums: Float[Array, "n"]
+    rhs: Float[Array, "1 n+1"]
+    label_squares: Array
+
+
+def moments(rows: Any, family: Family) -> Moments:
+    return rows.sum(_moments, family, **gram_blocks(rows.n))
+
+
+@compiled_if_large
+def _moments(family: Family, x: Array, y: Array, w: Array) -> Moments:
+    y = family.labels(y)
+    return Moments(gram(x, w), matmul(w, x), residual_sum((w * y)[None], x), xp.sum(w * y * y))
+
+
+def regular_inverse(rows: AnyRows, found: Moments, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Array]:
+    """The inverse from one factorisation, and whether the Hessian is so far from singular that it is accurate."""
+    per_weight, noise = fit_intercept / rows.weight, rank.rounding(rows, diagonal(found.products))
+    factor, accurate = _first_factor(found, per_weight, l2 + noise.total)
+    return Pseudoinverse(factor, None, found.sums * per_weight, per_weight), accurate & ~noise.matters(factor)
+
+
+def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Array, Array]:
+    """The pseudo-inverse, the right-hand side `Σ w·y·(x, 1)`, and whether outliers have made it lose a direction."""
+    rows, per_weight = rows.densified(), fit_intercept / rows.weight
+    tall: Any = rows
     if rows.n <= rows.m:
-        return _of_tall(rows, l2, fit_intercept, None)
-    x, y, w = rows.whole()
+        found = moments(rows, family)
+        basis, sums, rhs, noise = None, found.sums, found.rhs, rank.rounding(rows, diagonal(found.products))
+    else:
+        x, y, w = _padded(rows.whole())
+        basis, projected, sums, squares, rhs = _row_space(family, x, y, w)
+        tall, noise = _OneBlock((projected, y, w), len(basis)), rank.rounding(rows, squares).in_basis(basis, squares)
+        found = moments(tall, family)
+    factor = _accurate_factor(tall, found, per_weight, l2 + noise.total)
+    inverse = Pseudoinverse(factor, xp.zeros_like(factor), sums * per_weight, per_weight, basis)
+
+    def without_null_space() -> tuple[Array, Array, Array]:
+        label_sum = found.rhs[0, -1]
+        centred_rhs = found.rhs[0, :-1] - found.sums * per_weight * label_sum
+        explained = rank.Labels(centred_rhs, found.label_squares - label_sum**2 * per_weight, np.float32(rows.m))
+        return rank.reduce(rows, inverse, noise, explained)
+
+    factor, null, lost = when(noise.matters(factor), without_null_space, (factor, inverse.null, np.False_))
+    return Pseudoinverse(factor, null, inverse.mean, per_weight, basis), rhs, lost
+
+
+class _OneBlock(NamedTuple):
+    block: tuple[Array, ...]
+    n: int
+
+    def sum(self, function: Callable[..., Any], *arguments: Any, **sizes: int) -> Any:
+        return function(*arguments, *self.block)
+
+
+def _padded(block: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Concrete rows, with rows of zeros up to a size from the ladder, if they are still fewer than the columns."""
+    m, n = block[0].shape
+    if not xp.on_host or round_up(m, 64) >= n:
+        return block
+    return tuple(xp.pad(a, [(0, round_up(m, 64) - m)] + [(0, 0)] * (a.ndim - 1)) for a in block)
+
+
+@compiled_if_large
+def _row_space(family: Family, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
+    """A basis of the rows and the rows in it. Then the sums of `x` and of `x²`, and the right-hand side."""
     basis = orthonormal_rows(x)
-    squares = matmul(w, x * x)
-    noise = matmul(basis**2, _rounding(rows, squares) + (4 * eps(x.dtype)) ** 2 * squares)
-    inner, _ = _of_tall(Rows((row_products(x, basis), y, w), rows.weight), l2, fit_intercept, noise)
-    inverse = Pseudoinverse(inner.factor, inner.null, matmul(w, x) * inner.per_weight, inner.per_weight, basis)
-    return inverse, Linear(matmul(w * y, x)[None], jnp.sum(w * y)[None])
+    return basis, row_products(x, basis), matmul(w, x), matmul(w, x * x), residual_sum((w * family.labels(y))[None], x)
 
 
-def _rounding(rows: Rows, squares: Float[Array, "n"]) -> Float[Array, "n"]:
-    """The sum of squares, in each column, that rounding could account for."""
-    raw = squares if rows.origin is None else squares + rows.weight * rows.origin**2
-    return jnp.minimum((2 * eps(rows.dtype)) ** 2 * raw, 1e-3 * squares)
-
-
-def regular_inverse(rows: Rows, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Linear, Array, Array]:
-    """As `pseudoinverse`, in one pass. Then the columns' sums of squares, and whether the Hessian is so far from
-    singular that this is its inverse."""
-    products, sums, pull = _moments(rows)
-    per_weight, squares = fit_intercept / rows.weight, diagonal(products)
-    mean, noise = sums * per_weight, _rounding(rows, squares)
-    factor, accurate = _whitening(products - sums[:, None] * mean + diagonal_matrix(l2 + noise))
-    regular = accurate & ~_is_noisy(factor, noise)
-    return Pseudoinverse(factor, jnp.zeros_like(factor), mean, per_weight), pull, squares, regular
-
-
-def _moments(rows: Rows) -> tuple[Array, Array, Linear]:
-    def moments(x: Array, y: Array, w: Array) -> tuple[Array, Array, Linear]:
-        return gram(x, w), matmul(w, x), Linear(matmul(w * y, x)[None], jnp.sum(w * y)[None])
-
-    return rows.sum(moments, **gram_blocks(rows.n))
-
-
-def _whitening(a: Array) -> tuple[Array, Array]:
-    """The factor that whitens `a`, and whether it is accurate enough to be the last."""
-    (update,), _ = whitener(a[None], eps(a.dtype))
-    return update, eps(a.dtype) * jnp.sum(update**2 * diagonal(a)) < 0.02
-
-
-def _is_noisy(factor: Array, noise: Array) -> Array:
-    """Whether rounding could account for much of the curvature in some direction."""
-    return jnp.sum((factor * jnp.sqrt(noise)) ** 2) > 0.01
-
-
-def _of_tall(rows: Rows, l2: Array, fit_intercept: bool, noise: Array | None) -> tuple[Pseudoinverse, Linear]:
-    n, epsilon = rows.n, eps(rows.dtype)
-    identity, sizes = jnp.eye(n, dtype=rows.dtype), gram_blocks(n)
-    products, sums, pull = _moments(rows)
-    per_weight = fit_intercept / rows.weight
-    mean = sums * per_weight
-    squares = diagonal(products)
-    own_columns, noise = noise is None, _rounding(rows, squares) if noise is None else noise
-    varies = squares + noise > jnp.finfo(rows.dtype).tiny / epsilon**2
-    noise = jnp.where(varies, noise, 1)
+def _accurate_factor(rows: Any, found: Moments, per_weight: Array, ridge: Array) -> Array:
+    mean = found.sums * per_weight
 
     def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, factor, done = state
-        products = rows.sum(lambda x, y, w: gram(row_products(x - mean, factor), w), **sizes)
-        update, last = _whitening(products + row_products(factor * (l2 + noise), factor))
-        return count + 1, *select(done, (factor, done), (matmul(update, factor), last))
+        products = rows.sum(_whitened_gram, mean, factor, **gram_blocks(rows.n))
+        return count + 1, *select(done, (factor, done), _next_factor(products, factor, ridge))
 
-    first = _whitening(products - sums[:, None] * mean + identity * (l2 + noise))
-    _, factor, _ = lax.while_loop(lambda s: (s[0] < _PASSES) & any_lane(~s[2]), again, (jnp.int32(1), *first))
-    factor = jnp.where(varies, factor, 0)
-
-    def of_least_norm() -> tuple[Array, Array]:
-        kept, null = _split(factor, noise, own_columns)
-        least = kept - matmul(row_products(kept, null), null)
-        # Where the columns are only nearly dependent, the least norm can move the scores, or need coefficients whose
-        # rounding does.
-        probe = matmul(jnp.cos(jnp.arange(n, dtype=rows.dtype)), least - kept)
-        harm = rows.sum(lambda x, y, w: jnp.sum(w * matmul(x - mean, probe) ** 2)) + jnp.sum(
-            (least**2 - kept**2) * noise
-        )
-        return jnp.where(harm < 0.01, least, kept), null
-
-    factor, null = when(_is_noisy(factor, noise), of_least_norm, (factor, 0 * identity))
-    return Pseudoinverse(factor, null, mean, per_weight), pull
+    first = np.int32(1), *_first_factor(found, per_weight, ridge)
+    return while_loop(lambda state: (state[0] < _PASSES) & any_lane(~state[2]), again, first)[1]
 
 
-def _split(factor: Float[Array, "n n"], noise: Float[Array, "n"], own_columns: bool) -> tuple[Array, Array]:
-    """Split off the directions whose curvature is mostly `noise`, and take that out of the others."""
-    n, size = len(noise), jnp.sqrt(noise)
-    shares, vectors = eigh(row_products(factor * noise, factor))
-    directions, is_null = matmul(vectors, factor), (shares > 0.5)[:, None]
-    kept = jnp.where(is_null, 0, directions * lax.rsqrt(1 - jnp.minimum(shares, 0.5))[:, None])
+@compiled_if_large
+def _first_factor(found: Moments, per_weight: Array, ridge: Array) -> tuple[Array, Array]:
+    """A column with no variation and no penalty gets a factor of 0, and so a coefficient of 0."""
+    centred = found.products - found.sums[:, None] * (found.sums * per_weight)
+    curved = diagonal(found.products) + ridge > np.finfo(ridge.dtype).tiny / eps(ridge.dtype) ** 2
+    factor, accurate = _inverse_cholesky(centred + diagonal_matrix(xp.where(curved, ridge, 1)))
+    return xp.where(curved, factor, 0), accurate
 
-    # In units of each column's rounding, the projector is exactly 0 between columns that have no part in each
-    # other's dependence. Its rounding errors there, in the columns' own units, could outweigh the true entries.
-    scaled = jnp.where(is_null, directions * size * lax.rsqrt(jnp.maximum(shares, 0.5))[:, None], 0)
-    projector = matmul(scaled.T, scaled)
-    error = jnp.clip(4 * jnp.max(jnp.linalg.norm(kept * size, axis=0)), 8 * eps(noise.dtype), 1e-3)
-    projector = jnp.where(jnp.abs(projector) < error * own_columns, 0, projector)
-    count = jnp.sum(is_null)
 
-    def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        i, rest, null = state
-        z = rest[jnp.argmax(diagonal(rest))] * (i < count)
-        row = z / size
-        for _ in range(2):
-            row = safe_divide(row, jnp.max(jnp.abs(row)))
-            row -= matmul(matmul(null, row), null)
-        rest -= safe_divide(z[:, None] * z, jnp.max(diagonal(rest)))
-        return i + 1, rest, null.at[i].set(safe_divide(row, jnp.linalg.norm(row)))
+@compiled_if_large
+def _whitened_gram(mean: Array, factor: Array, x: Array, y: Array, w: Array) -> Array:
+    return gram(row_products(x - mean, factor), w)
 
-    _, _, null = lax.while_loop(
-        lambda s: any_lane(s[0] < count), add, (jnp.int32(0), projector, jnp.zeros((n, n), noise.dtype))
-    )
-    return kept, null
+
+@compiled_if_large
+def _next_factor(products: Array, factor: Array, ridge: Array) -> tuple[Array, Array]:
+    whitened = products + row_products(factor * ridge, factor)
+    update, accurate = _inverse_cholesky(whitened + diagonal_matrix((diagonal(whitened) == 0).astype(ridge.dtype)))
+    return matmul(update, factor), accurate
+
+
+def _inverse_cholesky(a: Array) -> tuple[Array, Array]:
+    """The factor that whitens `a`, and whether it is accurate enough to be the last."""
+    (factor,), _ = whitener(a[None], eps(a.dtype))
+    return factor, eps(a.dtype) * xp.sum(factor**2 * diagonal(a)) < 0.02

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
@@ -15,7 +14,7 @@ from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import listed, names_or_numbers
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.stream import Reader
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.validation import SPARSE, features
 from jaxml._core.data.vectors import as_weights, check_vector
 from jaxml._core.linear.errors import Block, spread
 from jaxml._core.linear.objective import Penalty
@@ -41,7 +40,10 @@ class Recipe:
     def of(cls, penalty: Penalty, fit_intercept: bool, class_weight: Any = None, classes: Any = ()) -> "Recipe":
         factors, balanced = None, isinstance(class_weight, str)
         if class_weight is not None and not balanced:
-            factors = tuple(jnp.asarray(class_weight.get(label, 1), penalty.l2.dtype) for label in classes.tolist())
+            factors = tuple(
+                settings.number("class_weight", class_weight.get(label, 1), penalty.l2.dtype)
+                for label in classes.tolist()
+            )
         return cls(*jax.device_put((*penalty, factors)), balanced, bool(fit_intercept))  # type: ignore[call-arg]
 
 
@@ -151,15 +153,16 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
     hardware.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
     w, c = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m)
     if hasattr(model, "classes"):
-        rows = inputs.labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=SPARSE).rows
-        y = np.asarray(rows.columns[1])
+        data, _ = inputs.check_labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=SPARSE)
+        (y,) = data.labels
         if recipe.balanced:
             c = w.sum() / 2 / np.bincount(y, w, 2)[y].clip(1e-300)
         elif recipe.class_weight is not None:
             c = np.array(recipe.class_weight, np.float64)[y]
     else:
-        inputs.with_values(inputs.Named(X, names), y, sample_weight, tags=SPARSE)
+        data = inputs.check_values(inputs.Named(X, names), y, sample_weight, tags=SPARSE)
         y = np.asarray(check_vector("y", y, m, "X", None, numbers=True))
+    features(X, names, data.w, tags=SPARSE)
     X = sparse_formats.as_csr(X) if arrays.is_sparse(X) else X if isinstance(X, Reader) else np.asarray(X)
     size = max(2**18 // n, 4 * n)
 

@@ -1,5 +1,6 @@
 """Factorisations that are safe under `vmap`."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -7,13 +8,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
+from jaxml._core.host import xp
 from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier
-from jaxml._core.tracing import any_lane
+from jaxml._core.tracing import any_lane, while_loop
 
 T = TypeVar("T")
 _LARGEST_BY_HAND = 32
@@ -52,6 +55,14 @@ def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[A
     return _inverse_cholesky(a.reshape(-1, *a.shape[2:])).reshape(a.shape), True
 
 
+def _inverse_cholesky_on_host(a: Any) -> Any:
+    inverse = np.full_like(a, np.nan)
+    for i, matrix in enumerate(a):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            inverse[i] = np.linalg.inv(np.linalg.cholesky(matrix))
+    return inverse
+
+
 def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
     """The inverse Cholesky factor by Gaussian elimination in place, with the batch as the vector axis."""
     n = a.shape[-1]
@@ -70,31 +81,36 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, made to loop under `vmap` on a CPU: for LAPACK's sake, or to stay in the cache. No gradient."""
-    return function if hardware.platform().batches_lapack else sequential_vmap(function)
+    return function if xp.on_host or hardware.platform().batches_lapack else sequential_vmap(function)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:
     """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
-    values, vectors = one_at_a_time(lambda a: jnp.linalg.eigh(a))(jnp.nan_to_num(a))
+    values, vectors = one_at_a_time(lambda a: xp.linalg.eigh(a))(xp.nan_to_num(a))
     return values[::-1], vectors.T[::-1]
 
 
 def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
     """Orthonormal rows whose first j span the first j of `a`, even if those are dependent."""
-    return one_at_a_time(lambda a: jnp.linalg.qr(a.T)[0].T)(a)
+    return one_at_a_time(lambda a: xp.linalg.qr(a.T)[0].T)(a)
 
 
 def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:
-    return a * (1 + ridge[:, None, None] * jnp.eye(a.shape[-1], dtype=a.dtype))
+    return a * (1 + ridge[:, None, None] * xp.eye(a.shape[-1], dtype=a.dtype))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array, "g n n"], Float[Array, "g"]]:
     """Lower triangular `W` and `ridge` with `W (a + ridge·diag(a)) Wᵀ = I`.
 
     `ridge` is `least` unless rounding leaves `a` singular; it is then about the smallest that does not. The
     result does not depend on the units of the columns. It is NaN if `a` is plainly not positive semidefinite.
     """
+    return (_whitener.fun if xp.on_host else _whitener)(a, least)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _whitener(a: Array, least: float) -> tuple[Array, Array]:
+    factorise = _inverse_cholesky_on_host if xp.on_host else _inverse_cholesky
     n = a.shape[-1]
     floor = least or 16 * eps(a.dtype) * math.sqrt(n)
 
@@ -105,17 +121,17 @@ def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array,
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, ridge, done = state
         ridged = with_ridge(a, ridge)  # rounded as the caller's will be, so that both have the same factor
-        scale = lax.rsqrt(diagonal(ridged))
-        w = _inverse_cholesky(ridged * scale[:, :, None] * scale[:, None, :])
-        done = jnp.all(jnp.sum(w * w, axis=1) * jnp.maximum(ridge, floor)[:, None] <= 2, axis=1)
-        return w * scale[:, None, :], jnp.where(done, ridge, jnp.maximum(8 * ridge, floor)), done
+        scale = 1 / xp.sqrt(diagonal(ridged))
+        w = factorise(ridged * scale[:, :, None] * scale[:, None, :])
+        done = xp.all(xp.sum(w * w, axis=1) * xp.maximum(ridge, floor)[:, None] <= 2, axis=1)
+        return w * scale[:, None, :], xp.where(done, ridge, xp.maximum(8 * ridge, floor)), done
 
-    start = a, jnp.full(a.shape[0], least, a.dtype), jnp.zeros(a.shape[0], bool)
-    w, ridge, done = lax.while_loop(unfinished, attempt, start)
-    return jnp.where(done[:, None, None], w, jnp.nan), ridge
+    start = a, xp.full(a.shape[0], least, a.dtype), xp.zeros(a.shape[0], bool)
+    w, ridge, done = while_loop(unfinished, attempt, start)
+    return xp.where(done[:, None, None], w, xp.nan), ridge
 
 
-@whitener.defjvp
+@_whitener.defjvp
 def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
     w, ridge = whitener(primals[0], least)
     change = with_ridge(tangents[0], ridge)

@@ -8,6 +8,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 from jaxml._core import hardware
+from jaxml._core.host import xp
 from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 _TILE = 64
@@ -16,7 +17,7 @@ _TILE = 64
 def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
     """`xᵀ diag(w) x`, for weights from 0 up."""
     m, n = x.shape
-    in_tiles = hardware.platform().has_caches and n >= 3 * _TILE and m >= 256
+    in_tiles = hardware.platform().has_caches and not xp.on_host and n >= 3 * _TILE and m >= 256
     return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
 
 

@@ -6,8 +6,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
+
+from jaxml._core.host import xp
 
 T = TypeVar("T")
 
@@ -26,6 +29,8 @@ class Operator:
 
 def matmul(a: Any, b: Any) -> Array:
     """`a @ b` at full precision, which GPUs and TPUs do not give unless asked."""
+    if xp.on_host:
+        return a @ b
     if isinstance(b, Operator):
         return b.combined(a) if a.ndim == 2 else b.combined(a[None])[0]
     if isinstance(a, Operator):
@@ -39,6 +44,8 @@ def matmul(a: Any, b: Any) -> Array:
 
 def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
     """`a @ bᵀ`, for `a [..., p, n]` and `b [..., q, n]`."""
+    if xp.on_host:
+        return a @ b.mT
     if isinstance(a, Operator) or isinstance(b, Operator):
         return b.products(a) if isinstance(b, Operator) else a.products(b).T
     if a.ndim == b.ndim == 2 and len(a) == 1:  # with the vector first, the lanes of a `vmap` need no transposing
@@ -62,11 +69,15 @@ def _with_vectors(multiply: Callable[..., Array], a: Array, b: Array) -> Array:
 def optimization_barrier(value: T) -> T:
     """`value`, computed once. XLA's CPU backend would otherwise fuse a product or a reduction into each of its
     users, and repeat it for every tile of theirs."""
-    return lax.optimization_barrier(value)
+    return value if xp.on_host else lax.optimization_barrier(value)
 
 
 def top_k(values: Array, k: int) -> tuple[Array, Array]:
     """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
+    if xp.on_host:
+        index: Any = np.argpartition(-values, k - 1)[:k]
+        index = index[np.argsort(-values[index], kind="stable")]
+        return values[index], index
     best, index = lax.top_k(values, k)
     return optimization_barrier(best), optimization_barrier(index)
 
@@ -77,13 +88,25 @@ def take(table: Array, index: Array, mode: str = "promise_in_bounds", fill_value
     return jnp.copy(table).at[index].get(mode=mode, fill_value=fill_value, wrap_negative_indices=False)
 
 
+def set_at(array: Any, index: Any, value: Any) -> Array:
+    """`array.at[index].set(value)`, on the host too."""
+    if not xp.on_host:
+        return jnp.asarray(array).at[index].set(value)
+    array = np.array(array)
+    array[index] = value
+    return array
+
+
+@functools.cache
 def eps(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
 def inner(a: Any, b: Any) -> Array:
     """The inner product of two pytrees."""
-    return functools.reduce(jnp.add, jax.tree.leaves(jax.tree.map(lambda x, y: jnp.sum(x * y), a, b)))
+    if isinstance(a, np.ndarray):
+        return (a * b).sum()
+    return functools.reduce(xp.add, jax.tree.leaves(jax.tree.map(lambda x, y: xp.sum(x * y), a, b)))
 
 
 def add_scaled(a: Any, scale: Any, b: Any) -> Any:
@@ -92,12 +115,28 @@ def add_scaled(a: Any, scale: Any, b: Any) -> Any:
 
 def safe_divide(a: Any, b: Array) -> Array:
     """`a / b`, and 0 where `b` is 0, with finite gradients."""
-    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+    return xp.where(b == 0, 0, a / xp.where(b == 0, 1, b))
 
 
 def safe_sqrt(a: Array) -> Array:
     """The square root, with gradient 0 at 0."""
-    return jnp.where(a <= 0, 0, jnp.sqrt(jnp.where(a <= 0, 1, a)))
+    return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))
+
+
+def nan_unless(valid: Any, tree: T) -> T:
+    """`tree`, or NaN in its shape and in its derivatives."""
+    if isinstance(valid, np.bool_ | np.ndarray) and valid:
+        return tree
+    return jax.tree.map(lambda a: a * xp.where(valid, 1, np.nan).astype(a.dtype), tree)
+
+
+def safe_rsqrt(a: Array) -> Array:
+    """`1/√a`, and 0 where `a` is too small to tell from 0."""
+    return xp.where(a > np.finfo(a.dtype).tiny * 1e4, 1 / xp.sqrt(a), 0)
+
+
+def soft_threshold(value: Array, by: Array) -> Array:
+    return value - xp.clip(value, -by, by)
 
 
 def unit(x: Array) -> Array:
@@ -107,8 +146,8 @@ def unit(x: Array) -> Array:
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
-    return jnp.diagonal(jnp.copy(a), axis1=-2, axis2=-1)  # see `take`
+    return xp.diagonal(a if xp.on_host else jnp.copy(a), axis1=-2, axis2=-1)  # see `take`
 
 
 def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:
-    return d[..., None] * jnp.eye(d.shape[-1], dtype=d.dtype)
+    return d[..., None] * xp.eye(d.shape[-1], dtype=d.dtype)

@@ -1,23 +1,35 @@
-"""The one solver loop: status, history, the progress bar and Ctrl-C."""
+"""The one solver loop: the budget, restarts, stalls, the status, history, the progress bar and Ctrl-C.
 
+Inside `host.on_host` it is a Python loop, and a method compiles only the functions that it calls. Anywhere else the same
+loop is compiled, and runs for half a second at a time or, under `jit`, to its end.
+"""
+
+import contextlib
 import dataclasses
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxml._core import compat
 from jaxml._core.data import settings
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import is_shared
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math.linalg import eps, nan_unless
 from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
-from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static
+from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static, when, while_loop
 
+T = TypeVar("T")
+
+_PATIENCE = 40  # steps without progress, and half as many again as were taken
 _CHUNK_SECONDS = 0.5
 _QUIET_SECONDS = 2.0
 _BRIEF_SIZE, _BRIEF_STEPS = 2**18, 20_000
@@ -27,13 +39,18 @@ _FOREVER = 2**31 - 2
 class Iterate(NamedTuple):
     """Where a method stands. `status` is `MAX_STEPS` while there is more to do.
 
-    Under `vmap`, `work` goes on changing in lanes that have stopped; the other fields hold still.
+    Under `vmap`, `state` goes on changing in lanes that have stopped; `params`, `cost` and `status` hold still.
+
+    Attributes:
+        error: how far the method is from its test of optimality, if it wants to be stopped once neither this nor the
+            cost falls. A step with an error of 0 never counts toward a stall.
     """
 
     params: Any
     cost: Array
     status: Array
     state: Any
+    error: Array | None = None
 
 
 class StepContext(NamedTuple):
@@ -65,10 +82,10 @@ class BestOf:
         self.make, self.starts = make, starts
 
     def start(self) -> tuple[Iterate, Any]:
-        params, work = jax.vmap(lambda start: self.make(start).start())(self.starts)
+        params, state = jax.vmap(lambda start: self.make(start).start())(self.starts)
         first = jax.tree.leaves(self.starts)[0]
         cost = jnp.full(len(first), jnp.inf, first.dtype)
-        return Iterate(params, cost, jnp.full(len(first), first_status()), None), work
+        return Iterate(params, cost, jnp.full(len(first), first_status()), None), state
 
     def step(self, at: Iterate, clock: StepContext) -> Iterate:
         def step(start: Any, old: Iterate) -> Iterate:
@@ -93,11 +110,13 @@ def _held(live: Array, new: Iterate, old: Iterate) -> Iterate:
 
 @pytree
 class Budget:
-    """The settings that every iterative fit shares. `history` is its length, or `None` to keep none."""
+    """The settings that every iterative fit shares. `history` is its length, or `None` to keep none. A fit whose
+    inputs are not `valid` ends at its first step."""
 
     max_steps: Array
     tol: Array
     history: int | None = static()
+    valid: Any = np.True_
 
 
 def as_budget(max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, tols: tuple[float, float]) -> Budget:
@@ -110,46 +129,74 @@ def as_budget(max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, 
     return Budget(limit, settings.number("tol", default if tol is None else tol, dtype), steps if history else None)
 
 
-class State(NamedTuple):
+class _Progress(NamedTuple):
+    """The least cost and error so far, and the steps since either fell by more than rounding."""
+
+    cost: Array
+    error: Array
+    idle: Array
+
+    def after(self, new: Iterate) -> "_Progress":
+        if new.error is None:
+            return self
+        cheaper = new.cost + 8 * eps(new.cost.dtype) * abs(new.cost) < self.cost
+        closer = (new.error > 0) & (new.error < self.error / 2)
+        return _Progress(
+            select(cheaper, new.cost, self.cost),
+            select(closer, new.error, self.error),
+            select(cheaper | closer, 0, self.idle + (new.error > 0)),
+        )
+
+
+class _Run(NamedTuple):
     at: Iterate
     now: Array
     steps: Array
     live: Array
+    progress: _Progress
     history: Array | None
 
 
-def start(method: Method, budget: Budget) -> State:
-    params, work = method.start()
-    cost = jnp.full((), jnp.inf, budget.tol.dtype)
-    history = None if budget.history is None else jnp.zeros(budget.history, cost.dtype)
-    at = Iterate(params, cost, first_status(), work)
-    return State(at, jnp.int32(0), jnp.int32(0), jnp.bool_(True), history)
+def start(method: Method, budget: Budget) -> _Run:
+    params, state = method.start()
+    inf, zero = xp.full((), np.inf, budget.tol.dtype), xp.zeros((), np.int32)
+    history = None if budget.history is None else xp.zeros(budget.history, inf.dtype)
+    progress = _Progress(inf, xp.full_like(inf, np.finfo(inf.dtype).max), zero)
+    return _Run(Iterate(params, inf, first_status(), state), zero, zero, xp.ones((), bool), progress, history)
 
 
-def advance(method: Method, budget: Budget, state: State, until: Array) -> tuple[State, Info]:
-    """Run until the method stops or step `until` is done."""
+def advance(method: Method, budget: Budget, run: _Run, until: Array) -> tuple[_Run, Info, Array]:
+    """Run until the method stops or step `until` is done. The last result says whether any lane has more to do."""
 
-    def step(state: State) -> State:
-        old, index, live = state.at, state.now, state.live
+    def step(run: _Run) -> _Run:
+        old, index, live = run.at, run.now, run.live
         new = method.step(old, StepContext(index, live, budget.tol, budget.max_steps))
-        invalid = (index == 0) & ~jnp.isfinite(new.cost + budget.tol)
-        status = first_status((invalid, Status.INVALID_INPUT), otherwise=new.status)
+        progress = run.progress.after(new)
+        status = first_status(
+            ((index == 0) & ~(xp.isfinite(new.cost + budget.tol) & budget.valid), Status.INVALID_INPUT),
+            ((new.status == Status.MAX_STEPS.value) & (progress.idle >= _PATIENCE + index // 2), Status.STALLED),
+            otherwise=new.status,
+        )
         at = _held(live, new._replace(status=status), old)
-        history = state.history
-        if history is not None and budget.history:
-            history = lax.dynamic_update_index_in_dim(history, at.cost, jnp.maximum(index - 1, 0), 0)
-        steps = jnp.where(live, index, state.steps)
-        live = live & _wanted(at.status, budget.tol) & (index < budget.max_steps)
-        return State(at, index + 1, steps, live, history)
+        history = _recorded(run.history, xp.maximum(index - 1, 0), at.cost) if budget.history else run.history
+        more = live & _wanted(at.status, budget.tol) & (index < budget.max_steps)
+        return _Run(at, index + 1, select(live, index, run.steps), more, progress, history)
 
-    state = lax.while_loop(lambda state: any_lane(state.live) & (state.now <= until), step, state)
-    return state, Info(state.at.status, state.steps, state.at.cost, state.history)
+    run = while_loop(lambda run: any_lane(run.live) & (run.now <= until), step, run)
+    return run, Info(run.at.status, run.steps, run.at.cost, run.history), any_lane(run.live)
 
 
-Programs = tuple[Callable[..., State], Callable[..., tuple[State, Info]]]
+def _recorded(history: Any, index: Array, cost: Array) -> Array:
+    if not xp.on_host:
+        return lax.dynamic_update_index_in_dim(history, cost, index, 0)
+    history[index] = cost
+    return history
 
 
-def compiled(make: Callable[[Any], Method]) -> Programs:
+Programs = tuple[Callable[..., _Run], Callable[..., tuple[_Run, Info, Array]]]
+
+
+def compile_loop(make: Callable[[Any], Method]) -> Programs:
     """`start` and `advance` for the method that `make` builds from a pytree. No gradient enters them."""
 
     def program(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -163,48 +210,73 @@ def compiled(make: Callable[[Any], Method]) -> Programs:
     return program(start), program(advance)
 
 
-_COMPILED = compiled(lambda method: method)
+_COMPILED = compile_loop(lambda method: method)
 
 
 def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs = _COMPILED) -> tuple[Any, Info]:
     """Run `method` to its end and return its `params` and outcome, neither with a gradient.
 
-    A traced fit advances once. A concrete one advances in chunks, between which Python can draw the bar and
-    raise KeyboardInterrupt.
+    Between runs of steps, Python can draw the bar and raise KeyboardInterrupt.
     """
-    if progress is not None:
-        settings.flag("progress", progress)
-    start, advance = programs
-    state = start(method, budget)
-    until, chunk, bar, began = 0, 1, None, time.perf_counter()
-    shared = not is_traced(state) and is_shared(state)
-    try:
-        while not is_traced(method, budget, state):
-            before = time.perf_counter()
-            until += chunk
-            state, info = advance(method, budget, state, np.int32(min(until, _FOREVER)))
-            if is_traced(state):  # an optimizer closed over a traced setting
-                break
-            live, now = bool(state.live), time.perf_counter()
-            began = now if until == 1 else began  # compiling is no sign of a long fit
-            if bar is None and (progress or (progress is None and live and _watched(now - began))):
-                from tqdm.auto import tqdm
+    begin, go_on = (start, advance) if xp.on_host else programs
+    run = begin(method, budget)
+    if not xp.on_host and compat.is_staging():
+        run, info, _ = go_on(method, budget, run, np.int32(_FOREVER))
+        return run.at.params, info
+    # Processes that work together must stop at the same steps, whatever their clocks say.
+    shared = any(not is_traced(leaf) and is_shared(leaf) for leaf in jax.tree.leaves(method))
+    until, chunk, more = 0, 1, True
+    with contextlib.closing(_Bar(progress, budget)) as bar:
+        while more:
+            before, until = time.perf_counter(), until + chunk
+            run, info, live = go_on(method, budget, run, np.int32(min(until, _FOREVER)))
+            more, seconds = bool(live), time.perf_counter() - before
+            bar.update(info, more)
+            chunk = min(2 * chunk, 16) if shared else int(min(max(chunk * _CHUNK_SECONDS / seconds, 1), 64 * chunk))
+    return run.at.params, info
 
-                bar = tqdm(total=int(budget.max_steps), unit="step")
-            if bar is not None:
-                bar.set_postfix(cost=f"{float(info.cost):.6g}", refresh=False)
-                bar.update(int(info.steps) - bar.n)
-            if not live:
-                return state.at.params, info
-            # Processes that work together must stop at the same steps, whatever their clocks say.
-            chunk = (
-                min(2 * chunk, 16) if shared else int(np.clip(chunk * _CHUNK_SECONDS / (now - before), 1, 64 * chunk))
-            )
-    finally:
-        if bar is not None:
-            bar.close()
-    state, info = advance(method, budget, state, np.int32(_FOREVER))
-    return state.at.params, info
+
+class _Bar:
+    """A progress bar, which appears if it is asked for, or once a fit that someone is watching has run for a while."""
+
+    def __init__(self, wanted: bool | None, budget: Budget) -> None:
+        self.wanted = None if wanted is None else settings.flag("progress", wanted)
+        self.budget, self.began = budget, math.nan
+        self.bar: Any = None
+
+    def update(self, info: Info, more: bool) -> None:
+        if math.isnan(self.began):  # the first steps compile, which is no sign of a long fit
+            self.began = time.perf_counter()
+        watched = self.wanted is None and more and _watched(time.perf_counter() - self.began)
+        if not (self.bar is not None or self.wanted or watched) or is_traced(info, self.budget):
+            return
+        if self.bar is None:
+            from tqdm.auto import tqdm
+
+            self.bar = tqdm(total=int(self.budget.max_steps), unit="step")
+        self.bar.set_postfix(cost=f"{float(info.cost):.6g}", refresh=False)
+        self.bar.update(int(info.steps) - self.bar.n)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def resume(method: Callable[[T], Any], reached: T, info: Info, budget: Budget, progress: bool | None) -> tuple[T, Info]:
+    """If a fit has stalled, give the steps that are left to a second `method`, built from what it `reached`."""
+    stalled, left = _left_after_stall(info, budget)
+
+    def go_on() -> tuple[T, Info]:
+        further, later = solve(method(reached), left, progress)
+        return further, joined(info, later)
+
+    return when(stalled, go_on, (reached, info))
+
+
+@compiled_if_traced
+def _left_after_stall(info: Info, budget: Budget) -> tuple[Array, Budget]:
+    stalled = (info._code == Status.STALLED.value) & (info.steps < budget.max_steps)
+    return stalled, dataclasses.replace(budget, max_steps=xp.where(stalled, budget.max_steps - info.steps, 0))
 
 
 def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> bool:
@@ -225,17 +297,18 @@ def remainder(budget: Budget, first: Info) -> Budget:
     return dataclasses.replace(budget, max_steps=budget.max_steps - first.steps)
 
 
+@compiled_if_traced
 def joined(first: Info, second: Info) -> Info:
     """The outcome of one method followed by another."""
     history = first.history
     if history is not None and second.history is not None:
-        later = jnp.arange(history.shape[0]) >= first.steps
-        history = jnp.where(later, jnp.roll(second.history, first.steps), history)
+        later = xp.arange(history.shape[0]) >= first.steps
+        history = xp.where(later, xp.roll(second.history, first.steps), history)
     return Info(second._code, first.steps + second.steps, second.cost, history)
 
 
 def nan_if_invalid(info: Info, params: Any) -> Any:
-    return jax.tree.map(lambda a: a * jnp.where(info._code == Status.INVALID_INPUT.value, jnp.nan, 1), params)
+    return nan_unless(info._code != Status.INVALID_INPUT.value, params)
 
 
 def report(name: str, info: Info, budget: Budget) -> None:

@@ -1,7 +1,7 @@
 """Gradients of a solution, without differentiating the solver that found it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,19 @@ T = TypeVar("T")
 _MOST_TERMS = 20_000
 
 
-def at_minimum(solution: T, problem: Any) -> T:
-    """`solution`, differentiable in the arrays of `problem`, a `lbfgs.Smooth` that it minimises.
+class Minimised(Protocol):
+    """A smooth cost, as a pytree that holds its data."""
+
+    def gradient(self, params: Any) -> Any: ...
+
+    def preconditioner(self, params: Any) -> Callable[[Any], Any]:
+        """A function that is close to multiplying by the inverse Hessian."""
+
+    def stop_gradient(self) -> Self: ...
+
+
+def at_minimum(solution: T, problem: Minimised) -> T:
+    """`solution`, differentiable in the arrays of `problem`, which it minimises.
 
     The gradient g stays 0 as the problem changes, so the solution moves by `-H⁻¹ ∂g`.
     """
@@ -32,14 +43,14 @@ def _at_minimum(solution: Any, problem: Any) -> Any:
 def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     problem = primals[1]
     solution = _at_minimum(*primals)  # so that derivatives of this rule are right too
-    change = partial_jvp(lambda problem: problem.value_and_grad(solution)[1], problem, tangents[1])
-    whitening = problem.stop_gradient().whitening(lax.stop_gradient(solution), 0.0)
+    change = partial_jvp(lambda problem: problem.gradient(solution), problem, tangents[1])
+    precondition = problem.stop_gradient().preconditioner(lax.stop_gradient(solution))
 
     def hessian_times(vector: Any) -> Any:
-        return jax.jvp(lambda params: problem.value_and_grad(params)[1], (solution,), (vector,))[1]
+        return jax.jvp(problem.gradient, (solution,), (vector,))[1]
 
     def solve(multiply: Callable[[Any], Any], b: Any) -> Any:
-        return conjugate_gradient(multiply, b, lambda g: whitening.restore(whitening.whiten(g)))
+        return conjugate_gradient(multiply, b, precondition)
 
     return solution, jax.tree.map(jnp.negative, solve_symmetric(hessian_times, change, solve))
 

@@ -7,14 +7,15 @@ Here accelerated proximal gradient steps (FISTA) find which entries are 0, and a
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.host import xp
 from jaxml._core.math.factors import whitener
 from jaxml._core.math.linalg import eps, matmul, safe_divide
 from jaxml._core.solve.conjugate import conjugate_steps
-from jaxml._core.tracing import any_lane, select
+from jaxml._core.tracing import any_lane, repeat, select, while_loop
 
 _ROUNDS = 8
 _GRADIENT_STEPS = 60
@@ -50,63 +51,61 @@ def solve_lasso(
         """`H⁻¹b` among the free entries, and `bᵀH⁻¹b`."""
         if isinstance(hessian, Product):
             x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS)
-            return x, jnp.sum(x * b)
-        face = jnp.where(free[:, None] & free, hessian, jnp.eye(len(b), dtype=b.dtype))
+            return x, xp.sum(x * b)
+        face = xp.where(free[:, None] & free, hessian, xp.eye(len(b), dtype=b.dtype))
         (factor,), _ = whitener(face[None], 4 * eps(b.dtype))
         white = matmul(factor, b)
-        return matmul(white, factor), jnp.sum(white**2)
+        return matmul(white, factor), xp.sum(white**2)
 
     rate = 1 / _largest_eigenvalue(times, start)
 
     def proximal(d: Array, g: Array, rate: Array | float) -> Array:
         # In terms of the step, so that one far smaller than `start` keeps its digits.
-        return jnp.clip(-start, d - rate * (g + l1), d - rate * (g - l1))
+        return xp.clip(-start, d - rate * (g + l1), d - rate * (g - l1))
 
     def change(d: Array, g: Array, moves: Float[Array, "t s"]) -> Float[Array, "t"]:
         """How the objective changes from `d`, where its smooth part has gradient `g`."""
         before = start + d
         same_side = before * (before + moves) > 0
-        growth = jnp.where(same_side, jnp.sign(before) * moves, jnp.abs(before + moves) - jnp.abs(before))
-        return jnp.sum(moves * (g + times(moves) / 2) + l1 * growth, axis=1)
+        growth = xp.where(same_side, xp.sign(before) * moves, xp.abs(before + moves) - xp.abs(before))
+        return xp.sum(moves * (g + times(moves) / 2) + l1 * growth, axis=1)
 
-    def accelerate(_: int, state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def accelerate(state: tuple[Any, ...]) -> tuple[Any, ...]:
         d, ahead, age = state
         new = proximal(ahead, slope + times(ahead), rate)
-        age = jnp.where(jnp.sum((ahead - new) * (new - d)) > 0, 0, age + 1)  # restart when momentum points uphill
+        age = xp.where(xp.sum((ahead - new) * (new - d)) > 0, 0, age + 1)  # restart when momentum points uphill
         return new, new + age / (age + 3) * (new - d), age
 
     def newton(d: Array) -> tuple[Array, Array]:
         """The best point along the Newton step for the present signs, entries stopping at 0."""
         g, here = slope + times(d), start + d
         free = (here != 0) | (l1 == 0)
-        step, descent = on_face(free, -jnp.where(free, g + l1 * jnp.sign(here), 0))
-        reach = jnp.where((here * step < 0) & (l1 > 0), -here / step, jnp.inf)
-        first = jnp.minimum(jnp.min(reach), 1)
-        lengths = jnp.append(first ** jnp.linspace(0, 1, 15, dtype=d.dtype)[:-1], jnp.stack([first, 0]))[:, None]
-        ends = jnp.where(lengths >= reach, -start, d + lengths * step)
-        best = jnp.argmin(jnp.nan_to_num(change(d, g, ends - d), nan=jnp.inf))
-        return ends[best], jnp.where((first == 1) & held, 0, descent)
+        step, descent = on_face(free, -xp.where(free, g + l1 * xp.sign(here), 0))
+        reach = xp.where((here * step < 0) & (l1 > 0), -here / step, xp.inf)
+        first = xp.minimum(xp.min(reach), 1)
+        lengths = xp.append(first ** xp.linspace(0, 1, 15, dtype=d.dtype)[:-1], xp.stack([first, 0 * first]))[:, None]
+        ends = xp.where(lengths >= reach, -start, d + lengths * step)
+        best = xp.argmin(xp.nan_to_num(change(d, g, ends - d), nan=xp.inf))
+        return ends[best], xp.where((first == 1) & held, 0, descent)
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, d, _, going = state
-        d, _, _ = lax.fori_loop(0, _GRADIENT_STEPS, accelerate, (d, d, jnp.zeros((), d.dtype)))
+        d, _, _ = repeat(_GRADIENT_STEPS, accelerate, (d, d, xp.zeros((), d.dtype)))
         d, cut_short = newton(d)
-        left = cut_short + jnp.sum((proximal(d, slope + times(d), 1) - d) ** 2)
-        gained = -change(jnp.zeros_like(d), slope, d[None])[0]
-        return count + 1, *select(going, (d, left, left > jnp.maximum(enough / 16, 1e-5 * gained)), state[1:])
+        left = cut_short + xp.sum((proximal(d, slope + times(d), 1) - d) ** 2)
+        gained = -change(xp.zeros_like(d), slope, d[None])[0]
+        return count + 1, *select(going, (d, left, left > xp.maximum(enough / 16, 1e-5 * gained)), state[1:])
 
-    state = jnp.int32(0), jnp.zeros_like(start), jnp.full_like(enough, jnp.inf), jnp.bool_(True)
-    _, d, left, _ = lax.while_loop(
-        lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state
-    )
+    state = np.int32(0), xp.zeros_like(start), xp.full_like(enough, xp.inf), np.True_
+    _, d, left, _ = while_loop(lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state)
     return d, left
 
 
 def _largest_eigenvalue(times: Callable[[Array], Array], like: Array) -> Array:
     """An estimate from above, by the power method, for a matrix with a unit diagonal."""
 
-    def power(_: int, v: Array) -> Array:
-        return times(safe_divide(v, jnp.linalg.norm(v)))
+    def power(v: Array) -> Array:
+        return times(safe_divide(v, xp.linalg.norm(v)))
 
-    v = lax.fori_loop(0, 16, power, jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2))
-    return 1.2 * jnp.maximum(jnp.linalg.norm(v), 1)
+    v = repeat(16, power, xp.cos(xp.arange(len(like), dtype=like.dtype) ** 2))
+    return 1.2 * xp.maximum(xp.linalg.norm(v), 1)

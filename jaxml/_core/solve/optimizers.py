@@ -26,10 +26,10 @@ class Objective(Protocol):
     def cost(self, params: Any) -> Array: ...
 
     def inspect(self, params: Any) -> tuple[Any, Any]:
-        """`params`, mended where no gradient can do it, and a gauge: the costly part of the test, which is
+        """`params`, mended where no gradient can do it, and its curvature: the costly part of the test, which is
         reused for many steps and renewed before it is believed."""
 
-    def error(self, gauge: Any, params: Any, cost: Array, grad: Any) -> Array:
+    def error(self, curvature: Any, params: Any, cost: Array, grad: Any) -> Array:
         """The squared relative distance from the optimum, to compare with `tol²`."""
 
     def stop_gradient(self) -> Self:
@@ -80,24 +80,24 @@ class _Descent:
         return optax.apply_updates(params, refuse_gradient(updates, _NO_GRADIENT)), state
 
     def step(self, at: Iterate, clock: StepContext) -> Iterate:
-        objective, (grad, state, gauge), index = self.objective, at.state, clock.now
+        objective, (grad, state, curvature), index = self.objective, at.state, clock.now
         params, state = lax.cond(
             index > 0, lambda: self._update(at.params, at.cost, grad, state), lambda: (at.params, state)
         )
         cost, grad = jax.value_and_grad(objective.cost)(params)
 
-        def met(gauge: Any) -> Array:
-            return objective.error(gauge, params, cost, grad) <= clock.tol**2
+        def met(curvature: Any) -> Array:
+            return objective.error(curvature, params, cost, grad) <= clock.tol**2
 
         power_of_two = index & (index - 1) == 0
-        renew = clock.live & (power_of_two | met(gauge))
-        mended, gauge = when(renew, lambda: objective.inspect(params), (params, gauge))
+        renew = clock.live & (power_of_two | met(curvature))
+        mended, curvature = when(renew, lambda: objective.inspect(params), (params, curvature))
         difference = add_scaled(mended, -1, params)
-        converged = met(gauge) & (inner(difference, difference) == 0)
+        converged = met(curvature) & (inner(difference, difference) == 0)
         diverged = ~jnp.isfinite(cost) & (index > 0)
         status = first_status((diverged, Status.DIVERGED), (converged, Status.CONVERGED))
         params, cost = select(diverged, (at.params, at.cost), (mended, cost))
-        return Iterate(params, cost, status, (grad, state, gauge))
+        return Iterate(params, cost, status, (grad, state, curvature))
 
 
 _CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, driver.Programs]] = weakref.WeakKeyDictionary()
@@ -120,6 +120,6 @@ def _programs(optimizer: Any) -> driver.Programs:
             return driver.BestOf(lambda init: _Descent(job.objective, init, optimizer), job.init)
         return _Descent(job.objective, job.init, optimizer)
 
-    programs = driver.compiled(method)
+    programs = driver.compile_loop(method)
     _CACHE[update] = references[0], programs
     return programs

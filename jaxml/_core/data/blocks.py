@@ -1,0 +1,321 @@
+"""Dense rows of a concrete call, in memory or on disk. Nothing is compiled for their number.
+
+A small table is one block, padded to a size from the ladder. A longer one is a Python loop over pages of one size. Each
+page is one call, in which a compiled loop takes as many cache-sized tiles as the page has filled.
+"""
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+import numpy as np
+
+from jaxml._core import hardware, host
+from jaxml._core.data import ladder, sampling, scan
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.stream import Stream
+
+T = TypeVar("T")
+_IN_FLIGHT = 2  # pages that have been sent to the device, and whose results are still to come
+
+
+class _Page(NamedTuple):
+    """The rows at `span`, which start at `offset` in `flat`, and their vectors. All are padded."""
+
+    span: range
+    flat: Any
+    offset: Any
+    vectors: tuple[Any, ...]
+
+
+@dataclasses.dataclass
+class _Usable:
+    """The rows of a source that have been checked, and have needed no cleaning."""
+
+    spans: set[range] = dataclasses.field(default_factory=set)
+    everywhere: bool = False
+
+
+@jax.tree_util.register_static
+class Blocks:
+    """Weighted rows, with the methods of `Rows`. Use them inside `host.on_host`.
+
+    A large array is read where it lies, within its bounds, and only until the sum that reads it returns.
+
+    Attributes:
+        vectors: `(*labels, w)`, NumPy arrays with a value for each row.
+        origin: a point that is subtracted from each row, or `None`.
+    """
+
+    is_sparse, shards, valid = False, None, np.True_
+
+    def __init__(
+        self, source: np.ndarray | Stream, check: Callable[[Any, int | None], Any], vectors: tuple[Any, ...]
+    ) -> None:
+        """`check(rows, first)` gives rows of `source` with finite values: the same object, if they had. If `first` is
+        their place in `source`, it raises for any that have weight and cannot be used."""
+        self._source, self._check, self.vectors = source, check, vectors
+        self.n, self.dtype = source.shape[1], vectors[-1].dtype
+        self.origin: Any = None
+        self._index: np.ndarray | None = None  # the rows of `source` that these are, if not all
+        self._width, self._keeps = 0, False
+        self._usable = _Usable()
+
+    def _replace(self, **changes: Any) -> Self:
+        new = copy.copy(self)
+        for cached in "weight", "_layout", "_only_block", "_kept_pages":
+            vars(new).pop(cached, None)
+        vars(new).update(changes)
+        return new
+
+    @property
+    def w(self) -> Any:
+        return self.vectors[-1]
+
+    @property
+    def m(self) -> int:
+        return len(self.w)
+
+    @functools.cached_property
+    def weight(self) -> Any:
+        return self.w.sum(dtype=np.float64).astype(self.dtype)
+
+    @property
+    def is_in_parts(self) -> bool:
+        return isinstance(self._source, Stream)
+
+    def sized_for(self, width: int, *, many_passes: bool = False) -> Self:
+        """The same rows, for functions that hold `width` numbers for each. For `many_passes`, what has to be copied of
+        an array in memory is kept after the first."""
+        return self._replace(_width=width, _keeps=many_passes and not self.is_in_parts)
+
+    def with_vectors(self, *vectors: Any) -> Self:
+        return self._replace(vectors=vectors)
+
+    def with_origin(self, origin: Any) -> Self:
+        return self._replace(origin=origin)
+
+    def densified(self) -> Self:
+        return self
+
+    def stop_gradient(self) -> Self:
+        return self
+
+    def typical_row(self) -> Any:
+        x, *_, w = self.sample(sampling.MEDIAN_ROWS).whole()
+        return sampling.weighted_medians(x, w)
+
+    def typical_label(self) -> Any:
+        y, w = self.sample(sampling.MEDIAN_ROWS).vectors
+        return sampling.weighted_medians(y[:, None], w)[0]
+
+    def sum(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+        """Add up `function(*arguments, x, *labels, w)` over the blocks, as `Rows.sum` does. `function` has one of the
+        decorators of `host`."""
+        return self._pass(function, scan.Gives.SUM, arguments, width, at_least)[0]
+
+    def map(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+        """Join the results of `function`, which have a row for each row of a block."""
+        return self._pass(function, scan.Gives.ROWS, arguments, width, at_least)[1]
+
+    def sum_and_map(self, function: Any, *arguments: Any, width: int = 0, at_least: int = 1) -> tuple[Any, Any]:
+        """`sum` of the first result of `function` and `map` of its second, in one pass."""
+        return self._pass(function, scan.Gives.BOTH, arguments, width, at_least)
+
+    def sum_of_parts(self, function: Callable[[Self], T]) -> T:
+        return function(self)
+
+    def take(self, index: Any) -> tuple[Any, ...]:
+        """The block `(x, *labels, w)` of the rows at `index`."""
+        x = self._gather(index)
+        return self._centred(x, host.aligned(x.shape, self.dtype)), *(vector[index] for vector in self.vectors)
+
+    def whole(self) -> tuple[Any, ...]:
+        """All the rows as one block."""
+        if self._index is not None:
+            return self.take(slice(None))
+        x = host.aligned((self.m, self.n), self.dtype)
+        for span, rows, _ in self._read():
+            self._centred(rows, x[span.start : span.stop])
+        return x, *self.vectors
+
+    def sample(self, count: int, importance: Any = None) -> Self:
+        """Rows that are drawn by weight, and reweighted so that their sums estimate those of all rows. There are at
+        most `count`. By another `importance` there are just that many, and those with weight are distinct."""
+        if importance is not None:
+            index, factor = (np.pad(a, (0, count - len(a))) for a in sampling.priority_sample(importance, count))
+        elif count < self.m:
+            index, factor = map(np.asarray, sampling.stratified_sample(self.w, count))
+        else:
+            index, factor = np.arange(self.m), np.ones_like(self.w)
+        return self._picked(index, factor)
+
+    def subsample(self, stride: int) -> Self:
+        """One row in `stride`, with their own weights."""
+        return self._picked(np.asarray(sampling.one_in(stride, self.m)), 1)
+
+    def _picked(self, index: np.ndarray, factor: Any) -> Self:
+        *labels, w = (vector[index] for vector in self.vectors)
+        index = index if self._index is None else self._index[index]
+        return self._replace(_index=index, vectors=(*labels, w * factor), _keeps=False)
+
+    def _gather(self, index: Any) -> Any:
+        X, index = self._source, index if self._index is None else self._index[index]
+        x = X.gather(index) if isinstance(X, Stream) else np.take(X, index, axis=0) if X.flags.c_contiguous else X[index]
+        return x if self._usable.everywhere else self._check(x, None)
+
+    def _centred(self, x: Any, out: np.ndarray) -> np.ndarray:
+        if self.origin is not None:
+            return np.subtract(x, self.origin, out=out, dtype=self.dtype, casting="unsafe")
+        out[...] = x
+        return out
+
+    @functools.cached_property
+    def _layout(self) -> tuple[int, int, np.ndarray | None]:
+        """The rows that are read at a time, the rows that they are padded to, and the array if it is read in place."""
+        X, width = self._source, self.n + self._width
+        array, size = X.source if isinstance(X, Stream) else X, ladder.page_rows(width)
+        if self._index is None and self.m > size + 2 * scan.MARGIN and _can_read_in_place(array, self.dtype):
+            return size, size, array
+        if isinstance(X, Stream) and self._index is None and X.page < self.m:
+            return X.page, ladder.power_of_two(2 * X.page - 1), None
+        return size, size, None
+
+    def _spans(self) -> Iterator[range]:
+        """The rows of each page. Of an array that is read in place, all but those at its ends are whole tiles."""
+        step, _, in_place = self._layout
+        first = last = 0
+        if in_place is not None:
+            first = -(-scan.MARGIN // self.n)
+            last = self.m - first - (self.m - 2 * first) % self._largest_tile
+        edges = [0, *range(first, last, step), *range(last, self.m, step), self.m]
+        return (range(start, stop) for start, stop in itertools.pairwise(edges) if stop > start)
+
+    @property
+    def _largest_tile(self) -> int:
+        return min(self._layout[1], hardware.platform().most_rows)
+
+    def _read(self) -> Iterator[tuple[range, Any, bool]]:
+        """The checked rows of each page, and whether they are as they were. A pass after the first checks only the
+        pages that had to be cleaned."""
+        X, (step, _, in_place) = self._source, self._layout
+        if self._index is not None:
+            yield from ((span, self._gather(slice(span.start, span.stop)), False) for span in self._spans())
+            return
+        X = X if in_place is None else in_place
+        pages = X.pages(step) if isinstance(X, Stream) else (X[span.start : span.stop] for span in self._spans())
+        for span, x in zip(self._spans(), pages, strict=True):
+            checked = x if self._usable.everywhere or span in self._usable.spans else self._check(x, span.start)
+            if checked is x:
+                self._usable.spans.add(span)
+            yield span, checked, checked is x
+        self._usable.everywhere = self._usable.spans.issuperset(self._spans())
+
+    def _padded_vectors(self, span: range, size: int) -> tuple[Any, ...]:
+        """Padding has weight 0, and repeats a label, since a loss need not be finite at a label of 0."""
+        padded = [host.aligned((size,), vector.dtype) for vector in self.vectors]
+        for out, vector in zip(padded, self.vectors, strict=True):
+            out[: len(span)] = vector[span.start : span.stop]
+            out[len(span) :] = 0 if out is padded[-1] else vector[span.stop - 1]
+        return tuple(padded)
+
+    @functools.cached_property
+    def _only_block(self) -> tuple[Any, ...] | None:
+        size = ladder.single_block(self.m, self.n + self._width)
+        if size is None or self._layout[0] < self.m:
+            return None
+        ((span, x, _),), out = self._read(), host.aligned((size, self.n), self.dtype)
+        self._centred(x, out[: self.m])
+        out[self.m :] = 0
+        return _placed((out, *self._padded_vectors(span, size)))
+
+    def _pages(self) -> Iterator[_Page]:
+        _, size, in_place = self._layout
+        length = size * self.n + scan.MARGIN
+        # The system gives no memory to the part of a buffer that is never written. A buffer is used again only once
+        # the result of the page that it held has been read.
+        fresh = (host.aligned((length,), self.dtype, zeros=True) for _ in itertools.count())
+        buffers = fresh if self._keeps else itertools.cycle(itertools.islice(fresh, _IN_FLIGHT))
+        for span, x, unchanged in self._read():
+            as_it_lies = unchanged and len(span) % self._largest_tile == 0
+            window = _window(in_place, span, length) if in_place is not None and as_it_lies else None
+            if window is None:
+                window = next(buffers), 0
+                window[0][: x.size].reshape(x.shape)[...] = x
+            yield _Page(span, *_placed((window[0], np.int32(window[1]), self._padded_vectors(span, size))))
+
+    @functools.cached_property
+    def _kept_pages(self) -> list[_Page]:
+        return list(self._pages())
+
+    def _pass(self, function: Any, gives: scan.Gives, arguments: Any, width: int, at_least: int) -> tuple[Any, Any]:
+        if (block := self._only_block) is not None:
+            total, rows = gives.split(function(*arguments, *block))
+            return total, None if rows is None else jax.tree.map(lambda a: a[: self.m], rows)
+        tile = min(ladder.tile_rows(self.m, self.n + width, at_least), self._largest_tile)
+        shared, results = (function, gives, tile, *_placed((arguments, self.origin))), _Results(self.m)
+        pending: collections.deque[tuple[range, Any]] = collections.deque()
+        try:
+            for span, *page in self._kept_pages if self._keeps else self._pages():
+                pending.append((span, host.dispatch(scan.over_page, *shared, *page, np.int32(len(span)))))
+                if len(pending) == _IN_FLIGHT:
+                    results.add(*pending.popleft())
+            while pending:
+                results.add(*pending.popleft())
+        finally:  # after an error too, the caller's array is not read once the call is over
+            jax.block_until_ready([result for _, result in pending])
+        return results.total(), results.rows
+
+
+AnyRows = Rows | Blocks
+
+# For a function of rows that needs more than one call of theirs: Python runs it on `Blocks`, and it is compiled whole
+# for `Rows`, which may be sharded.
+compiled_unless_blocks = host.compiled_unless(lambda arguments: isinstance(arguments[0], Blocks))
+
+
+def _placed(tree: T) -> T:
+    """A CPU reads NumPy's arrays in place."""
+    return tree if hardware.platform().shares_memory else jax.device_put(tree)
+
+
+def _can_read_in_place(X: Any, dtype: np.dtype) -> bool:
+    plain = type(X) in (np.ndarray, np.memmap) and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned
+    return plain and hardware.platform().shares_memory
+
+
+def _window(X: np.ndarray, span: range, length: int) -> tuple[np.ndarray, int] | None:
+    """`length` values of `X` that hold the rows at `span`, and where those start, if there are such. A CPU reads in
+    place only what starts on a 64-byte boundary."""
+    flat, start, stop = np.asarray(X).reshape(-1), span.start * X.shape[1], span.stop * X.shape[1]
+    first = min(start, flat.size - length)
+    first -= (flat.ctypes.data + first * X.itemsize) % 64 // X.itemsize
+    return (flat[first : first + length], start - first) if first >= 0 and stop <= first + length else None
+
+
+class _Results:
+    """What the pages of a pass have given: sums, which are added in float64, and results for each of `m` rows."""
+
+    def __init__(self, m: int) -> None:
+        self.m = m
+        self.first: Any = None
+        self.sums: Any = None
+        self.rows: Any = None
+
+    def add(self, span: range, result: tuple[Any, Any]) -> None:
+        term, rows = jax.tree.map(np.asarray, result)
+        if span.start == 0:
+            self.first = self.sums = term
+            self.rows = jax.tree.map(lambda a: host.aligned((self.m, *a.shape[1:]), a.dtype), rows)
+        else:
+            self.sums = jax.tree.map(lambda a, b: np.add(a, b, dtype=np.float64), self.sums, term)
+        for whole, part in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows), strict=True):
+            whole[span.start : span.stop] = part[: len(span)]
+
+    def total(self) -> Any:
+        return jax.tree.map(lambda a, like: a.astype(like.dtype, copy=False), self.sums, self.first)

@@ -1,0 +1,65 @@
+"""The cost in the public parameters, as `optimizer=` needs it, with the default solver's test of optimality."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxml._core.host import compiled
+from jaxml._core.linear.objective import Linear, by_class, mean_cost, pack, unpack
+from jaxml._core.linear.problem import Problem
+from jaxml._core.linear.proximal import with_exact_zeros
+from jaxml._core.math.linalg import inner, safe_divide, soft_threshold
+from jaxml._core.solve.lbfgs import Preconditioner
+from jaxml._core.solve.newton import Solution
+from jaxml._core.status import Info, Status
+from jaxml._core.tracing import pytree, select
+
+
+@pytree
+class PublicCost:
+    """An `optimizers.Objective`."""
+
+    problem: Problem
+
+    def stop_gradient(self) -> "PublicCost":
+        return PublicCost(self.problem.stop_gradient())
+
+    def _packed(self, params: Linear) -> Array:
+        coef, intercept = by_class(params)
+        return pack(coef, intercept if self.problem.fit_intercept else 0)
+
+    def cost(self, params: Linear) -> Array:
+        problem, (coef, intercept) = self.problem, unpack(self._packed(params))
+        theta = pack(coef, problem.family.labels(intercept))  # the intercept is shifted as the labels are
+        return mean_cost(problem.family, theta, problem.rows.with_origin(None), problem.penalty)
+
+    def inspect(self, params: Linear) -> tuple[Linear, tuple[Preconditioner, Array]]:
+        """With the preconditioner comes the cost's rounding, for one that can fall to 0."""
+        point = self.problem.evaluate(self.problem.from_public(params))
+        return params, (self.problem.precondition(point, jnp.zeros_like(point.cost)), point.scale - abs(point.cost))
+
+    def error(self, curvature: tuple[Preconditioner, Array], params: Linear, cost: Array, grad: Linear) -> Array:
+        problem, theta, (coef, intercept) = self.problem, self._packed(params), by_class(grad)
+        origin, l1 = problem.rows.origin, problem.l1
+        slope = pack(coef if origin is None else coef - intercept[:, None] * origin, intercept)
+        if l1 is not None:  # a coefficient that hovers about 0 is judged by the proximal step, not by its slope
+            scaled = pack(problem.columns.mean_square, 0) * theta
+            slope = scaled - soft_threshold(scaled - slope + l1 * jnp.sign(theta), l1)
+        white = curvature[0].rmatvec(slope)
+        # Along a shift of all classes alike, the only curvature is the penalty's, which the preconditioner lacks.
+        shift = theta - problem.centre_classes(theta)
+        return safe_divide(inner(white, white) + jnp.sum(problem.l2 * shift**2), abs(cost) + curvature[1])
+
+
+@compiled
+def as_solution(problem: Problem, params: Linear, info: Info) -> tuple[Solution, Array]:
+    """Where an optimizer has ended, in the solver's parameters and as the public ones in one array."""
+    public, theta = PublicCost(problem)._packed(params), problem.from_public(params)
+    public = pack(public[:, :-1], problem.centre_classes(public)[:, -1])
+    point = problem.evaluate(theta)
+    form = problem.precondition(point, jnp.zeros_like(point.cost))
+    step = -form.matvec(form.rmatvec(point.grad))
+    if problem.penalty.l1 is not None:
+        # An optimizer hovers about 0 and never lands there, but the support has to be known for the gradient.
+        theta = with_exact_zeros(theta, problem)
+        public = select(info._code == Status.CONVERGED.value, problem.uncentred(theta), public)
+    return Solution(theta, step, jnp.full_like(point.cost, jnp.inf)), public

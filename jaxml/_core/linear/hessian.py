@@ -1,0 +1,99 @@
+"""Damped Newton: the subproblem of a model whose Hessian is small enough to compute at every step."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.host import compiled, xp
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import pack, weighted
+from jaxml._core.linear.preconditioners import unit_diagonal, zero_mean
+from jaxml._core.linear.problem import Problem, loss_and_size
+from jaxml._core.math.factors import whitener
+from jaxml._core.math.grams import weighted_grams
+from jaxml._core.math.linalg import (
+    diagonal,
+    diagonal_matrix,
+    eps,
+    matmul,
+    optimization_barrier,
+    row_products,
+    safe_divide,
+)
+from jaxml._core.solve.driver import StepContext
+from jaxml._core.solve.newton import Point, Proposal, Search
+from jaxml._core.tracing import pytree
+
+_NEAR = 1e-3  # the share of the cost that is left when the damping ends
+
+
+def is_small(m: int, parameters: int) -> bool:
+    """Whether the Hessian costs about as much as the gradient, or less than a call does."""
+    return parameters <= 32 or (parameters <= 160 and m * parameters**2 <= 2**24)
+
+
+@pytree
+class DampedNewton:
+    """It is stuck if, near the optimum, the Hessian is too ill-conditioned to factorise accurately."""
+
+    def evaluate(self, problem: Problem, theta: Array) -> Point:
+        classes, size = theta.shape
+        width = 4 * classes + classes**2 + size * min(size, classes**2) // 2
+        return problem.point(theta, *problem.rows.sum(_evaluate, problem.family, theta, width=width, at_least=512))
+
+    def start(self, problem: Problem, theta: Array) -> None:
+        return None
+
+    def propose(
+        self, problem: Problem, point: Point, search: Search, memory: None, context: StepContext
+    ) -> tuple[Proposal, None]:
+        near = search.decrement <= xp.maximum(_NEAR * point.scale, search.enough)
+        ridge = problem.ridge(point, xp.where(near, 0, xp.fmin(search.decrement, point.scale)))
+        hessian = _assemble(point.hessian / problem.rows.weight, ridge, len(point.params))
+        factor, accurate = _inverse_factor(hessian, point.params.shape, problem.fit_intercept)
+        white = matmul(factor, point.grad.ravel())
+        step = -matmul(white, factor).reshape(point.params.shape)
+        step = zero_mean(step) if problem.family.is_shift_invariant else step
+        return Proposal(step, xp.sum(white * white), near & accurate, is_accurate=True, is_stuck=near & ~accurate), None
+
+
+@compiled
+def _evaluate(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
+    """The Hessian is a Gram matrix for each pair of classes, in the order of `triu_indices`."""
+    a = pack(x, 1)
+    z = optimization_barrier(row_products(theta, a))
+    loss, residual, curvature = family.terms(z, y)
+    of_pairs = curvature
+    if family.probabilities is not None:
+        (i, j), p = np.triu_indices(len(z)), optimization_barrier(family.probabilities(residual, y))
+        of_pairs = jnp.where((i == j)[:, None], optimization_barrier(curvature)[i], -p[i] * p[j])
+    sums = matmul(weighted(w, residual), a), weighted_grams(a, weighted(w, of_pairs))
+    return *loss_and_size(family, z, loss, curvature, w), *sums
+
+
+def _assemble(grams: Float[Array, "pairs s s"], ridge: Float[Array, "s"], classes: int) -> Float[Array, "d d"]:
+    """The whole Hessian. With several classes, the ridge acts only on their differences, as the loss does."""
+    if classes == 1:
+        return grams[0] + diagonal_matrix(ridge)
+    (i, j), place = np.triu_indices(classes), np.zeros((classes, classes), np.int32)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    centring = (np.eye(classes) - 1 / classes).astype(ridge.dtype)
+    blocks = grams[place] + centring[:, :, None, None] * diagonal_matrix(ridge)
+    return blocks.transpose(0, 2, 1, 3).reshape(classes * len(ridge), -1)
+
+
+def _inverse_factor(hessian: Array, shape: tuple[int, ...], fit_intercept: bool) -> tuple[Array, Any]:
+    """`F` such that `FᵀF` is the inverse, and whether rounding has left its least eigenvalue two digits."""
+    classes, size = shape
+    unit, scale = unit_diagonal(hessian, np.tile(np.append(np.ones(size - 1, bool), fit_intercept), classes))
+    if classes > 1:
+        # Shifting one coefficient alike in all classes changes nothing. Give each such direction a curvature of 1.
+        roots = (diagonal(hessian) * scale).reshape(shape)
+        shifts = safe_divide(roots, xp.sqrt(xp.sum(roots * roots, axis=0))).ravel()
+        column = np.arange(classes * size) % size
+        unit = unit + xp.where(column[:, None] == column, shifts[:, None] * shifts, 0)
+    (factor,), _ = whitener(unit[None], 4 * eps(unit.dtype))
+    return factor * scale, eps(unit.dtype) * xp.sum(factor * factor) < 0.02

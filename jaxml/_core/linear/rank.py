@@ -1,0 +1,140 @@
+"""The numerical rank of least squares, and the solution of least norm.
+
+Columns count as collinear if they are dependent to within their own rounding, whatever their units.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
+from jaxml._core.host import compiled_if_large, xp
+from jaxml._core.linear.columns import outlier_limits
+from jaxml._core.math.factors import eigh
+from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide, set_at
+from jaxml._core.tracing import any_lane, while_loop
+
+_DOUBTFUL = 1e-3  # rounding's share of the curvature in a direction, from which the rank is looked into
+
+
+class Rounding(NamedTuple):
+    """The sum of squares, in each column, that rounding could account for.
+
+    Attributes:
+        total: with the rounding of the stored values, which grows with a column's offset.
+        arithmetic: the part that products of the centred values add.
+    """
+
+    total: Float[Array, "n"]
+    arithmetic: Float[Array, "n"]
+
+    def matters(self, factor: Array) -> Array:
+        """Whether it is a fair part of the curvature in some direction. `factor` whitens that curvature."""
+        return _share_of_rounding(factor, self.total) > _DOUBTFUL
+
+    def in_basis(self, basis: Float[Array, "p n"], squares: Float[Array, "n"]) -> "Rounding":
+        """After the rows are projected on `basis`, which rounds them again."""
+        return _in_basis(self, basis, (4 * eps(basis.dtype)) ** 2 * squares)
+
+
+@compiled_if_large
+def _share_of_rounding(factor: Array, noise: Array) -> Array:
+    return xp.sum((factor * xp.sqrt(noise)) ** 2)
+
+
+@compiled_if_large
+def _in_basis(noise: Rounding, basis: Array, more: Array) -> Rounding:
+    return Rounding(*(matmul(basis**2, part + more) for part in noise))
+
+
+def rounding(rows: AnyRows, squares: Float[Array, "n"]) -> Rounding:
+    """For centred columns with these sums of `squares`. Storing a value `x` errs by `0.3·eps·x` at most, in rms."""
+    arithmetic = (2 * eps(rows.dtype)) ** 2 * squares
+    storage = 0 if rows.origin is None else rows.weight * (eps(rows.dtype) / 2 * rows.origin) ** 2
+    return Rounding(xp.minimum(arithmetic + storage, 1e-3 * squares), arithmetic)
+
+
+class Labels(NamedTuple):
+    """The centred sums `Σ w·y·x` and `Σ w·y²`, and the number of rows."""
+
+    rhs: Float[Array, "n"]
+    squares: Array
+    m: Any
+
+
+def reduce(rows: AnyRows, inverse: Any, noise: Rounding, labels: Labels) -> tuple[Array, Array, Array]:
+    """The factor of a `Pseudoinverse` without its null space, the projector on that, and whether outliers have made
+    it drop or blur a direction that the other rows determine."""
+    kept, least, null, probes, growth = _split(inverse.factor, noise, labels, inverse.basis is None)
+    moved, lost = _probe(rows, inverse.from_basis(probes), inverse.mean, inverse.per_weight > 0)
+    # Where the columns are only nearly dependent, the least norm can move the scores, or need coefficients whose
+    # rounding does.
+    return xp.where(moved + growth < 0.01, least, kept), null, lost
+
+
+@compiled_if_large(static=(3,))
+def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_columns: bool) -> tuple[Array, ...]:
+    """Split off the directions whose curvature is mostly `noise`, and take that out of the others.
+
+    Returns the factor of the others, the same made orthogonal to the null space, the projector on that space, two
+    directions to try on the rows, and how much more the second factor amplifies `noise`.
+    """
+    shares, vectors = eigh(row_products(factor * noise.total, factor))
+    directions, signal = matmul(vectors, factor), xp.maximum(1 - shares, 0.05)
+    # A difference of large values can be as small as their rounding, and still be what `y` depends on.
+    gains = matmul(directions, labels.rhs) ** 2 / signal
+    unexplained = xp.maximum(labels.squares - xp.sum(xp.where(shares <= 0.5, gains, 0)), 0)
+    blur = labels.squares * (16 * matmul(directions**2, noise.arithmetic) + 1e-4)
+    explains = (shares < 0.95) & (gains > xp.maximum(0.1, 25 / labels.m) * unexplained + blur)
+    is_null = ((shares > 0.5) & ~explains)[:, None]
+    kept = xp.where(is_null, 0, directions / xp.sqrt(signal)[:, None])
+
+    size = xp.sqrt(noise.total)
+    scaled = xp.where(is_null, directions * size / xp.sqrt(xp.maximum(shares, 0.5))[:, None], 0)
+    # In units of each column's rounding, the projector is exactly 0 between columns that have no part in each
+    # other's dependence. Its rounding errors there, in the columns' own units, could outweigh the true entries.
+    projector = matmul(scaled.T, scaled)
+    error = xp.clip(4 * xp.max(xp.linalg.norm(kept * size, axis=0)), 8 * eps(size.dtype), 1e-3)
+    null = _orthogonal_projector(xp.where(abs(projector) < error * own_columns, 0, projector), size, xp.sum(is_null))
+    least = kept - matmul(kept, null)
+
+    mix = xp.cos(xp.arange(len(size), dtype=size.dtype))
+    probes = xp.stack([matmul(mix, least - kept), matmul(xp.where(shares > _DOUBTFUL, mix, 0), directions)])
+    return kept, least, null, probes, xp.sum((least**2 - kept**2) * noise.total)
+
+
+def _orthogonal_projector(scaled: Float[Array, "n n"], size: Float[Array, "n"], count: Array) -> Float[Array, "n n"]:
+    """In the columns' own units, from the projector of rank `count` in units of `size`: Gram-Schmidt with pivoting."""
+
+    def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        i, rest, null = state
+        z = rest[xp.argmax(diagonal(rest))] * (i < count)
+        row = safe_divide(z, size)
+        for _ in range(2):
+            row = safe_divide(row, xp.max(abs(row)))
+            row = row - matmul(matmul(null, row), null)
+        rest = rest - safe_divide(z[:, None] * z, xp.max(diagonal(rest)))
+        return i + 1, rest, set_at(null, i, safe_divide(row, xp.linalg.norm(row)))
+
+    null = while_loop(lambda state: any_lane(state[0] < count), add, (np.int32(0), scaled, xp.zeros_like(scaled)))[2]
+    return matmul(null.T, null)
+
+
+@compiled_unless_blocks
+def _probe(rows: AnyRows, probes: Float[Array, "2 n"], mean: Array, has_intercept: Array) -> tuple[Array, Array]:
+    """The sum of the squared scores along the first probe. Then whether the second, along which the rows seem hardly to
+    vary, only seems so beside outliers: it does vary once those are weighted down."""
+    moved, full, (weight, first, second, sizes) = rows.sum(_probe_sums, probes, mean, outlier_limits(rows))
+    variance = second - has_intercept * safe_divide(first * first, weight)
+    storage = 0 if rows.origin is None else weight * xp.sum((eps(rows.dtype) * rows.origin * probes[1]) ** 2)
+    return moved, (full > 1e4 * sizes) & (variance > 1e-5 * sizes + 25 * storage)
+
+
+@compiled_if_large
+def _probe_sums(probes: Array, mean: Array, limits: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
+    bounded = w / (1 + xp.max(x * x / limits, axis=1))
+    z, sizes = matmul(x, probes[1]), xp.sum((x * probes[1]) ** 2, axis=1)
+    moved = xp.sum(w * matmul(x - mean, probes[0]) ** 2)
+    return moved, xp.sum(w * sizes), tuple(xp.sum(bounded * a) for a in (1, z, z * z, sizes))

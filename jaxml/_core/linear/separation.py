@@ -1,0 +1,101 @@
+"""The ways in which a small decrement is not a minimum: separable classes, and outliers that dominate the Hessian."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.sparse import entrywise, row_sums, squared
+from jaxml._core.host import compiled, compiled_if_on_device, xp
+from jaxml._core.linear.columns import Columns
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import Penalty, scores, sizes_for, unpack, weighted
+from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.status import Status, first_status
+
+
+class Classes(NamedTuple):
+    """What a classifier's labels and weights say of its cost.
+
+    Attributes:
+        only_one: whether the intercept alone can drive the cost to 0.
+        separated: a cost so low that every row must be on its own side.
+    """
+
+    only_one: Array
+    separated: Array
+
+    def complete_separation(self, cost: Array, penalty: Penalty) -> Array:
+        """The status if `cost` proves that there is no minimum, else `MAX_STEPS`."""
+        low = cost < self.separated
+        return first_status((low & self.only_one, Status.ONE_CLASS), (low & penalty.is_zero, Status.SEPARABLE))
+
+
+@compiled_if_on_device(static=(2,))
+def survey_classes(y: Array, w: Array, fit_intercept: bool) -> Classes:
+    only_one = xp.max(xp.where(w > 0, y, -1)) == xp.min(xp.where(w > 0, y, 2**30))
+    lightest = xp.min(xp.where(w > 0, w, np.inf)) / xp.sum(w)
+    return Classes(only_one & fit_intercept, math.log(2) * xp.maximum(lightest, 1e-12))
+
+
+def is_separable(rows: AnyRows, family: Family, theta: Array, step: Array, status: Array) -> Array:
+    """Whether every row is on its own side, or the classes are separable in part (quasi-separation).
+
+    The cost then levels out while some coefficients are still on their way to infinity. At a true optimum the Newton
+    `step` moves no score. On the way to infinity it widens some rows' margins by about 1, and narrows none.
+    """
+    widening, narrowing, total, wrong = rows.sum(_margin_changes, family, theta, step, **sizes_for(len(theta)))
+    drifting = xp.any((widening > 1e-3 * total) & (narrowing < 0.05 * widening))
+    return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
+
+
+def _margins(family: Family, z: Array, y: Array) -> Array:
+    margins: Callable[[Array, Array], Array] = family.margins  # type: ignore[assignment]
+    return margins(z, y)
+
+
+@compiled
+def _margin_changes(family: Family, theta: Array, step: Array, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
+    loss, residual, _ = family.terms(scores(unpack(theta), x), y)
+    gain = _margins(family, scores(unpack(step), x), y)
+    energy = weighted(w, jnp.abs(residual) * gain**2)
+    parts = (jnp.sum(jnp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True))
+    return *parts, jnp.sum(jnp.where(loss >= math.log(2) * 0.999, w, 0))
+
+
+def outliers_hide_descent(
+    rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, theta: Array, step: Array, enough: Array
+) -> Array:
+    """Whether the curvature of rows with outliers, such as 9999999 for "missing", hides the gradient of the others."""
+    limits = xp.where(columns.has_outliers, columns.outlier_limit, np.inf)
+    leaving, slope, outlying, in_several, ordinary = rows.sum(
+        _outlier_sums, family, theta, step, limits, rows.weight, **sizes_for(len(theta))
+    )
+    ordinary = ordinary + penalty.l2
+    # A row with outliers in several columns leaves the rest of their Hessian below rounding.
+    rounded_away = xp.sum(columns.has_outliers & (eps(rows.dtype) * in_several > 10 * ordinary), axis=1) > 1
+    hidden = (leaving > 0) | xp.any(rounded_away)
+    if len(theta) <= 2 or penalty.l1 is not None:
+        return hidden
+    # Such a row may fix only the differences of classes, and a block-diagonal preconditioner takes it to fix each.
+    tied = columns.has_outliers & (outlying > 100 * ordinary)
+    slope, curvature = (xp.sum(xp.where(tied, a, 0), axis=0) for a in (slope + penalty.l2 * theta[:, :-1], ordinary))
+    return hidden | (xp.sum(safe_divide(slope**2, curvature)) > 100 * enough * rows.weight)
+
+
+@compiled
+def _outlier_sums(
+    family: Family, theta: Array, step: Array, limits: Array, total: Array, x: Array, y: Array, w: Array
+) -> tuple[Any, ...]:
+    _, residual, curvature = family.terms(scores(unpack(theta), x), y)
+    h, squares = weighted(w, curvature), squared(x)
+    outliers = row_sums(entrywise(lambda a, limit: (a > limit).astype(a.dtype), squares, limits))
+    # p(1 - p) → 0 as a margin grows, so the Hessian overstates the curvature of a row whose margin is still growing.
+    widens = family.margins is not None and _margins(family, scores(unpack(step), x), y) > 0.4
+    leaving = jnp.sum((outliers > 0) & widens & (h > 1e-30 * total), dtype=w.dtype)
+    diagonals = (matmul(h * rows, squares) for rows in (outliers > 0, outliers > 1, outliers == 0))
+    return leaving, matmul(weighted(w, residual), x), *diagonals

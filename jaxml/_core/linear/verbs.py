@@ -1,0 +1,96 @@
+"""`cost`, `grad` and `log_likelihood` of any family, and the checks of their arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows, Blocks, compiled_unless_blocks
+from jaxml._core.data.validation import SPARSE
+from jaxml._core.host import on_host, to_host
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_cost, mean_gradient, pack
+from jaxml._core.math.linalg import nan_unless
+from jaxml._core.tracing import Scalar
+
+
+class Arguments(NamedTuple):
+    params: Linear
+    data: inputs.Checked
+    penalty: Penalty
+
+
+def as_linear(name: str, params: Any, rows: Any, classes: tuple[int, ...]) -> Linear:
+    """Check parameters against the columns and the dtype of `rows`. `classes` is the shape of the intercept."""
+    coef, intercept = settings.fields(name, params, Linear)
+    return Linear(
+        settings.parameter(f"{name}: coef", coef, rows.dtype, (rows.n, *classes)),
+        settings.parameter(f"{name}: intercept", intercept, rows.dtype, classes),
+    )
+
+
+def as_penalty(l2: Scalar, l1: Scalar | None, dtype: np.dtype) -> Penalty:
+    return Penalty(settings.number("l2", l2, dtype), None if l1 is None else settings.number("l1", l1, dtype))
+
+
+def of_regression(params: Any, X: Any, y: Any, l2: Scalar, l1: Scalar | None, sample_weight: Any) -> Arguments:
+    data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
+    return Arguments(as_linear("params", params, data, ()), data, as_penalty(l2, l1, data.dtype))
+
+
+def of_classifier(
+    params: Any,
+    X: Any,
+    y: Any,
+    l2: Scalar,
+    l1: Scalar | None,
+    sample_weight: Any,
+    class_weight: Any,
+    classes: tuple[str, ...],
+) -> Arguments:
+    """`classes` is `("K",)` if there is a score for each class."""
+    intercept = settings.fields("params", params, Linear).intercept
+    shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
+    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=SPARSE)
+    return Arguments(as_linear("params", params, data, shape), data, as_penalty(l2, l1, data.dtype))
+
+
+def cost(family: Family, arguments: Arguments) -> Array:
+    return _evaluate(_cost, family, arguments)
+
+
+def grad(family: Family, arguments: Arguments) -> Linear:
+    return _evaluate(_grad, family, arguments)
+
+
+def total_loss(family: Family, arguments: Arguments) -> tuple[Array, Array]:
+    """The sum of the weighted losses and the penalty, and that of the weights."""
+    return _evaluate(_total_loss, family, arguments)
+
+
+def _evaluate(function: Callable[..., Any], family: Family, arguments: Arguments) -> Any:
+    params, data, penalty = arguments
+    rows = inputs.placed(data, family, params, penalty).sized_for(4 * params.intercept.size)
+    if not isinstance(rows, Blocks):
+        return function(rows, family, params, penalty)
+    with on_host():
+        return jax.device_put(function(rows, family, *to_host((params, penalty))))
+
+
+@compiled_unless_blocks
+def _cost(rows: AnyRows, family: Family, params: Linear, penalty: Penalty) -> Array:
+    return nan_unless(rows.valid, mean_cost(family, pack(*by_class(params)), rows, penalty))
+
+
+@compiled_unless_blocks
+def _grad(rows: AnyRows, family: Family, params: Linear, penalty: Penalty) -> Linear:
+    grad = mean_gradient(family, pack(*by_class(params)), rows, penalty)
+    return nan_unless(rows.valid, as_public(grad, params.intercept.shape))
+
+
+@compiled_unless_blocks
+def _total_loss(rows: AnyRows, family: Family, params: Linear, penalty: Penalty) -> tuple[Array, Array]:
+    return _cost(rows, family, params, penalty) * rows.weight, rows.weight
