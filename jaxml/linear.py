@@ -35,11 +35,12 @@ __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_
 Params = Linear
 
 
-def _squared_error(z: Float[Array, "m"], y: Float[Array, "m"]) -> Float[Array, "m"]:
-    return (z - y) ** 2 / 2
+def _squared_error(z: Float[Array, "m"], y: Float[Array, "m"]) -> tuple[Array, Array, Array]:
+    """With its first two derivatives."""
+    return (z - y) ** 2 / 2, z - y, xp.ones_like(z)
 
 
-_FAMILY = Family(_squared_error, is_quadratic=True)
+_FAMILY = Family.with_derivatives(_squared_error, is_quadratic=True)
 
 
 @on_any_rows

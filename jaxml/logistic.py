@@ -10,7 +10,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -34,7 +33,7 @@ Params = Linear
 
 
 def _margins(z: Float[Array, "... m"], y: Int[Array, "m"]) -> Float[Array, "... m"]:
-    return jnp.where(y == 1, z, -z)
+    return xp.where(y == 1, z, -z)
 
 
 def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
@@ -43,9 +42,9 @@ def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, A
     # -|margin|, written with `where` so that derivatives are right at 0.
     margin = _margins(z, y)
     right = margin >= 0
-    small = jnp.exp(jnp.where(right, -margin, margin))
-    loss = jnp.log1p(small) - jnp.where(right, 0, margin)
-    return loss, -_margins(jnp.where(right, small, 1) / (1 + small), y), small / (1 + small) ** 2
+    small = xp.exp(xp.where(right, -margin, margin))
+    loss = xp.log1p(small) - xp.where(right, 0, margin)
+    return loss, -_margins(xp.where(right, small, 1) / (1 + small), y), small / (1 + small) ** 2
 
 
 _FAMILY = Family.with_derivatives(_log_loss, margins=_margins)

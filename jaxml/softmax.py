@@ -10,21 +10,21 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import SPARSE
+from jaxml._core.host import xp
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.math.linalg import optimization_barrier
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, pytree
+from jaxml._core.tracing import Scalar, pytree, stop_gradient
 
 __all__ = ["Params", "Softmax", "cost", "fit", "grad", "log_likelihood"]
 
@@ -32,24 +32,24 @@ Params = Linear
 
 
 def _is_own(z: Float[Array, "K m"], y: Int[Array, "m"]) -> Array:
-    return y == jnp.arange(len(z), dtype=y.dtype)[:, None]
+    return y == xp.arange(len(z), dtype=y.dtype)[:, None]
 
 
 def _margins(z: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:
-    return jnp.sum(jnp.where(_is_own(z, y), z, 0), axis=0) - z
+    return xp.sum(xp.where(_is_own(z, y), z, 0), axis=0) - z
 
 
 def _cross_entropy(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
     """With its first two derivatives in each score, `p - one_hot(y)` and `p·(1 - p)`."""
     # The other classes are summed apart from the row's own, so that a tiny loss or residual keeps its digits.
     is_own = _is_own(z, y)
-    z = z - optimization_barrier(jnp.max(lax.stop_gradient(z), axis=0))
-    own = jnp.sum(jnp.where(is_own, z, 0), axis=0)
-    odds = jnp.where(is_own, 0, jnp.exp(z))
-    others = jnp.sum(odds, axis=0)
-    excess = others + jnp.expm1(own)
-    residual = jnp.where(is_own, -others, odds) / (1 + excess)
-    return jnp.log1p(excess) - own, residual, jnp.abs(residual) * (1 - jnp.abs(residual))
+    z = z - optimization_barrier(xp.max(stop_gradient(z), axis=0))
+    own = xp.sum(xp.where(is_own, z, 0), axis=0)
+    odds = xp.where(is_own, 0, xp.exp(z))
+    others = xp.sum(odds, axis=0)
+    excess = others + xp.expm1(own)
+    residual = xp.where(is_own, -others, odds) / (1 + excess)
+    return xp.log1p(excess) - own, residual, xp.abs(residual) * (1 - xp.abs(residual))
 
 
 def _probabilities(residual: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:

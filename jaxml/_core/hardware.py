@@ -16,6 +16,7 @@ class Platform(NamedTuple):
         page: the numbers that a stream reads at a time.
         lanes: the bytes that the folds or resamples which run at once may hold.
         tile: the same as `block`, for a concrete call, whose loop has no lanes to spread its overhead over.
+        on_host: the numbers in the largest table that a concrete call sums with NumPy, compiling nothing.
         call: the numbers in the rows that a concrete call passes to one compiled loop.
         largest_transfer: the numbers in the largest result that a concrete fit brings to the host.
         gram_columns: the columns at which a Gram matrix takes as long as a pass for a gradient.
@@ -29,6 +30,7 @@ class Platform(NamedTuple):
     page: int
     lanes: int
     tile: int
+    on_host: int
     call: int
     largest_transfer: float
     gram_columns: int
@@ -45,6 +47,7 @@ CPU = Platform(
     page=2**21,
     lanes=2**30,
     tile=2**17,
+    on_host=2**18,
     call=2**23,
     largest_transfer=math.inf,
     gram_columns=20,
@@ -58,6 +61,7 @@ ACCELERATOR = Platform(
     page=2**24,
     lanes=2**32,
     tile=2**24,
+    on_host=2**18,
     call=2**24,
     largest_transfer=2**20,
     gram_columns=20,

@@ -97,6 +97,7 @@ def compiled_unless(runs_on_host: Callable[[Any], bool]) -> Callable[..., Any]:
                 return program(*arguments)
             return function(*arguments) if runs_on_host(arguments) else to_host(dispatch(program, *arguments))
 
+        call.runs_on_host = runs_on_host  # type: ignore[attr-defined]
         return call
 
     return decorate
@@ -116,7 +117,7 @@ def _are_on_host(arguments: Any) -> bool:
 compiled = compiled_unless(lambda arguments: False)
 compiled_if_large = compiled_unless(_are_small)
 compiled_if_on_device = compiled_unless(_are_on_host)
-compiled_if_traced = compiled_unless(lambda arguments: True)  # for code that only calls other functions
+compiled_if_traced = compiled_unless(lambda arguments: True)
 
 
 def numpy_if_concrete(function: F) -> F:

@@ -100,7 +100,9 @@ def for_each(function: Callable[[Any], T], items: Any) -> T:
         return lax.map(function, items)
     leaves, structure = jax.tree.flatten(items)
     results = [function(structure.unflatten(item)) for item in zip(*leaves, strict=True)]
-    return jax.tree.map(lambda *parts: np.stack(parts, out=aligned((len(parts), *parts[0].shape), parts[0].dtype)), *results)
+    return jax.tree.map(
+        lambda *parts: np.stack(parts, out=aligned((len(parts), *parts[0].shape), parts[0].dtype)), *results
+    )
 
 
 def repeat(count: int, body: Callable[[T], T], state: T) -> T:

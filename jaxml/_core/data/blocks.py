@@ -1,7 +1,7 @@
 """Dense rows of a concrete call, in memory or on disk. Nothing is compiled for their number.
 
-A small table is one block, padded to a size from the ladder. A longer one is a Python loop over pages of one size. Each
-page is one call, in which a compiled loop takes as many cache-sized tiles as the page has filled.
+A sum is a Python loop over pages of one size. Each page is one call, in which a compiled loop takes as many cache-sized
+tiles as the page has filled. A small table is one block, which NumPy sums sooner than XLA could be called.
 """
 
 import collections
@@ -89,6 +89,11 @@ class Blocks:
     def is_in_parts(self) -> bool:
         return isinstance(self._source, Stream)
 
+    @property
+    def is_small(self) -> bool:
+        """Whether NumPy sums these rows, as one block."""
+        return self.m * (self.n + self._width) <= hardware.platform().on_host and self.m <= self._layout[0]
+
     def sized_for(self, width: int, *, many_passes: bool = False) -> Self:
         """The same rows, for functions that hold `width` numbers for each. For `many_passes`, what has to be copied of
         an array in memory is kept after the first."""
@@ -166,7 +171,13 @@ class Blocks:
 
     def _gather(self, index: Any) -> Any:
         X, index = self._source, index if self._index is None else self._index[index]
-        x = X.gather(index) if isinstance(X, Stream) else np.take(X, index, axis=0) if X.flags.c_contiguous else X[index]
+        x = (
+            X.gather(index)
+            if isinstance(X, Stream)
+            else np.take(X, index, axis=0)
+            if X.flags.c_contiguous
+            else X[index]
+        )
         return x if self._usable.everywhere else self._check(x, None)
 
     def _centred(self, x: Any, out: np.ndarray) -> np.ndarray:
@@ -225,14 +236,8 @@ class Blocks:
         return tuple(padded)
 
     @functools.cached_property
-    def _only_block(self) -> tuple[Any, ...] | None:
-        size = ladder.single_block(self.m, self.n + self._width)
-        if size is None or self._layout[0] < self.m:
-            return None
-        ((span, x, _),), out = self._read(), host.aligned((size, self.n), self.dtype)
-        self._centred(x, out[: self.m])
-        out[self.m :] = 0
-        return _placed((out, *self._padded_vectors(span, size)))
+    def _only_block(self) -> tuple[Any, ...]:
+        return self.whole()
 
     def _pages(self) -> Iterator[_Page]:
         _, size, in_place = self._layout
@@ -254,9 +259,8 @@ class Blocks:
         return list(self._pages())
 
     def _pass(self, function: Any, gives: scan.Gives, arguments: Any, width: int, at_least: int) -> tuple[Any, Any]:
-        if (block := self._only_block) is not None:
-            total, rows = gives.split(function(*arguments, *block))
-            return total, None if rows is None else jax.tree.map(lambda a: a[: self.m], rows)
+        if self.is_small and function.runs_on_host((*arguments, *self._only_block)):
+            return gives.split(function(*arguments, *self._only_block))
         tile = min(ladder.tile_rows(self.m, self.n + width, at_least), self._largest_tile)
         shared, results = (function, gives, tile, *_placed((arguments, self.origin))), _Results(self.m)
         pending: collections.deque[tuple[range, Any]] = collections.deque()

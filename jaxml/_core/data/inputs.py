@@ -166,16 +166,27 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
     """
     X, names, labels, w, flagged, tags = data
     shards = shards_of(X)
-    if shards is None and is_concrete(X, labels, w, others) and is_on_host(X):
-        if not (in_one_array or arrays.is_sparse(X)):
-            X = X if isinstance(X, Reader) else np.asarray(X)
-            return Blocks(X, block_check(X, names, w, fitting, tags), (*labels, w))
+    if is_concrete(others) and _is_on_host(data):
+        if not in_one_array and (blocks := as_blocks(data, fitting)):
+            return blocks
         padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
         X = np.asarray(X) if isinstance(X, jax.Array) else X
         labels, w, flagged = tuple(np.pad(y, padding, "edge") for y in labels), np.pad(w, padding), ()
     with checking(X):
         X, unusable = features(X, names, w, fitting, tags=tags)
     return _on_device(X, labels, w, (unusable, *flagged), shards)
+
+
+def as_blocks(data: Checked, fitting: bool = False) -> Blocks | None:
+    """The rows as `Blocks`, if they are concrete and dense."""
+    if not _is_on_host(data) or arrays.is_sparse(data.X):
+        return None
+    X = data.X if isinstance(data.X, Reader) else np.asarray(data.X)
+    return Blocks(X, block_check(X, data.names, data.w, fitting, data.tags), (*data.labels, data.w))
+
+
+def _is_on_host(data: Checked) -> bool:
+    return not (is_traced(data.X, data.labels, data.w) or isinstance(data.X, Sharded)) and is_on_host(data.X)
 
 
 def is_on_host(X: Any) -> bool:

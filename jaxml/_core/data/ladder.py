@@ -20,13 +20,6 @@ def round_up(count: int, coarse_below: int = 2**12) -> int:
     return count + -count % max(power_of_two(count) // 8, 1)
 
 
-def single_block(m: int, width: int) -> int | None:
-    """The rows in one block that holds `m`, each of which needs `width` numbers. `None` if that would be too large."""
-    platform = hardware.platform()
-    size = power_of_four(max(m, min(256, 2**12 // width), 16))
-    return size if size == 16 or (size * width <= platform.tile and size <= platform.most_rows) else None
-
-
 def page_rows(width: int) -> int:
     """The rows of a longer table that one call takes."""
     platform = hardware.platform()
@@ -36,4 +29,4 @@ def page_rows(width: int) -> int:
 def tile_rows(m: int, width: int, at_least: int) -> int:
     """The rows of a page that a compiled loop takes at a time."""
     rows = power_of_two(max(hardware.platform().tile // width, at_least, 16))
-    return min(rows, power_of_two(2 * m - 1))
+    return min(rows, power_of_four(max(m, 64)))

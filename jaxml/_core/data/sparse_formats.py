@@ -11,9 +11,9 @@ import scipy
 from jax import Array, lax
 
 from jaxml._core import hardware
-from jaxml._core.host import aligned
 from jaxml._core.data.ladder import round_up
 from jaxml._core.data.sparse import Sparse
+from jaxml._core.host import aligned
 from jaxml._core.math.linalg import take
 
 _FILLED = 0.25  # of the rows, from which a column is faster dense

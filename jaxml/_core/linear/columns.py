@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
 from jaxml._core.data.sampling import stratified_sample
 from jaxml._core.data.sparse import entrywise
-from jaxml._core.host import compiled_if_large, xp
+from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math.linalg import matmul, safe_divide
 
 _OUTLYING = 100  # times a column's typical size
@@ -41,7 +41,7 @@ def measure_columns(rows: AnyRows) -> Columns:
     return Columns(squares / rows.weight, safe_divide(squares, sizes) ** 2, outlier_limits(rows))
 
 
-@compiled_if_large
+@compiled_if_traced
 def _sizes(x: Array, y: Array, w: Array) -> tuple[Array, Array]:
     return matmul(w, entrywise(abs, x)), matmul(w, entrywise(xp.square, x))
 

@@ -11,13 +11,13 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.data.ladder import power_of_two, round_up
+from jaxml._core.data.ladder import power_of_four, power_of_two
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sampling import stratified_sample
 from jaxml._core.data.sparse import squared
 from jaxml._core.host import compiled, xp
 from jaxml._core.linear.columns import Columns
-from jaxml._core.linear.family import Family
+from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, scores, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, from_samples
 from jaxml._core.math.factors import one_at_a_time
@@ -56,10 +56,10 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
         return of_sparse_rows(rows, h, fullest_columns(rows, at.columns), ridge, fit_intercept)
 
     # Whichever is cheaper than some 25 passes over the rows; a pass costs about m·n·(60 + 4·classes) flops.
-    dense = n <= 2 * _FEW_COLUMNS or (2 * n <= m and classes * n * n * 11 <= 25 * m * (60 + 4 * classes))
+    dense = n <= 128 or (2 * n <= m and classes * n * n * 11 <= 25 * m * (60 + 4 * classes))
     dense &= classes * n * n <= max(m * n, 2**24)
     if not dense:
-        count = min(_RANK, round_up(m, 64), power_of_two(max(m * n, 2**24) // (classes * n)))
+        count = min(_RANK, power_of_four(max(m, 64)), power_of_two(max(m * n, 2**24) // (classes * n)))
         return _low_rank(rows, at, ridge, count, fit_intercept)
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= _FEW_COLUMNS or m <= 2 * count:
@@ -74,12 +74,12 @@ def _curvatures(family: Family, theta: Array, total: Array, x: Array, y: Array, 
     return weighted(w / total, family.terms(scores(unpack(theta), x), y)[2])
 
 
-@compiled
+@block_function
 def _grams(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Array) -> Array:
     return weighted_grams(pack(x, 1), _curvatures(family, theta, total, x, y, w))
 
 
-@compiled
+@block_function
 def _survey(family: Family, theta: Array, total: Array, units: Array, x: Array, y: Array, w: Array) -> tuple[Any, Any]:
     h, squares = _curvatures(family, theta, total, x, y, w), x * x
     return matmul(h, squares), (h.T, 1 + matmul(squares, units))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.host import compiled_unless
 from jaxml._core.tracing import pytree, static
 
 
@@ -21,6 +22,7 @@ class Family:
     Attributes:
         loss: that of each row, `[m]`.
         derivatives: the loss and its first two derivatives in each score, if autodiff would lose digits or time.
+            It is written with `host.xp`, so a small concrete fit compiles nothing.
         margins: for a classifier, by how much each row's own class leads each of the others. It turns on the tests for
             separable classes.
         probabilities: for a loss with a score for each class, which a shift of all scores leaves as it is: from the
@@ -59,3 +61,7 @@ class Family:
             lambda z: jax.jvp(lambda z: self.loss(z, y), (z,), (ones,)), (z,), (ones,)
         )
         return loss, residual, curvature
+
+
+# For a function of a family and a block of rows. NumPy cannot run one that needs autodiff.
+block_function = compiled_unless(lambda arguments: arguments[0].derivatives is not None)

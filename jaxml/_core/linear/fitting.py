@@ -20,6 +20,7 @@ from jaxml._core.linear.objective import Linear, Penalty, as_public, mean_loss, 
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import OnSupport, ProximalNewton
 from jaxml._core.linear.pseudoinverse import Pseudoinverse
+from jaxml._core.linear.ridge_path import RidgePath, ridge_path
 from jaxml._core.linear.verbs import as_linear
 from jaxml._core.math.linalg import eps, set_at
 from jaxml._core.solve import driver
@@ -28,7 +29,7 @@ from jaxml._core.solve.implicit import at_minimum, straight_through, with_gradie
 from jaxml._core.solve.lbfgs import LBFGS
 from jaxml._core.solve.newton import Newton, Solution
 from jaxml._core.solve.optimizers import check_optimizer, descend
-from jaxml._core.status import Info, Status, first_status
+from jaxml._core.status import Info, Status, closed_form, first_status
 from jaxml._core.tracing import Scalar, is_traced, pytree, static, stop_gradient, when
 
 T = TypeVar("T")
@@ -77,13 +78,14 @@ class _Job:
 
 
 class _Outcome(NamedTuple):
-    """What a solver leaves. `public` is where an optimizer ended, and `inverse` is that of least squares."""
+    """What a solver leaves. `public` is where an optimizer ended, and the rest is from `least_squares.solve`."""
 
     problem: Problem
     solution: Solution
     info: Info
     public: Array | None = None
     inverse: Pseudoinverse | None = None
+    lost: Any = np.False_
 
 
 def fit(
@@ -97,6 +99,8 @@ def fit(
     progress = None if progress is None else settings.flag("progress", progress)
     budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     init = None if init is None else as_linear("init", init, data, classes)
+    if (path := _ridge_path(family, data, penalty, options)) is not None:
+        return _on_path(path, penalty, budget.history)
     rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=optimizer is not None)
     hardware.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
@@ -121,6 +125,19 @@ def fit(
 
 def _is_direct(job: _Job) -> bool:
     return job.family.is_quadratic and job.penalty.l1 is None and least_squares.suits(job.rows)
+
+
+def _ridge_path(family: Family, data: inputs.Checked, penalty: Penalty, options: Options) -> RidgePath | None:
+    is_ridge = family.is_quadratic and penalty.l1 is None and options.optimizer is None
+    rows = inputs.as_blocks(data) if is_ridge and is_traced(penalty) else None
+    return rows and ridge_path(rows, options.fit_intercept)
+
+
+@compiled(static=(2,))
+def _on_path(path: RidgePath, penalty: Penalty, history: int | None) -> Fitted:
+    params, loss = path.at(penalty.l2)
+    cost = loss + penalty.value(params.coef) / path.weight
+    return Fitted(params, closed_form(cost, history), loss)
 
 
 def on_used_columns(solve: Callable[[Any, Any], tuple[Any, ...]], rows: Any, init: Linear | None) -> tuple[Any, ...]:
@@ -163,7 +180,11 @@ def _on_host(tree: T) -> T:
     """`tree` with NumPy arrays, but for the columns of its rows."""
 
     def convert(node: Any) -> Any:
-        return dataclasses.replace(node, weight=to_host(node.weight), origin=to_host(node.origin)) if isinstance(node, Rows) else to_host(node)
+        return (
+            dataclasses.replace(node, weight=to_host(node.weight), origin=to_host(node.origin))
+            if isinstance(node, Rows)
+            else to_host(node)
+        )
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Rows))
 
@@ -172,8 +193,8 @@ def _solve(job: _Job) -> _Outcome:
     direct, budget, progress = _is_direct(job), job.budget, job.progress
     problem = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=not direct)
     if direct:
-        solution, info, inverse = least_squares.solve(problem, budget)
-        return _Outcome(problem, solution, info, inverse=inverse)
+        solution, info, inverse, lost = least_squares.solve(problem, budget)
+        return _Outcome(problem, solution, info, None, inverse, lost)
 
     def by_lbfgs(reached: Solution) -> Newton:
         return Newton(problem, LBFGS(), reached.params)
@@ -227,7 +248,7 @@ def _finish(job: _Job, outcome: _Outcome) -> Fitted:
         loss = with_gradient_of(loss, lambda given: mean_loss(*given), (problem.family, theta, problem.rows))
         cost = straight_through(cost, loss + problem.penalty.value(theta[:, :-1]) / problem.rows.weight)
     params, loss, cost = driver.nan_if_invalid(info, (as_public(public, job.classes), loss, cost))
-    return Fitted(params, info._ended(cost, _final_status(fixed, solution, info._code)), loss)
+    return Fitted(params, info._ended(cost, _final_status(outcome)), loss)
 
 
 def _differentiable(problem: Problem, theta: Array, inverse: Pseudoinverse | None) -> Array:
@@ -254,9 +275,10 @@ def _loss_and_cost(problem: Problem, public: Array, cost: Array, slack: Array) -
     return when(doubtful, measured, (cost - penalty, cost))
 
 
-def _final_status(problem: Problem, solution: Solution, status: Array) -> Array:
+def _final_status(outcome: _Outcome) -> Array:
+    problem, solution, status = outcome.problem, outcome.solution, outcome.info._code
     if problem.classes is None:
-        return status
+        return first_status((outcome.lost & (status == Status.CONVERGED.value), Status.STALLED), otherwise=status)
     given = problem.rows, problem.family, solution.params, solution.step, status
     return first_status(
         (status == Status.INVALID_INPUT.value, Status.INVALID_INPUT),

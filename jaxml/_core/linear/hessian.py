@@ -2,26 +2,27 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import compiled, xp
-from jaxml._core.linear.family import Family
+from jaxml._core.host import xp
+from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal, zero_mean
 from jaxml._core.linear.problem import Problem, loss_and_size
 from jaxml._core.math.factors import whitener
-from jaxml._core.math.grams import weighted_grams
+from jaxml._core.math.grams import pairs, weighted_grams
 from jaxml._core.math.linalg import (
     diagonal,
     diagonal_matrix,
     eps,
     matmul,
+    matvec,
     optimization_barrier,
     row_products,
     safe_divide,
+    vecmat,
 )
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Proposal, Search
@@ -54,22 +55,22 @@ class DampedNewton:
         ridge = problem.ridge(point, xp.where(near, 0, xp.fmin(search.decrement, point.scale)))
         hessian = _assemble(point.hessian / problem.rows.weight, ridge, len(point.params))
         factor, accurate = _inverse_factor(hessian, point.params.shape, problem.fit_intercept)
-        white = matmul(factor, point.grad.ravel())
-        step = -matmul(white, factor).reshape(point.params.shape)
+        white = matvec(factor, point.grad.ravel())
+        step = -vecmat(white, factor).reshape(point.params.shape)
         step = zero_mean(step) if problem.family.is_shift_invariant else step
         return Proposal(step, xp.sum(white * white), near & accurate, is_accurate=True, is_stuck=near & ~accurate), None
 
 
-@compiled
+@block_function
 def _evaluate(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
-    """The Hessian is a Gram matrix for each pair of classes, in the order of `triu_indices`."""
+    """The Hessian is a Gram matrix for each pair of classes, in the order of `pairs`."""
     a = pack(x, 1)
     z = optimization_barrier(row_products(theta, a))
     loss, residual, curvature = family.terms(z, y)
     of_pairs = curvature
     if family.probabilities is not None:
-        (i, j), p = np.triu_indices(len(z)), optimization_barrier(family.probabilities(residual, y))
-        of_pairs = jnp.where((i == j)[:, None], optimization_barrier(curvature)[i], -p[i] * p[j])
+        (i, j, _), p = pairs(len(z)), optimization_barrier(family.probabilities(residual, y))
+        of_pairs = xp.where((i == j)[:, None], optimization_barrier(curvature)[i], -p[i] * p[j])
     sums = matmul(weighted(w, residual), a), weighted_grams(a, weighted(w, of_pairs))
     return *loss_and_size(family, z, loss, curvature, w), *sums
 
@@ -78,22 +79,20 @@ def _assemble(grams: Float[Array, "pairs s s"], ridge: Float[Array, "s"], classe
     """The whole Hessian. With several classes, the ridge acts only on their differences, as the loss does."""
     if classes == 1:
         return grams[0] + diagonal_matrix(ridge)
-    (i, j), place = np.triu_indices(classes), np.zeros((classes, classes), np.int32)
-    place[i, j] = place[j, i] = np.arange(len(i))
     centring = (np.eye(classes) - 1 / classes).astype(ridge.dtype)
-    blocks = grams[place] + centring[:, :, None, None] * diagonal_matrix(ridge)
+    blocks = grams[pairs(classes)[2]] + centring[:, :, None, None] * diagonal_matrix(ridge)
     return blocks.transpose(0, 2, 1, 3).reshape(classes * len(ridge), -1)
 
 
 def _inverse_factor(hessian: Array, shape: tuple[int, ...], fit_intercept: bool) -> tuple[Array, Any]:
     """`F` such that `FᵀF` is the inverse, and whether rounding has left its least eigenvalue two digits."""
     classes, size = shape
-    unit, scale = unit_diagonal(hessian, np.tile(np.append(np.ones(size - 1, bool), fit_intercept), classes))
+    column = np.arange(classes * size) % size
+    unit, scale = unit_diagonal(hessian, fit_intercept or column < size - 1)
     if classes > 1:
         # Shifting one coefficient alike in all classes changes nothing. Give each such direction a curvature of 1.
         roots = (diagonal(hessian) * scale).reshape(shape)
         shifts = safe_divide(roots, xp.sqrt(xp.sum(roots * roots, axis=0))).ravel()
-        column = np.arange(classes * size) % size
         unit = unit + xp.where(column[:, None] == column, shifts[:, None] * shifts, 0)
     (factor,), _ = whitener(unit[None], 4 * eps(unit.dtype))
     return factor * scale, eps(unit.dtype) * xp.sum(factor * factor) < 0.02

@@ -18,7 +18,7 @@ from jaxml._core.math.linalg import diagonal, eps, inner, matmul, safe_divide
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric
 from jaxml._core.solve.newton import Solution
-from jaxml._core.status import Info, Status, closed_form, first_status
+from jaxml._core.status import Info, closed_form
 from jaxml._core.tracing import any_lane, select, while_loop
 
 _MOST_STEPS = 12
@@ -40,8 +40,9 @@ def require_memory(rows: AnyRows) -> None:
 
 
 @compiled_if_traced
-def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Pseudoinverse | None]:
-    """The minimum and its outcome, and the pseudo-inverse that its gradients need, if it was made."""
+def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Any, Array]:
+    """The minimum, its outcome, the pseudo-inverse that its gradients need if that was made, and whether outliers have
+    spoilt it."""
     rows, inverse, lost = problem.rows, None, np.False_
     stride = stride_for(rows, rows.n, _accuracy(rows))
     found = None if stride is None else _from_subsample(problem, stride)
@@ -49,9 +50,7 @@ def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Pseudoinver
         inverse, rhs, lost = pseudoinverse(rows, problem.family, problem.penalty.l2, problem.fit_intercept)
         found = _refined(problem, inverse, inverse.times(rhs))
     theta, cost = found
-    info = closed_form(cost, budget.history, budget.valid)
-    status = first_status((lost & info.converged, Status.STALLED), otherwise=info._code)
-    return Solution(theta, theta, xp.zeros_like(cost)), info._ended(cost, status), inverse
+    return Solution(theta, theta, xp.zeros_like(cost)), closed_form(cost, budget.history, budget.valid), inverse, lost
 
 
 def _accuracy(rows: AnyRows) -> float:
@@ -132,8 +131,8 @@ def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
         return jax.jvp(lambda theta: gradient(theta, problem), (solution,), (vector,))[1]
 
     change = partial_jvp(lambda problem: gradient(solution, problem), problem, tangents[1])
-    singular = jnp.any(inverse.null != 0) | ((l2 == 0) & is_wide)
-    movement = -first_order_only(solve_symmetric(hessian_times, change, solve), singular)
+    movement = -solve_symmetric(hessian_times, change, solve)
+    movement = first_order_only(movement, jnp.any(inverse.null != 0) | ((l2 == 0) & is_wide))
     if isinstance(jax.tree.leaves(tangents[1].rows.columns[0])[0], jax.custom_derivatives.SymbolicZero):
         return solution, movement
 

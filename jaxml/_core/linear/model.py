@@ -11,7 +11,7 @@ from jaxml._core.data import inputs
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.host import compiled, on_host
+from jaxml._core.host import compiled_if_traced, on_host
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.model import Classifier, Scorer, TableModel
 from jaxml._core.tracing import pytree
@@ -57,7 +57,7 @@ def linear_scores(model: TableModel, params: Linear, X: Any) -> Array:
     return jax.device_put(np.moveaxis(z.reshape(len(z), *shape), 0, depth))
 
 
-@compiled
+@compiled_if_traced
 def _block_scores(params: Linear, x: Array, w: Array) -> Array:
     return scores(params, x).T
 

@@ -11,8 +11,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled, xp
-from jaxml._core.linear.family import Family
+from jaxml._core.host import xp
+from jaxml._core.linear.family import Family, block_function
 from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 
@@ -82,7 +82,7 @@ def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float
 
 def weighted(w: Array, terms: Array) -> Array:
     """`w * terms`, and 0 at weight 0 even if a term has overflowed. It has no gradient in a weight of 0."""
-    return jnp.where(w > 0, w * terms, 0)
+    return xp.where(w > 0, w * terms, 0)
 
 
 def sizes_for(classes: int) -> dict[str, int]:
@@ -103,11 +103,11 @@ def mean_gradient(family: Family, theta: Array, rows: AnyRows, penalty: Penalty)
     return (total + pack(penalty.slope(theta[:, :-1]), 0)) / rows.weight
 
 
-@compiled
+@block_function
 def _loss(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return jnp.sum(w * family.terms(scores(unpack(theta), x), y)[0])
+    return xp.sum(w * family.terms(scores(unpack(theta), x), y)[0])
 
 
-@compiled
+@block_function
 def _gradient(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
     return residual_sum(w * family.terms(scores(unpack(theta), x), y)[1], x)

@@ -15,10 +15,12 @@ from jaxml._core.math.linalg import (
     diagonal_matrix,
     eps,
     matmul,
+    matvec,
     optimization_barrier,
     row_products,
     safe_divide,
     safe_rsqrt,
+    vecmat,
 )
 from jaxml._core.tracing import pytree, static
 
@@ -31,10 +33,10 @@ class Dense:
     centre_classes: bool = static(default=False)
 
     def rmatvec(self, grad: Array) -> Array:
-        return _apply(self.factor, grad)
+        return matvec(self.factor, grad)
 
     def matvec(self, direction: Array) -> Array:
-        step = _apply_transposed(self.factor, direction)
+        step = vecmat(direction, self.factor)
         return zero_mean(step) if self.centre_classes else step
 
 
@@ -56,8 +58,8 @@ class LowRank:
     def rmatvec(self, grad: Array) -> tuple[Array, Array, Array]:
         coef, intercept = unpack(grad)
         g = (coef - self.mean * intercept[:, None]) * self.scale
-        image = _apply_transposed(self.factor, _apply(self.factor, _apply(self.u, g)))
-        return g - _apply_transposed(self.u, image), image, intercept * self.intercept_scale
+        image = vecmat(matvec(self.factor, matvec(self.u, g)), self.factor)
+        return g - vecmat(image, self.u), image, intercept * self.intercept_scale
 
     def matvec(self, direction: tuple[Array, Array, Array]) -> Array:
         coef = direction[0] * self.scale
@@ -91,14 +93,6 @@ def zero_mean(theta: Array) -> Array:
     return theta - xp.mean(theta, axis=0)
 
 
-def _apply(matrices: Array, vectors: Array) -> Array:
-    return jnp.sum(matrices * vectors[:, None, :], axis=2)
-
-
-def _apply_transposed(matrices: Array, vectors: Array) -> Array:
-    return jnp.sum(matrices * vectors[:, :, None], axis=1)
-
-
 def unit_diagonal(hessian: Float[Array, "... s s"], free: Any = True) -> tuple[Array, Float[Array, "... s"]]:
     """`hessian` scaled to a diagonal of 1, and the scale. That is 0 for a parameter that is not `free` or has no
     curvature, which then never moves."""
@@ -123,7 +117,9 @@ def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: 
     return LowRank(*(jnp.broadcast_to(a, (len(exact), *a.shape[1:])) for a in blocks))
 
 
-def _low_rank_block(x: Array, own: Array, h: Array, exact: Array, ridge: Array, fit_intercept: bool) -> tuple[Array, ...]:
+def _low_rank_block(
+    x: Array, own: Array, h: Array, exact: Array, ridge: Array, fit_intercept: bool
+) -> tuple[Array, ...]:
     left_out = jnp.maximum(exact - matmul(own, x * x), 0)
     total, base = jnp.sum(h) * fit_intercept, ridge[:-1] + 0.4 * left_out + 1e-4 * exact
     mean, scale, root_h = optimization_barrier((safe_divide(matmul(h, x), total), safe_rsqrt(base), jnp.sqrt(h)))

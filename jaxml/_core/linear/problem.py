@@ -5,15 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import compiled, xp
+from jaxml._core.host import xp
 from jaxml._core.linear import curvature, separation
 from jaxml._core.linear.columns import Columns, measure_columns
-from jaxml._core.linear.family import Family
+from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import (
     Linear,
     Penalty,
@@ -27,7 +26,7 @@ from jaxml._core.linear.objective import (
     weighted,
 )
 from jaxml._core.linear.preconditioners import zero_mean
-from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Point
 from jaxml._core.status import first_status
@@ -97,7 +96,7 @@ class Problem:
 
     def _shift(self, coef: Array) -> Array:
         label_origin = 0 if self.family.label_origin is None else self.family.label_origin
-        return label_origin - matmul(coef, self.rows.origin)
+        return label_origin - (coef * self.rows.origin).sum(axis=1)
 
     def evaluate(self, theta: Array) -> Point:
         return self.point(theta, *self.rows.sum(_evaluate, self.family, theta, **sizes_for(len(theta))))
@@ -126,9 +125,13 @@ class Problem:
         ridge = self.ridge(point, decrement)
         return self.precondition_with(point.params, ridge, self.family.is_shift_invariant, is_rough)
 
-    def precondition_with(self, theta: Array, ridge: Array, centre_classes: bool, is_rough: Any = False) -> Preconditioner:
+    def precondition_with(
+        self, theta: Array, ridge: Array, centre_classes: bool, is_rough: Any = False
+    ) -> Preconditioner:
         at = curvature.Curvature(self.family, theta, self.columns, ridge, is_rough)
-        return dataclasses.replace(curvature.precondition(self.rows, at, self.fit_intercept), centre_classes=centre_classes)
+        return dataclasses.replace(
+            curvature.precondition(self.rows, at, self.fit_intercept), centre_classes=centre_classes
+        )
 
     def is_false_convergence(self, theta: Array, step: Array, enough: Array) -> Array:
         given = self.rows, self.family, self.penalty, self.columns, theta, step, enough
@@ -153,13 +156,13 @@ def _origins(rows: AnyRows, of_labels: bool) -> tuple[Array, Array | None]:
 
 def loss_and_size(family: Family, z: Array, loss: Array, curvature: Array, w: Array) -> tuple[Array, Array]:
     """The sum of the losses, and its size. A loss that is negative or near 0 has the size of its rounding errors."""
-    total = jnp.sum(weighted(w, loss))
+    total = xp.sum(weighted(w, loss))
     if family.margins is not None:  # a classifier's loss keeps its digits all the way to 0
         return total, total
-    return total, jnp.sum(weighted(w, abs(loss) + math.sqrt(eps(z.dtype)) * jnp.sum(curvature * z * z, axis=0)))
+    return total, xp.sum(weighted(w, abs(loss) + math.sqrt(eps(z.dtype)) * xp.sum(curvature * z * z, axis=0)))
 
 
-@compiled
+@block_function
 def _evaluate(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
     z = scores(unpack(theta), x)
     loss, residual, curvature = family.terms(z, y)

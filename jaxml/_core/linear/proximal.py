@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 
 from jaxml._core.data.sparse import squared
 from jaxml._core.host import compiled, compiled_if_large, xp
-from jaxml._core.linear.family import Family
+from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, residual_sum, scores, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal
 from jaxml._core.linear.problem import Problem
@@ -33,7 +33,7 @@ from jaxml._core.math.linalg import (
     top_k,
 )
 from jaxml._core.solve.driver import StepContext
-from jaxml._core.solve.lasso import Product, solve_lasso
+from jaxml._core.solve.lasso import Product, l1_change, solve_lasso
 from jaxml._core.solve.newton import Point, Proposal, Search
 from jaxml._core.tracing import placeholder, pytree, when
 
@@ -130,7 +130,7 @@ def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]
     return chosen, xp.sum(set_at(pack(gain, 0).ravel(), chosen, 0))
 
 
-@compiled
+@block_function
 def _hessian_diagonal(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
     return matmul(weighted(w, family.terms(scores(unpack(theta), x), y)[2]), squared(x))
 
@@ -177,15 +177,15 @@ def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"], stride: in
     return xp.where(free[:, None] & free, hessian + diagonal_matrix(ridge), 0)
 
 
-@compiled
+@block_function
 def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Array, w: Array) -> Array:
     _, residual, curvature = family.terms(scores(unpack(theta), x), y)
-    h, (owner, column) = weighted(w, curvature), jnp.divmod(chosen, theta.shape[1])
+    h, (owner, column) = weighted(w, curvature), xp.divmod(chosen, theta.shape[1])
     if len(theta) == 1:  # the intercept is the last of the chosen
         return gram(pack(x if len(chosen) == theta.size else x[:, column[:-1]], 1), h[0])
     a = pack(x, 1)[:, column]
-    within, between = a * jnp.sqrt(h).T[:, owner], a * family.probabilities(residual, y).T[:, owner]  # type: ignore[misc]
-    return jnp.where(owner[:, None] == owner, gram(within, jnp.ones_like(w)), -gram(between, w))
+    within, between = a * xp.sqrt(h).T[:, owner], a * family.probabilities(residual, y).T[:, owner]  # type: ignore[misc]
+    return xp.where(owner[:, None] == owner, gram(within, xp.ones_like(w)), -gram(between, w))
 
 
 @compiled_if_large
@@ -225,7 +225,7 @@ def _minimise_model(
     # A coefficient with no curvature has no effect on the scores, so the penalty alone decides.
     to_zero = xp.where(scale > 0, scaled + step == 0, l1 > 0)
     step = xp.where(to_zero, -start, step * scale)
-    promised = -xp.sum(slope * step + l1 * (abs(start + step) - abs(start)))
+    promised = -xp.sum(slope * step + l1 * l1_change(start, step))
     return step, xp.maximum(promised, 0) + unsolved
 
 

@@ -14,13 +14,13 @@ from jaxtyping import Float
 
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.ladder import round_up
-from jaxml._core.host import compiled_if_large, xp
+from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
 from jaxml._core.linear import rank
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import pack, residual_sum, unpack
 from jaxml._core.math.factors import orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, gram_blocks
-from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, row_products
+from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, matvec, row_products, vecmat
 from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
 
 _PASSES = 4
@@ -55,11 +55,11 @@ class Pseudoinverse:
         return coef - intercept[:, None] * self.mean
 
     def with_mean_score(self, coef: Float[Array, "1 n"], mean_score: Array | float = 0.0) -> Float[Array, "1 n+1"]:
-        return pack(coef, mean_score - matmul(coef, self.mean))
+        return pack(coef, mean_score - (coef * self.mean).sum(axis=1))
 
     @compiled_if_large
     def times(self, grad: Float[Array, "1 n+1"]) -> Float[Array, "1 n+1"]:
-        coef = matmul(row_products(self.to_basis(self.centred(grad)), self.factor), self.factor)
+        coef = vecmat(matvec(self.factor, self.to_basis(self.centred(grad))), self.factor)
         return self.with_mean_score(self.from_basis(coef), grad[:, -1] * self.per_weight)
 
     def outside_basis(self, coef: Float[Array, "1 n"]) -> Float[Array, "1 n"]:
@@ -79,7 +79,7 @@ def moments(rows: Any, family: Family) -> Moments:
     return rows.sum(_moments, family, **gram_blocks(rows.n))
 
 
-@compiled_if_large
+@compiled_if_traced
 def _moments(family: Family, x: Array, y: Array, w: Array) -> Moments:
     y = family.labels(y)
     return Moments(gram(x, w), matmul(w, x), residual_sum((w * y)[None], x), xp.sum(w * y * y))
@@ -89,7 +89,8 @@ def regular_inverse(rows: AnyRows, found: Moments, l2: Array, fit_intercept: boo
     """The inverse from one factorisation, and whether the Hessian is so far from singular that it is accurate."""
     per_weight, noise = fit_intercept / rows.weight, rank.rounding(rows, diagonal(found.products))
     factor, accurate = _first_factor(found, per_weight, l2 + noise.total)
-    return Pseudoinverse(factor, None, found.sums * per_weight, per_weight), accurate & ~noise.matters(factor)
+    regular = accurate & (diagonal(factor) > 0).all() & ~noise.matters(factor)
+    return Pseudoinverse(factor, None, found.sums * per_weight, per_weight), regular
 
 
 def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Array, Array]:
@@ -104,14 +105,12 @@ def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool)
         basis, projected, sums, squares, rhs = _row_space(family, x, y, w)
         tall, noise = _OneBlock((projected, y, w), len(basis)), rank.rounding(rows, squares).in_basis(basis, squares)
         found = moments(tall, family)
-    factor = _accurate_factor(tall, found, per_weight, l2 + noise.total)
+    factor, white_rhs = _accurate_factor(tall, family, found, per_weight, l2 + noise.total)
     inverse = Pseudoinverse(factor, xp.zeros_like(factor), sums * per_weight, per_weight, basis)
 
     def without_null_space() -> tuple[Array, Array, Array]:
-        label_sum = found.rhs[0, -1]
-        centred_rhs = found.rhs[0, :-1] - found.sums * per_weight * label_sum
-        explained = rank.Labels(centred_rhs, found.label_squares - label_sum**2 * per_weight, np.float32(rows.m))
-        return rank.reduce(rows, inverse, noise, explained)
+        squares = found.label_squares - found.rhs[0, -1] ** 2 * per_weight
+        return rank.reduce(rows, inverse, noise, rank.Labels(white_rhs, squares, np.float32(rows.m)))
 
     factor, null, lost = when(noise.matters(factor), without_null_space, (factor, inverse.null, np.False_))
     return Pseudoinverse(factor, null, inverse.mean, per_weight, basis), rhs, lost
@@ -122,7 +121,12 @@ class _OneBlock(NamedTuple):
     n: int
 
     def sum(self, function: Callable[..., Any], *arguments: Any, **sizes: int) -> Any:
-        return function(*arguments, *self.block)
+        return _of_block(function, *arguments, *self.block)
+
+
+@compiled_if_large(static=(0,))
+def _of_block(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 def _padded(block: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -140,16 +144,18 @@ def _row_space(family: Family, x: Array, y: Array, w: Array) -> tuple[Array, ...
     return basis, row_products(x, basis), matmul(w, x), matmul(w, x * x), residual_sum((w * family.labels(y))[None], x)
 
 
-def _accurate_factor(rows: Any, found: Moments, per_weight: Array, ridge: Array) -> Array:
-    mean = found.sums * per_weight
+def _accurate_factor(rows: Any, family: Family, found: Moments, per_weight: Array, ridge: Array) -> tuple[Array, Array]:
+    """The factor `F`, and the centred right-hand side `F·Σ w·y·x`, which the whitened rows give more accurately."""
+    mean, mean_label = found.sums * per_weight, found.rhs[0, -1] * per_weight
 
     def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, factor, done = state
-        products = rows.sum(_whitened_gram, mean, factor, **gram_blocks(rows.n))
-        return count + 1, *select(done, (factor, done), _next_factor(products, factor, ridge))
+        count, factor, _, done = state
+        sums = rows.sum(_whitened_moments, family, mean, mean_label, factor, **gram_blocks(rows.n))
+        return count + 1, *select(done, state[1:], _next_factor(*sums, factor, ridge))
 
-    first = np.int32(1), *_first_factor(found, per_weight, ridge)
-    return while_loop(lambda state: (state[0] < _PASSES) & any_lane(~state[2]), again, first)[1]
+    factor, accurate = _first_factor(found, per_weight, ridge)
+    first = np.int32(1), factor, xp.sum(factor * (found.rhs[0, :-1] - found.sums * mean_label), axis=1), accurate
+    return while_loop(lambda state: (state[0] < _PASSES) & any_lane(~state[3]), again, first)[1:3]
 
 
 @compiled_if_large
@@ -161,16 +167,19 @@ def _first_factor(found: Moments, per_weight: Array, ridge: Array) -> tuple[Arra
     return xp.where(curved, factor, 0), accurate
 
 
-@compiled_if_large
-def _whitened_gram(mean: Array, factor: Array, x: Array, y: Array, w: Array) -> Array:
-    return gram(row_products(x - mean, factor), w)
+@compiled_if_traced
+def _whitened_moments(
+    family: Family, mean: Array, mean_label: Array, factor: Array, x: Array, y: Array, w: Array
+) -> tuple[Array, Array]:
+    white = row_products(x - mean, factor)
+    return gram(white, w), matmul(w * (family.labels(y) - mean_label), white)
 
 
 @compiled_if_large
-def _next_factor(products: Array, factor: Array, ridge: Array) -> tuple[Array, Array]:
+def _next_factor(products: Array, rhs: Array, factor: Array, ridge: Array) -> tuple[Array, Array, Array]:
     whitened = products + row_products(factor * ridge, factor)
     update, accurate = _inverse_cholesky(whitened + diagonal_matrix((diagonal(whitened) == 0).astype(ridge.dtype)))
-    return matmul(update, factor), accurate
+    return matmul(update, factor), matvec(update, rhs), accurate
 
 
 def _inverse_cholesky(a: Array) -> tuple[Array, Array]:

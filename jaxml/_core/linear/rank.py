@@ -10,11 +10,11 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import compiled_if_large, xp
+from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
 from jaxml._core.linear.columns import outlier_limits
 from jaxml._core.math.factors import eigh
-from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide, set_at
-from jaxml._core.tracing import any_lane, while_loop
+from jaxml._core.math.linalg import diagonal, eps, matmul, matvec, row_products, safe_divide, set_at, vecmat
+from jaxml._core.tracing import any_lane, repeat, while_loop
 
 _DOUBTFUL = 1e-3  # rounding's share of the curvature in a direction, from which the rank is looked into
 
@@ -57,7 +57,7 @@ def rounding(rows: AnyRows, squares: Float[Array, "n"]) -> Rounding:
 
 
 class Labels(NamedTuple):
-    """The centred sums `Σ w·y·x` and `Σ w·y²`, and the number of rows."""
+    """The centred sums `Σ w·y·x`, whitened, and `Σ w·y²`, and the number of rows."""
 
     rhs: Float[Array, "n"]
     squares: Array
@@ -84,10 +84,10 @@ def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_col
     shares, vectors = eigh(row_products(factor * noise.total, factor))
     directions, signal = matmul(vectors, factor), xp.maximum(1 - shares, 0.05)
     # A difference of large values can be as small as their rounding, and still be what `y` depends on.
-    gains = matmul(directions, labels.rhs) ** 2 / signal
+    gains = matvec(vectors, labels.rhs) ** 2 / signal
     unexplained = xp.maximum(labels.squares - xp.sum(xp.where(shares <= 0.5, gains, 0)), 0)
-    blur = labels.squares * (16 * matmul(directions**2, noise.arithmetic) + 1e-4)
-    explains = (shares < 0.95) & (gains > xp.maximum(0.1, 25 / labels.m) * unexplained + blur)
+    resolved = (shares < 0.95) & (signal > 0.3 * matvec(directions**2, noise.arithmetic))
+    explains = resolved & (gains > xp.maximum(0.1, 25 / labels.m) * unexplained + 1e-4 * labels.squares)
     is_null = ((shares > 0.5) & ~explains)[:, None]
     kept = xp.where(is_null, 0, directions / xp.sqrt(signal)[:, None])
 
@@ -101,7 +101,7 @@ def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_col
     least = kept - matmul(kept, null)
 
     mix = xp.cos(xp.arange(len(size), dtype=size.dtype))
-    probes = xp.stack([matmul(mix, least - kept), matmul(xp.where(shares > _DOUBTFUL, mix, 0), directions)])
+    probes = xp.stack([vecmat(mix, least - kept), vecmat(xp.where(shares > _DOUBTFUL, mix, 0), directions)])
     return kept, least, null, probes, xp.sum((least**2 - kept**2) * noise.total)
 
 
@@ -111,10 +111,12 @@ def _orthogonal_projector(scaled: Float[Array, "n n"], size: Float[Array, "n"], 
     def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
         i, rest, null = state
         z = rest[xp.argmax(diagonal(rest))] * (i < count)
-        row = safe_divide(z, size)
-        for _ in range(2):
+
+        def orthogonalise(row: Array) -> Array:
             row = safe_divide(row, xp.max(abs(row)))
-            row = row - matmul(matmul(null, row), null)
+            return row - vecmat(matvec(null, row), null)
+
+        row = repeat(2, orthogonalise, safe_divide(z, size))
         rest = rest - safe_divide(z[:, None] * z, xp.max(diagonal(rest)))
         return i + 1, rest, set_at(null, i, safe_divide(row, xp.linalg.norm(row)))
 
@@ -132,9 +134,9 @@ def _probe(rows: AnyRows, probes: Float[Array, "2 n"], mean: Array, has_intercep
     return moved, (full > 1e4 * sizes) & (variance > 1e-5 * sizes + 25 * storage)
 
 
-@compiled_if_large
+@compiled_if_traced
 def _probe_sums(probes: Array, mean: Array, limits: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
     bounded = w / (1 + xp.max(x * x / limits, axis=1))
-    z, sizes = matmul(x, probes[1]), xp.sum((x * probes[1]) ** 2, axis=1)
-    moved = xp.sum(w * matmul(x - mean, probes[0]) ** 2)
+    z, sizes = matvec(x, probes[1]), xp.sum((x * probes[1]) ** 2, axis=1)
+    moved = xp.sum(w * matvec(x - mean, probes[0]) ** 2)
     return moved, xp.sum(w * sizes), tuple(xp.sum(bounded * a) for a in (1, z, z * z, sizes))

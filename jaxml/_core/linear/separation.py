@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.sparse import entrywise, row_sums, squared
-from jaxml._core.host import compiled, compiled_if_on_device, xp
+from jaxml._core.host import compiled_if_on_device, xp
 from jaxml._core.linear.columns import Columns
-from jaxml._core.linear.family import Family
+from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import Penalty, scores, sizes_for, unpack, weighted
 from jaxml._core.math.linalg import eps, matmul, safe_divide
 from jaxml._core.status import Status, first_status
@@ -58,13 +57,13 @@ def _margins(family: Family, z: Array, y: Array) -> Array:
     return margins(z, y)
 
 
-@compiled
+@block_function
 def _margin_changes(family: Family, theta: Array, step: Array, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
     loss, residual, _ = family.terms(scores(unpack(theta), x), y)
     gain = _margins(family, scores(unpack(step), x), y)
-    energy = weighted(w, jnp.abs(residual) * gain**2)
-    parts = (jnp.sum(jnp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True))
-    return *parts, jnp.sum(jnp.where(loss >= math.log(2) * 0.999, w, 0))
+    energy = weighted(w, xp.abs(residual) * gain**2)
+    parts = (xp.sum(xp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True))
+    return *parts, xp.sum(xp.where(loss >= math.log(2) * 0.999, w, 0))
 
 
 def outliers_hide_descent(
@@ -87,7 +86,7 @@ def outliers_hide_descent(
     return hidden | (xp.sum(safe_divide(slope**2, curvature)) > 100 * enough * rows.weight)
 
 
-@compiled
+@block_function
 def _outlier_sums(
     family: Family, theta: Array, step: Array, limits: Array, total: Array, x: Array, y: Array, w: Array
 ) -> tuple[Any, ...]:
@@ -96,6 +95,6 @@ def _outlier_sums(
     outliers = row_sums(entrywise(lambda a, limit: (a > limit).astype(a.dtype), squares, limits))
     # p(1 - p) → 0 as a margin grows, so the Hessian overstates the curvature of a row whose margin is still growing.
     widens = family.margins is not None and _margins(family, scores(unpack(step), x), y) > 0.4
-    leaving = jnp.sum((outliers > 0) & widens & (h > 1e-30 * total), dtype=w.dtype)
+    leaving = xp.sum((outliers > 0) & widens & (h > 1e-30 * total), dtype=w.dtype)
     diagonals = (matmul(h * rows, squares) for rows in (outliers > 0, outliers > 1, outliers == 0))
     return leaving, matmul(weighted(w, residual), x), *diagonals

@@ -1,5 +1,8 @@
 """Weighted products of a block of rows with itself."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +19,11 @@ _TILE = 64
 
 def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
     """`xᵀ diag(w) x`, for weights from 0 up."""
+    if xp.on_host:  # one large value would swamp NumPy's running sums in float32
+        wide: Any = x.astype(np.float64)
+        return ((w * wide.T) @ wide).astype(x.dtype)
     m, n = x.shape
-    in_tiles = hardware.platform().has_caches and not xp.on_host and n >= 3 * _TILE and m >= 256
+    in_tiles = hardware.platform().has_caches and n >= 3 * _TILE and m >= 256
     return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
 
 
@@ -50,23 +56,33 @@ def _gram_jvp_in_x(dx: Array, result: Array, x: Array, w: Array) -> Array:
 _gram_in_tiles.defjvps(_gram_jvp_in_x, lambda dw, result, x, w: matmul(dw * x.T, x))
 
 
-@custom_vmap
+@functools.lru_cache(16)
+def pairs(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs `i ≤ j` below `n`, and the place of each among them, `[n, n]`."""
+    (i, j), place = np.triu_indices(n), np.zeros((n, n), np.int32)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    return i, j, place
+
+
 def weighted_grams(x: Float[Array, "m n"], weights: Float[Array, "g m"]) -> Float[Array, "g n n"]:
     """`xᵀ diag(w) x` for each row `w` of `weights`. Not differentiable."""
+    return (_weighted_grams.fun if xp.on_host else _weighted_grams)(x, weights)
+
+
+@custom_vmap
+def _weighted_grams(x: Array, weights: Array) -> Array:
     n = x.shape[1]
     if 2 * len(weights) < n:
         return matmul(weights[:, None, :] * x.T, x)
     # The products of all pairs of columns are the smaller intermediate, and take half the arithmetic.
-    i, j = np.triu_indices(n)
-    place = np.zeros((n, n), np.int32)
-    place[i, j] = place[j, i] = np.arange(len(i))
-    columns = optimization_barrier(x.T)
+    i, j, place = pairs(n)
+    columns = np.ascontiguousarray(x.T) if xp.on_host else optimization_barrier(x.T)
     return optimization_barrier(row_products(weights, optimization_barrier(columns[i] * columns[j])))[:, place]
 
 
-@weighted_grams.def_vmap
+@_weighted_grams.def_vmap
 def _weighted_grams_mapped(size: int, mapped: list[bool], x: Array, weights: Array) -> tuple[Array, bool]:
     if mapped[0]:
-        return jax.vmap(weighted_grams.fun, (0, 0 if mapped[1] else None))(x, weights), True
+        return jax.vmap(_weighted_grams.fun, (0, 0 if mapped[1] else None))(x, weights), True
     grams = weighted_grams(x, weights.reshape(-1, weights.shape[-1]))
     return grams.reshape(*weights.shape[:2], *grams.shape[1:]), True

@@ -55,6 +55,16 @@ def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
     return jnp.einsum("...pn,...qn->...pq", a, b, precision=lax.Precision.HIGHEST)
 
 
+def matvec(a: Float[Array, "... p n"], v: Float[Array, "... n"]) -> Float[Array, "... p"]:
+    """`a @ v` as a sum of products. XLA fuses that with its neighbours, so it compiles sooner than `matmul`."""
+    return (a @ v[..., None])[..., 0] if xp.on_host else jnp.sum(a * v[..., None, :], axis=-1)
+
+
+def vecmat(v: Float[Array, "... p"], a: Float[Array, "... p n"]) -> Float[Array, "... n"]:
+    """`v @ a`, as in `matvec`."""
+    return (v[..., None, :] @ a)[..., 0, :] if xp.on_host else jnp.sum(a * v[..., :, None], axis=-2)
+
+
 def product(subscripts: str, a: Array, b: Array) -> Array:
     """`einsum` at full precision, for batches of matrices and vectors."""
     return _with_vectors(functools.partial(jnp.einsum, subscripts), a, b)

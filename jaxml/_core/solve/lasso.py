@@ -65,10 +65,7 @@ def solve_lasso(
 
     def change(d: Array, g: Array, moves: Float[Array, "t s"]) -> Float[Array, "t"]:
         """How the objective changes from `d`, where its smooth part has gradient `g`."""
-        before = start + d
-        same_side = before * (before + moves) > 0
-        growth = xp.where(same_side, xp.sign(before) * moves, xp.abs(before + moves) - xp.abs(before))
-        return xp.sum(moves * (g + times(moves) / 2) + l1 * growth, axis=1)
+        return xp.sum(moves * (g + times(moves) / 2) + l1 * l1_change(start + d, moves), axis=1)
 
     def accelerate(state: tuple[Any, ...]) -> tuple[Any, ...]:
         d, ahead, age = state
@@ -99,6 +96,12 @@ def solve_lasso(
     state = np.int32(0), xp.zeros_like(start), xp.full_like(enough, xp.inf), np.True_
     _, d, left, _ = while_loop(lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state)
     return d, left
+
+
+def l1_change(before: Array, move: Array) -> Array:
+    """`|before + move| - |before|`, with the digits of a move that is far smaller than `before`."""
+    after = before + move
+    return xp.where(before * after > 0, xp.sign(before) * move, abs(after) - abs(before))
 
 
 def _largest_eigenvalue(times: Callable[[Array], Array], like: Array) -> Array:

@@ -144,13 +144,17 @@ class Newton:
 
         small = proposal.decrement <= enough
         met = small & proposal.is_conclusive
+        # A long fit that runs out of steps is looked at too, so that its status names the cause.
+        exhausted = (context.now == context.max_steps) & (context.now >= 100)
         is_false = when(
-            context.live & met, lambda: problem.is_false_convergence(point.params, proposal.step, enough), np.False_
+            context.live & (met | exhausted),
+            lambda: problem.is_false_convergence(point.params, proposal.step, enough),
+            np.False_,
         )
         converged = met & ~is_false
         status = first_status(
             (converged, Status.CONVERGED),
-            (proposal.is_stuck, Status.STALLED),
+            (proposal.is_stuck | (is_false & exhausted), Status.STALLED),
             otherwise=problem.status_if_unbounded(point.cost),
         )
         last = converged & proposal.is_accurate & (context.tol > 0)

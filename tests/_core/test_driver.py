@@ -43,7 +43,6 @@ def test_the_bar_appears_only_when_asked_or_watched(capsys, monkeypatch):
         return "30/30" in capsys.readouterr().err
 
     assert drawn(progress=True)
-    monkeypatch.setattr(driver, "_BRIEF_SIZE", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(driver, "_QUIET_SECONDS", np.inf)
     assert not drawn()

@@ -1,0 +1,103 @@
+"""The rows of a concrete call. Each is read once, within the caller's array, and only during the call."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxml
+from jaxml import linear, logistic, softmax
+from jaxml._core import hardware, host
+from jaxml._core.data import inputs, ladder, scan
+from jaxml._core.data.stream import Reader
+from tests.support import assert_close, classification
+
+pytestmark = pytest.mark.optimised
+
+
+@host.compiled
+def sums_and_rows(x, y, w):
+    return (jnp.sum(w[:, None] * x, axis=0), jnp.sum(w * y)), 2 * x
+
+
+@pytest.fixture
+def short_pages(monkeypatch):
+    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(call=2**11, tile=2**8, most_rows=64, page=2**9))
+
+
+def inside_a_buffer(m, n, lead):
+    """Rows that start `lead` bytes after a 64-byte boundary, with NaN on both sides."""
+    buffer = np.full(m * n + 200, np.nan, np.float32)
+    skip = 32 + (lead - buffer.ctypes.data) % 64 // 4
+    X = buffer[skip : skip + m * n].reshape(m, n)
+    X[:] = np.random.default_rng(m).random(X.shape)
+    return X
+
+
+@pytest.mark.parametrize("n", [1, 3, 16])
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, np.float64, lambda X: Reader(jaxml.stream(X))])
+def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
+    for m in 1, 64, 129, 130, 161, 544, 545, 1024, 1026, 1500:
+        for lead in 0, 4, 16, 60:
+            X, y, w = inside_a_buffer(m, n, lead), np.arange(m) % 5, 1.0 + np.arange(m) % 3
+            if m == 1500:
+                X[700], w[700] = np.nan, 0
+            clean, origin = np.nan_to_num(X).astype(float), np.full(n, -0.5, np.float32)
+            rows = inputs.placed(inputs.check_values(form(X), y, w)).with_origin(origin)
+            with host.on_host():
+                for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
+                    sums, doubled = each.sum_and_map(sums_and_rows)
+                    assert_close((sums, doubled), ((w @ (clean + 0.5), w @ y), 2 * clean + 1), 1e-6)
+
+
+def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkeypatch):
+    X, seen, over_page = inside_a_buffer(5000, 16, 16), [], scan.over_page
+    monkeypatch.setattr(scan, "over_page", lambda *given: seen.append(given[5]) or over_page(*given))
+    with host.on_host():
+        inputs.placed(inputs.check_values(X, X[:, 0], None)).sum_and_map(sums_and_rows)
+    views = [flat for flat in seen if np.shares_memory(flat, X)]
+    assert len(views) == len(seen) - 2 > 30
+    assert all(np.isfinite(flat).all() and flat.ctypes.data % 64 == 0 for flat in views)
+
+
+def test_a_bad_value_in_any_page_is_named(short_pages):
+    for row in 0, 2500, 4999:
+        X = inside_a_buffer(5000, 60, 16)
+        X[row, 7] = np.inf
+        for fit in logistic.fit, linear.fit:
+            with pytest.raises(ValueError, match=f"infinity in row {row}, column 7"):
+                fit(X, np.arange(5000) % 2)
+
+
+def test_a_sum_of_millions_of_rows_keeps_its_digits():
+    X = np.full((20_000_000, 1), 0.1, np.float32)
+    assert linear.cost(([1.0], 0.0), X, np.zeros(len(X), np.float32)) == pytest.approx(0.005, rel=1e-6)
+
+
+def test_the_ladder_pads_a_large_size_by_at_most_an_eighth():
+    sizes = {count: ladder.round_up(count) for count in range(1, 70_000, 7)}
+    assert all(count <= size <= max(4096, count * 9 / 8) for count, size in sizes.items())
+    assert len(set(sizes.values())) < 40
+
+
+@pytest.mark.parametrize("transform", ["plain", "vmap", "grad", "vjp", "jit"])
+@pytest.mark.parametrize("module", [linear, logistic, softmax])
+def test_the_array_may_be_overwritten_once_the_call_returns(module, transform):
+    given, y = classification(150_000, 64 if transform == "plain" else 28)
+
+    def run(X, spoil):
+        def first(l2):
+            return module.fit(X, y, l2=l2).coef.ravel()[0]
+
+        if transform == "vjp":
+            value, backward = jax.vjp(first, 1e4)
+            spoil()
+            return value, backward(1.0)
+        calls = {"plain": first, "vmap": jax.vmap(first), "grad": jax.value_and_grad(first), "jit": jax.jit(first)}
+        result = calls[transform](np.float32([1e4, 1]) if transform == "vmap" else 1e4)
+        spoil()
+        return result
+
+    X = given.copy()
+    assert X.nbytes > 2**24
+    assert_close(run(X, lambda: X.fill(1)), run(given, lambda: None), 1e-5)
