@@ -1,24 +1,54 @@
-"""Print the time of a whole script that imports a library and fits 150 rows, and that of the same fit when warm."""
+"""Print the time of a whole script that imports a library, fits 700 × 13 values and predicts, with no compilation
+cache. Then the time to compile the gradient of a small ridge fit."""
 
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 
-DATA = "import numpy as np; X = np.random.default_rng(0).normal(size=(150, 4)); y = X[:, 0] > X[:, 1] ** 2"
+DATA = """
+import numpy as np
+rng = np.random.default_rng(0)
+X = rng.normal(size=(700, 13))
+scores = X @ rng.normal(size=(13, 3)) + rng.gumbel(size=(700, 3))
+values, two, three = scores[:, 0], scores[:, 0] > 0, scores.argmax(axis=1)
+"""
 
-# The import and the fit, in jaxml and in scikit-learn.
+
+def _script(module, arguments, home, estimator, theirs):
+    return (
+        (f"from jaxml import {module}", f"np.asarray({module}.fit({arguments}).predict(X))"),
+        (f"from sklearn.{home} import {estimator}", f"{estimator}{theirs}.predict(X)"),
+    )
+
+
+# The import and the work, in jaxml and in scikit-learn.
 SCRIPTS = {
-    "logistic": (
-        ("from jaxml import logistic", "np.asarray(logistic.fit(X, y).coef)"),
-        ("from sklearn.linear_model import LogisticRegression", "LogisticRegression().fit(X, y)"),
-    ),
-    "k-means, 4 starts": (
-        ("from jaxml import kmeans", "np.asarray(kmeans.fit(X, 3).centroids)"),
-        ("from sklearn.cluster import KMeans", "KMeans(3, n_init=4).fit(X)"),
-    ),
+    "logistic": _script("logistic", "X, two", "linear_model", "LogisticRegression", "().fit(X, two)"),
+    "softmax": _script("softmax", "X, three", "linear_model", "LogisticRegression", "().fit(X, three)"),
+    "linear": _script("linear", "X, values", "linear_model", "LinearRegression", "().fit(X, values)"),
+    "k-means, 4 starts": _script("kmeans", "X, 3", "cluster", "KMeans", "(3, n_init=4).fit(X)"),
+}
+
+_RIDGE = """
+import time, jax, jax.numpy as jnp
+from jaxml import linear
+X, y = np.float32(X[:300, :10]), np.float32(values[:300])
+jax.jit(jnp.linalg.inv)(jnp.eye(2))  # the compiler and LAPACK start up
+
+def plain(l2, X, y):
+    X, y = X - X.mean(axis=0), y - y.mean()
+    return jnp.sum(jnp.linalg.solve(X.T @ X + l2 * jnp.eye(10), X.T @ y) ** 2)
+
+def ours(l2, X, y):
+    return jnp.sum(linear.fit(X, y, l2=l2).coef ** 2)
+
+start = time.perf_counter()
+"""
+GRADIENTS = {
+    "the data is closed over": "jax.jit(jax.grad(lambda l2: {}(l2, X, y))).lower(1.0).compile()",
+    "the data is an argument": "jax.jit(jax.grad({})).lower(1.0, X, y).compile()",
 }
 
 
@@ -35,23 +65,34 @@ def run(*lines, **variables):
     return time.perf_counter() - start, printed
 
 
-def warm_ms(imports, fit):
-    timing = f"import timeit; print(np.median(timeit.repeat(lambda: {fit}, number=1, repeat=300)))"
+def warm_ms(imports, work):
+    timing = f"import timeit; print(np.median(timeit.repeat(lambda: {work}, number=1, repeat=200)))"
     return 1000 * float(run(imports, timing)[1])
 
 
-def line(name, ours, theirs):
-    with tempfile.TemporaryDirectory() as folder:
-        # The first round writes the bytecode and fills the cache.
-        rounds = [(run(*ours)[0], run(*ours, **cache_in(folder))[0], run(*theirs)[0]) for _ in range(6)][1:]
-    cold, cached, other = map(statistics.median, zip(*rounds, strict=True))
-    scripts = f"{cold:.2f} s ({cold / other:.1f}×) | {cached:.2f} s ({cached / other:.1f}×) | {other:.2f} s"
-    return f"| {name} | {scripts} | {warm_ms(*ours):.2f} / {warm_ms(*theirs):.2f} ms |"
+def in_turn(measure, *contenders):
+    """The median of 5 rounds for each. A round before them writes the bytecode."""
+    rounds = [[measure(contender) for contender in contenders] for _ in range(6)][1:]
+    own, other = map(statistics.median, zip(*rounds, strict=True))
+    return f"{own:.2f} s | {other:.2f} s | {own / other:.2f}"
+
+
+def script_line(name, ours, theirs):
+    times = in_turn(lambda lines: run(*lines)[0], ours, theirs)
+    return f"| {name} | {times} | {warm_ms(*ours):.1f} / {warm_ms(*theirs):.1f} ms |"
+
+
+def gradient_line(name, call):
+    def seconds(function):
+        return float(run(_RIDGE, call.format(function), "print(time.perf_counter() - start)")[1])
+
+    return f"| {name} | {in_turn(seconds, 'ours', 'plain')} |"
 
 
 if __name__ == "__main__":
-    print(
-        "| script | jaxml | with the cache | scikit-learn | a warm fit, jaxml / scikit-learn |\n" + "| --- " * 5 + "|"
-    )
+    print("| script | jaxml | scikit-learn | ratio | warm, jaxml / scikit-learn |\n" + "| --- " * 5 + "|")
     for name, scripts in SCRIPTS.items():
-        print(line(name, *scripts), flush=True)
+        print(script_line(name, *scripts), flush=True)
+    print("\n| compiling a gradient in `l2` | jaxml | `jnp.linalg.solve` | ratio |\n" + "| --- " * 4 + "|")
+    for name, call in GRADIENTS.items():
+        print(gradient_line(name, call), flush=True)

@@ -48,7 +48,7 @@ def _cross_entropy(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, A
     odds = xp.where(is_own, 0, xp.exp(z))
     others = xp.sum(odds, axis=0)
     excess = others + xp.expm1(own)
-    residual = xp.where(is_own, -others, odds) / (1 + excess)
+    residual = xp.where(is_own, -others, odds) * (1 / (1 + excess))
     return xp.log1p(excess) - own, residual, xp.abs(residual) * (1 - xp.abs(residual))
 
 

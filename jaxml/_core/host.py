@@ -56,7 +56,7 @@ def on_host(enabled: bool = True) -> Iterator[None]:
 
 
 def to_host(tree: T) -> T:
-    """`tree` with NumPy arrays, which on a CPU copies nothing. Sharded arrays, and large ones on an accelerator, stay."""
+    """`tree` with NumPy arrays, which on a CPU copies nothing. Sharded ones, and large ones on a GPU, stay."""
     most = hardware.platform().largest_transfer
 
     def convert(leaf: Any) -> Any:

@@ -16,6 +16,7 @@ from jaxml._core.host import aligned, is_traced, xp
 
 T = TypeVar("T")
 Scalar: TypeAlias = ArrayLike
+FALSE: Any = np.False_  # unlike Python's, it takes `~` as an array does
 
 
 def static(**options: Any) -> Any:
@@ -46,7 +47,7 @@ def placeholder(function: Callable[[], T]) -> T:
 
 
 def stop_gradient(tree: T) -> T:
-    return lax.stop_gradient(tree) if is_traced(tree) else tree
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, compat.Tracer) else leaf, tree)
 
 
 def any_lane(condition: Any) -> Any:
@@ -94,12 +95,11 @@ def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) 
     return state
 
 
-def for_each(function: Callable[[Any], T], items: Any) -> T:
+def for_each(function: Callable[[Any], T], items: Array) -> T:
     """`lax.map` or, on the host, a Python loop."""
     if not xp.on_host:
         return lax.map(function, items)
-    leaves, structure = jax.tree.flatten(items)
-    results = [function(structure.unflatten(item)) for item in zip(*leaves, strict=True)]
+    results = [function(item) for item in items]
     return jax.tree.map(
         lambda *parts: np.stack(parts, out=aligned((len(parts), *parts[0].shape), parts[0].dtype)), *results
     )

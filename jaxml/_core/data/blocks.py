@@ -198,18 +198,19 @@ class Blocks:
         return size, size, None
 
     def _spans(self) -> Iterator[range]:
-        """The rows of each page. Of an array that is read in place, all but those at its ends are whole tiles."""
+        """The rows of each page. Of an array that is read in place, the first and the last are short, since they
+        are copied, and the others are whole tiles."""
         step, _, in_place = self._layout
         first = last = 0
         if in_place is not None:
-            first = -(-scan.MARGIN // self.n)
-            last = self.m - first - (self.m - 2 * first) % self._largest_tile
+            first, margin = self._largest_tile, -(-scan.MARGIN // self.n)
+            last = self.m - margin - (self.m - margin) % first
         edges = [0, *range(first, last, step), *range(last, self.m, step), self.m]
         return (range(start, stop) for start, stop in itertools.pairwise(edges) if stop > start)
 
     @property
     def _largest_tile(self) -> int:
-        return min(self._layout[1], hardware.platform().most_rows)
+        return max(min(self._layout[1] // 4, hardware.platform().most_rows // 2), 16)
 
     def _read(self) -> Iterator[tuple[range, Any, bool]]:
         """The checked rows of each page, and whether they are as they were. A pass after the first checks only the

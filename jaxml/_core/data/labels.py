@@ -78,7 +78,7 @@ class Labels:
 
 
 @numpy_if_concrete
-def _take(values: Array, index: Array) -> Array:
+def _take(values: Any, index: Array) -> Array:
     return xp.take(values, index)
 
 

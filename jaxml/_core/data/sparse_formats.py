@@ -55,7 +55,7 @@ def as_csr(X: Any) -> Any:
 def from_csr(
     values: np.ndarray, indices: np.ndarray, starts: np.ndarray, shape: tuple[int, int], *, part_dense: bool
 ) -> Sparse:
-    """Host arrays, padded with empty rows to `shape`. Without `part_dense`, fewer of their shapes depend on the data."""
+    """Host arrays, padded with empty rows to `shape`. Without `part_dense`, fewer shapes depend on the data."""
     (m, n), given = shape, len(starts) - 1
     counts = np.pad(np.diff(starts), (0, m - given))
     filled = np.bincount(indices, minlength=n) >= _FILLED * given if part_dense else np.zeros(n, bool)

@@ -15,7 +15,7 @@ from jaxml._core.data.ladder import power_of_four, power_of_two
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sampling import stratified_sample
 from jaxml._core.data.sparse import squared
-from jaxml._core.host import compiled, xp
+from jaxml._core.host import compiled, compiled_if_traced, xp
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, scores, sizes_for, unpack, weighted
@@ -63,11 +63,24 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
         return _low_rank(rows, at, ridge, count, fit_intercept)
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= _FEW_COLUMNS or m <= 2 * count:
+        if xp.on_host and at.is_rough and classes > 1:  # one Gram matrix then serves all the classes
+            grams = _rough_curvature(rows, classes)[:, :, None] * rows.sum(_gram_of_block, at_least=max(n, 512))
+            return factorise(grams, ridge, fit_intercept)
         width = (n + 1) * min(n + 1, classes) // 2
         grams = rows.sum(_grams, at.family, at.theta, rows.weight, width=width, at_least=max(n, 512))
         return factorise(grams, ridge, fit_intercept)
     exact, grams = rows.sum_of_parts(lambda part: _sampled_grams(part, at, max(-(-count * part.m // m), 32)))
     return factorise(grams, ridge + _unseen(exact, grams), fit_intercept)
+
+
+def _rough_curvature(rows: AnyRows, classes: int) -> Float[Array, "C 1"]:
+    p = 1 / max(classes, 2)
+    return xp.full((classes, 1), p * (1 - p), rows.dtype) / rows.weight
+
+
+@compiled_if_traced
+def _gram_of_block(x: Array, y: Array, w: Array) -> Array:
+    return gram(pack(x, 1), w)
 
 
 def _curvatures(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Array) -> Float[Array, "C m"]:
@@ -100,8 +113,7 @@ def _surveyed(rows: AnyRows, at: Curvature) -> tuple[AnyRows, Array, Array, Arra
         return exact, h.T, size
 
     def roughly() -> tuple[Array, Array, Array]:
-        p = 1 / max(classes, 2)
-        h = xp.full((classes, 1), p * (1 - p), rows.dtype) / rows.weight
+        h = _rough_curvature(rows, classes)
         return h * xp.sum(pool.w) * at.columns.mean_square, h * pool.w, xp.ones_like(pool.w)
 
     return pool, *cond(at.family.margins is not None and at.is_rough, roughly, exactly)

@@ -27,10 +27,10 @@ from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import at_minimum, straight_through, with_gradient_of
 from jaxml._core.solve.lbfgs import LBFGS
-from jaxml._core.solve.newton import Newton, Solution
+from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.status import Info, Status, closed_form, first_status
-from jaxml._core.tracing import Scalar, is_traced, pytree, static, stop_gradient, when
+from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
 
 T = TypeVar("T")
 _TOLS = 1e-4, 1e-9
@@ -85,7 +85,7 @@ class _Outcome(NamedTuple):
     info: Info
     public: Array | None = None
     inverse: Pseudoinverse | None = None
-    lost: Any = np.False_
+    lost: Any = FALSE
 
 
 def fit(
@@ -130,7 +130,7 @@ def _is_direct(job: _Job) -> bool:
 def _ridge_path(family: Family, data: inputs.Checked, penalty: Penalty, options: Options) -> RidgePath | None:
     is_ridge = family.is_quadratic and penalty.l1 is None and options.optimizer is None
     rows = inputs.as_blocks(data) if is_ridge and is_traced(penalty) else None
-    return rows and ridge_path(rows, options.fit_intercept)
+    return None if rows is None else ridge_path(rows, options.fit_intercept)
 
 
 @compiled(static=(2,))
@@ -160,10 +160,13 @@ def _in_all_columns(params: Linear, info: Info, used: Array, n: int) -> Linear:
 
 
 def _fit(job: _Job) -> Fitted:
-    """Under `jit` the whole fit is one cached trace. Otherwise it is solved now, and on the host unless it is mapped."""
+    """Under `jit`, and for a brief fit under `vmap`, it is one program. A concrete fit runs on the host."""
+    is_brief = isinstance(job.rows, Rows) and driver.is_brief(job.rows, 4 * job.scores, job.budget, job.progress)
     if compat.is_staging():
         return _staged_fit(job)
     fixed = job.stop_gradient()
+    if is_brief and is_traced(fixed):
+        return _staged_fit(job)
     # A pass over sparse rows can be quicker than a step of Python, so their loop is compiled.
     with on_host(not is_traced(fixed) and (_is_direct(job) or not job.rows.is_sparse)):
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
@@ -196,20 +199,15 @@ def _solve(job: _Job) -> _Outcome:
         solution, info, inverse, lost = least_squares.solve(problem, budget)
         return _Outcome(problem, solution, info, None, inverse, lost)
 
-    def by_lbfgs(reached: Solution) -> Newton:
-        return Newton(problem, LBFGS(), reached.params)
-
-    start, rows = _start(problem, job.init, job.scores), job.rows
-    if job.penalty.l1 is not None:
-        solution, info = driver.solve(Newton(problem, ProximalNewton(), start), budget, progress)
-    elif job.family.is_quadratic and (is_traced(job.penalty.l2) or job.penalty.l2 == 0):
-        solution, info = _toward_least_norm(problem, start, budget, progress)
-    elif not rows.is_sparse and hessian.is_small(rows.m, start.size):
-        solution, info = driver.solve(Newton(problem, hessian.DampedNewton(), start), budget, progress)
-        solution, info = driver.resume(by_lbfgs, solution, info, budget, progress)
-    else:
-        solution, info = driver.solve(Newton(problem, LBFGS(), start), budget, progress)
-    return _Outcome(problem, solution, info)
+    start, (l2, l1) = _start(problem, job.init, job.scores), job.penalty
+    if job.family.is_quadratic and l1 is None and (is_traced(l2) or l2 == 0):
+        return _Outcome(problem, *_toward_least_norm(problem, start, budget, progress))
+    subproblem: Subproblem = LBFGS()
+    if l1 is not None:
+        subproblem = ProximalNewton()
+    elif not job.rows.is_sparse and hessian.is_small(job.rows.m, start.size):
+        subproblem = hessian.DampedNewton()
+    return _Outcome(problem, *driver.solve(Newton(problem, subproblem, start), budget, progress))
 
 
 @compiled_if_traced(static=(2,))
@@ -229,7 +227,8 @@ def _toward_least_norm(problem: Problem, start: Array, budget: Budget, progress:
 def _descend(job: _Job, optimizer: Any) -> _Outcome:
     rows = job.rows
     problem = Problem.of(rows, job.family, job.penalty, job.fit_intercept, job.scores)
-    init = job.init or Linear(*(np.zeros(shape, rows.dtype) for shape in [(rows.n, *job.classes), job.classes]))
+    zeros: Any = np.zeros((job.scores, rows.n + 1), rows.dtype)
+    init = job.init or as_public(zeros, job.classes)
     reached, info = descend(descent.PublicCost(problem), init, optimizer, job.budget, job.progress)
     solution, public = descent.as_solution(problem, reached, info)
     return _Outcome(problem, solution, info, public)
@@ -283,6 +282,6 @@ def _final_status(outcome: _Outcome) -> Array:
     return first_status(
         (status == Status.INVALID_INPUT.value, Status.INVALID_INPUT),
         (problem.classes.only_one, Status.ONE_CLASS),
-        (when(problem.penalty.is_zero, lambda: separation.is_separable(*given), np.False_), Status.SEPARABLE),
+        (when(problem.penalty.is_zero, lambda: separation.is_separable(*given), FALSE), Status.SEPARABLE),
         otherwise=status,
     )

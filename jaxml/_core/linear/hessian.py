@@ -1,6 +1,6 @@
 """Damped Newton: the subproblem of a model whose Hessian is small enough to compute at every step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -22,11 +22,12 @@ from jaxml._core.math.linalg import (
     optimization_barrier,
     row_products,
     safe_divide,
+    safe_rsqrt,
     vecmat,
 )
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Proposal, Search
-from jaxml._core.tracing import pytree
+from jaxml._core.tracing import FALSE, pytree, select, when
 
 _NEAR = 1e-3  # the share of the cost that is left when the damping ends
 
@@ -36,29 +37,58 @@ def is_small(m: int, parameters: int) -> bool:
     return parameters <= 32 or (parameters <= 160 and m * parameters**2 <= 2**24)
 
 
+class _Memory(NamedTuple):
+    """The last step's model: `factorᵀ factor` was its inverse Hessian, and `white` is `factor @ grad`."""
+
+    factor: Float[Array, "d d"]
+    white: Float[Array, "d"]
+    is_inaccurate: Any
+
+
 @pytree
 class DampedNewton:
-    """It is stuck if, near the optimum, the Hessian is too ill-conditioned to factorise accurately."""
+    """Near the optimum the Hessian may be too ill-conditioned to factorise accurately. BFGS updates of that factor
+    then find its least eigenvalues from the gradients, which have twice the digits."""
 
     def evaluate(self, problem: Problem, theta: Array) -> Point:
         classes, size = theta.shape
         width = 4 * classes + classes**2 + size * min(size, classes**2) // 2
         return problem.point(theta, *problem.rows.sum(_evaluate, problem.family, theta, width=width, at_least=512))
 
-    def start(self, problem: Problem, theta: Array) -> None:
-        return None
+    def start(self, problem: Problem, theta: Array) -> _Memory:
+        return _Memory(xp.zeros((theta.size, theta.size), theta.dtype), xp.zeros(theta.size, theta.dtype), FALSE)
 
     def propose(
-        self, problem: Problem, point: Point, search: Search, memory: None, context: StepContext
-    ) -> tuple[Proposal, None]:
-        near = search.decrement <= xp.maximum(_NEAR * point.scale, search.enough)
-        ridge = problem.ridge(point, xp.where(near, 0, xp.fmin(search.decrement, point.scale)))
+        self, problem: Problem, point: Point, search: Search, memory: _Memory, context: StepContext
+    ) -> tuple[Proposal, _Memory]:
+        near, grad = search.decrement <= xp.maximum(_NEAR * point.scale, search.enough), point.grad.ravel()
+        # An exact Hessian takes back an overshoot in a step or two, so it needs less damping than a preconditioner.
+        ridge = problem.ridge(point, xp.where(near, 0, xp.fmin(search.decrement, point.scale) / 16))
         hessian = _assemble(point.hessian / problem.rows.weight, ridge, len(point.params))
-        factor, accurate = _inverse_factor(hessian, point.params.shape, problem.fit_intercept)
-        white = matvec(factor, point.grad.ravel())
+        fresh, accurate = _inverse_factor(hessian, point.params.shape, problem.fit_intercept)
+        learning = memory.is_inaccurate & ~accurate
+        factor = when(
+            context.live & learning, lambda: _larger(_bfgs_update(memory, grad, search.taken), fresh, grad), fresh
+        )
+        white = matvec(factor, grad)
         step = -vecmat(white, factor).reshape(point.params.shape)
         step = zero_mean(step) if problem.family.is_shift_invariant else step
-        return Proposal(step, xp.sum(white * white), near & accurate, is_accurate=True, is_stuck=near & ~accurate), None
+        proposal = Proposal(step, (white * white).sum(), near & (accurate | learning), accurate)
+        return proposal, _Memory(factor, white, ~accurate & (near | learning))
+
+
+def _bfgs_update(memory: _Memory, grad: Array, taken: Array) -> Array:
+    """In product form, after `taken` of the last step has led to `grad`. A step with no curvature changes nothing."""
+    move, change = -taken * memory.white, matvec(memory.factor, grad) - memory.white
+    curvature = (move * change).sum()
+    update = move * safe_rsqrt(curvature) * safe_rsqrt((move * move).sum()) - safe_divide(change, curvature)
+    return memory.factor + xp.where(safe_rsqrt(curvature) > 0, update, 0)[:, None] * vecmat(move, memory.factor)
+
+
+def _larger(learnt: Array, fresh: Array, grad: Array) -> Array:
+    """`learnt`, unless the curvature has fallen so far since that the `fresh` factor gives a much larger decrement."""
+    of_learnt, of_fresh = ((matvec(factor, grad) ** 2).sum() for factor in (learnt, fresh))
+    return select(xp.isfinite(of_learnt) & (of_fresh < 4 * of_learnt), learnt, fresh)
 
 
 @block_function
@@ -95,4 +125,4 @@ def _inverse_factor(hessian: Array, shape: tuple[int, ...], fit_intercept: bool)
         shifts = safe_divide(roots, xp.sqrt(xp.sum(roots * roots, axis=0))).ravel()
         unit = unit + xp.where(column[:, None] == column, shifts[:, None] * shifts, 0)
     (factor,), _ = whitener(unit[None], 4 * eps(unit.dtype))
-    return factor * scale, eps(unit.dtype) * xp.sum(factor * factor) < 0.02
+    return factor * scale, eps(unit.dtype) * (factor * factor).sum() < 0.02

@@ -19,7 +19,7 @@ from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric
 from jaxml._core.solve.newton import Solution
 from jaxml._core.status import Info, closed_form
-from jaxml._core.tracing import any_lane, select, while_loop
+from jaxml._core.tracing import FALSE, any_lane, select, while_loop
 
 _MOST_STEPS = 12
 
@@ -43,7 +43,7 @@ def require_memory(rows: AnyRows) -> None:
 def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Any, Array]:
     """The minimum, its outcome, the pseudo-inverse that its gradients need if that was made, and whether outliers have
     spoilt it."""
-    rows, inverse, lost = problem.rows, None, np.False_
+    rows, inverse, lost = problem.rows, None, FALSE
     stride = stride_for(rows, rows.n, _accuracy(rows))
     found = None if stride is None else _from_subsample(problem, stride)
     if found is None:
@@ -76,11 +76,11 @@ def _refined(problem: Problem, inverse: Pseudoinverse, theta: Array) -> tuple[Ar
 
 
 def _from_subsample(problem: Problem, stride: int) -> tuple[Array, Array] | None:
-    """The minimum and its cost, by Newton steps with the Hessian of some rows; `None` if they are slow. Concrete only."""
+    """The minimum and its cost, by Newton steps with the Hessian of some rows; `None` if they are slow."""
     rows, few, accuracy = problem.rows, problem.rows.subsample(stride), _accuracy(problem.rows)  # type: ignore[union-attr]
     found = moments(few, problem.family)
     inverse, regular = regular_inverse(few, found, problem.penalty.l2 / stride, problem.fit_intercept)
-    units, theta, before = diagonal(found.products) * (stride / rows.weight), inverse.times(found.rhs), np.inf
+    units, theta, before = diagonal(found.products) * (stride / rows.weight), inverse.times(found.rhs), xp.inf
 
     # With this momentum the steps are as quick as conjugate gradients (Ozaslan, Pilanci and Arikan, 2019).
     momentum, move = rows.n / few.m, xp.zeros_like(theta)

@@ -50,8 +50,8 @@ def linear_scores(model: TableModel, params: Linear, X: Any) -> Array:
         return model._by_row(_decision, params, X, width)
     model._require_memory(len(data.w), width)
     # The models of a batch are more rows of one matrix of coefficients.
-    coef = np.moveaxis(np.asarray(params.coef), depth, -1).reshape(-1, data.n)
-    stacked, rows = Linear(coef, np.asarray(params.intercept).ravel()), inputs.placed(data)
+    coef: Any = np.moveaxis(np.asarray(params.coef), depth, -1).reshape(-1, data.n)
+    stacked, rows = Linear(coef, np.asarray(params.intercept).ravel()), inputs.placed(data)  # type: ignore[arg-type]
     with on_host():
         z = rows.sized_for(math.prod(shape)).map(_block_scores, stacked, **sizes_for(math.prod(shape)))[: len(data.w)]
     return jax.device_put(np.moveaxis(z.reshape(len(z), *shape), 0, depth))

@@ -77,7 +77,7 @@ def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
 
 def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float[Array, "C n+1"]:
     """The transpose of `scores`: `Σ residual·x`, and `Σ residual`."""
-    return pack(matmul(residual, x), xp.sum(residual, axis=1))
+    return pack(matmul(residual, x), residual.sum(axis=1))
 
 
 def weighted(w: Array, terms: Array) -> Array:
@@ -87,7 +87,7 @@ def weighted(w: Array, terms: Array) -> Array:
 
 def sizes_for(classes: int) -> dict[str, int]:
     """The sizes of blocks for a sum that holds a few numbers for each score."""
-    return {"width": 4 * classes, "at_least": 64 * classes}
+    return {"width": 4 * classes, "at_least": min(128 * classes, 1024)}
 
 
 def mean_loss(family: Family, theta: Array, rows: AnyRows) -> Array:

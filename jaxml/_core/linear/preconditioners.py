@@ -1,7 +1,9 @@
 """Forms in which the Hessian of linear scores can be inverted. All are block-diagonal, with a block for each class."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -113,13 +115,13 @@ def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: 
     """For Hessians with the diagonals `exact`. Each class has a sample: some rows, their own curvatures, and the
     curvatures of all the rows that each stands for. If there is only one, the classes are alike."""
     distinct = len(samples[0])
-    blocks = lax.map(lambda own: _low_rank_block(*own, fit_intercept), (*samples, exact[:distinct], ridge[:distinct]))
-    return LowRank(*(jnp.broadcast_to(a, (len(exact), *a.shape[1:])) for a in blocks))
+    each = *samples, exact[:distinct], ridge[:distinct]
+    blocks = lax.map(functools.partial(_low_rank_block, fit_intercept), each)
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (len(exact), *a.shape[1:])), blocks)
 
 
-def _low_rank_block(
-    x: Array, own: Array, h: Array, exact: Array, ridge: Array, fit_intercept: bool
-) -> tuple[Array, ...]:
+def _low_rank_block(fit_intercept: bool, of_class: tuple[Array, ...]) -> LowRank:
+    x, own, h, exact, ridge = of_class
     left_out = jnp.maximum(exact - matmul(own, x * x), 0)
     total, base = jnp.sum(h) * fit_intercept, ridge[:-1] + 0.4 * left_out + 1e-4 * exact
     mean, scale, root_h = optimization_barrier((safe_divide(matmul(h, x), total), safe_rsqrt(base), jnp.sqrt(h)))
@@ -136,4 +138,4 @@ def _low_rank_block(
     # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not be far larger than the diagonal.
     shrink = optimization_barrier(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
     factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
-    return mean, scale, safe_rsqrt(total + ridge[-1]) * fit_intercept, u * jnp.sqrt(shrink), factor[0]
+    return LowRank(mean, scale, safe_rsqrt(total + ridge[-1]) * fit_intercept, u * jnp.sqrt(shrink), factor[0])

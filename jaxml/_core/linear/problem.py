@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jax import Array
 
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
@@ -30,7 +29,7 @@ from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Point
 from jaxml._core.status import first_status
-from jaxml._core.tracing import pytree, static, stop_gradient, when
+from jaxml._core.tracing import FALSE, pytree, static, stop_gradient, when
 
 
 @pytree
@@ -61,13 +60,15 @@ class Problem:
             rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
         rows = rows.sized_for(4 * scores, many_passes=True)
         classes = family.margins and separation.survey_classes(*rows.vectors, fit_intercept)
-        return cls(rows, family, penalty, measure_columns(rows) if measure else None, classes, fit_intercept)
+        columns: Any = measure_columns(rows) if measure else None
+        return cls(rows, family, penalty, columns, classes, fit_intercept)
 
     def stop_gradient(self) -> "Problem":
         return dataclasses.replace(stop_gradient(self), rows=self.rows.stop_gradient())
 
     @property
-    def l1(self) -> Array | None:
+    def l1(self) -> Any:
+        """The weight of each parameter's absolute value in the cost, or `None`."""
         return None if self.penalty.l1 is None else self._for_each_parameter(self.penalty.l1)
 
     @property
@@ -96,7 +97,7 @@ class Problem:
 
     def _shift(self, coef: Array) -> Array:
         label_origin = 0 if self.family.label_origin is None else self.family.label_origin
-        return label_origin - (coef * self.rows.origin).sum(axis=1)
+        return label_origin - xp.multiply(coef, self.rows.origin).sum(axis=1)
 
     def evaluate(self, theta: Array) -> Point:
         return self.point(theta, *self.rows.sum(_evaluate, self.family, theta, **sizes_for(len(theta))))
@@ -135,7 +136,7 @@ class Problem:
 
     def is_false_convergence(self, theta: Array, step: Array, enough: Array) -> Array:
         given = self.rows, self.family, self.penalty, self.columns, theta, step, enough
-        return when(xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given), np.False_)
+        return when(xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given), FALSE)
 
     def status_if_unbounded(self, cost: Array) -> Array:
         return first_status() if self.classes is None else self.classes.complete_separation(cost, self.penalty)
@@ -156,7 +157,7 @@ def _origins(rows: AnyRows, of_labels: bool) -> tuple[Array, Array | None]:
 
 def loss_and_size(family: Family, z: Array, loss: Array, curvature: Array, w: Array) -> tuple[Array, Array]:
     """The sum of the losses, and its size. A loss that is negative or near 0 has the size of its rounding errors."""
-    total = xp.sum(weighted(w, loss))
+    total = weighted(w, loss).sum()
     if family.margins is not None:  # a classifier's loss keeps its digits all the way to 0
         return total, total
     return total, xp.sum(weighted(w, abs(loss) + math.sqrt(eps(z.dtype)) * xp.sum(curvature * z * z, axis=0)))

@@ -72,7 +72,8 @@ class ProximalNewton:
     ) -> tuple[Proposal, Any]:
         def propose() -> tuple[Array, Array, Any]:
             if _is_matrix_free(problem, point.params):
-                return *_by_products(problem, point, search.enough), None
+                step, decrement = _by_products(problem, point, search.enough)
+                return step, decrement, None
             chosen, outside = _working_set(problem, point, _next_size(problem, point.params, memory))
             updated = _updated(problem, point, search, memory, chosen, context)
             step, decrement = _on_working_set(point, problem.l1, chosen, updated.hessian, search.enough)
@@ -116,7 +117,7 @@ def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]
     theta, rows, mean_square = point.params, problem.rows, problem.columns.mean_square
     if size == theta.size:
         return xp.arange(size, dtype=np.int32), 0
-    (coef, _), (grad, _), (l1, _) = unpack(theta), unpack(point.grad), unpack(problem.l1)  # type: ignore[arg-type]
+    (coef, _), (grad, _), (l1, _) = unpack(theta), unpack(point.grad), unpack(problem.l1)
     h = mean_square
     if not problem.family.is_quadratic:
         h = rows.sum(_hessian_diagonal, problem.family, theta, **sizes_for(len(theta))) / rows.weight
@@ -191,8 +192,8 @@ def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Arr
 @compiled_if_large
 def _on_working_set(point: Point, l1: Array, chosen: Array, hessian: Array, enough: Array) -> tuple[Array, Array]:
     theta, (unit, scale) = point.params, unit_diagonal(hessian)
-    own = (xp.broadcast_to(a, theta.shape).ravel()[chosen] for a in (theta, point.grad, l1))
-    step, decrement = _minimise_model(unit, scale, *own, enough)
+    own = tuple(xp.broadcast_to(a, theta.shape).ravel()[chosen] for a in (theta, point.grad, l1))
+    step, decrement = _minimise_model(unit, scale, own, enough)
     return set_at(xp.zeros(theta.size, theta.dtype), chosen, step).reshape(theta.shape), decrement
 
 
@@ -211,15 +212,17 @@ def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, 
         change = h * dz if p is None else w / weight * p * (dz - jnp.sum(p * dz, axis=0))
         return jnp.where(scale > 0, scale * (residual_sum(change, x) + problem.l2 * step).ravel(), v)
 
-    own = (jnp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1))
-    step, decrement = _minimise_model(Product(lambda vectors: lax.map(times, vectors)), scale, *own, enough)
+    own = tuple(jnp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1))
+    step, decrement = _minimise_model(Product(lambda vectors: lax.map(times, vectors)), scale, own, enough)
     return step.reshape(theta.shape), decrement
 
 
 def _minimise_model(
-    unit: Array | Product, scale: Array, start: Array, slope: Array, l1: Array, enough: Array
+    unit: Array | Product, scale: Array, point: tuple[Array, ...], enough: Array
 ) -> tuple[Array, Array]:
-    """The step to the model's minimum, and the decrement. `unit` is the Hessian, scaled by `scale` on both sides."""
+    """The step to the model's minimum, and the decrement. `unit` is the Hessian, scaled by `scale` on both sides.
+    `point` has the parameters, the gradient and the weights of `l1`."""
+    start, slope, l1 = point
     scaled = safe_divide(start, scale)
     step, unsolved = solve_lasso(unit, slope * scale, l1 * scale, scaled, enough)
     # A coefficient with no curvature has no effect on the scores, so the penalty alone decides.

@@ -21,7 +21,7 @@ from jaxml._core.linear.objective import pack, residual_sum, unpack
 from jaxml._core.math.factors import orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, gram_blocks
 from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, matvec, row_products, vecmat
-from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
+from jaxml._core.tracing import FALSE, any_lane, pytree, select, when, while_loop
 
 _PASSES = 4
 
@@ -106,13 +106,13 @@ def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool)
         tall, noise = _OneBlock((projected, y, w), len(basis)), rank.rounding(rows, squares).in_basis(basis, squares)
         found = moments(tall, family)
     factor, white_rhs = _accurate_factor(tall, family, found, per_weight, l2 + noise.total)
-    inverse = Pseudoinverse(factor, xp.zeros_like(factor), sums * per_weight, per_weight, basis)
+    inverse = Pseudoinverse(factor, None, sums * per_weight, per_weight, basis)
 
     def without_null_space() -> tuple[Array, Array, Array]:
         squares = found.label_squares - found.rhs[0, -1] ** 2 * per_weight
         return rank.reduce(rows, inverse, noise, rank.Labels(white_rhs, squares, np.float32(rows.m)))
 
-    factor, null, lost = when(noise.matters(factor), without_null_space, (factor, inverse.null, np.False_))
+    factor, null, lost = when(noise.matters(factor), without_null_space, (factor, xp.zeros_like(factor), FALSE))
     return Pseudoinverse(factor, null, inverse.mean, per_weight, basis), rhs, lost
 
 

@@ -49,7 +49,7 @@ def _in_basis(noise: Rounding, basis: Array, more: Array) -> Rounding:
     return Rounding(*(matmul(basis**2, part + more) for part in noise))
 
 
-def rounding(rows: AnyRows, squares: Float[Array, "n"]) -> Rounding:
+def rounding(rows: AnyRows, squares: Any) -> Rounding:
     """For centred columns with these sums of `squares`. Storing a value `x` errs by `0.3·eps·x` at most, in rms."""
     arithmetic = (2 * eps(rows.dtype)) ** 2 * squares
     storage = 0 if rows.origin is None else rows.weight * (eps(rows.dtype) / 2 * rows.origin) ** 2

@@ -2,8 +2,8 @@
 
 A Gram matrix costs a pass over the rows for every 20 columns or so. That of `s` of the rows is cheaper, and each Newton
 step with it leaves about `n / s` of the cost's excess. The `s` rows keep their weights, so their Hessian is at most the
-whole one: however they were picked, their decrement bounds the true one, up to the factor `m / s`. Rows that they do not
-represent only slow the steps, and the solver then turns to all the rows.
+whole one: however they were picked, their decrement bounds the true one, up to the factor `m / s`. Rows that they do
+not represent only slow the steps, and the solver then turns to all the rows.
 """
 
 import math

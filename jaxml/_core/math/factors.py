@@ -1,6 +1,5 @@
 """Factorisations that are safe under `vmap`."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -56,11 +55,10 @@ def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[A
 
 
 def _inverse_cholesky_on_host(a: Any) -> Any:
-    inverse = np.full_like(a, np.nan)
-    for i, matrix in enumerate(a):
-        with contextlib.suppress(np.linalg.LinAlgError):
-            inverse[i] = np.linalg.inv(np.linalg.cholesky(matrix))
-    return inverse
+    try:
+        return np.linalg.inv(np.linalg.cholesky(a))
+    except np.linalg.LinAlgError:
+        return np.stack([_inverse_cholesky_on_host(each) for each in a]) if a.ndim > 2 else np.full_like(a, np.nan)
 
 
 def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
@@ -123,7 +121,7 @@ def _whitener(a: Array, least: float) -> tuple[Array, Array]:
         ridged = with_ridge(a, ridge)  # rounded as the caller's will be, so that both have the same factor
         scale = 1 / xp.sqrt(diagonal(ridged))
         w = factorise(ridged * scale[:, :, None] * scale[:, None, :])
-        done = xp.all(xp.sum(w * w, axis=1) * xp.maximum(ridge, floor)[:, None] <= 2, axis=1)
+        done = (w * w).sum(axis=1).max(axis=1) * xp.maximum(ridge, floor) <= 2
         return w * scale[:, None, :], xp.where(done, ridge, xp.maximum(8 * ridge, floor)), done
 
     start = a, xp.full(a.shape[0], least, a.dtype), xp.zeros(a.shape[0], bool)

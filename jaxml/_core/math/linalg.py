@@ -156,7 +156,7 @@ def unit(x: Array) -> Array:
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
-    return xp.diagonal(a if xp.on_host else jnp.copy(a), axis1=-2, axis2=-1)  # see `take`
+    return (a if xp.on_host else jnp.copy(a)).diagonal(axis1=-2, axis2=-1)  # see `take`
 
 
 def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:

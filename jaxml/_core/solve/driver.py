@@ -1,7 +1,7 @@
 """The one solver loop: the budget, restarts, stalls, the status, history, the progress bar and Ctrl-C.
 
-Inside `host.on_host` it is a Python loop, and a method compiles only the functions that it calls. Anywhere else the same
-loop is compiled, and runs for half a second at a time or, under `jit`, to its end.
+Inside `host.on_host` it is a Python loop, and a method compiles only the functions that it calls. Anywhere else the
+same loop is compiled, and runs for half a second at a time or, under `jit`, to its end.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,7 @@ from jaxml._core.data.shards import is_shared
 from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math.linalg import eps, nan_unless
 from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
-from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static, when, while_loop
-
-T = TypeVar("T")
+from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static, while_loop
 
 _PATIENCE = 40  # steps without progress, and half as many again as were taken
 _CHUNK_SECONDS = 0.5
@@ -114,7 +112,7 @@ class Budget:
     inputs are not `valid` ends at its first step."""
 
     max_steps: Array
-    tol: Array
+    tol: Any
     history: int | None = static()
     valid: Any = np.True_
 
@@ -144,7 +142,7 @@ class _Progress(NamedTuple):
         return _Progress(
             select(cheaper, new.cost, self.cost),
             select(closer, new.error, self.error),
-            select(cheaper | closer, 0, self.idle + (new.error > 0)),
+            select(cheaper | closer, 0 * self.idle, self.idle + (new.error > 0)),
         )
 
 
@@ -165,7 +163,7 @@ def start(method: Method, budget: Budget) -> _Run:
     return _Run(Iterate(params, inf, first_status(), state), zero, zero, xp.ones((), bool), progress, history)
 
 
-def advance(method: Method, budget: Budget, run: _Run, until: Array) -> tuple[_Run, Info, Array]:
+def advance(method: Method, budget: Budget, run: _Run, until: Any) -> tuple[_Run, Info, Array]:
     """Run until the method stops or step `until` is done. The last result says whether any lane has more to do."""
 
     def step(run: _Run) -> _Run:
@@ -260,23 +258,6 @@ class _Bar:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-
-
-def resume(method: Callable[[T], Any], reached: T, info: Info, budget: Budget, progress: bool | None) -> tuple[T, Info]:
-    """If a fit has stalled, give the steps that are left to a second `method`, built from what it `reached`."""
-    stalled, left = _left_after_stall(info, budget)
-
-    def go_on() -> tuple[T, Info]:
-        further, later = solve(method(reached), left, progress)
-        return further, joined(info, later)
-
-    return when(stalled, go_on, (reached, info))
-
-
-@compiled_if_traced
-def _left_after_stall(info: Info, budget: Budget) -> tuple[Array, Budget]:
-    stalled = (info._code == Status.STALLED.value) & (info.steps < budget.max_steps)
-    return stalled, dataclasses.replace(budget, max_steps=xp.where(stalled, budget.max_steps - info.steps, 0))
 
 
 def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> bool:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
@@ -12,7 +11,7 @@ from jaxml._core.host import dispatch, to_host, xp
 from jaxml._core.math.linalg import add_scaled, inner
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Proposal, Search
-from jaxml._core.tracing import any_lane, cond, placeholder, pytree, select
+from jaxml._core.tracing import FALSE, any_lane, cond, placeholder, pytree, select
 
 
 class Preconditioner(Protocol):
@@ -52,7 +51,7 @@ class LBFGS:
     def start(self, problem: Any, params: Array) -> _Memory:
         def memory() -> _Memory:
             point = problem.evaluate(params)
-            preconditioner = problem.precondition(point, point.cost, np.False_)
+            preconditioner = problem.precondition(point, point.cost, FALSE)
             return _Memory(preconditioner, _restart(preconditioner, point.grad)[2])
 
         return placeholder(memory)
@@ -67,10 +66,9 @@ class LBFGS:
             step, decrement, pairs = _call(_update, *memory, point.grad, search.taken)
         settled = (now > 0) & (decrement <= search.enough)
         unsettled = context.live & ~settled
-        # While the decrement falls this fast, a new preconditioner would not repay its pass over the rows.
-        scheduled = ((now == 5) | (now == 10) | (now % 20 == 0)) & any_lane(
-            unsettled & ~(decrement < search.decrement / 8)
-        )
+        # A new preconditioner would not repay its pass over the rows while the decrement falls fast, or near the end.
+        slow = ~((decrement < search.decrement / 4) | (decrement < 100 * search.enough))
+        scheduled = ((now == 5) | (now == 10) | (now % 20 == 0)) & any_lane(unsettled & slow)
         renew = (now == 0) | scheduled | ~any_lane(unsettled)
 
         def renewed() -> tuple[Preconditioner, tuple[Array, Array, _Pairs]]:

@@ -14,7 +14,7 @@ from jaxml._core.math.linalg import inner
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.line_search import backtrack
 from jaxml._core.status import Status, first_status
-from jaxml._core.tracing import placeholder, pytree, select, when
+from jaxml._core.tracing import FALSE, placeholder, pytree, select, when
 
 
 class Point(NamedTuple):
@@ -55,7 +55,6 @@ class Proposal(NamedTuple):
         is_conclusive: whether `decrement` can be trusted for the test of convergence.
         is_accurate: whether the step is so close to Newton's that the last one can be taken without evaluating it.
         is_new: whether the step comes from a new model of the cost, and so replaces one that was rejected.
-        is_stuck: whether this subproblem can get no closer.
     """
 
     step: Array
@@ -63,7 +62,6 @@ class Proposal(NamedTuple):
     is_conclusive: Any
     is_accurate: Any = False
     is_new: Any = False
-    is_stuck: Any = False
 
 
 class Problem(Protocol):
@@ -95,7 +93,7 @@ class Subproblem(Protocol):
 
 
 class Solution(NamedTuple):
-    """The best parameters so far, the last step that was proposed, and how far the reported cost may be above theirs."""
+    """The best parameters so far, the last proposed step, and how far the reported cost may be above theirs."""
 
     params: Array
     step: Array
@@ -149,12 +147,12 @@ class Newton:
         is_false = when(
             context.live & (met | exhausted),
             lambda: problem.is_false_convergence(point.params, proposal.step, enough),
-            np.False_,
+            FALSE,
         )
         converged = met & ~is_false
         status = first_status(
             (converged, Status.CONVERGED),
-            (proposal.is_stuck | (is_false & exhausted), Status.STALLED),
+            (is_false & exhausted, Status.STALLED),
             otherwise=problem.status_if_unbounded(point.cost),
         )
         last = converged & proposal.is_accurate & (context.tol > 0)
