@@ -105,7 +105,7 @@ def for_each(function: Callable[[Any], T], items: Array) -> T:
     )
 
 
-def repeat(count: int, body: Callable[[T], T], state: T) -> T:
+def repeat(count: Any, body: Callable[[T], T], state: T) -> T:
     """`body`, applied `count` times."""
     return while_loop(lambda loop: loop[0] < count, lambda loop: (loop[0] + 1, body(loop[1])), (0, state))[1]
 

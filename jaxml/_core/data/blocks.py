@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -308,19 +309,22 @@ class _Results:
 
     def __init__(self, m: int) -> None:
         self.m = m
-        self.first: Any = None
+        self.dtypes: Any = None
         self.sums: Any = None
         self.rows: Any = None
 
     def add(self, span: range, result: tuple[Any, Any]) -> None:
         term, rows = jax.tree.map(np.asarray, result)
         if span.start == 0:
-            self.first = self.sums = term
+            self.dtypes, self.sums = (
+                jax.tree.map(lambda a: a.dtype, term),
+                jax.tree.map(lambda a: a.astype(np.float64), term),
+            )
             self.rows = jax.tree.map(lambda a: host.aligned((self.m, *a.shape[1:]), a.dtype), rows)
         else:
-            self.sums = jax.tree.map(lambda a, b: np.add(a, b, dtype=np.float64), self.sums, term)
+            self.sums = jax.tree.map(operator.iadd, self.sums, term)
         for whole, part in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows), strict=True):
             whole[span.start : span.stop] = part[: len(span)]
 
     def total(self) -> Any:
-        return jax.tree.map(lambda a, like: a.astype(like.dtype, copy=False), self.sums, self.first)
+        return jax.tree.map(lambda a, dtype: a.astype(dtype, copy=False), self.sums, self.dtypes)

@@ -43,6 +43,9 @@ def best_of(priority: Array, index: Array, relative: Array, count: int) -> tuple
 
 def draw(importance: Array, positions: Array) -> tuple[Array, Array]:
     """The indices at `positions` in [0, 1) along the running sum of `importance`, and the total."""
+    if xp.on_host and importance.min() == importance.max():
+        m = len(importance)
+        return np.minimum((positions * np.float64(m)).astype(np.intp), m - 1), m * importance[0]  # type: ignore[return-value]
     if xp.on_host:
         running: Any = np.cumsum(importance.astype(np.float64))
         index: Any = np.searchsorted(running, positions * running[-1], side="right")

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxml._core.data.ladder import round_up
 from jaxml._core.data.sparse import squared
 from jaxml._core.host import compiled, compiled_if_large, xp
 from jaxml._core.linear.family import Family, block_function
@@ -99,7 +100,7 @@ def _is_matrix_free(problem: Problem, theta: Array) -> bool:
 def _size(problem: Problem, theta: Array, most: int) -> int:
     """The size of a working set of at most `most` coefficients, with the intercepts. A row supports about one."""
     classes = len(theta)
-    return classes + min(theta.size - classes, most, max(1 << (2 * classes * problem.rows.m - 1).bit_length(), 64))
+    return classes + min(theta.size - classes, most, round_up(2 * classes * problem.rows.m, 256))
 
 
 def _next_size(problem: Problem, theta: Array, memory: _Memory | None) -> int:

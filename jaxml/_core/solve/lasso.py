@@ -13,12 +13,12 @@ from jaxtyping import Float
 
 from jaxml._core.host import xp
 from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.math.linalg import eps, matmul
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.tracing import any_lane, repeat, select, while_loop
 
-_ROUNDS = 8
-_GRADIENT_STEPS = 60
+_ROUNDS = 9
+_GRADIENT_STEPS, _FIRST_GRADIENT_STEPS = 60, 8
 _CONJUGATE_STEPS, _DAMPING = 40, 1e-5
 
 
@@ -41,6 +41,7 @@ def solve_lasso(
     is small beside `enough`, or beside what it has gained.
     """
     held = not isinstance(hessian, Product)
+    cheap = held and len(start) <= 160  # to factorise, so that a Newton step is worth trying early
 
     def times(v: Array) -> Array:
         if isinstance(hessian, Product):
@@ -61,7 +62,7 @@ def solve_lasso(
 
     def proximal(d: Array, g: Array, rate: Array | float) -> Array:
         # In terms of the step, so that one far smaller than `start` keeps its digits.
-        return xp.clip(-start, d - rate * (g + l1), d - rate * (g - l1))
+        return xp.minimum(xp.maximum(-start, d - rate * (g + l1)), d - rate * (g - l1))
 
     def change(d: Array, g: Array, moves: Float[Array, "t s"]) -> Float[Array, "t"]:
         """How the objective changes from `d`, where its smooth part has gradient `g`."""
@@ -70,7 +71,7 @@ def solve_lasso(
     def accelerate(state: tuple[Any, ...]) -> tuple[Any, ...]:
         d, ahead, age = state
         new = proximal(ahead, slope + times(ahead), rate)
-        age = xp.where(xp.sum((ahead - new) * (new - d)) > 0, 0, age + 1)  # restart when momentum points uphill
+        age = (age + 1) * (((ahead - new) * (new - d)).sum() <= 0)  # restart when momentum points uphill
         return new, new + age / (age + 3) * (new - d), age
 
     def newton(d: Array) -> tuple[Array, Array]:
@@ -87,7 +88,11 @@ def solve_lasso(
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, d, _, going = state
-        d, _, _ = repeat(_GRADIENT_STEPS, accelerate, (d, d, xp.zeros((), d.dtype)))
+        d, _, _ = repeat(
+            select(cheap & (count == 0), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS),
+            accelerate,
+            (d, d, xp.zeros((), d.dtype)),
+        )
         d, cut_short = newton(d)
         left = cut_short + xp.sum((proximal(d, slope + times(d), 1) - d) ** 2)
         gained = -change(xp.zeros_like(d), slope, d[None])[0]
@@ -108,7 +113,7 @@ def _largest_eigenvalue(times: Callable[[Array], Array], like: Array) -> Array:
     """An estimate from above, by the power method, for a matrix with a unit diagonal."""
 
     def power(v: Array) -> Array:
-        return times(safe_divide(v, xp.linalg.norm(v)))
+        return times(v / xp.maximum(xp.sqrt((v * v).sum()), 1e-30))
 
     v = repeat(16, power, xp.cos(xp.arange(len(like), dtype=like.dtype) ** 2))
     return 1.2 * xp.maximum(xp.linalg.norm(v), 1)
