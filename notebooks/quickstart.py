@@ -40,7 +40,7 @@ def split(X, y):
 
 
 def show(name, data, fit, measure, quality):
-    """Fit twice, since the first call compiles, and print a row of the table."""
+    """Fit twice, since the first call may compile, and print a row of the table."""
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
@@ -48,7 +48,7 @@ def show(name, data, fit, measure, quality):
         seconds.append(time.perf_counter() - start)
     converged = bool(np.all(model.info.converged))
     print(
-        f"{name:16}{data:15}{measure:24}{quality(model):8.3f}{seconds[0]:9.1f} s{1e3 * seconds[1]:7.0f} ms  {converged}"
+        f"{name:16}{data:15}{measure:24}{quality(model):8.3f}{seconds[0]:9.2f} s{1e3 * seconds[1]:7.0f} ms  {converged}"
     )
     return model
 

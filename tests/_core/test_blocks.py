@@ -74,6 +74,27 @@ def test_a_sum_of_millions_of_rows_keeps_its_digits():
     assert linear.cost(([1.0], 0.0), X, np.zeros(len(X), np.float32)) == pytest.approx(0.005, rel=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(300, 5), (30_000, 8), (3000, 70), (100, 600)])
+def test_numpy_keeps_float32_while_x64_is_on(shape, x64):
+    X, y = classification(*shape, 3)
+    for options in {}, {"l1": 1.0}:
+        for model in linear.fit(X, y, **options), logistic.fit(X, y > 0, **options), softmax.fit(X, y, **options):
+            assert {a.dtype for a in (*model.params, model.info.cost)} == {np.dtype("float32")}
+
+
+def test_the_source_of_a_stream_may_call_the_library():
+    X, y = classification(300, 5)
+    axes = jaxml.pca.fit(X, 2)
+
+    class Projected:
+        shape, dtype = (300, 2), np.dtype("float32")
+
+        def __getitem__(self, rows):
+            return axes.transform(X[rows])
+
+    assert_close(logistic.fit(jaxml.stream(Projected()), y).coef, logistic.fit(axes.transform(X), y).coef, 1e-4)
+
+
 def test_the_ladder_pads_a_large_size_by_at_most_an_eighth():
     sizes = {count: ladder.round_up(count) for count in range(1, 70_000, 7)}
     assert all(count <= size <= max(4096, count * 9 / 8) for count, size in sizes.items())

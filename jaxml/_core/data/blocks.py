@@ -258,7 +258,8 @@ class Blocks:
 
     @functools.cached_property
     def _kept_pages(self) -> list[_Page]:
-        return list(self._pages())
+        """On the device, which spares each later call the conversion of its arguments."""
+        return [_Page(span, *jax.device_put(page)) for span, *page in self._pages()]
 
     def _pass(self, function: Any, gives: scan.Gives, arguments: Any, width: int, at_least: int) -> tuple[Any, Any]:
         if self.is_small and function.runs_on_host((*arguments, *self._only_block)):

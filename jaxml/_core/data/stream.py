@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxml._core import compat, hardware
 from jaxml._core.data.arrays import StandIn
+from jaxml._core.host import on_host
 from jaxml._core.tracing import pytree, static
 
 _FEW_ROWS = 4  # of a page, up to which each is read on its own
@@ -54,7 +55,7 @@ class Stream(StandIn):
         return min(rows, max(len(self), 1))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        with self._lock:
+        with self._lock, on_host(False):  # the source may itself call JAX
             rows = np.asanyarray(self.source[start:stop])
         if rows.shape != (stop - start, self.shape[1]):
             raise ValueError(

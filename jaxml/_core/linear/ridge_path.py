@@ -39,7 +39,7 @@ class RidgePath(NamedTuple):
 def ridge_path(rows: Blocks, fit_intercept: bool) -> RidgePath | None:
     """`None` unless the table is small and plainly of full rank, and its offsets cost a prediction no digits. In
     float64 there are no spare digits for the SVD to lose."""
-    if rows.dtype != np.float32 or rows.n >= rows.m or not rows.is_small:
+    if rows.dtype != np.float32 or rows.n >= rows.m or rows.m * rows.n**2 > 2**24 or not rows.is_small:
         return None
     with on_host():
         x, y, w = (a.astype(np.float64) for a in rows.whole())

@@ -41,7 +41,7 @@ class _Memory(NamedTuple):
 class LBFGS:
     """For a problem with `evaluate(params)` and `precondition(point, decrement, is_rough)`.
 
-    The preconditioner is renewed at steps 0, 5, 10, 20, 40, ..., which clears the memory. A small decrement must be
+    The preconditioner is renewed at steps 0, 6, 14, 34, 54, ..., which clears the memory. A small decrement must be
     confirmed by a new one, made at that very point.
     """
 
@@ -68,7 +68,7 @@ class LBFGS:
         unsettled = context.live & ~settled
         # A new preconditioner would not repay its pass over the rows while the decrement falls fast, or near the end.
         slow = ~((decrement < search.decrement / 4) | (decrement < 100 * search.enough))
-        scheduled = ((now == 5) | (now == 10) | (now % 20 == 0)) & any_lane(unsettled & slow)
+        scheduled = ((now == 6) | (now % 20 == 14)) & any_lane(unsettled & slow)
         renew = (now == 0) | scheduled | ~any_lane(unsettled)
 
         def renewed() -> tuple[Preconditioner, tuple[Array, Array, _Pairs]]:
