@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.sparse
+import statsmodels.api as sm
 
 from jaxml import ConvergenceWarning, Status, linear, logistic, softmax
 from tests.support import assert_close, classification, excess_cost
@@ -153,3 +154,16 @@ def test_a_mapped_ridge_penalty_gives_the_concrete_fits(fit_intercept):
             assert_close(found.coef * table.std(axis=0), expected.coef * table.std(axis=0), 1e-4)
             assert_close(found.predict(table), expected.predict(table), 1e-5)
             assert_close((found.info, found.noise_variance), (expected.info, expected.noise_variance), 1e-5)
+
+
+def test_the_summary_keeps_a_small_difference_of_large_columns_too():
+    X, y = (a.astype(np.float32) for a in timestamps(1500))
+    expected = sm.OLS(y.astype(float), sm.add_constant(X - X.mean(axis=0, dtype=float))).fit().bse[1:]
+    assert_close(linear.fit(X, y).summary(X, y).std_error[1:], expected, 0.2)
+
+
+@pytest.mark.parametrize(("m", "longest"), [(20, 1500), (5000, 700)])
+def test_without_an_intercept_a_difference_that_is_lost_is_reported(m, longest):
+    X, y = (a.astype(np.float32) for a in timestamps(longest, m))
+    with pytest.warns(ConvergenceWarning, match="float64"):
+        linear.fit(X, y, fit_intercept=False)

@@ -197,5 +197,5 @@ class Unconstrained:
     def inspect(self, free: Any) -> tuple[Any, None]:
         return free, None
 
-    def error(self, gauge: None, free: Any, cost: Array, grad: Any) -> Array:
+    def error(self, curvature: None, free: Any, cost: Array, grad: Any) -> Array:
         return self.problem.step(at_first(self.mixture(free)))[2]

@@ -102,7 +102,7 @@ class Sorted:
     def inspect(self, codebook: Array) -> tuple[Array, None]:
         return codebook, None
 
-    def error(self, gauge: None, codebook: Array, cost: Array, grad: Array) -> Array:
+    def error(self, curvature: None, codebook: Array, cost: Array, grad: Array) -> Array:
         levels = jnp.sort(codebook)
         return _relative_shift(levels, self.tally(levels))
 

@@ -107,7 +107,7 @@ class _Gap:
     def inspect(self, params: Linear) -> tuple[Linear, None]:
         return params, None
 
-    def error(self, gauge: None, params: Linear, cost: Array, grad: Linear) -> Array:
+    def error(self, curvature: None, params: Linear, cost: Array, grad: Linear) -> Array:
         return jnp.maximum(safe_divide(cost - self.least, cost), 0) ** 2
 
 

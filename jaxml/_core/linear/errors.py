@@ -58,7 +58,8 @@ def spread(
 
     # As in the fit, columns are collinear if they are dependent to within their own rounding.
     lengths = np.sum(factor**2, axis=0)
-    noise = np.sqrt(np.minimum(max(2 * epsilon, 1e-13) ** 2 * raw, 1e-3 * lengths) + 1e-26 * lengths)
+    rounded = max(epsilon / 2, 1e-13) ** 2 * raw + (2 * epsilon) ** 2 * lengths
+    noise = np.sqrt(np.minimum(rounded, 1e-3 * lengths) + 1e-26 * lengths)
     unit = np.where(noise > 0, noise, 1)
     _, sizes, axes = np.linalg.svd(factor / unit)
     root, null = axes[sizes > 1].T / sizes[sizes > 1] / unit[:, None], axes[sizes <= 1].T / unit[:, None]

@@ -41,7 +41,7 @@ def require_memory(rows: AnyRows) -> None:
 
 @compiled_if_traced
 def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Any, Array]:
-    """The minimum, its outcome, the pseudo-inverse that its gradients need if that was made, and whether outliers have
+    """The minimum, its outcome, the pseudo-inverse that its gradients need if that was made, and whether rounding has
     spoilt it."""
     rows, inverse, lost = problem.rows, None, FALSE
     stride = stride_for(rows, rows.n, _accuracy(rows))

@@ -94,7 +94,7 @@ def regular_inverse(rows: AnyRows, found: Moments, l2: Array, fit_intercept: boo
 
 
 def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Array, Array]:
-    """The pseudo-inverse, the right-hand side `Σ w·y·(x, 1)`, and whether outliers have made it lose a direction."""
+    """The pseudo-inverse, the right-hand side `Σ w·y·(x, 1)`, and whether rounding has lost a needed direction."""
     rows, per_weight = rows.densified(), fit_intercept / rows.weight
     tall: Any = rows
     if rows.n <= rows.m:

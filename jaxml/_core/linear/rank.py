@@ -65,13 +65,13 @@ class Labels(NamedTuple):
 
 
 def reduce(rows: AnyRows, inverse: Any, noise: Rounding, labels: Labels) -> tuple[Array, Array, Array]:
-    """The factor of a `Pseudoinverse` without its null space, the projector on that, and whether outliers have made
-    it drop or blur a direction that the other rows determine."""
-    kept, least, null, probes, growth = _split(inverse.factor, noise, labels, inverse.basis is None)
+    """The factor of a `Pseudoinverse` without its null space, the projector on that, and whether rounding has lost a
+    direction that the fit needs."""
+    kept, least, null, probes, growth, missed = _split(inverse.factor, noise, labels, inverse.basis is None)
     moved, lost = _probe(rows, inverse.from_basis(probes), inverse.mean, inverse.per_weight > 0)
     # Where the columns are only nearly dependent, the least norm can move the scores, or need coefficients whose
     # rounding does.
-    return xp.where(moved + growth < 0.01, least, kept), null, lost
+    return xp.where(moved + growth < 0.01, least, kept), null, lost | missed
 
 
 @compiled_if_large(static=(3,))
@@ -79,16 +79,18 @@ def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_col
     """Split off the directions whose curvature is mostly `noise`, and take that out of the others.
 
     Returns the factor of the others, the same made orthogonal to the null space, the projector on that space, two
-    directions to try on the rows, and how much more the second factor amplifies `noise`.
+    directions to try on the rows, how much more the second factor amplifies `noise`, and whether `y` depends on a
+    direction that the arithmetic blurs.
     """
     shares, vectors = eigh(row_products(factor * noise.total, factor))
     directions, signal = matmul(vectors, factor), xp.maximum(1 - shares, 0.05)
     # A difference of large values can be as small as their rounding, and still be what `y` depends on.
     gains = matvec(vectors, labels.rhs) ** 2 / signal
     unexplained = xp.maximum(labels.squares - xp.sum(xp.where(shares <= 0.5, gains, 0)), 0)
-    resolved = (shares < 0.95) & (signal > 0.3 * matvec(directions**2, noise.arithmetic))
-    explains = resolved & (gains > xp.maximum(0.1, 25 / labels.m) * unexplained + 1e-4 * labels.squares)
-    is_null = ((shares > 0.5) & ~explains)[:, None]
+    explains = (shares < 0.95) & (gains > xp.maximum(0.1, 25 / (labels.m + 25)) * unexplained + 1e-4 * labels.squares)
+    arithmetic = matvec(directions**2, noise.arithmetic)
+    is_null = ((shares > 0.5) & ~(explains & (signal > 0.6 * arithmetic)))[:, None]
+    missed = xp.any(explains & (shares < 0.9) & (arithmetic > 0.1))
     kept = xp.where(is_null, 0, directions / xp.sqrt(signal)[:, None])
 
     size = xp.sqrt(noise.total)
@@ -102,7 +104,7 @@ def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_col
 
     mix = xp.cos(xp.arange(len(size), dtype=size.dtype))
     probes = xp.stack([vecmat(mix, least - kept), vecmat(xp.where(shares > _DOUBTFUL, mix, 0), directions)])
-    return kept, least, null, probes, xp.sum((least**2 - kept**2) * noise.total)
+    return kept, least, null, probes, xp.sum((least**2 - kept**2) * noise.total), missed
 
 
 def _orthogonal_projector(scaled: Float[Array, "n n"], size: Float[Array, "n"], count: Array) -> Float[Array, "n n"]:

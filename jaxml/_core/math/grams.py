@@ -61,7 +61,8 @@ def pairs(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pairs `i ≤ j` below `n`, and the place of each among them, `[n, n]`."""
     (i, j), place = np.triu_indices(n), np.zeros((n, n), np.int32)
     place[i, j] = place[j, i] = np.arange(len(i))
-    return i, j, place
+    # JAX remembers how it converted an array, so a cached one needs a dtype that is the same with x64 on or off.
+    return i.astype(np.int32), j.astype(np.int32), place
 
 
 def weighted_grams(x: Float[Array, "m n"], weights: Float[Array, "g m"]) -> Float[Array, "g n n"]:

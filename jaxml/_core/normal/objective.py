@@ -104,7 +104,7 @@ class Unconstrained:
     def inspect(self, free: Any) -> tuple[Any, None]:
         return free, None
 
-    def error(self, gauge: None, free: Any, cost: Array, grad: Any) -> Array:
+    def error(self, curvature: None, free: Any, cost: Array, grad: Any) -> Array:
         """The squared gradient in the Fisher metric, per column."""
         (params, factors), target = constrained(free), self.target
         if is_diagonal(factors):
