@@ -167,3 +167,14 @@ def test_without_an_intercept_a_difference_that_is_lost_is_reported(m, longest):
     X, y = (a.astype(np.float32) for a in timestamps(longest, m))
     with pytest.warns(ConvergenceWarning, match="float64"):
         linear.fit(X, y, fit_intercept=False)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_few_rows_many_times_over_get_the_least_norm(form, dtype):
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        rows = rng.integers(9, size=40)
+        X, y = (rng.random((9, 30)) - seed % 2 / 2).astype(dtype)[rows], rng.integers(3, size=9)[rows]
+        with jax.enable_x64(dtype is np.float64):
+            assert_close(linear.fit(form(X), y).coef, least_norm(X, y)[0], 1e-4)

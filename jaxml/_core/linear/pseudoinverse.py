@@ -151,7 +151,7 @@ def _accurate_factor(rows: Any, family: Family, found: Moments, per_weight: Arra
     def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, factor, _, done = state
         sums = rows.sum(_whitened_moments, family, mean, mean_label, factor, **gram_blocks(rows.n))
-        return count + 1, *select(done, state[1:], _next_factor(*sums, factor, ridge))
+        return count + 1, *select(done, state[1:], _next_factor(sums, per_weight, factor, ridge))
 
     factor, accurate = _first_factor(found, per_weight, ridge)
     first = np.int32(1), factor, xp.sum(factor * (found.rhs[0, :-1] - found.sums * mean_label), axis=1), accurate
@@ -170,14 +170,18 @@ def _first_factor(found: Moments, per_weight: Array, ridge: Array) -> tuple[Arra
 @compiled_if_traced
 def _whitened_moments(
     family: Family, mean: Array, mean_label: Array, factor: Array, x: Array, y: Array, w: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     white = row_products(x - mean, factor)
-    return gram(white, w), matmul(w * (family.labels(y) - mean_label), white)
+    return gram(white, w), matmul(w, white), matmul(w * (family.labels(y) - mean_label), white)
 
 
 @compiled_if_large
-def _next_factor(products: Array, rhs: Array, factor: Array, ridge: Array) -> tuple[Array, Array, Array]:
-    whitened = products + row_products(factor * ridge, factor)
+def _next_factor(
+    found: tuple[Array, ...], per_weight: Array, factor: Array, ridge: Array
+) -> tuple[Array, Array, Array]:
+    products, sums, rhs = found
+    # The mean's own rounding would pass for one more direction, so the whitened rows are centred again.
+    whitened = products - sums[:, None] * (sums * per_weight) + row_products(factor * ridge, factor)
     update, accurate = _inverse_cholesky(whitened + diagonal_matrix((diagonal(whitened) == 0).astype(ridge.dtype)))
     return matmul(update, factor), matvec(update, rhs), accurate
 

@@ -51,7 +51,8 @@ def _in_basis(noise: Rounding, basis: Array, more: Array) -> Rounding:
 
 def rounding(rows: AnyRows, squares: Any) -> Rounding:
     """For centred columns with these sums of `squares`. Storing a value `x` errs by `0.3·eps·x` at most, in rms."""
-    arithmetic = (2 * eps(rows.dtype)) ** 2 * squares
+    # The errors of a product's terms add up.
+    arithmetic = (2 * eps(rows.dtype)) ** 2 * max(1, min(rows.m, rows.n) / 8) * squares
     storage = 0 if rows.origin is None else rows.weight * (eps(rows.dtype) / 2 * rows.origin) ** 2
     return Rounding(xp.minimum(arithmetic + storage, 1e-3 * squares), arithmetic)
 
