@@ -1,11 +1,13 @@
-"""Print the time of a whole script that imports a library, fits 700 × 13 values and predicts, with no compilation
-cache. Then the time to compile the gradient of a small ridge fit."""
+"""Print the time of whole scripts, imports included and with no compilation cache: small ones that fit 700 × 13 values
+and predict, and three studies. Then the time to compile the gradient of a small ridge fit."""
 
 import os
 import statistics
 import subprocess
 import sys
 import time
+
+from benchmarks import datasets, studies
 
 DATA = """
 import numpy as np
@@ -16,10 +18,10 @@ values, two, three = scores[:, 0], scores[:, 0] > 0, scores.argmax(axis=1)
 """
 
 
-def _script(module, arguments, home, estimator, theirs):
+def _script(module, arguments, home, estimator, theirs, method="predict"):
     return (
-        (f"from jaxml import {module}", f"np.asarray({module}.fit({arguments}).predict(X))"),
-        (f"from sklearn.{home} import {estimator}", f"{estimator}{theirs}.predict(X)"),
+        (f"from jaxml import {module}", f"np.asarray({module}.fit({arguments}).{method}(X))"),
+        (f"from sklearn.{home} import {estimator}", f"{estimator}{theirs}.{method}(X)"),
     )
 
 
@@ -29,6 +31,11 @@ SCRIPTS = {
     "softmax": _script("softmax", "X, three", "linear_model", "LogisticRegression", "().fit(X, three)"),
     "linear": _script("linear", "X, values", "linear_model", "LinearRegression", "().fit(X, values)"),
     "k-means, 4 starts": _script("kmeans", "X, 3", "cluster", "KMeans", "(3, n_init=4).fit(X)"),
+    "PCA": _script("pca", "X, 3", "decomposition", "PCA", "(3).fit(X)", "transform"),
+    "GDA": _script("gda", "X, three", "discriminant_analysis", "LinearDiscriminantAnalysis", "().fit(X, three)"),
+    "mixture": _script("mixture", "X, 3", "mixture", "GaussianMixture", "(3).fit(X)"),
+    "linear SVM": _script("svm", "X, two", "svm", "LinearSVC", "().fit(X, two)"),
+    "kernel SVM": _script("svm", "X, two, kernel='rbf'", "svm", "SVC", "().fit(X, two)"),
 }
 
 _RIDGE = """
@@ -66,7 +73,7 @@ def run(*lines, **variables):
 
 
 def warm_ms(imports, work):
-    timing = f"import timeit; print(np.median(timeit.repeat(lambda: {work}, number=1, repeat=200)))"
+    timing = f"import timeit; print(np.median(timeit.repeat(lambda: {work}, number=1, repeat=21)))"
     return 1000 * float(run(imports, timing)[1])
 
 
@@ -82,6 +89,16 @@ def script_line(name, ours, theirs):
     return f"| {name} | {times} | {warm_ms(*ours):.1f} / {warm_ms(*theirs):.1f} ms |"
 
 
+def study_line(study):
+    try:
+        read = f"FILE = {str(datasets.path(study.file))!r}"
+    except datasets.MissingData as reason:
+        return f"| {study.title} | skipped: it {reason} |"
+    times = in_turn(lambda script: run(read, script)[0], study.ours, study.theirs)
+    results = " / ".join(run(read, script)[1].strip() for script in (study.ours, study.theirs))
+    return f"| {study.title} | {times} | {study.target} | {results} |"
+
+
 def gradient_line(name, call):
     def seconds(function):
         return float(run(_RIDGE, call.format(function), "print(time.perf_counter() - start)")[1])
@@ -93,6 +110,9 @@ if __name__ == "__main__":
     print("| script | jaxml | scikit-learn | ratio | warm, jaxml / scikit-learn |\n" + "| --- " * 5 + "|")
     for name, scripts in SCRIPTS.items():
         print(script_line(name, *scripts), flush=True)
+    print("\n| study | jaxml | peer | ratio | target | result, jaxml / peer |\n" + "| --- " * 6 + "|")
+    for study in studies.STUDIES:
+        print(study_line(study), flush=True)
     print("\n| compiling a gradient in `l2` | jaxml | `jnp.linalg.solve` | ratio |\n" + "| --- " * 4 + "|")
     for name, call in GRADIENTS.items():
         print(gradient_line(name, call), flush=True)

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxml import features
 from jaxml._core.data import frames
@@ -16,8 +17,10 @@ from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.settings import takes
 from jaxml._core.data.sharded import Sharded, shard
+from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.model import Model, Scorer, TableModel
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.status import IS_TRIAL
 from jaxml._core.tracing import is_traced, pytree, static
 from jaxml.features._polynomial import Products
 
@@ -46,21 +49,57 @@ def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
             raise TypeError(f"Step {place} of the chain must be a fit, such as features.standardize, not {step!r}.")
 
     def fit(X: Any, *arguments: Any, sample_weight: Any = None, **keywords: Any) -> Chain:
+        return prepare(X, sample_weight).fit(*arguments, **keywords)
+
+    def prepare(X: Any, sample_weight: Any) -> Prepared:
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         steps, names = [], None
-        for place, prepare in enumerate(fits[:-1]):
-            step, X = _fitted(place, prepare, X, names, weights)
+        for place, each in enumerate(fits[:-1]):
+            step, X = _fitted(place, each, X, names, weights)
             steps.append(step)
             names = getattr(step, "output_names", None)
-        last = fits[-1](X, *arguments, **weights, **keywords)
-        if not isinstance(last, Model):
-            raise TypeError(f"The last step of a chain must give a model, not {type(last).__name__}.")
-        steps += last.steps if isinstance(last, Chain) else [_named(last, names)]
-        code = functools.reduce(jnp.maximum, (step.info._code for step in steps if isinstance(step, Model)))
-        return Chain(dataclasses.replace(last.info, _code=code), tuple(steps))
+        return Prepared(tuple(steps), X, names, functools.partial(fits[-1], X), weights)
 
     fit.__signature__ = inspect.signature(fits[-1])  # type: ignore[attr-defined]
+    PREPARE[fit] = prepare
     return fit
+
+
+# For each chain, its steps before the last. Cross-validation runs them once for all the settings of a fold.
+PREPARE: "weakref.WeakKeyDictionary[Any, Callable[[Any, Any], Prepared]]" = weakref.WeakKeyDictionary()
+
+
+class Prepared(NamedTuple):
+    """The fitted steps before the last, `X` and its names after them, and the last fit with that `X` bound."""
+
+    steps: tuple[Any, ...]
+    X: Any
+    names: Names
+    last_fit: Callable[..., Any]
+    weights: dict[str, Any]
+
+    def fit(self, *arguments: Any, **keywords: Any) -> "Chain":
+        last = self.last_fit(*arguments, **self.weights, **keywords)
+        if not isinstance(last, Model):
+            raise TypeError(f"The last step of a chain must give a model, not {type(last).__name__}.")
+        steps = *self.steps, *(last.steps if isinstance(last, Chain) else [_named(last, self.names)])
+        code = _worst([step.info._code for step in steps if isinstance(step, Model)])
+        return Chain(dataclasses.replace(last.info, _code=code), steps)
+
+
+@numpy_if_concrete
+def _worst(codes: list[Array]) -> Array:
+    return functools.reduce(xp.maximum, codes)
+
+
+def ignores_weights(fit: Callable[..., Any], m: int) -> bool:
+    """Whether `fit(sample_weight=...)` succeeds when none of `m` rows has weight, as no fit that uses them can."""
+    try:
+        with np.errstate(all="ignore"):
+            fit(sample_weight=np.zeros(m, np.float32))
+    except ValueError:
+        return False
+    return True
 
 
 def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weights: dict[str, Any]) -> tuple[Any, Any]:
@@ -74,7 +113,10 @@ def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weigh
         return Function(prepare, frames.lined_up("X", X)[1] if frames.is_frame(X) else None), step
     if not hasattr(step, "transform"):
         raise TypeError(f"Step {place} of the chain gives a {type(step).__name__}, which has no transform.")
-    if weights and (not weighted or (is_traced(weights) and not is_traced(step))):
+    ignored = not weighted or (is_traced(weights) and not is_traced(step))
+    if weights and IS_TRIAL.get() and not ignored:
+        ignored = ignores_weights(functools.partial(prepare, X), len(weights["sample_weight"]))
+    if weights and ignored:
         raise TypeError(
             f"Step {place} of the chain does not use sample_weight, so it would learn from rows that are held out. "
             "Give it its settings with functools.partial, as in partial(pca.fit, k=2), or pass sample_weight on."

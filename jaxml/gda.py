@@ -12,21 +12,23 @@ A `"shared"` covariance gives linear boundaries (LDA), and `"full"` or `"diag"` 
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.math import density
+from jaxml._core.math.density import Normals
 from jaxml._core.math.linalg import matmul, row_products
 from jaxml._core.model import Classifier
-from jaxml._core.normal import density, fitting, objective
-from jaxml._core.normal.density import Normals
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, pytree, static
+from jaxml._core.tracing import Scalar, for_each, pytree, static, stop_gradient
+from jaxml.gaussian import _fitting, _objective
 
 __all__ = ["GDA", "Params", "cost", "fit", "grad", "log_likelihood"]
 
@@ -55,7 +57,8 @@ def cost(
     The shape of `cov` tells its form, but with as many classes as columns a diagonal one needs
     `covariance="diag"`. `shrinkage` adds the penalty that moves the minimum to the shrunk covariance.
     """
-    return objective.cost(*_arguments(params, X, y, covariance, shrinkage, sample_weight, class_weight))
+    data, normals, form = _checked(params, X, y, covariance, sample_weight, class_weight)
+    return evaluate_cost(_objective.cost, data, normals, form, _fitting.as_shrinkage(shrinkage, data))
 
 
 @on_any_rows
@@ -70,8 +73,9 @@ def grad(
     class_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`, with the priors taken as free numbers."""
-    arguments = _arguments(params, X, y, covariance, shrinkage, sample_weight, class_weight)
-    return settings.like(params, _public(objective.grad(*arguments), arguments[2]))
+    data, normals, form = _checked(params, X, y, covariance, sample_weight, class_weight)
+    slopes = evaluate_gradient(_objective.cost, data, normals, form, _fitting.as_shrinkage(shrinkage, data))
+    return settings.like(params, _public(slopes, form))
 
 
 @on_any_rows
@@ -79,27 +83,32 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, covariance: str | None = None, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·[log p(xᵢ | yᵢ) + log p(yᵢ)]`."""
-    arguments = _arguments(params, X, y, covariance, 0, sample_weight, class_weight)
-    return -objective.cost(*arguments) * arguments[1].weight
+    return evaluate_cost(_log_likelihood, *_checked(params, X, y, covariance, sample_weight, class_weight))
 
 
-def _arguments(
-    params: Any, X: Any, y: Any, covariance: str | None, shrinkage: Scalar, sample_weight: Any, class_weight: Any
-) -> tuple[Any, ...]:
+def _log_likelihood(rows: AnyRows, params: Normals, form: str) -> Array:
+    return -_objective.cost(rows, params, form, None) * rows.weight
+
+
+def _checked(
+    params: Any, X: Any, y: Any, covariance: str | None, sample_weight: Any, class_weight: Any
+) -> tuple[inputs.Checked, Normals, str]:
     priors = settings.parameter("params: priors", settings.fields("params", params, Params).priors, np.float32, ("K",))
-    rows = inputs.labelled(X, y, sample_weight, class_weight, len(priors)).rows
-    normals, form = _as_normals("params", params, rows, len(priors), covariance)
-    return normals, rows, form, fitting.as_shrinkage(shrinkage, rows)
+    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, len(priors))
+    return data, *_as_normals("params", params, data, len(priors), covariance)
 
 
-def _as_normals(name: str, params: Any, rows: Rows, classes: int, covariance: str | None) -> tuple[Normals, str]:
+def _as_normals(
+    name: str, params: Any, data: inputs.Checked, classes: int, covariance: str | None
+) -> tuple[Normals, str]:
     priors, means, cov = settings.fields(name, params, Params)
-    priors = settings.parameter(f"{name}: priors", priors, rows.dtype, (classes,))
-    means = settings.parameter(f"{name}: means", means, rows.dtype, (classes, rows.n))
-    cov, form = fitting.as_covariance(name, cov, rows, classes, covariance, _FORMS)
-    return fitting.checked(name, Normals(priors, means, cov[None] if form == "shared" else cov)), form
+    priors = settings.parameter(f"{name}: priors", priors, data.dtype, (classes,))
+    means = settings.parameter(f"{name}: means", means, data.dtype, (classes, data.n))
+    cov, form = _fitting.as_covariance(name, cov, data, classes, covariance, _FORMS)
+    return _fitting.checked(name, Normals(priors, means, cov[None] if form == "shared" else cov)), form
 
 
+@numpy_if_concrete
 def _public(normals: Normals, form: str) -> Params:
     return Params(normals.priors, normals.means, normals.cov[0] if form == "shared" else normals.cov)
 
@@ -123,30 +132,35 @@ class GDA(Classifier):
 
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, less a term that all classes share."""
-        kernel = _linear_scores if self.covariance == "shared" else _quadratic_scores
-        return self._by_row(kernel, (self.priors, self.means, self._factors, self._constant), X, len(self._labels))
+        scores = _linear_scores if self.covariance == "shared" else _quadratic_scores
+        model = self.priors, self.means, self._factors, self._constant
+        return self._by_row(scores, X, model, results=len(self._labels))
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.means.shape[-1], "classes": self._labels, "covariance": self.covariance}
 
 
-def _linear_scores(model: tuple[Array, ...], rows: Rows) -> Array:
+def _linear_scores(rows: AnyRows, model: tuple[Array, ...]) -> Array:
     priors, means, (factor,), constant = model
-    centre = lax.stop_gradient(matmul(priors, means))
-    white = row_products(jnp.where(constant, 0, means - centre), factor)
-    coef, intercept = matmul(white, factor), density.log_priors(priors) - jnp.sum(white**2, axis=1) / 2
-    return rows.map(lambda x, w: row_products(jnp.where(constant, 0, x - centre), coef) + intercept, width=len(coef))
+    centre = stop_gradient(matmul(priors, means))
+    white = row_products(xp.where(constant, 0, means - centre), factor)
+    intercept = density.log_priors(priors) - xp.sum(white**2, axis=1) / 2
+    return rows.map(_products, constant, centre, matmul(white, factor), width=len(means)) + intercept
 
 
-def _quadratic_scores(model: tuple[Array, ...], rows: Rows) -> Array:
+def _products(constant: Array, centre: Array, coef: Array, x: Array, w: Array) -> Array:
+    return row_products(xp.where(constant, 0, x - centre), coef)
+
+
+def _quadratic_scores(rows: AnyRows, model: tuple[Array, ...]) -> Array:
     priors, means, factors, constant = model
+    distances = rows.map(_distances, constant, means, factors, width=2 * rows.n, at_least=factors[0].size // rows.n)
+    return density.log_peak(factors) + density.log_priors(priors) - distances / 2
 
-    # A column that was constant favours no class, but a new value in it would drown all the others.
-    def distances(x: Array, w: Array) -> Array:
-        return lax.map(lambda k: density.mahalanobis(k[1], jnp.where(constant, 0, x - k[0])), (means, factors)).T
 
-    peaks = density.log_peak(factors) + density.log_priors(priors)
-    return peaks - rows.map(distances, width=2 * rows.n, at_least=factors[0].size // rows.n) / 2
+def _distances(constant: Array, means: Array, factors: Array, x: Array, w: Array) -> Array:
+    # A column that was constant favours no class, but a new value in it would outweigh all the other columns.
+    return for_each(lambda k: density.mahalanobis(k[1], xp.where(constant, 0, x - k[0])), (means, factors)).T
 
 
 @on_any_rows
@@ -179,9 +193,8 @@ def fit(
     The other arguments are those of `gaussian.fit`.
     """
     settings.choice("covariance", covariance, _FORMS)
-    rows, names, labels = inputs.labelled(X, y, sample_weight, class_weight, classes, fitting=True)
-    init = None if init is None else _as_normals("init", init, rows, len(labels), covariance)[0]
-    params, factors, constant, info = fitting.fit(
-        "gda.fit", rows, len(labels), covariance, shrinkage, optimizer, init, max_steps, tol, history, progress
-    )
-    return GDA(info, names, labels, covariance, *_public(params, covariance), factors, constant)
+    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes)
+    init = None if init is None else _as_normals("init", init, data, len(labels), covariance)[0]
+    options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress)
+    params, factors, constant, _, info = _fitting.fit("gda.fit", data, len(labels), covariance, options)
+    return GDA(info, data.names, labels, covariance, *_public(params, covariance), factors, constant)

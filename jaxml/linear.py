@@ -87,7 +87,7 @@ class LinearRegression(TableModel):
     noise_variance: Array
     _recipe: Recipe
 
-    _TAGS = SPARSE
+    _TAGS, _ROLE = SPARSE, "regressor"
 
     @property
     def params(self) -> Linear:

@@ -1,12 +1,14 @@
-import gc
-import itertools
+import os
+
+# Tests run in a process for each core, where idle BLAS threads would spin and slow the others.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
 from hypothesis import settings
 
 from benchmarks.datasets import MissingData
-from jaxml._core import hardware
+from jaxml._core import platform
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -29,30 +31,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(case.name if case else item.path.stem))
 
 
-@pytest.fixture(autouse=True)
-def _quick_compiles(request):
-    """Small programs compile in two thirds of the time without LLVM's optimisations. A test marked `optimised`,
-    whose data is large or whose subject is rounding, gets the code that users get."""
-    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
-
-
-@pytest.fixture(autouse=True)
-def _bounded_programs(_tests_run):
-    """Each compiled program holds memory mappings, and XLA crashes when a process runs out of them."""
-    if next(_tests_run) % 80 == 0:
-        jax.clear_caches()
-        gc.collect()
-
-
-@pytest.fixture(scope="session")
-def _tests_run():
-    return itertools.count(1)
-
-
 @pytest.fixture
 def small_pages(monkeypatch):
     """Streams are read 16 rows at a time."""
-    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(page=1))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(page=1))
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ import jax
 def _start():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @functools.cache

@@ -1,10 +1,11 @@
-"""References in float64, written without the library."""
+"""Helpers, and references in float64 that are written without the library."""
 
 import jax
 import numpy as np
 import scipy.special
 
 from benchmarks import objectives
+from jaxml._core.data import inputs, validation
 
 
 def assert_close(actual, expected, tol):
@@ -12,6 +13,13 @@ def assert_close(actual, expected, tol):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(b)
         np.testing.assert_allclose(a, b, rtol=0, atol=tol * np.abs(b).max(initial=1e-30), equal_nan=False)
+
+
+def device_rows(X, w=None, y=None, classes=None, **options):
+    """`Rows` with no padding, as a traced call gets them."""
+    data = inputs.check_rows(X, w, **options) if y is None else inputs.check_labelled(X, y, w, None, classes)[0]
+    X, unusable = validation.features(data.X, None, data.w, True, tags=data.tags)
+    return inputs.assemble(X, data.labels, data.w, unusable)
 
 
 def newton(X, y, l2=1.0, w=None, classes=None, fit_intercept=True):

@@ -7,7 +7,7 @@ from jax.experimental.sparse import BCOO
 
 import jaxml
 from jaxml import anomaly, cofi, gaussian, kmeans, linear, logistic, mixture, pca, softmax, svm
-from jaxml._core import hardware
+from jaxml._core import platform
 from tests.cases import CASES
 from tests.support import assert_close, classification
 
@@ -16,7 +16,7 @@ from tests.support import assert_close, classification
 def _accelerator_layouts():
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "platform", lambda: hardware.ACCELERATOR)
+        patch.setattr(platform, "current", lambda: platform.ACCELERATOR)
         yield
     jax.clear_caches()
 

@@ -50,7 +50,6 @@ def test_a_mixture_flags_the_gap_between_clusters():
     assert model.explain([[0, 0, 9], [0, 0, 11]])[:, 2].round().tolist() == pytest.approx([10, -10], abs=1)
 
 
-@pytest.mark.optimised
 def test_a_robust_fit_ignores_a_third_of_the_rows():
     dirty = X.copy()
     dirty[:600] = 0.3 * X[:600] + [4, -4, 0]
@@ -80,7 +79,6 @@ def test_a_robust_fit_ignores_a_third_of_the_rows():
         ("thyroid", True, 0.98),
     ],
 )
-@pytest.mark.optimised
 def test_public_data(name, robust, least):
     X, y = datasets.anomalies(name).values()
     assert roc_auc_score(y, anomaly.fit(X, robust=robust).anomaly_score(X)) > least

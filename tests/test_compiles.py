@@ -37,7 +37,6 @@ def test_a_small_table_compiles_nothing(fit, classes, compilations):
     assert not compilations
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("n", [13, 100])
 @each_fit
 def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, compilations):
@@ -48,7 +47,6 @@ def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, compilati
     assert 0 < len(compilations) <= 24
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("form", [np.asarray, jax.device_put, jaxml.stream, scipy.sparse.csr_array])
 @each_fit
 def test_more_rows_a_new_fold_and_new_settings_compile_nothing(fit, classes, form, compilations):

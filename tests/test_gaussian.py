@@ -36,7 +36,6 @@ def test_agrees_with_scipy(form):
 
 
 @given(st.lists(st.integers(-6, 6), min_size=5, max_size=5), st.sampled_from([0, 10, 1e4]))
-@pytest.mark.optimised
 def test_units_and_offsets_do_not_matter(exponents, offset):
     raw = ((X + offset) * 10.0 ** np.array(exponents)).astype(np.float32)
     model = gaussian.fit(raw)
@@ -44,14 +43,12 @@ def test_units_and_offsets_do_not_matter(exponents, offset):
     assert model.mahalanobis(raw).mean() == pytest.approx(5, rel=1e-4)
 
 
-@pytest.mark.optimised
 def test_millions_of_weighted_rows_keep_their_digits():
     rng = np.random.default_rng(0)
     X, w = rng.normal(1000, 1, (3_000_000, 2)).astype(np.float32), rng.random(3_000_000)
     assert_matches_numpy(gaussian.fit(X, sample_weight=w), X, 2e-6, w)
 
 
-@pytest.mark.optimised
 def test_ill_conditioned_data_is_not_regularised():
     X, _ = load_breast_cancer(return_X_y=True)
     model = gaussian.fit(X)

@@ -25,7 +25,6 @@ def test_published_first_step():
 
 
 @pytest.mark.parametrize("name", datasets.BEST_KNOWN)
-@pytest.mark.optimised
 def test_defaults_reach_the_best_known_cost(name):
     X, (k, best) = datasets.clustering(name)["X"], datasets.BEST_KNOWN[name]
     costs = [len(X) * objectives.distortion(kmeans.fit(X, k, key=seed).centroids, X) for seed in range(10)]

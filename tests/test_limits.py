@@ -6,7 +6,7 @@ import scipy.sparse
 
 import jaxml
 from jaxml import gaussian, kmeans, logistic, softmax, svm
-from jaxml._core import hardware
+from jaxml._core import platform
 
 
 def endless(m, n):
@@ -16,9 +16,9 @@ def endless(m, n):
 
 def test_each_refusal_names_the_cheaper_option(monkeypatch):
     model = kmeans.KMeans(
-        jaxml._core.status.closed_form(np.float32(0), None), None, "euclidean", endless(10**5, 1), None
+        jaxml._core.solve.status.closed_form(np.float32(0), None), None, "euclidean", endless(10**5, 1), None
     )
-    monkeypatch.setattr(hardware, "_memory_limit", lambda: 8e9)
+    monkeypatch.setattr(platform, "_memory_limit", lambda: 8e9)
     jobs = [
         (lambda: gaussian.fit(endless(10**6, 10**4)), "40.0 GB.*jaxml.stream"),
         (lambda: jaxml.shard(endless(10**6, 10**4)), "40.0 GB.*more devices"),
@@ -36,6 +36,6 @@ def test_each_refusal_names_the_cheaper_option(monkeypatch):
 
 
 def test_a_sparse_table_of_counts_must_be_countable(monkeypatch):
-    monkeypatch.setattr(hardware, "_memory_limit", lambda: 1e15)
+    monkeypatch.setattr(platform, "_memory_limit", lambda: 1e15)
     with pytest.raises(ValueError, match=r"3,000,000,000 pairs of a class and a column.*Hash"):
         jaxml.naive_bayes.fit(scipy.sparse.eye_array(3000, 10**6), np.arange(3000), kind="multinomial")

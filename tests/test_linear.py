@@ -67,7 +67,6 @@ def test_a_polynomial_whose_normal_equations_are_singular(x64):
     )
 
 
-@pytest.mark.optimised
 def test_many_rows_of_unequal_scales():
     X = (np.random.default_rng(0).standard_normal((500_000, 2)) * [100, 1]).astype(np.float32)
     model = linear.fit(X, X.sum(axis=1))

@@ -12,7 +12,6 @@ from jaxml import ConvergenceWarning, Status, linear, logistic, softmax
 from tests.support import assert_close, classification, excess_cost
 from tests.test_linear import least_norm
 
-pytestmark = pytest.mark.optimised
 traced_or_not = pytest.mark.parametrize("transform", [lambda fit: fit, jax.jit], ids=["concrete", "jit"])
 
 

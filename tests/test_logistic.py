@@ -68,7 +68,6 @@ def test_derivatives_at_extreme_and_zero_scores(score, expected):
 
 
 @given(st.integers(0, 999), st.lists(st.integers(-6, 6), min_size=5, max_size=5), st.sampled_from([0, 1e-3, 1, 100]))
-@pytest.mark.optimised
 def test_units_and_offsets_do_not_matter(seed, exponents, l2):
     X, y = classification(300, 5, seed=seed)
     X = ((X + np.array([0, 1e3, -30, 0, 5])) * 10.0 ** np.array(exponents)).astype(np.float32)
@@ -94,7 +93,6 @@ HARD = {
 
 @pytest.mark.parametrize("l2", [0.0, 1.0])
 @pytest.mark.parametrize("name", HARD)
-@pytest.mark.optimised
 def test_hard_columns(name, l2):
     assert excess_cost(logistic.fit(HARD[name], Y, l2=l2), HARD[name], Y, l2) < 1e-6
 
@@ -105,7 +103,6 @@ def test_raw_breast_cancer(l2):
     assert excess_cost(logistic.fit(X, y, l2=l2), X, y, l2) < 1e-6
 
 
-@pytest.mark.optimised
 def test_tall_sorted_data_with_rare_columns_and_few_positives():
     X, _ = classification(60_000, 40)
     rng = np.random.default_rng(0)

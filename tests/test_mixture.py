@@ -58,7 +58,6 @@ def test_components_that_collapse_onto_points_stay_finite(form):
     assert np.isfinite(model.log_prob([[0], [5000]])).all()
 
 
-@pytest.mark.optimised
 def test_the_likelihood_never_falls_on_degenerate_data():
     flat = X.copy()
     flat[:50, 1], flat[50:100, 3] = 3, flat[50:100, 0] - flat[50:100, 2]

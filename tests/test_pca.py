@@ -24,7 +24,6 @@ def decaying(m, n):
 
 
 @pytest.mark.parametrize(("m", "n", "iterative"), [(300, 40, False), (30, 5000, False), (1200, 1100, True)])
-@pytest.mark.optimised
 def test_each_method_agrees_with_the_svd(m, n, iterative):
     X, w = decaying(m, n), np.random.default_rng(0).integers(0, 3, m) * 1.0
     values, axes = by_svd(X, w)

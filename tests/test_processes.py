@@ -19,7 +19,7 @@ def launch(job, folder):
     command = [sys.executable, "-m", "tests.two_processes", job, str(port)]
     processes = [subprocess.Popen([*command, str(i), folder / str(i)], cwd=Path(__file__).parents[1]) for i in (0, 1)]
     try:
-        return [process.wait(600) for process in processes]
+        return [process.wait(200) for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -7,7 +7,7 @@ from pathlib import Path
 import jaxml
 import jaxml.sklearn
 from docs.reference import fields, members, signature
-from jaxml._core.status import Info
+from jaxml._core.solve.status import Info
 
 PINNED = Path(__file__).with_name("public.txt")
 

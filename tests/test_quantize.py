@@ -40,7 +40,6 @@ def test_clustering_is_near_the_exact_optimum_and_never_worse_than_uniform(shape
     assert np.mean((model.decode(model.encode(x)) - x) ** 2) == pytest.approx(float(model.info.cost), rel=1e-4)
 
 
-@pytest.mark.optimised
 def test_published_errors_for_a_gaussian():
     x = ndtri((np.arange(200_000) + 0.5) / 200_000)
     assert quantize.fit(x, 16).info.cost == pytest.approx(0.009497, rel=2e-3)  # Max, 1960

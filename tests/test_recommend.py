@@ -123,7 +123,6 @@ def test_ranking_metrics():
         metrics.ndcg_at_k(relevant, ranked, 5)
 
 
-@pytest.mark.optimised
 def test_movielens():
     data = datasets.movielens()
     ratings = Ratings.from_triples(data["users"], data["items"], data["values"])

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxml
 from jaxml import cofi, features, gaussian, gda, kmeans, linear, logistic, metrics, selection, softmax, svm
-from jaxml._core import hardware
+from jaxml._core import platform
 from tests.cases import CASES
 from tests.support import assert_close, classification
 
@@ -74,7 +74,7 @@ def test_a_grid_of_looped_and_mapped_settings_keeps_its_order_in_any_chunks(monk
         lanes.append(1)
         return gda.fit(X, y, sample_weight=sample_weight, **settings)
 
-    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(lanes=1))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(lanes=1))
     assert_close(selection.cross_validate(fit, X, LABELS, **options).scores, whole.scores, 1e-4)
     assert len(lanes) > whole.scores.size
 
@@ -175,7 +175,7 @@ def test_bootstrap_depends_on_its_key_and_not_on_its_chunks(monkeypatch):
     whole = selection.bootstrap(gaussian.fit, X, resamples=7)
     assert not np.allclose(selection.bootstrap(gaussian.fit, X, resamples=7, key=1).mean, whole.mean)
     assert_close(jax.jit(lambda X: selection.bootstrap(gaussian.fit, X, resamples=7).mean)(X), whole.mean, 1e-5)
-    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(lanes=70_000))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(lanes=70_000))
     assert_close(selection.bootstrap(gaussian.fit, X, resamples=7).params, whole.params, 1e-5)
 
 

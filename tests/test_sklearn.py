@@ -2,7 +2,6 @@ import pickle
 import re
 from pathlib import Path
 
-import jax
 import pytest
 import scipy.sparse
 from sklearn.datasets import load_wine
@@ -31,7 +30,6 @@ def theirs(name):
 def test_check_estimator(name):
     results = check_estimator(getattr(ours, name)(), on_fail=None)
     failed = {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"}
-    jax.clear_caches()  # the checks compile for dozens of shapes
     assert len(results) > 40
     assert list(failed) == EXCEPTIONS.get(name, []), failed
 

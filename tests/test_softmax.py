@@ -32,7 +32,6 @@ def test_raw_data_agrees_with_scikit_learn(load):
     assert abs(ours.intercept.sum()) < 1e-5 * np.abs(ours.intercept).max()
 
 
-@pytest.mark.optimised
 def test_nearly_separable_data_at_a_large_scale():
     X, y = load_digits(return_X_y=True)
     assert excess_cost(softmax.fit(100 * X, y), 100 * X, y) < 1e-5
@@ -44,7 +43,6 @@ def test_wide_data():
 
 
 @pytest.mark.parametrize("load", [datasets.letter, datasets.mnist])
-@pytest.mark.optimised
 def test_public_data(load):
     X, y = load().values()
     ours = softmax.fit(X, y)

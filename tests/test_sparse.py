@@ -13,9 +13,9 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
 from jaxml import linear, logistic, naive_bayes, softmax, svm
-from jaxml._core.data import inputs, validation
+from jaxml._core.data import validation
 from jaxml._core.math.linalg import matmul, row_products
-from tests.support import assert_close, classification
+from tests.support import assert_close, classification, device_rows
 
 
 def raw_table():
@@ -41,7 +41,7 @@ def test_every_format_gives_the_same_rows(words):
     a, b, index = rng.random((2, 50), np.float32), rng.random((3, 200), np.float32), np.array([7, 0, 49, 7])
 
     def results(X):
-        rows = inputs.unlabelled(X, None, fitting=True, tags=validation.SPARSE).rows
+        rows = device_rows(X, None, tags=validation.SPARSE)
         return rows.sum(lambda x, w: (matmul(a, x), row_products(b, x))), rows.take(index)[0]
 
     expected, csr = ((a @ dense, b @ dense.T), dense[index]), scipy.sparse.csr_array(dense)
@@ -53,17 +53,15 @@ def test_every_format_gives_the_same_rows(words):
     assert_close(jax.jit(results)(bcoo_with_repeats(dense)), expected, 1e-6)
 
 
-@pytest.mark.optimised
 def test_a_sum_of_millions_of_entries_keeps_its_digits():
     m = 5_000_000
     X = scipy.sparse.csr_array(
         (np.full(m, 0.1, np.float32), np.arange(m) % 10 // 2 % 5 * (np.arange(m) % 3 > 0), np.arange(m + 1))
     )
-    rows = inputs.unlabelled(X, None, fitting=True, tags=validation.SPARSE).rows
+    rows = device_rows(X, None, tags=validation.SPARSE)
     assert_close(rows.sum(lambda x, w: matmul(w, x)), np.bincount(X.indices) / 10, 1e-4)
 
 
-@pytest.mark.optimised
 def test_text_messages_reach_the_optimum_of_scikit_learn():
     X, y = datasets.sms().values()
     peer = sklearn.linear_model.LogisticRegression(solver="newton-cg", tol=1e-10).fit(X.astype(float), y)

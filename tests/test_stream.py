@@ -13,10 +13,9 @@ import pytest
 
 import jaxml
 from jaxml import gaussian, kmeans, logistic, naive_bayes, quantize, svm
-from jaxml._core import hardware
-from jaxml._core.data import inputs
+from jaxml._core import platform
 from jaxml._core.data.stream import _KEPT, Reader
-from tests.support import assert_close, classification, excess_cost
+from tests.support import assert_close, classification, device_rows, excess_cost
 
 pytestmark = pytest.mark.usefixtures("small_pages")
 X, y = classification(60, 5)
@@ -45,15 +44,14 @@ def test_a_file_is_read_a_page_at_a_time(tmp_path):
 def test_the_next_page_is_read_while_one_is_in_use():
     source, following = Source(X), threading.Event()
     source.before = lambda count: source.reads[-1] == (16, 32) and following.set()
-    rows = inputs.unlabelled(reader := Reader(jaxml.stream(source)), None).rows
+    rows = device_rows(reader := Reader(jaxml.stream(source)), None)
     assert_close(rows.columns[0].rows(0, 16), X[:16], 0)
     assert following.wait(60)
     reader.settle()
 
 
-@pytest.mark.optimised
 def test_pages_that_hold_many_blocks_and_sampled_rows(monkeypatch):
-    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(page=2**19))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(page=2**19))
     X, y = classification(30_001, 40)
     X = X * np.float32(np.logspace(-2, 2, 40)) + 5
     model = logistic.fit(jaxml.stream(X), y)

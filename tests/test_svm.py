@@ -104,7 +104,6 @@ def test_landmarks_give_the_linear_machine_of_nystrom_features():
     assert given.params.support_vectors.shape == (30, 6)
 
 
-@pytest.mark.optimised
 def test_raw_columns_and_a_huge_C():
     X, y = load_breast_cancer(return_X_y=True)
     X = X.astype(np.float32)
@@ -157,7 +156,6 @@ def test_bad_input(options, error, message):
         svm.fit(X, Y, **options)
 
 
-@pytest.mark.optimised
 def test_spam():
     train, test = (scipy.io.loadmat(datasets.path(f"coursera-ml/spam{part}.mat")) for part in ("Train", "Test"))
     model = svm.fit(train["X"], train["y"], C=0.1)
@@ -165,7 +163,6 @@ def test_spam():
     assert metrics.accuracy(test["ytest"], model.predict(test["Xtest"])) >= 0.985
 
 
-@pytest.mark.optimised
 def test_more_rows_than_a_working_set():
     X, y = (a[:3000] for a in datasets.a9a().values())
     model, expected = svm.fit(X, y, kernel="rbf", gamma=0.05), SVC(gamma=0.05).fit(X, y)

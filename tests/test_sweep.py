@@ -10,7 +10,6 @@ X = 12 * np.eye(5)[np.arange(300) % 4] + np.random.default_rng(0).standard_norma
 
 
 @pytest.mark.parametrize("name", ["s1", "a1"])
-@pytest.mark.optimised
 def test_the_true_k_of_public_data(name):
     k, least = datasets.BEST_KNOWN[name]
     X = datasets.clustering(name)["X"]

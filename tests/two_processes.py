@@ -56,7 +56,6 @@ def fits(own, spread):
 def main(job, port, process, file):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_disable_most_optimizations", True)
     address, process = f"127.0.0.1:{port}", int(process)
     # Left alone, gloo listens on the address of the host's name.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
@@ -91,7 +90,7 @@ def main(job, port, process, file):
 
 def _die_soon(event, duration, **details):
     """A second into the solver's loop."""
-    if event.endswith("backend_compile_duration") and "_sum" in details["fun_name"]:
+    if event.endswith("backend_compile_duration") and "_pass" in details["fun_name"]:
         threading.Timer(1, os._exit, [9]).start()
 
 

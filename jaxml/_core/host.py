@@ -6,9 +6,11 @@ passes over the rows and its large products. The rest runs in NumPy, from the sa
 """
 
 import contextlib
+import enum
 import functools
 import math
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -16,10 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import compat, hardware
+from jaxml._core import compat, platform
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+# A compiled program holds tens of memory maps, and Linux allows a process 65,530.
+_MOST_TRACES = 1000
 
 
 class _Namespace(threading.local):
@@ -57,7 +62,7 @@ def on_host(enabled: bool = True) -> Iterator[None]:
 
 def to_host(tree: T) -> T:
     """`tree` with NumPy arrays, which on a CPU copies nothing. Sharded ones, and large ones on a GPU, stay."""
-    most = hardware.platform().largest_transfer
+    most = platform.current().largest_transfer
 
     def convert(leaf: Any) -> Any:
         stays = isinstance(leaf, jax.Array) and (leaf.size > most or not leaf.is_fully_replicated)
@@ -73,29 +78,74 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeros: bool = False) -> 
     return buffer[skip : skip + math.prod(shape)].reshape(shape)
 
 
-def dispatch(program: Callable[..., T], *arguments: Any) -> T:
-    """Start a `compiled` function, without waiting for its result."""
+def to_device(tree: T, dtype: np.dtype) -> T:
+    """A result of NumPy's as JAX arrays, undoing its promotions to float64 and int64."""
+    kinds = {"f": dtype, "i": np.dtype(np.int32)}
+
+    def convert(leaf: Any) -> Any:
+        leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        return leaf.astype(kinds.get(leaf.dtype.kind, leaf.dtype), copy=False)
+
+    with np.errstate(over="ignore"):
+        return jax.device_put(jax.tree.map(convert, tree))
+
+
+class _Programs:
+    """Every jitted function of the package. After `_MOST_TRACES` new shapes all are dropped, which frees their code."""
+
+    def __init__(self) -> None:
+        self.jitted: dict[Any, Callable[..., Any]] = {}
+        self.traces = 0
+
+    def get(self, function: Callable[..., T], fixed: tuple[Any, ...]) -> Callable[..., T]:
+        """`function` with the `fixed` arguments, where they are not `...`, and the others traced."""
+        if self.traces > _MOST_TRACES:
+            self.jitted, self.traces = {}, 0
+        if (found := self.jitted.get((function, fixed))) is not None:
+            return found
+
+        def program(*arguments: Any) -> T:
+            self.traces += 1
+            return function(*(given if own is ... else own for own, given in zip(fixed, arguments, strict=True)))
+
+        program.__name__ = function.__name__
+        return self.jitted.setdefault((function, fixed), jax.jit(program))
+
+
+_PROGRAMS = _Programs()
+
+
+def _is_static(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(type(size) is int for size in value)
+    return isinstance(value, int | str | types.FunctionType | np.dtype | enum.Enum)
+
+
+def dispatch(function: Callable[..., T], *arguments: Any) -> T:
+    """Run `function` compiled, without waiting for its result.
+
+    Python's integers, booleans, strings and functions are static, as are shapes and dtypes. Pass a count that should
+    not recompile as an `np.int32`.
+    """
+    fixed = tuple(value if _is_static(value) else ... for value in arguments)
+    traced = (value if own is ... else None for own, value in zip(fixed, arguments, strict=True))
     before, xp.on_host = xp.on_host, False
     try:
-        return program(*arguments)
+        return _PROGRAMS.get(function, fixed)(*traced)
     finally:
         xp.on_host = before
 
 
-def compiled_unless(runs_on_host: Callable[[Any], bool]) -> Callable[..., Any]:
-    """A decorator that is `jax.jit`, with `static=` for `static_argnums`. Inside `on_host` the function gives NumPy
-    arrays, and is not compiled if `runs_on_host(arguments)`."""
+def compiled_unless(runs_on_host: Callable[[Any], bool]) -> Callable[[F], F]:
+    """A decorator that compiles a function, as `dispatch` does. Inside `on_host` the function gives NumPy arrays, and
+    is not compiled if `runs_on_host(arguments)`."""
 
-    def decorate(function: Any = None, *, static: tuple[int, ...] = ()) -> Any:
-        if function is None:
-            return functools.partial(decorate, static=static)
-        program = jax.jit(function, static_argnums=static)
-
+    def decorate(function: Any) -> Any:
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             if not xp.on_host:
-                return program(*arguments)
-            return function(*arguments) if runs_on_host(arguments) else to_host(dispatch(program, *arguments))
+                return dispatch(function, *arguments)
+            return function(*arguments) if runs_on_host(arguments) else to_host(dispatch(function, *arguments))
 
         call.runs_on_host = runs_on_host  # type: ignore[attr-defined]
         return call
@@ -104,10 +154,9 @@ def compiled_unless(runs_on_host: Callable[[Any], bool]) -> Callable[..., Any]:
 
 
 def _are_small(arguments: Any) -> bool:
-    # Past this size NumPy's BLAS starts threads, which then spin and take the cores from XLA's.
-    return all(
-        not isinstance(leaf, jax.Array) and getattr(leaf, "size", 1) <= 160**2 for leaf in jax.tree.leaves(arguments)
-    )
+    most = platform.current().update_on_host
+    leaves = jax.tree.leaves(arguments)
+    return all(not isinstance(leaf, jax.Array) and getattr(leaf, "size", 1) <= most for leaf in leaves)
 
 
 def _are_on_host(arguments: Any) -> bool:
@@ -121,14 +170,13 @@ compiled_if_traced = compiled_unless(lambda arguments: True)
 
 
 def numpy_if_concrete(function: F) -> F:
-    """`jax.jit`, but concrete arrays on a CPU go through NumPy, so that a new shape compiles nothing."""
-    program = jax.jit(function)
+    """Compile `function`, but run concrete arrays on a CPU through NumPy, so that a new shape compiles nothing."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if not (hardware.platform().shares_memory and is_concrete(arguments)):
-            return program(*arguments)
+        if not (platform.current().shares_memory and is_concrete(arguments)):
+            return dispatch(function, *arguments)
         with on_host():
-            return jax.device_put(function(*jax.tree.map(np.asarray, arguments)))
+            return jax.device_put(function(*to_host(arguments)))
 
     return cast(F, call)

@@ -1,6 +1,5 @@
 """What every fitted model shares: batching, column names and `repr`."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -11,18 +10,18 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import inputs
 from jaxml._core.data.arrays import StandIn
+from jaxml._core.data.blocks import AnyRows, Blocks
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.validation import DENSE
-from jaxml._core.host import is_concrete, numpy_if_concrete, xp
-from jaxml._core.status import Info
-from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.solve.status import Info
+from jaxml._core.tracing import at_index, is_traced, pytree, static, stop_gradient, vmap
 
 
 @pytree
@@ -30,6 +29,11 @@ class Model:
     """An immutable pytree. A fit under `vmap` gives one model whose arrays all start with `batch_shape`."""
 
     info: Info
+
+    # What tools may ask of a model: "classifier", "regressor", "density", "detector", "recommender" or nothing.
+    _ROLE = ""
+    # Whether many fits of it are quicker under `vmap` than one after another.
+    _GAINS_FROM_VMAP = True
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -53,7 +57,7 @@ class Model:
         # JAX clamps an index that is out of bounds; NumPy raises.
         places = np.arange(math.prod(shape)).reshape(shape)
         chosen = jnp.asarray(places)[index] if is_traced(index) else places[index]
-        return jax.tree.map(lambda leaf: leaf[jnp.unravel_index(chosen, shape)], self)
+        return _at(self, chosen, shape)
 
     def _sizes(self) -> dict[str, Any]:
         """What `repr` shows."""
@@ -74,18 +78,29 @@ class Model:
                 shown |= {"cost": f"{float(self.info.cost):.6g}", "converged": bool(converged)}
         return f"{name}({', '.join(f'{key}={value}' for key, value in shown.items())})"
 
-    def _each(self, kernel: Callable[..., Any], params: Any, *shared: Any, **options: Any) -> Any:
-        """`kernel(params, *shared, **options)`, compiled, for each model of the batch. Options are static."""
-        return _mapped(kernel, len(self.batch_shape), tuple(options.items()), params, *shared)
+    def _each(self, function: Callable[..., Any], shared: Any, params: Any, *options: Any) -> Any:
+        """`function(shared, params, *options)` for each model of the batch, of which only `params` differ."""
+        return _mapped(function, len(self.batch_shape), shared, params, *options)
+
+    def _apply(self, function: Callable[..., Any], shared: Any, params: Any, *options: Any) -> Any:
+        """`_each`, for a function that sees no rows. NumPy runs it for one concrete model on a CPU."""
+        if self.batch_shape:
+            return self._each(function, shared, params, *options)
+        return numpy_if_concrete(function)(shared, params, *options)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _mapped(kernel: Callable[..., Any], depth: int, options: tuple[Any, ...], params: Any, *shared: Any) -> Any:
+@numpy_if_concrete
+def _at(model: Any, places: Array, shape: tuple[int, ...]) -> Any:
+    return at_index(model, xp.unravel_index(places, shape))
+
+
+@compiled_if_traced
+def _mapped(function: Callable[..., Any], depth: int, shared: Any, params: Any, *options: Any) -> Any:
     def apply(params: Any) -> Any:
-        return kernel(params, *shared, **dict(options))
+        return function(shared, params, *options)
 
     for _ in range(depth):
-        apply = jax.vmap(apply)
+        apply = vmap(apply)
     return apply(params)
 
 
@@ -97,40 +112,51 @@ class TableModel(Model):
 
     _TAGS = DENSE
 
-    def _rows(self, X: Any) -> Rows:
-        return inputs.to_predict(X, self._sizes()["features"], self.feature_names, self.info.cost.dtype, self._TAGS)
+    def _read(self, X: Any) -> inputs.Named:
+        """`X` as numbers, with its columns in the order of the fit."""
+        return inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS))
 
-    def _concrete_rows(self, X: Any, params: Any) -> inputs.Checked | None:
-        """`X` for `inputs.placed`, if a method can run on the host."""
-        if isinstance(X, inputs.Data) or not is_concrete(params):
-            return None
-        X, names = inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS)
-        if is_traced(X) or isinstance(X, Sharded) or not (X.shape[0] and inputs.is_on_host(X)):
-            return None
-        return inputs.Checked(X, names, (), np.ones(X.shape[0], self.info.cost.dtype), (), self._TAGS)
-
-    def _require_memory(self, m: int, width: int) -> None:
-        size = 2 * math.prod(self.batch_shape) * m * width * self.info.cost.dtype.itemsize
-        hardware.require_memory(size, f"The result for {m:,} rows", "Pass a slice of the rows at a time.")
+    def _weighted(self, X: Any, sample_weight: Any) -> inputs.Checked:
+        return inputs.check_rows(self._read(X), sample_weight, tags=self._TAGS, dtype=self.info.cost.dtype)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         """`X` for a method, such that a row of weight 0 may hold anything."""
-        if sample_weight is None or isinstance(X, StandIn):
+        if sample_weight is None or isinstance(X, StandIn | inputs.Checked):
             return X
-        X = inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS))
-        return inputs.unlabelled(X, sample_weight, tags=self._TAGS)
+        data = self._weighted(X, sample_weight)
+        return data._replace(w=np.zeros(data.m, data.dtype)) if is_traced(data.w) else data
+
+    def _rows(self, X: Any, params: Any, in_one_array: bool = False) -> tuple[AnyRows, int]:
+        """The rows that a method is asked about, and their number without padding."""
+        if isinstance(X, inputs.Checked):
+            return inputs.placed(X, params, in_one_array=in_one_array), X.m
+        (X, names), dtype = self._read(X), self.info.cost.dtype
+        return inputs.to_predict(X, names, dtype, self._TAGS, params, in_one_array=in_one_array), X.shape[0]
 
     @on_any_rows
-    def _by_row(self, kernel: Callable[..., Any], params: Any, X: Any, width: int = 1, **options: Any) -> Array:
-        """`_each` on the rows of `X`, for a `kernel` that gives `width` numbers for each."""
-        return self._on_rows(kernel, params, self._rows(X), width, isinstance(X, inputs.Data), **options)
-
-    def _on_rows(
-        self, kernel: Callable[..., Any], params: Any, rows: Rows, width: int, padded: bool = False, **options: Any
+    def _by_row(
+        self, function: Callable[..., Any], X: Any, params: Any, *options: Any, results: int = 1, width: int = 0
     ) -> Array:
-        self._require_memory(rows.m if rows.shards is None else rows.shards.own_rows, width)
-        result = self._each(kernel, params, rows, **options)
-        return result if padded or rows.shards is None else rows.shards.unpadded(result, len(self.batch_shape))
+        """`function(rows, params, *options)` for each model of the batch. For each row it gives `results` numbers, and
+        holds `width` more."""
+        rows, m = self._rows(X, params, in_one_array=bool(self.batch_shape))
+        return self._on_rows(function, rows.sized_for(results + width), m, params, *options, results=results)
+
+    def _on_rows(self, function: Any, rows: AnyRows, m: int, params: Any, *options: Any, results: int) -> Array:
+        depth, own = len(self.batch_shape), m if rows.shards is None else rows.shards.own_rows
+        size = 2 * math.prod(self.batch_shape) * own * results * rows.dtype.itemsize
+        platform.require_memory(size, f"The result for {own:,} rows", "Pass a slice of the rows at a time.")
+        if isinstance(rows, Blocks):
+            return evaluate(function, rows, params, *options)
+        result = self._each(function, rows, params, *options)
+        if rows.shards is not None:
+            return rows.shards.unpadded(result, depth)
+        return result if rows.m == m else _first_rows(result, m, depth)
+
+
+@numpy_if_concrete
+def _first_rows(result: Array, m: int, axis: int) -> Array:
+    return result[(*[slice(None)] * axis, slice(m))]
 
 
 @pytree
@@ -138,6 +164,8 @@ class Scorer(TableModel):
     """A model with a score for each class or, for two classes, perhaps one for the second."""
 
     _labels: Labels = static()
+
+    _ROLE = "classifier"
 
     @property
     def classes(self) -> np.ndarray:

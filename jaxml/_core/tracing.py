@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxml._core import compat
-from jaxml._core.host import aligned, is_traced, xp
+from jaxml._core.host import aligned, compiled, is_traced, xp
 
 T = TypeVar("T")
 Scalar: TypeAlias = ArrayLike
@@ -47,7 +47,17 @@ def placeholder(function: Callable[[], T]) -> T:
 
 
 def stop_gradient(tree: T) -> T:
-    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, compat.Tracer) else leaf, tree)
+    """`lax.stop_gradient`, which also tells any `Rows` in `tree` that no gradient will be asked of them."""
+
+    def is_differentiable(node: Any) -> bool:
+        return bool(getattr(node, "differentiable", ()))
+
+    def stop(node: Any) -> Any:
+        if isinstance(node, compat.Tracer):
+            return lax.stop_gradient(node)
+        return stop_gradient(dataclasses.replace(node, differentiable=())) if is_differentiable(node) else node
+
+    return tree if xp.on_host else jax.tree.map(stop, tree, is_leaf=is_differentiable)
 
 
 def any_lane(condition: Any) -> Any:
@@ -69,7 +79,7 @@ def _any_lane_mapped(size: int, mapped: list[bool], condition: Array) -> tuple[A
     return _any_lane(condition), False
 
 
-_any_lane_compiled, _select_compiled = jax.jit(_any_lane), jax.jit(select)
+_any_lane_compiled, _select_compiled = compiled(lambda condition: _any_lane(condition)), compiled(select)
 
 
 def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
@@ -82,6 +92,8 @@ def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) ->
 def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `condition` holds, else `otherwise`; free unless some lane needs it."""
     if not isinstance(condition, compat.Tracer):
+        if getattr(condition, "ndim", 0):
+            return select(condition, compute(), otherwise) if condition.any() else otherwise
         return compute() if condition else otherwise
     return cond(any_lane(condition), lambda: _select_compiled(condition, compute(), otherwise), lambda: otherwise)
 
@@ -95,14 +107,48 @@ def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) 
     return state
 
 
-def for_each(function: Callable[[Any], T], items: Array) -> T:
-    """`lax.map` or, on the host, a Python loop."""
+def stacked(items: list[T]) -> T:
+    """Pytrees of NumPy arrays as one batch."""
+
+    def stack(*parts: Any) -> np.ndarray:
+        batch = aligned((len(parts), *np.shape(parts[0])), np.result_type(parts[0]))
+        for place, part in enumerate(parts):
+            batch[place] = part
+        return batch
+
+    return jax.tree.map(stack, *items)
+
+
+def unstacked(batch: T) -> list[T]:
+    leaves, structure = jax.tree.flatten(batch)
+    return [structure.unflatten(parts) for parts in zip(*leaves, strict=True)]
+
+
+def at_index(batch: T, index: Any) -> T:
+    return jax.tree.map(lambda leaf: leaf[index], batch)
+
+
+def vmap(function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.vmap` or, on the host, a Python loop."""
     if not xp.on_host:
-        return lax.map(function, items)
-    results = [function(item) for item in items]
-    return jax.tree.map(
-        lambda *parts: np.stack(parts, out=aligned((len(parts), *parts[0].shape), parts[0].dtype)), *results
-    )
+        return jax.vmap(function)
+    return lambda *batches: stacked([function(*item) for item in unstacked(batches)])
+
+
+def for_each(function: Callable[[Any], T], items: Any, at_once: int | None = None) -> T:
+    """`lax.map` or, on the host, a Python loop."""
+    return vmap(function)(items) if xp.on_host else lax.map(function, items, batch_size=at_once)
+
+
+def scan(function: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any) -> tuple[T, Any]:
+    """`lax.scan` or, on the host, a Python loop."""
+    if not xp.on_host:
+        return lax.scan(function, carry, items)
+    results = []
+    for item in unstacked(items):
+        carry, result = function(carry, item)
+        results.append(result)
+    return carry, stacked(results)
 
 
 def repeat(count: Any, body: Callable[[T], T], state: T) -> T:

@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxml._core.model import Model
-from jaxml._core.status import PrecisionWarning, warn
+from jaxml._core.solve.status import PrecisionWarning, warn
 from jaxml._core.tracing import is_traced
 from jaxml._saving._tree import Tensors, described, rebuilt
 from jaxml.kmeans import Sweep

@@ -4,26 +4,28 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml import gaussian, mixture
 from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
 from jaxml._core.math.linalg import matmul
 from jaxml._core.model import TableModel
-from jaxml._core.normal import fitting
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.status import Info, Status, first_status
+from jaxml._core.solve.status import Info, Status, first_status
 from jaxml._core.tracing import Scalar, is_traced, pytree
-from jaxml.anomaly import _threshold
-from jaxml.anomaly._robust import Concentration, reweighted
-from jaxml.mixture._objective import Components, log_joint, over_blocks, whitened
+from jaxml.anomaly import _robust, _threshold
+from jaxml.gaussian import _fitting
+from jaxml.gaussian._model import as_form
+from jaxml.gaussian._model import log_prob as gaussian_log_prob
+from jaxml.mixture._objective import Components, log_densities, log_joint, over_blocks, whitened
 
 
 @saved_as("anomaly.Detector")
@@ -34,13 +36,15 @@ class Detector(TableModel):
     density: gaussian.Gaussian | mixture.Mixture
     threshold: Array
 
+    _ROLE = "detector"
+
     @property
     def params(self) -> Any:
         return self.density.params
 
     def anomaly_score(self, X: Any) -> Float[Array, "m"]:
         """`-log p(x)` for each row; higher is odder."""
-        return -self.density.log_prob(X)
+        return _negated(self.density.log_prob(X))
 
     def predict(self, X: Any) -> Int[Array, "m"]:
         """0 for a row whose score is below `threshold`, else 1, so that NaN never reads as normal."""
@@ -49,7 +53,7 @@ class Detector(TableModel):
     def explain(self, X: Any) -> Float[Array, "m n"]:
         """How far each value is from what the row's other columns lead one to expect, in standard deviations,
         with its sign. A mixture answers for the row's most probable component."""
-        return self._by_row(_explain, self.density, X, self._sizes()["features"])
+        return self._by_row(_explain, X, self.density, results=self._sizes()["features"], width=self._width)
 
     def with_threshold(self, t: Any) -> Self:
         """The same detector with another threshold: one number, or one for each model of a batch."""
@@ -58,7 +62,7 @@ class Detector(TableModel):
             raise TypeError(f"The threshold must be a number, not {t!r}.")
         if t.shape not in ((), self.batch_shape) or (not is_traced(t) and np.isnan(t).any()):
             raise ValueError(f"The threshold must be one number that is not NaN, not {t}.")
-        return dataclasses.replace(self, threshold=jnp.full(self.batch_shape, t, self.threshold.dtype))
+        return dataclasses.replace(self, threshold=_filled(t, self.threshold))
 
     def calibrate(self, X_val: Any, y_val: Any, *, sample_weight: Any = None) -> Self:
         """The same detector with the threshold that has the best F1 on labelled rows, 1 marking an anomaly."""
@@ -66,32 +70,51 @@ class Detector(TableModel):
             raise TypeError("calibrate sorts all the scores, so X_val must be a plain array or a stream.")
         scores = self.anomaly_score(X_val)
         labels = _threshold.anomaly_labels(y_val, sample_weight, scores.shape[-1], "X_val")
-        return dataclasses.replace(self, threshold=self._each(_threshold.best_cut, scores, *labels)[0])
+        return dataclasses.replace(self, threshold=self._apply(_best_threshold, labels, scores))
+
+    @property
+    def _width(self) -> int:
+        """The numbers that scoring a row holds."""
+        return self._sizes()["features"] * self._sizes().get("k", 1)
 
     def _sizes(self) -> dict[str, Any]:
         return self.density._sizes()
 
 
-@jax.jit
+@numpy_if_concrete
+def _negated(values: Array) -> Array:
+    return -values
+
+
+@numpy_if_concrete
+def _filled(value: Array, like: Array) -> Array:
+    return xp.full_like(like, value)
+
+
+@numpy_if_concrete
 def _flags(scores: Array, threshold: Array) -> Array:
-    return (~(scores < threshold[..., None])).astype(jnp.int32)
+    return (~(scores < threshold[..., None])).astype(np.int32)
 
 
-def _explain(density: gaussian.Gaussian | mixture.Mixture, rows: Rows) -> Array:
+def _best_threshold(labels: tuple[Array, Array, Array], scores: Array) -> Array:
+    anomalous, w, unknown = labels
+    return _threshold.best_cut((anomalous, w.astype(np.float64) if xp.on_host else w, unknown), scores)[0]
+
+
+def _explain(rows: AnyRows, density: gaussian.Gaussian | mixture.Mixture) -> Array:
     if isinstance(density, mixture.Mixture):
-        parts = density._components
-    else:
-        parts = Components(jnp.ones_like(density.mean[:1]), density.mean[None], density._factor[None])
+        return over_blocks("map", rows, _given_the_others, density._components)
+    only = Components(xp.ones_like(density.mean[:1]), density.mean[None], density._factor[None])
+    return over_blocks("map", rows, _given_the_others, only)
 
-    def given_the_others(x: Array, w: Array) -> Array:
-        # With the precision P = WᵀW, this is (P·d)ⱼ / √Pⱼⱼ.
-        z = whitened(parts, x)
-        likeliest = jnp.argmax(log_joint(parts, z), axis=0)
-        if parts.factors.ndim == 3:
-            z = matmul((parts.factors / jnp.linalg.norm(parts.factors, axis=1, keepdims=True)).mT, z)
-        return jnp.sum(jnp.where(likeliest == jnp.arange(len(z))[:, None, None], z, 0), axis=0).T
 
-    return over_blocks(rows.map, parts, given_the_others)
+def _given_the_others(parts: Components, x: Array, w: Array) -> Array:
+    """With the precision P = WᵀW, this is (P·d)ⱼ / √Pⱼⱼ."""
+    z = whitened(parts, x)
+    likeliest = xp.argmax(log_joint(parts, z), axis=0)
+    if parts.factors.ndim == 3:
+        z = matmul((parts.factors / xp.linalg.norm(parts.factors, axis=1, keepdims=True)).mT, z)
+    return xp.sum(xp.where(likeliest == xp.arange(len(z))[:, None, None], z, 0), axis=0).T
 
 
 @on_any_rows
@@ -125,8 +148,8 @@ def fit(
     components, robust = settings.count("components", components), settings.flag("robust", robust)
     if robust and components > 1:
         raise ValueError("robust=True fits one Gaussian, so it needs components=1.")
-    data = rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
-    rate, key = settings.number("false_alarm_rate", false_alarm_rate, rows.dtype, high=1), settings.as_key(key)
+    data = inputs.check_rows(X, sample_weight)
+    rate, seed = settings.number("false_alarm_rate", false_alarm_rate, data.dtype, high=1), settings.as_seed(key)
     density: gaussian.Gaussian | mixture.Mixture
     if components > 1:
         options = {"key": key, "max_steps": max_steps, "tol": tol, "progress": progress}
@@ -134,16 +157,21 @@ def fit(
     elif not robust:
         density = gaussian.fit(data, covariance=covariance, max_steps=max_steps, tol=tol)
     else:
-        form = "shared" if settings.choice("covariance", covariance, ["full", "diag"]) == "full" else "diag"
-        fitting.require_memory(rows, 1, form)
-        budget = driver.as_budget(max_steps, tol, False, rows.dtype, (1e-3, 1e-6))
-        *fields, info = reweighted(rows, *driver.solve(Concentration(rows, key, form), budget, progress), form)
+        form, budget = as_form(covariance), driver.as_budget(max_steps, tol, False, data.dtype, (1e-3, 1e-6))
+        _fitting.require_memory(data, 1, form)
+        rows = inputs.placed(data, seed, budget, fitting=True)
+        info, *arrays = evaluate(_robust.solve, rows, seed, form, budget, progress)
         driver.report("anomaly.fit", info, budget)
-        density = gaussian.Gaussian(info, names, *fields)
-    threshold = _threshold.at_rate(-density.log_prob(data), rows.w, rate)
-    return Detector(_with_rate(density.info, rate), names, density, threshold)
+        density = gaussian.Gaussian(info, data.names, *arrays)
+    info, threshold = evaluate(_at_rate, inputs.placed(data, density, rate), density, rate)
+    return Detector(info, data.names, density, threshold)
 
 
-@jax.jit
-def _with_rate(info: Info, rate: Array) -> Info:
-    return info._ended(info.cost, first_status((jnp.isnan(rate), Status.INVALID_INPUT), otherwise=info._code))
+@compiled_if_traced
+def _at_rate(rows: AnyRows, density: gaussian.Gaussian | mixture.Mixture, rate: Array) -> tuple[Info, Array]:
+    if isinstance(density, mixture.Mixture):
+        log_prob = over_blocks("map", rows.sized_for(density.means.size), log_densities, density._components)
+    else:
+        log_prob = gaussian_log_prob(rows, (density.mean, density._factor))
+    status = first_status((xp.isnan(rate), Status.INVALID_INPUT), otherwise=density.info._code)
+    return density.info._ended(density.info.cost, status), _threshold.at_rate(-log_prob, rows.w, rate)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,20 +10,20 @@ from jaxtyping import Float
 from jaxml._core.data import arrays, validation
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.vectors import as_weights, check_length, label_indices
-from jaxml._core.math.linalg import eps
+from jaxml._core.host import compiled, on_host, xp
+from jaxml._core.math.linalg import eps, nan_unless
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.tracing import is_traced
 
 
-@jax.jit
 def at_rate(scores: Float[Array, "m"], w: Float[Array, "m"], rate: Array) -> Array:
     """A threshold that at most `rate` of the weight reaches, halfway between the scores on either side of it."""
-    edge = weighted_quantile(scores, w, rate * jnp.sum(w) * (1 + 4 * eps(w.dtype)))
-    last = jnp.max(jnp.where((scores <= edge) & (w > 0), scores, -jnp.inf))
-    following = jnp.min(jnp.where((scores > edge) & (w > 0), scores, jnp.inf))
-    middle = (last + jnp.where(jnp.isinf(following), last, following)) / 2
+    edge = weighted_quantile(scores, w, rate * xp.sum(w) * (1 + 4 * eps(w.dtype)))
+    last = xp.max(xp.where((scores <= edge) & (w > 0), scores, -np.inf))
+    following = xp.min(xp.where((scores > edge) & (w > 0), scores, np.inf))
+    middle = (last + xp.where(xp.isinf(following), last, following)) / 2
     # A row that ties with `last` must stay normal, however its score is rounded.
-    return jnp.maximum(middle, last + 16 * eps(w.dtype) * (jnp.abs(last) + 1)) + 0 * rate
+    return xp.maximum(middle, last + 16 * eps(w.dtype) * (xp.abs(last) + 1)) + 0 * rate
 
 
 def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple[Any, Any]:
@@ -37,11 +36,12 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
     anomalous, w, unknown = anomaly_labels(y, sample_weight, len(scores), "scores")
     if is_traced(scores, anomalous, w):
         scores = jnp.asarray(scores, arrays.float_dtype(scores.dtype))
-        return best_cut(scores, anomalous, w, unknown)
+        return compiled(best_cut)((anomalous, w, unknown), scores)
     scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)
     if (row := validation.first_with_weight(np.isnan(scores), w)) is not None:
         raise ValueError(f"scores holds NaN in row {row}. Drop that row.")
-    return _best_cut(np, scores, anomalous, w.astype(np.float64), unknown)
+    with on_host():  # in the precision that the scores have
+        return best_cut((anomalous, w.astype(np.float64), unknown), scores)
 
 
 def anomaly_labels(y: Any, sample_weight: Any, m: int, against: str) -> tuple[Any, Any, Any]:
@@ -57,8 +57,9 @@ def anomaly_labels(y: Any, sample_weight: Any, m: int, against: str) -> tuple[An
     return index == 1, w, unknown
 
 
-def _best_cut(xp: Any, scores: Any, anomalous: Any, w: Any, unknown: Any) -> tuple[Any, Any]:
-    """In `xp`, NumPy or `jax.numpy`, so that concrete scores keep their precision."""
+def best_cut(labels: tuple[Any, Any, Any], scores: Any) -> tuple[Any, Any]:
+    """`select_threshold`, for the result of `anomaly_labels`."""
+    anomalous, w, unknown = labels
     valid = xp.all((w >= 0) & ((w == 0) | ~(xp.isnan(scores) | unknown))) & xp.any(anomalous & (w > 0))
     scores = xp.where(w > 0, scores, xp.min(xp.where(w > 0, scores, xp.inf)))
     order = xp.argsort(-scores)
@@ -67,10 +68,4 @@ def _best_cut(xp: Any, scores: Any, anomalous: Any, w: Any, unknown: Any) -> tup
     best = xp.argmax(xp.where(xp.append(scores[1:] < scores[:-1], True), f1, -1))
     last, following = scores[best], scores[xp.minimum(best + 1, len(scores) - 1)]
     middle = last / 2 + xp.where(xp.isinf(following), last, following) / 2
-    spoilt = xp.where(valid, 1, xp.nan).astype(scores.dtype)
-    return xp.where(middle > following, middle, last)[()] * spoilt, f1[best] * spoilt
-
-
-@jax.jit
-def best_cut(scores: Array, anomalous: Array, w: Array, unknown: Array) -> tuple[Array, Array]:
-    return _best_cut(jnp, scores, anomalous, w, unknown)
+    return nan_unless(valid, (xp.where(middle > following, middle, last)[()], f1[best]))

@@ -2,7 +2,8 @@
 
     J(X, Θ) = ½ Σ ((XΘᵀ - Y) ∘ R)² + λ/2 (‖X‖² + ‖Θ‖²)
 
-With `implicit=True` the first term is `½ Σ (1 + confidence·value)·(p - xᵀθ)²` over all pairs, p being 1 where rated.
+With `implicit=True` the first term is `½ Σ (1 + confidence·value)·(p - xᵀθ)²` over all pairs, p being 1 where the
+value is above 0.
 
 Only the ratings that exist are stored, so time and memory follow their number.
 

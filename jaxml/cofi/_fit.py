@@ -1,26 +1,29 @@
 """The fit of a recommender."""
 
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
-from jaxml._core import hardware
-from jaxml._core.data import settings
+from jaxml._core import platform
+from jaxml._core.data import sampling, settings
 from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import local
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, is_traced, xp
+from jaxml._core.math.linalg import segment_sum
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum, with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer, descend
-from jaxml._core.status import Info
-from jaxml._core.tracing import Scalar
+from jaxml._core.solve.status import Info, warn
+from jaxml._core.tracing import Scalar, pytree, static, stop_gradient
 from jaxml.cofi._als import Alternation
-from jaxml.cofi._lists import grouped, in_chunks, on_each_device
+from jaxml.cofi._lists import Grouping, grouped, in_chunks, on_each_device
 from jaxml.cofi._model import CoFi, rated_from
-from jaxml.cofi._objective import Offsets, Params, Problem, as_loss, as_params, as_problem
+from jaxml.cofi._objective import Loss, Offsets, Params, Problem, as_loss, as_params
 from jaxml.cofi._ratings import Ratings, refuse_shared_pairs
 
 _TOLS = 1e-3, 1e-7
@@ -64,65 +67,103 @@ def fit(
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
     check_optimizer(optimizer)
-    problem = as_problem(ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
-    rank, bias, key = settings.count("rank", rank), settings.flag("bias", bias) and not implicit, settings.as_key(key)
-    dtype, users, items = problem.rows.dtype, len(ratings.user_ids), len(ratings.item_ids)
+    loss = as_loss(ratings, l2, implicit, confidence)
+    rank, bias, key = settings.count("rank", rank), settings.flag("bias", bias) and not implicit, settings.as_seed(key)
+    dtype, users, items = ratings.values.dtype, len(ratings.user_ids), len(ratings.item_ids)
     budget = driver.as_budget(max_steps, tol, history, dtype, _TOLS)
     devices = 1 if ratings._shards is None else len(ratings._shards.counts)
     size = (16 * (users + items + rank) * rank + 16 * len(ratings) // devices) * dtype.itemsize
-    hardware.require_memory(size, f"Rank {rank:,} for {users:,} users and {items:,} items", "Lower the rank.")
+    platform.require_memory(size, f"Rank {rank:,} for {users:,} users and {items:,} items", "Lower the rank.")
     init = None if init is None else as_params("init", init, ratings, rank, bias)
-    init = _first(problem, key, init, users, items, rank, bias)
-    (values, item_index, user_index, w), sharded = problem.rows.columns, problem.rows.shards is not None
+    job = _Job(loss, key, budget, init, users, items, rank, bias, progress)
+    rows = ratings._rows(sample_weight, job, counts=loss.is_implicit)
+
     # The model remembers who has rated what, so every process needs those pairs in the end.
-    raters, rated, counted = local((ratings.users, item_index, w)) if sharded else (ratings.users, item_index, w)
-    refuse_shared_pairs(ratings, raters, rated, counted)
-    by_user = grouped(raters, users)
+    pairs = ratings.users, ratings.items, rows.w
+    pairs = pairs if rows.shards is None else local(pairs)
+    refuse_shared_pairs(ratings, *pairs)
+    by_user = grouped(pairs[0], users)
     if optimizer is None:
-        if sharded:
-            method = Alternation(problem, *on_each_device(problem.rows, users, items, rank), init)  # type: ignore
-        else:
-            of_items = in_chunks(grouped(ratings.items, items), user_index, values, w, rank)
-            method = Alternation(problem, in_chunks(by_user, item_index, values, w, rank), of_items, init)
-        params, info = driver.solve(method, budget, progress)
-        cost = _cost_of(method, params)
+        params, info = evaluate(_by_als, rows, job, by_user)
     else:
-        params, info = descend(problem, init, optimizer, budget, progress)
-        cost = info.cost
-    params, info = _finish(problem, params, info, cost)
+        problem = Problem(jax.device_put(rows) if rows.is_on_host else rows, loss)
+        params, info = descend(problem, evaluate(_first, rows, job), optimizer, budget.given(rows.valid), progress)
+        params, info = _finish(problem, params, info, info.cost)
     driver.report("cofi.fit", info, budget)
-    loss = jax.tree.map(jnp.asarray, problem.loss)
-    return CoFi(info, ratings._users, ratings._items, params, loss, rated_from(by_user, rated, counted, items))
+    if not is_traced(params, info, loss) and info.converged and loss.l2 > 0 and _is_negligible(params, info.cost):
+        warn(
+            f"cofi.fit: at l2={float(loss.l2):g} the penalty outweighs these ratings, and every factor is about 0. "
+            "Lower l2.",
+            UserWarning,
+        )
+    rated = evaluate(lambda _, *given: rated_from(*given, items), rows, by_user, *pairs[1:])
+    return CoFi(info, ratings._users, ratings._items, params, jax.device_put(loss), rated)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def _first(problem: Problem, key: Array, init: Params | None, users: int, items: int, rank: int, bias: bool) -> Params:
+@pytree
+class _Job:
+    """The checked settings of a fit."""
+
+    loss: Loss
+    key: Array
+    budget: driver.Budget
+    init: Params | None
+    users: int = static()
+    items: int = static()
+    rank: int = static()
+    bias: bool = static()
+    progress: bool | None = static()
+
+
+def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
+    (values, items, users, w), problem = rows.columns, Problem(rows, job.loss)
+    lists: tuple[Any, Any]
+    if rows.shards is not None:
+        lists = on_each_device(rows, job.users, job.items, job.rank)
+    else:
+        lists = (
+            in_chunks(by_user, items, values, w, job.rank),
+            in_chunks(grouped(items, job.items), users, values, w, job.rank),
+        )
+    method = Alternation(problem, *lists, _first(rows, job))
+    params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
+    return _finish(problem, params, info, _cost_of(method, params))
+
+
+def _is_negligible(params: Params, cost: Array) -> bool:
+    """Whether `‖XΘᵀ‖²` is nothing beside the cost."""
+    x, theta = (np.asarray(factors, np.float64) for factors in params[:2])
+    return bool(np.sum((x.T @ x) * (theta.T @ theta)) <= 1e-4 * float(cost))
+
+
+@compiled_if_traced
+def _first(rows: Rows, job: _Job) -> Params:
     """Fill in what `init` lacks: random factors on the scale of the ratings, and the mean rating."""
-    rows = problem.rows.stop_gradient()
-    mean = bias * rows.sum(lambda values, i, u, w: jnp.sum(w * values[:, 0])) / rows.weight
+    rows, init, users, items, rank, bias = stop_gradient(rows), job.init, job.users, job.items, job.rank, job.bias
+    mean = bias * rows.sum(lambda values, i, u, w: xp.sum(w * values[:, 0])) / rows.weight
     if init is None:
-        variance = rows.sum(lambda values, i, u, w: jnp.sum(w * (values[:, 0] - mean) ** 2)) / rows.weight
-        if problem.loss.is_implicit:
-            variance = jnp.minimum(rows.weight / (float(users) * items), 1)
-        factors = jax.random.normal(key, (items + users, rank), rows.dtype) * (variance / rank) ** 0.25 / 2
+        variance = rows.sum(lambda values, i, u, w: xp.sum(w * (values[:, 0] - mean) ** 2)) / rows.weight
+        if job.loss.is_implicit:
+            variance = xp.minimum(rows.weight / (float(users) * items), 1)
+        factors = sampling.normal(job.key, (items + users, rank), rows.dtype) * (variance / rank) ** 0.25 / 2
 
-        # Without a penalty nothing would pull the factors of an id with no ratings back to 0.
+        # Without a penalty nothing would bring the factors of an id with no ratings back to 0.
         def count(values: Array, i: Array, u: Array, w: Array) -> Array:
-            return jnp.zeros(items + users, w.dtype).at[i].add(w).at[items + u].add(w)
+            return xp.concatenate([segment_sum(w, i, items), segment_sum(w, u, users)])
 
         factors *= rows.sum(count, at_least=items + users)[:, None] > 0
         init = Params(factors[:items], factors[items:])
     if bias and init.offsets is None:
-        init = init._replace(offsets=Offsets(mean, jnp.zeros(users, rows.dtype), jnp.zeros(items, rows.dtype)))
-    return lax.stop_gradient(init)
+        init = init._replace(offsets=Offsets(mean, xp.zeros(users, rows.dtype), xp.zeros(items, rows.dtype)))
+    return stop_gradient(init)
 
 
-_cost_of = jax.jit(Alternation.cost)
+_cost_of = compiled_if_traced(Alternation.cost)
 
 
-@jax.jit
+@compiled_if_traced
 def _finish(problem: Problem, params: Params, info: Info, cost: Array) -> tuple[Params, Info]:
-    params = driver.nan_if_invalid(info, params)
-    # At a minimum the cost does not feel the factors move, so its gradient needs no linear solve.
+    params, cost = driver.nan_if_invalid(info, (params, cost))
+    # At a minimum the cost's derivative in the factors is 0, so its gradient needs no linear solve.
     cost = with_gradient_of(cost, lambda inputs: inputs[0].cost(inputs[1]), (problem, params))
     return at_minimum(params, problem), info._ended(cost)

@@ -4,7 +4,6 @@ A long list takes many chunks and a short one is padded. So one program serves e
 memory follow the number of ratings.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,11 +14,13 @@ import scipy
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import hardware
+from jaxml._core import platform
+from jaxml._core.data import ladder
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
-from jaxml._core.math.linalg import optimization_barrier, product, take
-from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.host import aligned, compiled, compiled_if_on_device, xp
+from jaxml._core.math.linalg import add_at, optimization_barrier, product, segment_sum, take
+from jaxml._core.tracing import is_traced, pytree, scan, static, stop_gradient
 
 
 class Grouping(NamedTuple):
@@ -39,6 +40,9 @@ def grouped(owners: Any, count: int) -> Grouping:
     return Grouping(table.indices.astype(np.int32, copy=False), np.diff(table.indptr).astype(np.int32))  # type: ignore
 
 
+Terms = Callable[..., tuple[Any, Array]]
+
+
 class Chunks(NamedTuple):
     """Ratings that belong to `owners`, of or by `others`. Padding has weight 0."""
 
@@ -47,26 +51,46 @@ class Chunks(NamedTuple):
     values: Float[Array, "*blocks chunks length"]
     w: Float[Array, "*blocks chunks length"]
 
-    def pull(
-        self, own: Float[Array, "owners r"], table: Float[Array, "others r"], terms: Callable[..., tuple[Array, Array]]
+    def residual_sums(
+        self, own: Float[Array, "owners r"], table: Float[Array, "others r"], terms: Terms, *arguments: Any
     ) -> tuple[Array, Float[Array, "owners r"]]:
-        """With `loss, amount = terms(own·row of table, block)`: the whole loss, and each owner's `Σ amount·row`."""
-        rank = own.shape[1]
-        # Rows of whole vector registers are faster than shorter ones: 80 columns take two thirds the time of 65.
-        own, table = (jnp.pad(a, ((0, 0), (0, -rank % (16 if rank > 48 else 8)))) for a in (own, table))
-
-        def add(sums: Array, block: Chunks) -> tuple[Array, Array]:
-            rows = optimization_barrier(take(table, block.others))
-            loss, amounts = terms(product("clr,cr->cl", rows, optimization_barrier(take(own, block.owners))), block)
-            pulls = product("cl,clr->cr", optimization_barrier(amounts), rows)
-            return _added(sums, block.owners, optimization_barrier(pulls)), jnp.sum(loss, axis=1)
-
-        # Where the loss is not used, XLA's CPU backend makes one kernel of this loop, which is thrice as fast.
-        sums, losses = lax.scan(add, jnp.zeros_like(own), self)
-        return jnp.sum(losses), sums[:, :rank]
+        """With `loss, amount = terms(*arguments, own·row of table, block)`: the whole loss, or `None`, and each owner's
+        `Σ amount·row`. Vectors among `arguments` have a value for each row of `table`."""
+        (count, rank), width = own.shape, own.shape[1]
+        if not isinstance(self.w, np.ndarray):
+            # Rows of whole vector registers are faster than shorter ones: 80 columns take two thirds the time of 65.
+            width += -rank % (16 if rank > 48 else 8)
+            own, table = (_padded(a, width) for a in (own, table))
+            arguments = jax.tree.map(lambda a: ladder.padded(a, len(table)) if a.ndim else a, arguments)
+        loss, sums = _residual_sums(self, own, table, terms, *arguments)
+        return loss, sums[:count, :rank]
 
     def by_owner(self, amounts: Callable[["Chunks"], Array], count: int) -> Float[Array, "owners"]:
-        return _added(jnp.zeros(count, self.w.dtype), self.owners, jnp.sum(amounts(self), axis=-1))
+        chunks = jax.tree.map(np.asarray, self) if xp.on_host else self
+        return segment_sum(xp.sum(amounts(chunks), axis=-1).ravel(), chunks.owners.ravel(), count)
+
+
+def _padded(table: Any, width: int) -> Array:
+    """On the host the rows are padded too, so that a few more users or items compile nothing."""
+    if not xp.on_host:
+        return ladder.padded(table, width, axis=1)
+    padded: Any = aligned((ladder.round_up(len(table), 256), width), table.dtype)
+    padded[: len(table), : table.shape[1]], padded[len(table) :], padded[:, table.shape[1] :] = table, 0, 0
+    return padded
+
+
+@compiled_if_on_device
+def _residual_sums(chunks: Chunks, own: Array, table: Array, terms: Terms, *arguments: Any) -> tuple[Array, Array]:
+    def add(sums: Array, block: Chunks) -> tuple[Array, Array]:
+        rows = optimization_barrier(take(table, block.others))
+        scores = product("clr,cr->cl", rows, optimization_barrier(take(own, block.owners)))
+        loss, amounts = terms(*arguments, scores, block)
+        added = optimization_barrier(product("cl,clr->cr", optimization_barrier(amounts), rows))
+        return add_at(sums, block.owners, added), loss if loss is None else xp.sum(loss, axis=1)
+
+    # Without a loss, XLA's CPU backend makes one kernel of this loop, which is thrice as fast.
+    sums, losses = scan(add, xp.zeros_like(own), chunks)
+    return losses if losses is None else xp.sum(losses), sums
 
 
 @pytree
@@ -77,9 +101,9 @@ class ShardedChunks:
     chunks: Chunks
     shards: Shards = static()
 
-    def pull(self, own: Array, table: Array, terms: Callable[..., tuple[Array, Array]]) -> tuple[Array, Array]:
+    def residual_sums(self, own: Array, table: Array, terms: Terms, *arguments: Any) -> tuple[Array, Array]:
         def of_device(chunks: Chunks, own: Array, table: Array) -> tuple[Array, Array]:
-            loss, sums = chunks.pull(own, table, terms)
+            loss, sums = chunks.residual_sums(own, table, terms, *arguments)
             sums = jnp.pad(sums, ((0, -len(own) % len(self.shards.counts)), (0, 0)))
             return lax.psum(loss, AXIS), lax.psum_scatter(sums, AXIS, tiled=True)
 
@@ -93,7 +117,7 @@ class ShardedChunks:
 Lists = Chunks | ShardedChunks
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@compiled
 def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[ShardedChunks, ShardedChunks]:
     """The lists of the users and of the items, from sharded rows `(value, item, user, w)`. No rating moves."""
 
@@ -104,12 +128,8 @@ def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[Shard
         )
 
     shards: Any = rows.shards
-    by_user, by_item = shards.map(of_device, BY_ROW, BY_ROW)(*rows.stop_gradient().columns)
+    by_user, by_item = shards.map(of_device, BY_ROW, BY_ROW)(*stop_gradient(rows).columns)
     return ShardedChunks(by_user, shards), ShardedChunks(by_item, shards)
-
-
-def _added(sums: Array, index: Array, terms: Array) -> Array:
-    return sums.at[index].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: int) -> Chunks:
@@ -120,12 +140,34 @@ def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: 
         count = m // length + min(owners, m)
     else:
         count = int(np.sum(-(-np.asarray(grouping.counts) // length)))
+    if xp.on_host and m * rank <= 2 * platform.current().on_host:
+        return _in_chunks_on_host(grouping, others, values, w, (1, count, length))
     # Blocks an eighth of the usual size stay in one core's cache, which on a CPU beats sharing them among cores.
-    blocks = -(-count // hardware.block_rows(8 * length * (rank + 2)))
+    size = platform.block_rows(8 * length * (rank + 2))
+    blocks = -(-count // size)
+    if xp.on_host:
+        shape = ladder.round_count(blocks, 1), min(size, ladder.round_up(count)), length
+        return jax.device_put(_in_chunks_on_host(grouping, others, values, w, shape))
     return _in_chunks(grouping, others, values, w, (blocks, -(-count // blocks), length))
 
 
-@functools.partial(jax.jit, static_argnums=4)
+def _in_chunks_on_host(grouping: Any, others: Any, values: Any, w: Any, shape: tuple[int, int, int]) -> Chunks:
+    (order, counts), length = grouping, shape[2]
+    chunks = -(-counts // length)
+    places = np.arange(len(order)) + np.repeat(
+        length * (np.cumsum(chunks) - chunks) - (np.cumsum(counts) - counts), counts
+    )
+
+    def chunked(column: Any) -> Any:
+        padded = aligned(shape, column.dtype, zeros=True)
+        padded.reshape(-1)[places] = column.take(order)
+        return padded
+
+    owners = ladder.padded(np.repeat(np.arange(len(counts), dtype=np.int32), chunks), shape[0] * shape[1])
+    return Chunks(owners.reshape(shape[:2]), chunked(others), chunked(values[:, 0]), chunked(w))
+
+
+@compiled
 def _in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape: tuple[int, int, int]) -> Chunks:
     (order, counts), (blocks, size, length) = grouping, shape
     chunks = -(-counts // length)

@@ -3,18 +3,18 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import compat, hardware
+from jaxml._core import compat, platform
 from jaxml._core.data import settings
 from jaxml._core.data.frames import is_frame
 from jaxml._core.data.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
 from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import unit
+from jaxml._core.host import compiled_if_traced, on_host, to_device, to_host, xp
+from jaxml._core.math.linalg import nan_unless, set_at, take_or, unit
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static
@@ -39,6 +39,8 @@ class CoFi(Model):
     params: Params
     _loss: Loss
     _rated: Rated
+
+    _ROLE, _GAINS_FROM_VMAP = "recommender", False
 
     @property
     def item_factors(self) -> Float[Array, "items rank"]:
@@ -75,7 +77,7 @@ class CoFi(Model):
 
     def _at(self, users: Any, items: Any) -> Array:
         """`predict`, for indices."""
-        return self._each(_predict, self.params, users, items)
+        return self._apply(_predict, (users, items), self.params)
 
     def recommend(self, users: Any, n: int = 10, exclude_rated: bool = True) -> tuple[Any, Array]:
         """The ids of the `n` items with the highest predictions for each user, best first, and those predictions.
@@ -85,7 +87,7 @@ class CoFi(Model):
         """
         users, exclude = _find("users", self._users, users), settings.flag("exclude_rated", exclude_rated)
         model = self.params, self._rated if exclude else None
-        places, scores = self._each(_recommend, model, users, n=self._places(users, n))
+        places, scores = self._apply(_recommend, users, model, self._places(users, n))
         return self._items.decode(places, gaps=True), scores
 
     def similar_items(self, items: Any, n: int = 10) -> tuple[Any, Array]:
@@ -94,12 +96,12 @@ class CoFi(Model):
         Nothing is similar to an item that is unknown or has no ratings, so its places are unfilled.
         """
         items = _find("items", self._items, items)
-        places, scores = self._each(_similar, self.params.item_factors, items, n=self._places(items, n))
+        places, scores = self._apply(_similar, items, self.params.item_factors, self._places(items, n))
         return self._items.decode(places, gaps=True), scores
 
     def _places(self, queries: Any, n: int) -> int:
         n = settings.count("n", n)
-        hardware.require_memory(24 * queries.size * n, f"{queries.size:,} lists of {n:,} items", "Lower n.")
+        platform.require_memory(24 * queries.size * n, f"{queries.size:,} lists of {n:,} items", "Lower n.")
         return n
 
     def fold_in(self, ratings: Ratings, *, sample_weight: Any = None) -> Self:
@@ -108,17 +110,20 @@ class CoFi(Model):
         The items stay as they are, and ratings of unknown ones are ignored. `info` remains that of the fit.
         """
         as_ratings(ratings)._require_whole("fold_in")
-        rows = ratings._rows(sample_weight, counts=self._loss.is_implicit)
+        rows = ratings._rows(sample_weight, self, counts=self._loss.is_implicit)
         (values, items, _, w), dtype = rows.columns, self.info.cost.dtype
         check_same_kind("ratings.user_ids", ratings.user_ids, self.user_ids)
         item_places = _find("ratings.item_ids", self._items, ratings.item_ids)
         if (item_places < 0).all():
             raise ValueError("ratings holds no item that the model knows.")
-        items = jnp.asarray(item_places)[items]
-        w = jnp.where(items < 0, 0, w).astype(dtype) + 0 * jnp.asarray(rows.weight, dtype)
+        values, w = refuse_gradient((values, w), "fold_in has no gradient.")
         grouping = _lists.grouped(ratings.users, len(ratings.user_ids))
-        lists = grouping, jnp.maximum(items, 0), values.astype(dtype), w
-        chunks = _lists.in_chunks(*lists, self.params.item_factors.shape[-1])
+        with on_host(rows.is_on_host):
+            items = xp.asarray(item_places)[items]
+            w = nan_unless(rows.valid, xp.where(items < 0, 0, w).astype(dtype))
+            rank = self.params.item_factors.shape[-1]
+            chunks = _lists.in_chunks(grouping, xp.maximum(items, 0), values.astype(dtype), w, rank)
+            added = rated_from(grouping, items, w, len(self._items))
 
         # The halves of a split share their ids, so some may have no rating here. Those users are left alone.
         given = np.arange(len(ratings.user_ids)) if is_traced(grouping) else np.flatnonzero(grouping.counts)
@@ -126,20 +131,21 @@ class CoFi(Model):
         source = np.empty(len(ids), np.int32)
         source[index[: len(self._users)]] = np.arange(len(self._users))
         source[index[len(self._users) :]] = len(self._users) + given
-        model = refuse_gradient((self.params, self._loss, values, w), "fold_in has no gradient.")[:2]
-        added = rated_from(grouping, items, w, len(self._items))
-        params, rated = self._each(_folded, (*model, self._rated), chunks, added, source)
+        model = refuse_gradient((self.params, self._loss, self._rated), "fold_in has no gradient.")
+        with on_host(rows.is_on_host):
+            params, rated = self._each(_folded, (chunks, added, source), to_host(model) if xp.on_host else model)
+        params, rated = to_device((params, rated), dtype) if rows.is_on_host else (params, rated)
         return dataclasses.replace(self, _users=ids, params=params, _rated=rated)
 
     def _sizes(self) -> dict[str, Any]:
         return {"users": len(self._users), "items": len(self._items), "rank": self.params.item_factors.shape[-1]}
 
 
-@jax.jit
+@compiled_if_traced
 def rated_from(grouping: _lists.Grouping, items: Array, w: Array, count: int) -> Rated:
     order, counts = grouping
     return Rated(
-        jnp.where(w > 0, items, count).astype(jnp.int32)[order], jnp.cumsum(counts, dtype=jnp.int32) - counts, counts
+        xp.where(w > 0, items, count).astype(np.int32)[order], xp.cumsum(counts, dtype=np.int32) - counts, counts
     )
 
 
@@ -156,69 +162,67 @@ def _find(name: str, known: Labels, ids: Any) -> Any:
 
 def _of(table: Array, index: Array) -> Array:
     """The rows at `index`, and 0 for -1."""
-    return table.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return take_or(table, index, 0)
 
 
-def _predict(params: Params, users: Array, items: Array) -> Array:
-    x, theta, offsets = params
+def _predict(places: tuple[Array, Array], params: Params) -> Array:
+    (users, items), (x, theta, offsets) = places, params
 
     def predict(pairs: Array, w: Array) -> Array:
         users, items = pairs.T
-        products = jnp.sum(_of(x, items) * _of(theta, users), axis=1)
+        products = xp.sum(_of(x, items) * _of(theta, users), axis=1)
         if offsets is None:
             return products
         return products + _of(offsets.users, users) + _of(offsets.items, items) + offsets.mean
 
-    pairs = jnp.stack(jnp.broadcast_arrays(users, items), axis=-1)
-    rows = Rows.of(pairs.reshape(-1, 2), jnp.ones(pairs.size // 2, x.dtype))
+    pairs = xp.stack(xp.broadcast_arrays(users, items), axis=-1)
+    rows = Rows.of(pairs.reshape(-1, 2), xp.ones(pairs.size // 2, x.dtype))
     return rows.map(predict, width=2 * x.shape[1], at_least=len(x) + len(theta)).reshape(pairs.shape[:-1])
 
 
-def _recommend(model: tuple[Params, Rated | None], users: Array, n: int) -> tuple[Array, Array]:
+def _recommend(users: Array, model: tuple[Params, Rated | None], n: int) -> tuple[Array, Array]:
     ((x, theta, offsets), rated), shape, users = model, (*users.shape, n), users.ravel()
     queries = _of(theta, users)
 
-    def bar(scores: Array, users: Array) -> Array:
-        return scores if rated is None else rated.barred(scores, users)
+    def mask(scores: Array, users: Array) -> Array:
+        return scores if rated is None else rated.masked(scores, users)
 
     if offsets is None:
-        cold = jnp.all(queries == 0, axis=1, keepdims=True)
-        scores, places = best(jnp.where(cold, jnp.mean(theta, axis=0), queries), users, x, n, bar)
-        scores = jnp.where(cold & (places >= 0), 0, scores)
+        cold = xp.all(queries == 0, axis=1, keepdims=True)
+        scores, places = best(xp.where(cold, xp.mean(theta, axis=0), queries), users, x, n, mask)
+        scores = xp.where(cold & (places >= 0), 0, scores)
     else:
-        queries, x = jnp.column_stack([queries, jnp.ones_like(queries[:, 0])]), jnp.column_stack([x, offsets.items])
-        scores, places = best(queries, users, x, n, bar)
+        queries, x = xp.column_stack([queries, xp.ones_like(queries[:, 0])]), xp.column_stack([x, offsets.items])
+        scores, places = best(queries, users, x, n, mask)
         scores = scores + _of(offsets.users, users)[:, None] + offsets.mean
     return places.reshape(shape), scores.reshape(shape)
 
 
-def _similar(x: Array, items: Array, n: int) -> tuple[Array, Array]:
+def _similar(items: Array, x: Array, n: int) -> tuple[Array, Array]:
     shape, items, x = (*items.shape, n), items.ravel(), unit(x)
     queries = _of(x, items)
 
-    def bar(scores: Array, items: Array) -> Array:
-        return scores.at[jnp.arange(len(items)), jnp.maximum(items, 0)].set(-jnp.inf)
+    def mask(scores: Array, items: Array) -> Array:
+        return set_at(scores, (xp.arange(len(items)), xp.maximum(items, 0)), -np.inf)
 
-    scores, places = best(queries, items, x, n, bar)
-    blank = jnp.all(queries == 0, axis=1, keepdims=True)
-    return jnp.where(blank, -1, places).reshape(shape), jnp.where(blank, -jnp.inf, scores).reshape(shape)
+    scores, places = best(queries, items, x, n, mask)
+    blank = xp.all(queries == 0, axis=1, keepdims=True)
+    return xp.where(blank, -1, places).reshape(shape), xp.where(blank, -np.inf, scores).reshape(shape)
 
 
-def _folded(
-    model: tuple[Params, Loss, Rated], lists: _lists.Chunks, added: Rated, source: Array
-) -> tuple[Params, Rated]:
+def _folded(new: tuple[_lists.Chunks, Rated, Array], model: tuple[Params, Loss, Rated]) -> tuple[Params, Rated]:
     """The users of `model` and then those of `lists`, picked by `source`."""
-    (x, theta, offsets), loss, rated = model
+    (lists, added, source), ((x, theta, offsets), loss, rated) = new, model
     masses, rank = _als.masses_of(lists, loss, len(added.counts)), x.shape[1]
-    mean, of_items = (jnp.zeros_like(loss.l2), None) if offsets is None else (offsets.mean, offsets.items)
-    users = _als.Side(jnp.zeros((len(masses), rank), x.dtype), offsets and jnp.zeros_like(masses), masses)  # type: ignore
-    items = _als.Side(x, of_items, jnp.full(len(x), jnp.sum(masses) / len(x)))
+    mean, of_items = (xp.zeros_like(loss.l2), None) if offsets is None else (offsets.mean, offsets.items)
+    users = _als.Side(xp.zeros((len(masses), rank), x.dtype), offsets and xp.zeros_like(masses), masses)  # type: ignore
+    items = _als.Side(x, of_items, xp.full(len(x), xp.sum(masses) / len(x)))
     users, *_ = _als.improved(users, items, mean, lists, loss, 8 * (rank + 1))
 
     def merged(old: Array, new: Any) -> Array:
-        return jnp.concatenate([old, new])[source]
+        return xp.concatenate([old, new])[source]
 
     offsets = offsets and offsets._replace(users=merged(offsets.users, users.offsets))
     starts, counts = merged(rated.starts, added.starts + len(rated.items)), merged(rated.counts, added.counts)
-    rated = Rated(jnp.concatenate([rated.items, added.items]), starts, counts)
+    rated = Rated(xp.concatenate([rated.items, added.items]), starts, counts)
     return Params(x, merged(theta, users.factors), offsets), rated

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math.grams import gram
-from jaxml._core.math.linalg import eps, inner, matmul, safe_divide, take
+from jaxml._core.math.linalg import eps, inner, matmul, nan_unless, safe_divide, segment_sum, take
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 from jaxml.cofi._ratings import Ratings, as_ratings
@@ -48,8 +49,7 @@ def cost(
     sample_weight: Any = None,
 ) -> Float[Array, ""]:
     """J of `(item_factors, user_factors, offsets=None)`, whose rows follow the ids of `ratings`."""
-    problem = as_problem(ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
-    return _cost(problem, as_params("params", params, ratings, "rank", not implicit))
+    return _evaluate(Problem.cost, params, ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
 
 
 @on_any_rows
@@ -63,8 +63,18 @@ def grad(
     sample_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`: with `E = (XΘᵀ - Y) ∘ R`, `EΘ + λX` and `EᵀX + λΘ`."""
-    problem = as_problem(ratings, as_loss(ratings, l2, implicit, confidence), sample_weight)
-    return settings.like(params, _grad(problem, as_params("params", params, ratings, "rank", not implicit)))
+    loss = as_loss(ratings, l2, implicit, confidence)
+    return settings.like(params, _evaluate(Problem.gradient, params, ratings, loss, sample_weight))
+
+
+def _evaluate(method: Callable[..., Any], params: Any, ratings: Ratings, loss: "Loss", sample_weight: Any) -> Any:
+    rows = ratings._rows(sample_weight, params, loss, counts=loss.is_implicit)
+    return evaluate(_of_problem, rows, method, loss, as_params("params", params, ratings, "rank", not loss.is_implicit))
+
+
+@compiled_if_traced
+def _of_problem(rows: Rows, method: Callable[..., Any], loss: "Loss", params: Params) -> Any:
+    return nan_unless(rows.valid, method(Problem(rows, loss), params))
 
 
 @saved_as("cofi.Loss")
@@ -88,14 +98,14 @@ class Loss(NamedTuple):
 
         λ grows with the ratings' unit, but an offset's penalty is a count of ratings, so it levels out.
         """
-        return jnp.sqrt(1 + self.l2 / _OFFSET_PRIOR)
+        return xp.sqrt(1 + self.l2 / _OFFSET_PRIOR)
 
     def with_slope(self, scores: Array, values: Array, w: Array) -> tuple[Array, Array]:
         """Each rating's loss, and its derivative in the score."""
         if self.confidence is None:
             return w * (scores - values) ** 2 / 2, w * (scores - values)
-        trust, rated = w * (1 + self.confidence * values), _rated(w)
-        return (trust * (scores - 1) ** 2 - rated * scores**2) / 2, trust * (scores - 1) - rated * scores
+        weight, rated = w * (1 + self.confidence * values), _rated(w)
+        return (weight * (scores - 1) ** 2 - rated * scores**2) / 2, weight * (scores - 1) - rated * scores
 
     def curvature(self, values: Array, w: Array) -> Array:
         return w if self.confidence is None else w * (1 + self.confidence * values) - _rated(w)
@@ -103,23 +113,19 @@ class Loss(NamedTuple):
     def penalty_slope(self, params: Params) -> Params:
         x, theta, offsets = jax.tree.map(lambda a: self.l2 * a, params)
         if offsets is not None:
-            offsets = Offsets(jnp.zeros_like(offsets.mean), *(a / self.offset_unit**2 for a in offsets[1:]))
+            offsets = Offsets(xp.zeros_like(offsets.mean), *(a / self.offset_unit**2 for a in offsets[1:]))
         return Params(x, theta, offsets)
 
 
 def _rated(w: Array) -> Array:
     """How far a rating of weight `w` displaces its pair's term as an unrated one. It is smooth at 1, for gradients."""
-    return 1 - jnp.maximum(1 - w, 0) ** 2
+    return 1 - xp.maximum(1 - w, 0) ** 2
 
 
 def as_loss(ratings: Ratings, l2: Scalar, implicit: bool, confidence: Scalar) -> Loss:
     dtype = as_ratings(ratings).values.dtype
     l2, confidence = settings.number("l2", l2, dtype), settings.number("confidence", confidence, dtype)
     return Loss(l2, confidence if settings.flag("implicit", implicit) else None)
-
-
-def as_problem(ratings: Ratings, loss: Loss, sample_weight: Any) -> "Problem":
-    return Problem(as_ratings(ratings)._rows(sample_weight, counts=loss.is_implicit), loss)
 
 
 def as_params(name: str, params: Any, ratings: Ratings, rank: int | str, may_have_offsets: bool) -> Params:
@@ -140,13 +146,13 @@ def _spread(params: Params, items: Array, users: Array, amounts: Array, power: i
     """`Σ amount·(∂prediction / ∂params)^power` over a block of ratings."""
     x, theta, offsets = params
     by_item, by_user = (
-        lambda terms: jax.ops.segment_sum(terms, items, len(x)),
-        lambda terms: jax.ops.segment_sum(terms, users, len(theta)),
+        lambda terms: segment_sum(terms, items, len(x)),
+        lambda terms: segment_sum(terms, users, len(theta)),
     )
     return Params(
         by_item(amounts[:, None] * take(theta, users) ** power),
         by_user(amounts[:, None] * take(x, items) ** power),
-        None if offsets is None else Offsets(jnp.sum(amounts), by_user(amounts), by_item(amounts)),
+        None if offsets is None else Offsets(xp.sum(amounts), by_user(amounts), by_item(amounts)),
     )
 
 
@@ -156,9 +162,6 @@ class Problem:
 
     rows: Rows
     loss: Loss
-
-    def stop_gradient(self) -> "Problem":
-        return Problem(self.rows.stop_gradient(), lax.stop_gradient(self.loss))
 
     def _sum(self, params: Params, function: Callable[..., Any], at_least: int) -> Any:
         width = 2 * params.item_factors.shape[1]
@@ -170,7 +173,7 @@ class Problem:
 
     def _terms(self, params: Params, values: Array, items: Array, users: Array, w: Array) -> tuple[Array, Array]:
         x, theta, offsets = params
-        scores = jnp.sum(take(x, items) * take(theta, users), axis=1)
+        scores = xp.sum(take(x, items) * take(theta, users), axis=1)
         if offsets is not None:
             scores, values = scores + take(offsets.users, users) + take(offsets.items, items), values - offsets.mean
         return self.loss.with_slope(scores, values, w)
@@ -181,47 +184,44 @@ class Problem:
         total = inner(slope, params) / 2
         if not self.loss.is_implicit:
             return total, slope
-        of_items, of_users = (gram(a, jnp.ones_like(a[:, 0])) for a in (x, theta))
+        of_items, of_users = (gram(a, xp.ones_like(a[:, 0])) for a in (x, theta))
         slope = Params(slope.item_factors + matmul(x, of_users), slope.user_factors + matmul(theta, of_items))
-        return total + jnp.sum(of_items * of_users) / 2, slope
-
-    def _if_valid(self, results: Any) -> Any:
-        return jax.tree.map(lambda a: a * jnp.where(jnp.isnan(self.rows.weight), jnp.nan, 1), results)
+        return total + xp.sum(of_items * of_users) / 2, slope
 
     def cost(self, params: Params) -> Array:
-        total = self._sum_of_gradients(params, lambda *block: jnp.sum(self._terms(params, *block)[0]))
-        return self._if_valid(total + self._of_all_pairs(params)[0])
+        total = self._sum_of_gradients(params, lambda *block: xp.sum(self._terms(params, *block)[0]))
+        return total + self._of_all_pairs(params)[0]
 
     def value_and_grad(self, params: Params) -> tuple[Array, Params]:
         def terms(values: Array, items: Array, users: Array, w: Array) -> tuple[Array, Params]:
             losses, slopes = self._terms(params, values, items, users, w)
-            return jnp.sum(losses), _spread(params, items, users, slopes)
+            return xp.sum(losses), _spread(params, items, users, slopes)
 
-        return self._if_valid(jax.tree.map(jnp.add, self._sum_of_gradients(params, terms), self._of_all_pairs(params)))
+        return jax.tree.map(xp.add, self._sum_of_gradients(params, terms), self._of_all_pairs(params))
 
     def gradient(self, params: Params) -> Params:
         return self.value_and_grad(params)[1]
 
     def preconditioner(self, params: Params) -> Callable[[Params], Params]:
-        return functools.partial(jax.tree.map, jnp.multiply, self._inverse_diagonal(params))
+        return functools.partial(jax.tree.map, xp.multiply, self._inverse_diagonal(params))
 
     def _inverse_diagonal(self, params: Params) -> Params:
         def terms(values: Array, items: Array, users: Array, w: Array) -> Params:
             return _spread(params, items, users, self.loss.curvature(values, w), power=2)
 
-        rest = self.loss.penalty_slope(jax.tree.map(jnp.ones_like, params))
+        rest = self.loss.penalty_slope(jax.tree.map(xp.ones_like, params))
         if self.loss.is_implicit:
-            of_items, of_users = (jnp.sum(a**2, axis=0) for a in (params.item_factors, params.user_factors))
+            of_items, of_users = (xp.sum(a**2, axis=0) for a in (params.item_factors, params.user_factors))
             rest = Params(rest.item_factors + of_users, rest.user_factors + of_items)
-        curvature = jax.tree.map(jnp.add, self._sum_of_gradients(params, terms), rest)
-        return jax.tree.map(lambda h: jnp.where(h > 0, 1 / h, 0), curvature)
+        curvature = jax.tree.map(xp.add, self._sum_of_gradients(params, terms), rest)
+        return jax.tree.map(lambda h: xp.where(h > 0, 1 / h, 0), curvature)
 
     def negligible(self, params: Params) -> Array:
         """A cost that is as good as 0, for ratings that can be fitted exactly."""
         level = 0 if params.offsets is None else params.offsets.mean
 
         def unexplained(values: Array, items: Array, users: Array, w: Array) -> Array:
-            return jnp.sum(self.loss.with_slope(jnp.zeros_like(w), values - level, w)[0])
+            return xp.sum(self.loss.with_slope(xp.zeros_like(w), values - level, w)[0])
 
         return 200 * eps(self.rows.dtype) * self._sum(params, unexplained, 1)
 
@@ -229,8 +229,4 @@ class Problem:
         return params, (self._inverse_diagonal(params), self.negligible(params))
 
     def error(self, curvature: tuple[Params, Array], params: Params, cost: Array, grad: Params) -> Array:
-        return safe_divide(inner(grad, jax.tree.map(jnp.multiply, curvature[0], grad)), cost + curvature[1])
-
-
-_cost = jax.jit(Problem.cost)
-_grad = jax.jit(Problem.gradient)
+        return safe_divide(inner(grad, jax.tree.map(xp.multiply, curvature[0], grad)), cost + curvature[1])

@@ -1,13 +1,14 @@
 """The best items for each of many queries, a block of queries at a time."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core.data.rows import Rows
+from jaxml._core.host import xp
 from jaxml._core.math.linalg import optimization_barrier, row_products, top_k
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import any_lane
@@ -24,20 +25,26 @@ class Rated(NamedTuple):
     starts: Int[Array, "users"]
     counts: Int[Array, "users"]
 
-    def barred(self, scores: Float[Array, "b items"], users: Int[Array, "b"]) -> Float[Array, "b items"]:
+    def masked(self, scores: Float[Array, "b items"], users: Int[Array, "b"]) -> Float[Array, "b items"]:
         """`scores` with -inf for what `users` have rated. A user of -1 has rated nothing."""
-        counts = jnp.where(users < 0, 0, self.counts[users])
-        ends, size = jnp.cumsum(counts, dtype=jnp.int32), _RATINGS_AT_ONCE * len(users)
+        counts = xp.where(users < 0, 0, self.counts[users])
+        ends, size = xp.cumsum(counts, dtype=np.int32), _RATINGS_AT_ONCE * len(users)
         origins = self.starts[users] - (ends - counts)
+        if xp.on_host:
+            rows = np.repeat(np.arange(len(users)), counts)
+            items = self.items[origins[rows] + np.arange(len(rows))]
+            cells = (rows * scores.shape[1] + items)[items < scores.shape[1]]
+            np.put(scores, cells, -np.inf)
+            return scores
 
-        def bar(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def mask(state: tuple[Array, Array]) -> tuple[Array, Array]:
             done, scores = state
-            marks = jnp.zeros(size, jnp.int32).at[jnp.maximum(ends - done, 0)].add(1, mode="drop")
-            rows = jnp.cumsum(marks, dtype=jnp.int32)  # past the last rating, this is out of range
-            places = origins.at[rows].get(mode="clip") + done + jnp.arange(size, dtype=jnp.int32)
-            return done + size, scores.at[rows, self.items.at[places].get(mode="clip")].set(-jnp.inf, mode="drop")
+            marks = xp.zeros(size, np.int32).at[xp.maximum(ends - done, 0)].add(1, mode="drop")
+            rows = xp.cumsum(marks, dtype=np.int32)  # past the last rating, this is out of range
+            places = origins.at[rows].get(mode="clip") + done + xp.arange(size, dtype=np.int32)
+            return done + size, scores.at[rows, self.items.at[places].get(mode="clip")].set(-np.inf, mode="drop")
 
-        return lax.while_loop(lambda state: any_lane(state[0] < ends[-1]), bar, (jnp.int32(0), scores))[1]
+        return lax.while_loop(lambda state: any_lane(state[0] < ends[-1]), mask, (np.int32(0), scores))[1]
 
 
 def best(
@@ -45,29 +52,33 @@ def best(
     keys: Int[Array, "q"],
     table: Float[Array, "items r"],
     n: int,
-    bar: Callable[..., Array],
+    mask: Callable[..., Array],
 ) -> tuple[Float[Array, "q n"], Int[Array, "q n"]]:
-    """The `n` highest of `bar(queries @ tableᵀ, keys)` in each row, and their places; -1 where none is left."""
+    """The `n` highest of `mask(queries @ tableᵀ, keys)` in each row, and their places; -1 where none is left."""
     count = len(table)
     padded = max(-(-count // _GROUP) * _GROUP, n)
-    table = jnp.pad(table, ((0, padded - count), (0, 0)))
+    table = xp.pad(table, ((0, padded - count), (0, 0)))
 
     def of_block(queries: Array, keys: Array, w: Array) -> tuple[Array, Array]:
-        scores = bar(optimization_barrier(row_products(queries, table)).at[:, count:].set(-jnp.inf), keys)
-        scores, places = _top(scores, n)
-        return scores, jnp.where(scores > -jnp.inf, places, -1)
+        scores: Any = optimization_barrier(row_products(queries, table))
+        if xp.on_host:  # in place
+            scores[:, count:] = -np.inf
+        else:
+            scores = scores.at[:, count:].set(-np.inf)
+        scores, places = _top(mask(scores, keys), n)
+        return scores, xp.where(scores > -np.inf, places, -1).astype(np.int32)
 
     if not len(queries):
-        return jnp.zeros((0, n), table.dtype), jnp.zeros((0, n), jnp.int32)
-    return Rows.of(queries, keys, jnp.ones_like(queries[:, 0])).map(of_block, width=padded // 2, at_least=64)
+        return xp.zeros((0, n), table.dtype), xp.zeros((0, n), np.int32)
+    return Rows.of(queries, keys, xp.ones_like(queries[:, 0])).map(of_block, width=padded // 2, at_least=64)
 
 
 def _top(scores: Float[Array, "b items"], n: int) -> tuple[Array, Array]:
     """`lax.top_k`, several times faster: the n best lie within the n groups that have the highest maxima."""
     rows, groups = len(scores), scores.shape[1] // _GROUP
     if groups < 4 * n:
-        return lax.top_k(scores, n)
-    _, leaders = top_k(optimization_barrier(jnp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
-    places = (leaders[:, :, None] + groups * jnp.arange(_GROUP, dtype=jnp.int32)).reshape(rows, -1)
-    top, among = top_k(optimization_barrier(jnp.take_along_axis(scores, places, 1, mode="promise_in_bounds")), n)
-    return top, jnp.take_along_axis(places, among, 1, mode="promise_in_bounds")
+        return top_k(scores, n)
+    _, leaders = top_k(optimization_barrier(xp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
+    places = (leaders[:, :, None] + groups * xp.arange(_GROUP, dtype=np.int32)).reshape(rows, -1)
+    top, among = top_k(optimization_barrier(xp.take_along_axis(scores, places, 1)), n)
+    return top, xp.take_along_axis(places, among, 1)

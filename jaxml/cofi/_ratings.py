@@ -10,14 +10,16 @@ import scipy
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.data import arrays, inputs, settings, sparse_formats, validation
+from jaxml._core.data import arrays, inputs, sampling, settings, sparse_formats, validation
 from jaxml._core.data.frames import is_frame, listed
 from jaxml._core.data.labels import Labels, as_vector, complete, distinct
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shardable, Shards, together
-from jaxml._core.data.vectors import as_weights, check_length, check_vector
-from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.data.vectors import as_weights, check_length, check_vector, on_devices
+from jaxml._core.host import on_host, xp
+from jaxml._core.math.linalg import segment_sum
+from jaxml._core.tracing import at_index, is_traced, pytree, static
 
 
 @pytree
@@ -113,15 +115,11 @@ class Ratings(Shardable):
         held = round(float(settings.number("fraction", fraction, np.float64, high=1)) * len(self))
         if not 0 < held < len(self):
             raise ValueError(f"A fraction of {fraction} of {len(self):,} ratings leaves train or test empty.")
-        draws = jax.random.bits(settings.as_key(key), (len(self),), jnp.uint32)
-        xp: Any = jnp if is_traced(draws, self) else np
-        order = xp.argsort(xp.asarray(draws), stable=True)
-
-        def part(places: Any) -> Ratings:
-            places = xp.sort(places)
-            return _on_device(jax.tree.map(lambda a: xp.asarray(a)[places], self))
-
-        return part(order[held:]), part(order[:held])
+        seed = settings.as_seed(key)
+        with on_host(not is_traced(seed, self)):
+            order = xp.argsort(sampling.random_bits(xp.asarray(seed), (len(self),)))
+            parts = [at_index(jax.tree.map(xp.asarray, self), xp.sort(part)) for part in (order[held:], order[:held])]
+        return _on_device(parts[0]), _on_device(parts[1])
 
     def _require_whole(self, verb: str) -> None:
         if self._shards is not None:
@@ -138,12 +136,15 @@ class Ratings(Shardable):
         own = Ratings(users, items, self.values, self._present, *ids, shards)
         return jax.tree.map(lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), own)
 
-    def _rows(self, sample_weight: Any, *, counts: bool) -> Rows:
-        """Rows `(value, item, user, w)`. `counts` refuses negative values."""
+    def _rows(self, sample_weight: Any, *others: Any, counts: bool) -> Rows:
+        """Rows `(value, item, user, w)`. `others` are as in `inputs.placed`. Of `counts`, a negative one is refused, and
+        0 is the same as no entry."""
         shards = self._shards
         with together(None if shards is None or is_traced(self) else shards.mesh):
             own = self if shards is None else jax.tree.map(lambda a: a if is_traced(a) else shards.own(a), self)
             values, w, *flagged = own._checked_values(sample_weight, counts)
+        if shards is None and arrays.is_on_host(self.values if not is_traced(self.values) else None):
+            return inputs.in_memory(values, (self.items, self.users), w, *flagged, others=others)
         return inputs.assemble(values, (self.items, self.users), w, *flagged, shards=shards)
 
     def _checked_values(self, sample_weight: Any, counts: bool) -> tuple[Any, ...]:
@@ -153,7 +154,11 @@ class Ratings(Shardable):
             w = shards.real().astype(dtype)
         else:
             w = as_weights(sample_weight, len(self), dtype, "ratings", shards)
-        w = w if self._present is None else w * self._present
+        w = (
+            w
+            if self._present is None
+            else w * (self._present if is_traced(self._present) else np.asarray(self._present))
+        )
         values = self.values if is_traced(self.values) else np.asarray(self.values)
         values, unusable = validation.features(values[:, None], None, w)
         negative = values[:, 0] < 0 if counts else None
@@ -162,6 +167,13 @@ class Ratings(Shardable):
                 f"values holds {values[row, 0]:g} in row {row}, for {_pair(self, row)}. "
                 "With implicit=True a value is an amount of use, from 0 up."
             )
+        if counts:
+            kept = values[:, 0] != 0 if unusable is None else (values[:, 0] != 0) | unusable
+            w = (on_devices(w, shards) if is_traced(kept) else w) * (on_devices(kept, shards) if is_traced(w) else kept)
+            if shards is None and not is_traced(w) and not w.any():
+                raise ValueError(
+                    "Every value is 0. With implicit=True a value is an amount of use, so there is no rating."
+                )
         return values, w, unusable, negative
 
 
@@ -203,12 +215,12 @@ def _checked(ratings: Ratings) -> Ratings:
             fault, _ = arrays.describe_unusable(float(ratings.values[np.argmax(bad)]), dtype)
             row = np.argmax(bad)
             raise ValueError(f"values holds {fault} in row {row}, for {_pair(ratings, row)}. Drop that rating.")
-    return dataclasses.replace(ratings, values=ratings.values.astype(dtype))
+    return dataclasses.replace(ratings, values=ratings.values.astype(dtype))  # a copy
 
 
 def _on_device(ratings: Ratings) -> Ratings:
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(jnp.asarray, ratings)
+        return jax.tree.map(lambda a: a if is_traced(a) else jax.device_put(a), ratings)
 
 
 def _merged(ratings: Ratings, duplicates: str) -> Ratings:
@@ -225,7 +237,8 @@ def _merged(ratings: Ratings, duplicates: str) -> Ratings:
         )
     values = ratings.values[last]
     if duplicates != "last":
-        values = jax.ops.segment_sum(ratings.values, group, len(counts))[group[last]]
+        with on_host(not is_traced(values)):
+            values = segment_sum(xp.asarray(ratings.values), group, len(counts))[group[last]]
         values = values / counts[group[last]].astype(values.dtype) if duplicates == "mean" else values
     return dataclasses.replace(ratings, users=ratings.users[last], items=ratings.items[last], values=values)
 

@@ -5,26 +5,27 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import frames, inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.categories import Table, codes, levels_in, opened
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.labels import Labels, split_missing
-from jaxml._core.data.rows import Rows
 from jaxml._core.data.validation import InputTags
 from jaxml._core.data.vectors import as_weights
-from jaxml._core.math.linalg import safe_divide
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math.linalg import nan_unless, safe_divide, set_at
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import straight_through
-from jaxml._core.status import Info, closed_form
-from jaxml._core.tracing import is_traced, pytree, static
+from jaxml._core.solve.status import Info, closed_form
+from jaxml._core.tracing import for_each, is_traced, pytree, static, stop_gradient, vmap
 from jaxml.features._text import Column
 
 _TAGS = InputTags(parts=False, missing=True)
@@ -32,6 +33,7 @@ _NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
 
 
 @saved_as("features.Layout")
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """For each column, its levels, or `None` for numbers, and whether an output marks its missing values."""
@@ -93,11 +95,7 @@ class Encoder(TableModel):
 
     def transform(self, X: Any) -> Float[Array, "m outputs"]:
         """The columns in their order, each as itself or one-hot. A level that the fit did not see gives zeros."""
-        X, layout = X if isinstance(X, inputs.Data) else self._read(X), self._layout
-        return self._by_row(_transform, (self.medians, self._seen), X, len(layout.outputs), layout=layout)
-
-    def _counted(self, X: Any, sample_weight: Any) -> Any:
-        return X if sample_weight is None else super()._counted(self._read(X), sample_weight)
+        return self._by_row(_transform, X, (self.medians, self._seen), self._layout, results=len(self._layout.outputs))
 
     def _read(self, X: Any) -> inputs.Named:
         if getattr(X, "ndim", 2) == 1:
@@ -112,21 +110,23 @@ class Encoder(TableModel):
 
 def _marks(x: Array, layout: Layout) -> Array:
     column, code = layout.outputs.T
-    return jnp.where(jnp.isnan(x), _MISSING, x)[:, column] == code
+    return xp.where(xp.isnan(x), _MISSING, x)[:, column] == code
 
 
-def _transform(model: tuple[Array, Array], rows: Rows, layout: Layout) -> Array:
-    (medians, seen), (column, code) = model, layout.outputs.T
+def _transform(rows: AnyRows, model: tuple[Array, Array], layout: Layout) -> Array:
+    medians, seen = model
     if layout.drop_first:  # where the first level had no weight, the first that had some takes its place
         columns, codes = layout.whole.outputs.T
         first = np.searchsorted(columns, columns)
-        before = jnp.cumsum(seen) - seen
+        before = xp.cumsum(seen) - seen
         seen = (seen & (before > before[first]))[(first < np.arange(len(columns))) | (codes == _NUMBER)]
 
-    def encoded(x: Array, w: Array) -> Array:
-        return jnp.where(code == _NUMBER, jnp.where(jnp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
+    return rows.map(_encoded, layout, medians, seen, width=len(layout.outputs))
 
-    return rows.map(encoded, width=len(code))
+
+def _encoded(layout: Layout, medians: Array, seen: Array, x: Array, w: Array) -> Array:
+    column, code = layout.outputs.T
+    return xp.where(code == _NUMBER, xp.where(xp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
 
 
 def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_weight: Any = None) -> Encoder:
@@ -164,8 +164,8 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
                 )
     layout = Layout(tuple(levels), tuple(gaps), drop_first)
     values = inputs.Named(_numbered(table, columns, layout.levels), table.names)
-    rows = inputs.unlabelled(values, sample_weight, fitting=True, tags=_TAGS).rows
-    info, medians, seen = _fit(rows, layout)
+    rows = inputs.placed(inputs.check_rows(values, sample_weight, tags=_TAGS), fitting=True)
+    info, medians, seen = evaluate(_fit, rows.sized_for(len(layout.outputs)), layout)
     return Encoder(info, table.names, layout, medians, seen)
 
 
@@ -188,25 +188,29 @@ def _numbered(table: Table, columns: list[Column], levels: tuple[Labels | None, 
     return values
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _fit(rows: Rows, layout: Layout) -> tuple[Info, Array, Array]:
-    X, w = rows.whole()
-    numeric = np.flatnonzero([levels is None for levels in layout.levels])
-    medians = jnp.zeros(rows.n, rows.dtype).at[numeric].set(lax.map(lambda x: _median(x, w), X.T[numeric]))
-    seen = rows.sum(lambda x, w: jnp.sum(_marks(x, layout.whole) * w[:, None], axis=0), width=len(layout.outputs)) > 0
-    info = closed_form(0 * rows.weight, None)
+@compiled_if_traced
+def _fit(rows: AnyRows, layout: Layout) -> tuple[Info, Array, Array]:
+    (X, w), medians = rows.whole(), xp.zeros(rows.n, rows.dtype)
+    if (numeric := np.flatnonzero([levels is None for levels in layout.levels])).size:
+        medians = set_at(medians, numeric, for_each(lambda x: _median(x, w), X.T[numeric]))
+    seen = rows.sum(_weight_of_marks, layout.whole, width=len(layout.outputs)) > 0
+    info = closed_form(nan_unless(rows.valid, xp.zeros((), rows.dtype)), None)
     return info, driver.nan_if_invalid(info, medians), seen
+
+
+def _weight_of_marks(layout: Layout, x: Array, w: Array) -> Array:
+    return xp.sum(_marks(x, layout) * w[:, None], axis=0)
 
 
 def _median(x: Float[Array, "m"], w: Float[Array, "m"]) -> Array:
     """Of the values that are present, as if each were repeated by its weight; 0 if there are none."""
-    w = lax.stop_gradient(jnp.where(jnp.isnan(x), 0, w))
-    x, half = jnp.where(w > 0, x, 0), jnp.sum(w) / 2
+    w = stop_gradient(xp.where(xp.isnan(x), 0, w))
+    x, half = xp.where(w > 0, x, 0), xp.sum(w) / 2
 
     def middle(x: Array) -> Array:
         value = weighted_quantile(x, w, half)
-        tied = jnp.where(x == value, w, 0)
-        return straight_through(value, safe_divide(jnp.sum(tied * x), jnp.sum(tied)))
+        tied = xp.where(x == value, w, 0)
+        return straight_through(value, safe_divide(xp.sum(tied * x), xp.sum(tied)))
 
-    below, above = jax.vmap(middle)(jnp.stack([x, -x]))
-    return jnp.where(half > 0, (below - above) / 2, 0)
+    below, above = vmap(middle)(xp.stack([x, -x]))
+    return xp.where(half > 0, (below - above) / 2, 0)

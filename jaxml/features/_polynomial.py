@@ -1,21 +1,19 @@
 """Products of columns."""
 
 import collections
-import functools
 import itertools
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.validation import IN_MEMORY
+from jaxml._core.host import is_traced, numpy_if_concrete, xp
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import pytree, static
 
@@ -65,8 +63,8 @@ class Products:
         inputs.check_columns(X.shape[1], self.n)
         dtype, count = arrays.float_dtype(X.dtype), math.comb(self.n + self.degree, self.degree) - 1
         job = f"{count:,} products for each of {len(X):,} rows"
-        hardware.require_memory(2 * len(X) * count * dtype.itemsize, job, "Lower degree, or use svm.fit with a kernel.")
-        return _products(X.astype(dtype), self.degree)
+        platform.require_memory(2 * len(X) * count * dtype.itemsize, job, "Lower degree, or use svm.fit with a kernel.")
+        return _products((X if is_traced(X) else np.asarray(X)).astype(dtype), self.degree)
 
     def __repr__(self) -> str:
         return f"polynomial(degree={self.degree})"
@@ -76,7 +74,7 @@ def _terms(n: int, degree: int) -> list[tuple[int, ...]]:
     return list(itertools.combinations_with_replacement(range(n), degree))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@numpy_if_concrete
 def _products(X: Array, degree: int) -> Array:
     """Each term is one of the degree before, times a column from its last one on."""
     n, blocks, last = X.shape[1], [X], np.arange(X.shape[1])
@@ -84,4 +82,4 @@ def _products(X: Array, degree: int) -> Array:
         parents = np.repeat(np.arange(len(last)), n - last)
         last = np.concatenate([np.arange(first, n) for first in last])
         blocks.append(blocks[-1][:, parents] * X[:, last])
-    return jnp.concatenate(blocks, axis=1)
+    return xp.concatenate(blocks, axis=1)

@@ -3,20 +3,20 @@
 import dataclasses
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.frames import Names
-from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.math.moments import estimate
 from jaxml._core.model import TableModel
-from jaxml._core.normal.moments import estimate
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.status import closed_form
+from jaxml._core.solve.status import closed_form
 from jaxml._core.tracing import pytree
 
 
@@ -35,20 +35,29 @@ class Standardizer(TableModel):
 
     def transform(self, X: Any) -> Float[Array, "m n"]:
         """`(X - mean) / scale`."""
-        return self._by_row(_transform, (self.mean, self.scale), X, self.mean.shape[-1])
+        return self._by_row(_transform, X, (self.mean, self.scale), results=self.mean.shape[-1])
 
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
         """`Z·scale + mean`. A batch of models also takes its own `transform`."""
         Z, n = arrays.as_numbers("Z", Z, self.feature_names)[0], self.mean.shape[-1]
         Z = settings.parameter("Z", Z, self.mean.dtype, ("m", n), (*self.batch_shape, "m", n))
-        return Z * self.scale[..., None, :] + self.mean[..., None, :]
+        return _inverse_transform(Z, self.mean, self.scale)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.mean.shape[-1]}
 
 
-def _transform(model: tuple[Array, Array], rows: Rows) -> Array:
-    return rows.map(lambda x, w: (x - model[0]) / model[1])
+def _transform(rows: AnyRows, model: tuple[Array, Array]) -> Array:
+    return rows.map(_standardized, *model)
+
+
+def _standardized(mean: Array, scale: Array, x: Array, w: Array) -> Array:
+    return (x - mean) / scale
+
+
+@numpy_if_concrete
+def _inverse_transform(Z: Array, mean: Array, scale: Array) -> Array:
+    return Z * scale[..., None, :] + mean[..., None, :]
 
 
 @on_any_rows
@@ -60,14 +69,12 @@ def standardize(X: Any, *, sample_weight: Any = None) -> Standardizer:
     >>> standardize([[1.0, 5.0], [3.0, 5.0]]).transform([[4.0, 6.0]]).tolist()
     [[2.0, 1.0]]
     """
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
-    return dataclasses.replace(_fit(rows), feature_names=names)
+    data = inputs.check_rows(X, sample_weight)
+    return dataclasses.replace(evaluate(_fit, inputs.placed(data, fitting=True)), feature_names=data.names)
 
 
-@jax.jit
-def _fit(rows: Rows) -> Standardizer:
+@compiled_if_traced
+def _fit(rows: AnyRows) -> Standardizer:
     _, (mean,), (variance,) = estimate(rows, 1, "diag")
-    info = closed_form(jnp.zeros_like(rows.weight), None, jnp.isfinite(jnp.sum(mean) + rows.weight))
-    return Standardizer(
-        info, None, *driver.nan_if_invalid(info, (mean, jnp.sqrt(jnp.where(variance > 0, variance, 1))))
-    )
+    info = closed_form(xp.zeros_like(rows.weight), None, xp.isfinite(xp.sum(mean)) & rows.valid)
+    return Standardizer(info, None, *driver.nan_if_invalid(info, (mean, xp.sqrt(xp.where(variance > 0, variance, 1)))))

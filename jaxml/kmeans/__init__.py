@@ -11,7 +11,7 @@ With `metric="cosine"`, rows and centroids are scaled to length 1 first, so each
 """
 
 from jaxml.kmeans._fit import KMeans, fit
-from jaxml.kmeans._kernels import assign, cost, grad, step, update
 from jaxml.kmeans._sweep import Sweep, sweep
+from jaxml.kmeans._verbs import assign, cost, grad, step, update
 
 __all__ = ["KMeans", "Sweep", "assign", "cost", "fit", "grad", "step", "sweep", "update"]

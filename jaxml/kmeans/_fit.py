@@ -1,31 +1,32 @@
 """The k-means model and its fit."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import InputTags
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
-from jaxml._core.status import ConvergenceWarning, Info, warn
-from jaxml._core.tracing import Scalar, is_traced, pytree, static
-from jaxml.kmeans import _kernels, _seeding
-from jaxml.kmeans._gradient import Distortion, measure_each
-from jaxml.kmeans._lloyd import Restarts, Run
-from jaxml.kmeans._nearest import prepare
+from jaxml._core.solve.status import ConvergenceWarning, Info, warn
+from jaxml._core.tracing import Scalar, at_index, is_traced, pytree, static, stop_gradient, vmap
+from jaxml.kmeans import _seeding, _verbs
+from jaxml.kmeans._descent import Distortion, measure_each
+from jaxml.kmeans._lloyd import Lloyd, Run
+from jaxml.kmeans._points import Points
 from jaxml.kmeans._refine import ROUGH_TOL, Refine
-from jaxml.kmeans._tally import Points
 
 TOLS = 1e-4, 1e-9
 
@@ -45,12 +46,12 @@ class KMeans(TableModel):
 
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's nearest centroid."""
-        return self._by_row(_kernels.labels, self.centroids, X, cosine=self.metric == "cosine")
+        return self._by_row(_verbs.labels, X, self.centroids, self.metric == "cosine", width=self.centroids.shape[-2])
 
     def transform(self, X: Any) -> Float[Array, "m k"]:
         """The distance of each row from each centroid; under the cosine metric, `√(2 - 2·cos)`."""
         k = self.centroids.shape[-2]
-        return self._by_row(_kernels.distances, self.centroids, X, k, cosine=self.metric == "cosine")
+        return self._by_row(_verbs.distances, X, self.centroids, self.metric == "cosine", results=k)
 
     def _sizes(self) -> dict[str, Any]:
         return {"k": self.centroids.shape[-2], "features": self.centroids.shape[-1], "metric": self.metric}
@@ -94,101 +95,102 @@ def fit(
     check_optimizer(optimizer)
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     refine = settings.flag("refine", refine) and k > 1
-    cosine = _kernels.is_cosine(metric)
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, tags=InputTags(zero_rows=not cosine))
-    if k > rows.m:
-        raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
-    budget = driver.as_budget(max_steps, tol, history, rows.dtype, TOLS)
+    cosine = _verbs.is_cosine(metric)
+    data = inputs.check_rows(X, sample_weight, tags=InputTags(zero_rows=not cosine))
+    if k > data.m:
+        raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
+    budget = driver.as_budget(max_steps, tol, history, data.dtype, TOLS)
     starts = None
     if isinstance(init, str):
-        size = 8 * restarts * k * rows.n * rows.dtype.itemsize
-        hardware.require_memory(size, f"{restarts:,} restarts of {k:,} centroids", "Use fewer restarts.")
+        size = 8 * restarts * k * data.n * data.dtype.itemsize
+        platform.require_memory(size, f"{restarts:,} restarts of {k:,} centroids", "Use fewer restarts.")
         settings.choice("init", init, ["kmeans++", "random"])
     else:
-        starts = settings.parameter("init", init, rows.dtype, (k, rows.n), ("restarts", k, rows.n))
-        starts, restarts, init = starts.reshape(-1, k, rows.n), starts.size // (k * rows.n), None
-    brief = optimizer is None and driver.is_brief(rows, k * restarts, budget, progress)
-    plan = _Plan(k, restarts, init, refine, optimizer, progress)
-    centroids, restart_costs, found, info = (_solve_at_once if brief else _solve)(
-        plan, Points(rows, cosine), starts, key, budget
-    )
+        starts = settings.parameter("init", init, data.dtype, (k, data.n), ("restarts", k, data.n))
+        restarts, init = starts.size // (k * data.n), "given"
+
+    job = Job(key, budget, k, restarts, init, refine, cosine, progress)
+    rows = inputs.placed(data, job, starts, fitting=True, in_one_array=optimizer is not None)
+    centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, optimizer)
     driver.report("kmeans.fit", info, budget)
-    if not is_traced(found, info) and info.converged and (found := np.count_nonzero(np.asarray(found))) < k:
+    if not is_traced(counts, info) and info.converged and (found := np.count_nonzero(np.asarray(counts))) < k:
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
         warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
-    return KMeans(info, names, metric, centroids, restart_costs)
+    return KMeans(info, data.names, metric, centroids, restart_costs)
 
 
-class _Plan(NamedTuple):
-    k: int
-    restarts: int
-    init: str | None
-    refine: bool
-    optimizer: Any
-    progress: bool | None
+@pytree
+class Job:
+    """The checked settings of a fit."""
+
+    key: Array
+    budget: driver.Budget
+    k: int = static()
+    restarts: int = static()
+    init: str = static()
+    refine: bool = static()
+    cosine: bool = static(default=False)
+    progress: bool | None = static(default=None)
+
+    def points(self, rows: AnyRows) -> Points:
+        points = Points(rows.sized_for(self.k, many_passes=True), self.cosine)
+        return dataclasses.replace(points, centre=_seeding.centre(points))
 
 
-def _solve(plan: _Plan, points: Points, starts: Any, key: Array, budget: driver.Budget) -> tuple[Any, Any, Any, Info]:
-    """The centroids, the restarts' costs, the clusters' weights and the outcome."""
-    centre, k = _seeding.centre(points), np.int32(plan.k)
-    starts = _seeding.seeds(points, centre, key, plan.k, plan.restarts, plan.init) if starts is None else starts
-    if plan.optimizer is None:
-        best, runs, info = by_lloyd(points, centre, starts, k, plan.refine, key, budget, plan.progress)
-    else:
-        distortion = Distortion(points.shared_by(len(starts)), centre)
-        ends, info = descend_from_each(distortion, starts, plan.optimizer, budget, plan.progress)
-        runs = measure_each(distortion, ends)
-        best = _best(runs)
-    centroids, restart_costs, info = finish(points, best, runs, info, k)
-    return centroids, restart_costs, best.counts, info
+class Solution(NamedTuple):
+    """`counts` are the clusters' weights."""
+
+    centroids: Array
+    restart_costs: Array
+    counts: Array
+    info: Info
 
 
-_solve_at_once = jax.jit(_solve, static_argnums=0)
+def solve(rows: AnyRows, job: Job, starts: Array | None = None, optimizer: Any = None) -> Solution:
+    points = job.points(rows)
+    if starts is None:
+        starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
+    starts = starts.reshape(job.restarts, job.k, rows.n)
+    if optimizer is None:
+        return by_lloyd(points, starts, np.int32(job.k), job)
+    distortion = Distortion(dataclasses.replace(points, copies=job.restarts))
+    ends, info = descend_from_each(distortion, starts, optimizer, job.budget.given(rows.valid), job.progress)
+    runs = measure_each(distortion, ends)
+    return _finish(points, _best(runs), runs, info, np.ones(job.k, bool))
 
 
-def by_lloyd(
-    points: Points,
-    centre: Array,
-    starts: Array,
-    k: Any,
-    refine: bool,
-    key: Array,
-    budget: driver.Budget,
-    progress: bool | None,
-) -> tuple[Run, Run, Info]:
-    """The best run and all the restarts, using the first `k` centroids of each of `starts`."""
-    loosest: Any = np.asarray(ROUGH_TOL * refine, points.rows.dtype)
-    each, info = driver.solve(Restarts(points, centre, loosest, k, starts), budget, progress)
+def by_lloyd(points: Points, starts: Array, k: np.int32, job: Job) -> Solution:
+    """From the first `k` centroids of each of `starts`. The others are not in use."""
+    budget, active = job.budget.given(points.rows.valid), np.arange(starts.shape[1]) < k
+    loosest: Any = np.asarray(ROUGH_TOL * job.refine, points.rows.dtype)
+    each, info = driver.best_of(Lloyd(points, active, loosest), starts, budget, job.progress)
     best = _best(each.params)
-    if refine and (is_traced(budget.tol) or budget.tol > 0):
+    if job.refine and (is_traced(budget.tol) or budget.tol > 0):
         best, later = driver.solve(
-            Refine(points, centre, best.centroids, k, key), driver.remainder(budget, info), progress
+            Refine(points, best.centroids, k, job.key), driver.remainder(budget, info), job.progress
         )
         info = driver.joined(info, later)
-    return best, each.params, info
+    return _finish(points, best, each.params, info, active)
 
 
-@jax.jit
+@compiled_if_traced
 def _best(runs: Run) -> Run:
-    return jax.tree.map(lambda a: a[jnp.argmin(runs.cost)], runs)
+    return at_index(runs, xp.argmin(runs.cost))
 
 
-@jax.jit
-def finish(points: Points, best: Run, runs: Run, info: Info, k: Array) -> tuple[Array, Array, Info]:
+@compiled_if_traced
+def _finish(points: Points, best: Run, runs: Run, info: Info, active: Array) -> Solution:
     """Give the results their gradients: those of the clusters' means, with the assignments held fixed."""
 
     def means(inputs: tuple[Points, Array, Array]) -> Array:
-        points, centroids = inputs[0], lax.stop_gradient(inputs[1])
-        return points.moved(centroids, points.tally(prepare(centroids, active=inputs[2])))
+        points, centroids = inputs[0], stop_gradient(inputs[1])
+        return points.means(centroids, points.stats(centroids, inputs[2]))
 
-    def cost(inputs: tuple[Points, Array, Array]) -> Array:
-        return inputs[0].cost(prepare(inputs[1], active=inputs[2]))
-
-    def solution(centroids: Array, value: Array) -> tuple[Array, Array]:
-        active = jnp.arange(len(centroids)) < k
+    def with_gradients(centroids: Array, cost: Array) -> tuple[Array, Array]:
         centroids = with_gradient_of(centroids, means, (points, centroids, active))
-        return centroids, with_gradient_of(value, cost, (points, centroids, active))
+        return centroids, with_gradient_of(cost, lambda inputs: Points.cost(*inputs), (points, centroids, active))
 
-    centroids, value = solution(best.centroids[: runs.centroids.shape[1]], best.cost)
-    restart_costs = jax.vmap(solution)(runs.centroids, runs.cost)[1]
-    return driver.nan_if_invalid(info, centroids), restart_costs, info._ended(value)
+    centroids, cost = with_gradients(best.centroids[: len(active)], best.cost)
+    restart_costs = vmap(with_gradients)(runs.centroids, runs.cost)[1]
+    centroids, cost, restart_costs = driver.nan_if_invalid(info, (centroids, cost, restart_costs))
+    return Solution(centroids, restart_costs, best.counts[: len(active)], info._ended(cost))

@@ -1,18 +1,20 @@
-"""Lloyd's algorithm, for all restarts at once."""
+"""Lloyd's algorithm."""
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxml._core.math.linalg import eps
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import eps, squared_norms
 from jaxml._core.math.quantiles import first_largest
-from jaxml._core.solve.driver import BestOf, Iterate, StepContext
-from jaxml._core.status import Status, first_status
-from jaxml._core.tracing import any_lane, pytree, when
-from jaxml.kmeans._nearest import least_squared_distance, prepare
-from jaxml.kmeans._tally import Points
+from jaxml._core.solve.driver import Iterate, StepContext
+from jaxml._core.solve.status import Status, first_status
+from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
+from jaxml.kmeans._nearest import Search, least_squared_distance
+from jaxml.kmeans._points import Points, SufficientStats
 
 
 class Run(NamedTuple):
@@ -24,83 +26,77 @@ class Run(NamedTuple):
     errors: Float[Array, "k"]
     cost: Float[Array, ""]
     shift: Float[Array, ""]  # the mean squared distance from a row's centroid to its cluster's mean
-    repairable: Bool[Array, ""]
+    repairable: Bool[Array, ""]  # whether a cluster is empty, and some row could fill it
+
+    @classmethod
+    def at(cls, centroids: Array) -> "Run":
+        """Before any pass."""
+        zeros, inf = xp.zeros_like(centroids[:, 0]), xp.full((), np.inf, centroids.dtype)
+        return cls(centroids, centroids, zeros, zeros, inf, inf, xp.zeros((), bool))
+
+    @classmethod
+    def of(cls, points: Points, centroids: Array, active: Array, stats: SufficientStats) -> "Run":
+        means, cost = points.means(centroids, stats), points.mean(stats.errors.sum(), centroids)
+        shift = (stats.counts * squared_norms(means - centroids)).sum() / points.rows.weight
+        rounding = (4 * eps(cost.dtype)) ** 2 * cost + points.least_cost
+        repairable = (active & (stats.counts == 0)).any() & (cost > points.least_cost)
+        return cls(centroids, means, stats.counts, stats.errors, cost, xp.maximum(shift - rounding, 0), repairable)
 
     def is_settled(self, tol: Array) -> Array:
         return ~self.repairable & (self.shift <= tol**2 * self.cost)
 
 
-def unmeasured(centroids: Array) -> Run:
-    """A run whose next move leaves it at `centroids`."""
-    zeros, inf = jnp.zeros_like(centroids[:, 0]), jnp.full((), jnp.inf, centroids.dtype)
-    return Run(centroids, centroids, zeros, zeros, inf, inf, jnp.bool_(False))
+def measure(points: Points, centroids: Array, active: Array) -> Run:
+    return Run.of(points, centroids, active, points.stats(centroids, active))
 
 
-def measure(points: Points, centre: Array, centroids: Array, active: Array) -> Run:
-    tally = points.tally(prepare(centroids, centre, active), differentiable=False)
-    means = points.moved(centroids, tally)
-    cost = points.mean(jnp.sum(tally.errors), centroids)
-    shift = jnp.sum(tally.counts * jnp.sum((means - centroids) ** 2, axis=1)) / points.rows.weight
-    rounding = (4 * eps(cost.dtype)) ** 2 * cost + points.least_cost
-    repairable = jnp.any(active & (tally.counts == 0)) & (cost > points.least_cost)
-    return Run(centroids, means, tally.counts, tally.errors, cost, jnp.maximum(shift - rounding, 0), repairable)
-
-
-def next_centroids(points: Points, centre: Array, run: Run, active: Array) -> Array:
+def next_centroids(points: Points, run: Run, active: Array) -> Array:
     """The means, with each empty cluster moved to the row that is farthest from all centroids."""
 
+    def fill(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        centroids, empty, gaps = state
+        which = (xp.arange(len(active)) == xp.argmax(empty)) & empty
+        row = points.project(points.rows.take(first_largest(gaps)[None])[0])
+        return xp.where(which[:, None], row, centroids), empty & ~which, xp.minimum(gaps, points.map(distances_to, row))
+
     def repaired() -> Array:
-        k = len(active)
-        search = prepare(run.centroids, centre, active)
-        gaps = points.map(lambda x, w: jnp.where(w > 0, least_squared_distance(search, x), -1), k)
-
-        def fill(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            centroids, empty, gaps = state
-            which = (jnp.arange(k) == jnp.argmax(empty)) & empty
-            row = points.project(points.rows.take(first_largest(gaps)[None])[0])
-            gaps = jnp.minimum(gaps, points.map(lambda x, w: jnp.sum((x - row) ** 2, axis=1), 1))
-            return jnp.where(which[:, None], row, centroids), empty & ~which, gaps
-
+        gaps = points.map(_gaps, points.search(run.centroids, active))
         start = run.means, active & (run.counts == 0) & run.repairable, gaps
-        return lax.while_loop(lambda state: any_lane(state[1]), fill, start)[0]
+        return while_loop(lambda state: any_lane(state[1]), fill, start)[0]
 
     return when(run.repairable, repaired, run.means)
 
 
-class _Lloyd(NamedTuple):
-    points: Points
-    centre: Array
-    loosest: Array
-    k: Array
-    first: Float[Array, "k n"]
+def _gaps(search: Search, x: Array, w: Array) -> Array:
+    return xp.where(w > 0, least_squared_distance(search, x), -1)
 
-    def start(self) -> tuple[Run, None]:
-        return unmeasured(self.points.project(self.first)), None
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
-        active = jnp.arange(len(self.first)) < self.k
-        run = measure(self.points, self.centre, next_centroids(self.points, self.centre, at.params, active), active)
-        tol = jnp.where(clock.tol > 0, jnp.maximum(clock.tol, self.loosest), 0)
-        return Iterate(run, run.cost, first_status((run.is_settled(tol), Status.CONVERGED)), None)
+def distances_to(point: Array, x: Array, w: Array) -> Array:
+    return squared_norms(x - point)
 
 
 @pytree
-class Restarts:
-    """Lloyd's algorithm from the first `k` centroids of each start. `tol` is raised to `loosest`, which suits it if
-    refinement follows."""
+class Lloyd:
+    """Lloyd's algorithm on the `active` centroids of a start. Its state is the centroids to measure next. `tol` is
+    raised to `loosest`, which is enough if refinement follows."""
 
     points: Points
-    centre: Array
+    active: Array
     loosest: Array
-    k: Array
-    starts: Float[Array, "r k n"]
 
-    def _method(self) -> BestOf:
-        points = self.points.stop_gradient().shared_by(len(self.starts))
-        return BestOf(lambda first: _Lloyd(points, self.centre, self.loosest, self.k, first), self.starts)
+    @property
+    def rows(self) -> AnyRows:
+        return self.points.rows
 
-    def start(self) -> tuple[Iterate, None]:
-        return self._method().start()
+    def start(self, first: Float[Array, "k n"]) -> tuple[Run, Array]:
+        first = self.points.project(first)
+        return Run.at(first), first
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
-        return self._method().step(at, clock)
+    def stats(self, centroids: Float[Array, "restarts k n"]) -> SufficientStats:
+        return self.points.stats(centroids, self.active)
+
+    def update(self, at: Iterate, stats: SufficientStats, context: StepContext) -> Iterate:
+        run = Run.of(self.points, at.state, self.active, stats)
+        tol = select(context.tol > 0, xp.maximum(context.tol, self.loosest), context.tol)
+        status = first_status((run.is_settled(tol), Status.CONVERGED))
+        return Iterate(run, run.cost, status, next_centroids(self.points, run, self.active))

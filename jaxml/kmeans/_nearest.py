@@ -3,14 +3,15 @@
 import functools
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jaxml._core import platform
 from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, take
-from jaxml._core.tracing import any_lane
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import eps, matmul, matvec, optimization_barrier, row_products, squared_norms, take
+from jaxml._core.tracing import any_lane, cond, for_each, stop_gradient, vmap
 
 # Up to here, summing squared differences is faster than a matrix product.
 FEW_COLUMNS = 4
@@ -21,50 +22,50 @@ class Search(NamedTuple):
     """Centroids made ready for many blocks.
 
     Attributes:
-        barred: 0, or infinity for a centroid that is not in use.
+        mask: 0, or infinity for a centroid that is not in use.
         crowded: whether two centroids are so close, for their distance from `centre`, that the rounding of
             `‖c‖² - 2x·c` would blur the boundary between them.
     """
 
     centroids: Float[Array, "k n"]
-    barred: Float[Array, "k"]
+    mask: Float[Array, "k"]
     centre: Float[Array, "n"]
     crowded: Bool[Array, ""]
 
 
-def prepare(centroids: Array, centre: Array | None = None, active: Array | None = None) -> Search:
-    k, n = centroids.shape
-    centre = lax.stop_gradient(jnp.mean(centroids, axis=0) if centre is None else centre)
-    barred = jnp.where(jnp.ones(k, bool) if active is None else active, 0, jnp.inf).astype(centroids.dtype)
+def prepare(centroids: Array, centre: Array, active: Array) -> Search:
+    """`centroids` may be a batch."""
+    if centroids.ndim > 2:
+        return vmap(lambda centroids: prepare(centroids, centre, active))(centroids)
+    (k, n), mask = centroids.shape, xp.where(active, 0, np.inf).astype(centroids.dtype)
     if n <= FEW_COLUMNS:
-        return Search(centroids, barred, centre, jnp.bool_(True))
-    c = lax.stop_gradient(centroids) - centre
-    norms, signature = jnp.sum(c * c, axis=1), jnp.sum(c * jnp.cos(jnp.arange(n, dtype=c.dtype)), axis=1)
+        return Search(centroids, mask, centre, np.True_)
+    c = stop_gradient(centroids) - centre
+    norms, signature = xp.sum(c * c, axis=1), matvec(c, xp.cos(xp.arange(n, dtype=c.dtype)))
 
-    def close_pairs(block: Array, own_norms: Array, own_signature: Array, own_barred: Array, w: Array) -> Array:
+    def close_pairs(block: Array, own_norms: Array, own_signature: Array, own_mask: Array, w: Array) -> Array:
         scale = own_norms[:, None] + norms
-        apart = scale - 2 * row_products(block, c) + own_barred[:, None] + barred
+        apart = scale - 2 * row_products(block, c) + own_mask[:, None] + mask
         same = (own_norms[:, None] == norms) & (own_signature[:, None] == signature)  # a tie does no harm
-        return jnp.sum((apart < 1024 * eps(c.dtype) * scale) & ~same, dtype=c.dtype)
+        return xp.sum((apart < 1024 * eps(c.dtype) * scale) & ~same, dtype=c.dtype)
 
-    ones = jnp.ones(k, c.dtype)
-    crowded = Rows.of(c, norms, signature, barred, ones).sum(close_pairs, width=k) > 0
-    return Search(centroids, barred, centre, any_lane(crowded))
+    table = c, norms, signature, mask, xp.ones(k, c.dtype)
+    count = close_pairs(*table) if k <= platform.block_rows(k) else Rows.of(*table).sum(close_pairs, width=k)
+    return Search(centroids, mask, centre, count > 0)
 
 
 def _by_difference(centroids: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
     if x.shape[1] > FEW_COLUMNS:
-        return lax.map(lambda centroid: jnp.sum((x - centroid) ** 2, axis=1), centroids)
+        return for_each(lambda centroid: squared_norms(x - centroid), centroids)
     columns = optimization_barrier(x.T)
-    return functools.reduce(jnp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])
+    return functools.reduce(xp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])
 
 
 def _by_product(search: Search, x: Array) -> tuple[Float[Array, "k m"], Float[Array, "k"]]:
     """Two terms whose sum is the squared distance, less `‖x - centre‖²`, which all centroids share."""
     c = search.centroids - search.centre
-    return optimization_barrier(matmul(-2 * c, optimization_barrier((x - search.centre).T))), jnp.sum(
-        c * c, axis=1
-    ) + search.barred
+    products = optimization_barrier(matmul(-2 * c, optimization_barrier((x - search.centre).T)))
+    return products, xp.sum(c * c, axis=1) + search.mask
 
 
 def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array, "m"]:
@@ -73,24 +74,26 @@ def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array,
     XLA's `argmin` is scalar code there. A chain of comparisons over groups of centroids is vector code that
     reads `d` once, and leaves two plain `min`s a sixteenth of the work.
     """
+    if xp.on_host:
+        return np.argmin(d + bias[:, None], axis=0).astype(np.int32)
     k = len(d)
     size = -(-k // _GROUPS)
     bias = optimization_barrier(bias)[:, None]
-    least, group = d[:size] + bias[:size], jnp.zeros((size, d.shape[1]), jnp.float32)
+    least, group = d[:size] + bias[:size], xp.zeros((size, d.shape[1]), np.float32)
     for start in np.minimum(np.arange(size, k, size), k - size):  # the last group may overlap the one before
         candidate = d[start : start + size] + bias[start : start + size]
-        least, group = jnp.minimum(least, candidate), jnp.where(candidate < least, float(start), group)
-    index = group + jnp.arange(size, dtype=jnp.float32)[:, None]
-    return jnp.min(jnp.where(least == jnp.min(least, axis=0), index, k - 1), axis=0).astype(jnp.int32)
+        least, group = xp.minimum(least, candidate), xp.where(candidate < least, float(start), group)
+    index = group + xp.arange(size, dtype=np.float32)[:, None]
+    return xp.min(xp.where(least == xp.min(least, axis=0), index, k - 1), axis=0).astype(np.int32)
 
 
 def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
-    search, x = lax.stop_gradient((search, x))
+    search, x = stop_gradient((search, x))
     if x.shape[1] <= FEW_COLUMNS:
-        return first_minimum(_by_difference(search.centroids, x), search.barred)
-    return lax.cond(
-        search.crowded,
-        lambda: first_minimum(_by_difference(search.centroids, x), search.barred),
+        return first_minimum(_by_difference(search.centroids, x), search.mask)
+    return cond(
+        any_lane(search.crowded),
+        lambda: first_minimum(_by_difference(search.centroids, x), search.mask),
         lambda: first_minimum(*_by_product(search, x)),
     )
 
@@ -101,18 +104,18 @@ def residuals(centroids: Array, index: Int[Array, "m"], x: Float[Array, "m n"]) 
 
 
 def least_squared_distance(search: Search, x: Float[Array, "m n"]) -> Float[Array, "m"]:
-    return jnp.sum(residuals(search.centroids, nearest(search, x), x) ** 2, axis=1)
+    return squared_norms(residuals(search.centroids, nearest(search, x), x))
 
 
 def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k m"]:
     def by_difference() -> Array:
-        return _by_difference(search.centroids, x) + search.barred[:, None]
+        return _by_difference(search.centroids, x) + search.mask[:, None]
 
     def by_product() -> Array:
         products, bias = _by_product(search, x)
-        index = first_minimum(*lax.stop_gradient((products, bias)))  # only the nearest is small enough to drown
-        exact = jnp.sum(residuals(search.centroids, index, x) ** 2, axis=1)
-        rough = products + bias[:, None] + jnp.sum((x - search.centre) ** 2, axis=1)
-        return jnp.where(index == jnp.arange(len(bias))[:, None], exact, rough)
+        index = first_minimum(*stop_gradient((products, bias)))  # rounding matters only for the nearest
+        exact = squared_norms(residuals(search.centroids, index, x))
+        rough = products + bias[:, None] + squared_norms(x - search.centre)
+        return xp.where(index == xp.arange(len(bias))[:, None], exact, rough)
 
-    return by_difference() if x.shape[1] <= FEW_COLUMNS else lax.cond(search.crowded, by_difference, by_product)
+    return by_difference() if x.shape[1] <= FEW_COLUMNS else cond(any_lane(search.crowded), by_difference, by_product)

@@ -1,29 +1,29 @@
-"""Choosing k. Every k runs in the programs of the largest, with the unused centroids barred."""
+"""Choosing k. Every k runs in the programs of the largest, with the unused centroids masked."""
 
-import functools
+import dataclasses
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, ladder, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.validation import InputTags
-from jaxml._core.math.linalg import safe_divide
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.math.linalg import nan_unless, set_at
+from jaxml._core.math.silhouette import silhouette
 from jaxml._core.saved import saved_as
-from jaxml._core.silhouette import silhouette
 from jaxml._core.solve import driver
-from jaxml._core.tracing import Scalar, is_traced, pytree, static
-from jaxml.kmeans import _kernels, _seeding
-from jaxml.kmeans._fit import TOLS, KMeans, by_lloyd, finish
-from jaxml.kmeans._lloyd import Run
-from jaxml.kmeans._nearest import nearest, prepare
-from jaxml.kmeans._tally import Points
+from jaxml._core.tracing import Scalar, is_traced, pytree, static, stop_gradient
+from jaxml.kmeans import _seeding, _verbs
+from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd
+from jaxml.kmeans._nearest import Search, nearest
+from jaxml.kmeans._points import Points
 
 _SILHOUETTE_ROWS = 10_000
 
@@ -46,12 +46,17 @@ class Sweep:
     @property
     def best(self) -> Any:
         """The k with the highest silhouette, or the lowest BIC or AIC; an array for a traced or batched sweep."""
-        badness = -self.scores if self.criterion == "silhouette" else self.scores
-        best = jnp.asarray(self.ks)[jnp.argmin(jnp.where(jnp.isnan(badness), jnp.inf, badness), axis=-1)]
+        best = _best(self.ks.astype(np.int32), self.scores, self.criterion)
         return best if is_traced(best) or best.ndim else int(best)
 
     def __repr__(self) -> str:
         return f"Sweep(ks={self._ks[0]}..{self._ks[-1]}, criterion={self.criterion}, best={self.best})"
+
+
+@numpy_if_concrete
+def _best(ks: Array, scores: Array, criterion: str) -> Array:
+    badness = -scores if criterion == "silhouette" else scores
+    return ks[xp.argmin(xp.where(xp.isnan(badness), np.inf, badness), axis=-1)]
 
 
 @on_any_rows
@@ -86,46 +91,55 @@ def sweep(
     ks = sorted({settings.count("each of ks", k) for k in ks})
     if not ks:
         raise ValueError("ks is empty.")
-    restarts, key, cosine = settings.count("restarts", restarts), settings.as_seed(key), _kernels.is_cosine(metric)
+    restarts, key, cosine = settings.count("restarts", restarts), settings.as_seed(key), _verbs.is_cosine(metric)
     refine = settings.flag("refine", refine) and ks[-1] > 1
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True, tags=InputTags(zero_rows=not cosine))
-    if ks[-1] > rows.m:
-        raise ValueError(f"ks goes up to {ks[-1]:,}, but X has only {rows.m:,} rows. Ask for fewer clusters.")
-    budget, points = driver.as_budget(max_steps, tol, False, rows.dtype, TOLS), Points(rows, cosine)
-    centre = _seeding.centre(points)
-    seeds = starts = _seeding.seeds(points, centre, key, ks[-1], restarts, "kmeans++")
+    data = inputs.check_rows(X, sample_weight, tags=InputTags(zero_rows=not cosine))
+    if ks[-1] > data.m:
+        raise ValueError(f"ks goes up to {ks[-1]:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
+    budget = driver.as_budget(max_steps, tol, False, data.dtype, TOLS)
+    job = Job(key, budget, ks[-1], restarts, "kmeans++", refine, cosine, progress)
+    costs, scores, solutions = evaluate(_solve, inputs.placed(data, job, fitting=True), job, ks, criterion)
+    for k, solution in zip(ks, solutions, strict=True):
+        driver.report(f"kmeans.sweep at k={k}", solution.info, budget)
+    models = (KMeans(each.info, data.names, metric, each.centroids, each.restart_costs) for each in solutions)
+    return Sweep(criterion, tuple(ks), costs, scores, tuple(models))
 
-    models, scores = [], []
+
+def _solve(rows: AnyRows, job: Job, ks: list[int], criterion: str) -> tuple[Array, Array, list[Solution]]:
+    points = job.points(rows)
+    seeds = starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
+    solutions, scores = [], []
     for k in ks:
-        best, runs, info = by_lloyd(points, centre, starts, np.int32(k), refine, key, budget, progress)
-        centroids, restart_costs, info = finish(points, best, runs, info, np.int32(k))
-        driver.report(f"kmeans.sweep at k={k}", info, budget)
-        starts = _carried(seeds, centroids, np.int32(k))
-        scores.append(_score(points, best, info.cost, np.int32(k), key, criterion))
-        # Cut on the host, where a new k compiles nothing.
-        centroids = centroids[:k] if is_traced(centroids) else jax.device_put(np.asarray(centroids)[:k])
-        models.append(KMeans(info, names, metric, centroids, restart_costs))
-    return Sweep(
-        criterion, tuple(ks), jnp.stack([model.info.cost for model in models]), jnp.stack(scores), tuple(models)
-    )
+        solution = by_lloyd(points, starts, np.int32(k), job)
+        starts = _carried(seeds, solution.centroids, np.int32(k))
+        scores.append(_score(points, solution, np.int32(k), job.key, criterion))
+        solutions.append(solution._replace(centroids=solution.centroids[:k]))
+    return xp.stack([each.info.cost for each in solutions]), xp.stack(scores), solutions
 
 
-@jax.jit
+@compiled_if_traced
 def _carried(seeds: Array, centroids: Array, k: Array) -> Array:
     """The seeds, with the last restart beginning from the first `k` of `centroids`."""
-    return seeds.at[-1].set(jnp.where(jnp.arange(len(centroids))[:, None] < k, centroids, seeds[-1]))
+    return set_at(seeds, -1, xp.where(xp.arange(len(centroids))[:, None] < k, centroids, seeds[-1]))
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _score(points: Points, best: Run, cost: Array, k: Array, key: Array, criterion: str) -> Array:
-    m, n, size = points.rows.weight, points.rows.n, len(best.centroids)
+@compiled_if_traced
+def _score(points: Points, solution: Solution, k: Array, key: Array, criterion: str) -> Array:
+    m, n, cost, centroids = points.rows.weight, points.rows.n, solution.info.cost, stop_gradient(solution.centroids)
     if criterion == "aic":
         return 2 * m * cost + k * math.log(n)
-    search = prepare(best.centroids, active=jnp.arange(size) < k)
+    active = xp.arange(len(centroids)) < k
     if criterion == "bic":
-        counts = points.tally(search).counts
-        mixing = jnp.sum(counts * jnp.log(jnp.where(counts > 0, safe_divide(counts, m), 1)))
-        return m * n * (jnp.log(2 * math.pi * cost / n) + 1) - 2 * mixing + k * (n + 1) * jnp.log(m)
-    sample = Points(points.rows.sample(_SILHOUETTE_ROWS, key=key), points.cosine)
-    labelled = Rows.of(*sample.map(lambda x, w: (x, nearest(search, x), w), size))
-    return jnp.where(k > 1, silhouette(labelled, size), 0) + 0 * m
+        counts = points.stats(centroids, active).counts
+        mixing = xp.sum(counts * xp.log(xp.where(counts > 0, counts / m, 1)))
+        return m * n * (xp.log(2 * math.pi * cost / n) + 1) - 2 * mixing + k * (n + 1) * xp.log(m)
+    sample = dataclasses.replace(points, rows=points.rows.sample(_SILHOUETTE_ROWS, key=key))
+    columns, of_rows = sample.map(_labelled, sample.search(centroids, active)), silhouette
+    if xp.on_host and len(columns[0]) > _SILHOUETTE_ROWS // 2:  # worth compiling, at one size
+        columns, of_rows = [ladder.padded(column, _SILHOUETTE_ROWS) for column in columns], compiled(silhouette)
+    score = of_rows(Rows.of(*columns), ladder.round_count(len(centroids), 8))
+    return nan_unless(points.rows.valid, xp.where(k > 1, score, 0))
+
+
+def _labelled(search: Search, x: Array, w: Array) -> tuple[Array, Array, Array]:
+    return x, nearest(search, x), w

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.labels import as_vector
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.validation import IN_MEMORY
-from jaxml._core.silhouette import silhouette as mean_silhouette
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import nan_unless
+from jaxml._core.math.silhouette import silhouette as mean_silhouette
 from jaxml._core.tracing import is_traced
 from jaxml.metrics import _inputs
 
@@ -23,8 +25,13 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     `a` is a row's mean distance to the rest of its cluster, and `b` to the nearest other cluster; a row that is
     alone scores 0. Traced labels need `classes`, a count or the labels.
     """
-    rows, _, known = inputs.labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
-    return mean_silhouette(rows, len(known))
+    data, known = inputs.check_labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
+    return evaluate(_silhouette, inputs.placed(data), len(known))
+
+
+def _silhouette(rows: AnyRows, clusters: int) -> Array:
+    rows = Rows(rows.whole(), rows.weight) if xp.on_host else rows
+    return nan_unless(rows.valid, mean_silhouette(rows, clusters))
 
 
 def adjusted_rand(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
@@ -36,27 +43,17 @@ def adjusted_rand(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Flo
     w = _inputs.weights(y_true, y_pred, sample_weight)
     (first, a), (second, b) = _inputs.labels("y_true", y_true, w), _inputs.labels("y_pred", y_pred, w)
     first, second = (y if is_traced(y) else np.unique(y, return_inverse=True)[1] for y in (first, second))
-    if is_traced(first, second, w):
-        return _traced_rand(inputs.assemble(first[:, None], (second,), w, a, b))
-    return jnp.asarray(_rand(np, first, second, w.astype(np.float64)), w.dtype)
+    return _inputs.measure(_rand, (first[:, None], second), w, [a, b])
 
 
-@jax.jit
-def _traced_rand(rows: Rows) -> Array:
-    first, second, w = rows.columns
-    return _rand(jnp, first[:, 0], second, w) + 0 * rows.weight
-
-
-def _rand(xp: Any, first: Any, second: Any, w: Any) -> Any:
-    """In `xp`, NumPy or `jax.numpy`, so that concrete labels are counted in float64."""
-    total = xp.sum(w)
+def _rand(rows: Rows) -> Array:
+    (first, second, w), total = (rows.columns[0][:, 0], *rows.vectors), rows.weight
 
     def together(*labels: Any) -> Any:
         """The share of ordered pairs of rows, a row with itself included, that have all `labels` in common."""
         order = xp.lexsort(labels)
         starts = sum(xp.append(True, y[order][1:] != y[order][:-1]).astype(int) for y in labels) > 0
-        size = {} if xp is np else {"length": len(w)}
-        return xp.sum((xp.bincount(xp.cumsum(starts) - 1, w[order], **size) / total) ** 2)
+        return xp.sum((weight_by_label(xp.cumsum(starts) - 1, w[order], len(w)) / total) ** 2)
 
     itself = xp.sum(w * xp.minimum(w, 1)) / total**2
     both, one, other, pairs = (a - itself for a in (together(first, second), together(first), together(second), 1))

@@ -1,16 +1,39 @@
-"""Checks of the arguments of metrics."""
+"""Checks of the arguments of metrics, and the way from them to a formula."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxml._core import compat
-from jaxml._core.data import arrays, validation
+from jaxml._core.data import arrays, inputs, validation
 from jaxml._core.data.frames import listed
 from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
+from jaxml._core.data.rows import Rows
 from jaxml._core.data.vectors import as_weights, check_length
+from jaxml._core.host import compiled, is_concrete, on_host, to_device, xp
+from jaxml._core.math.linalg import nan_unless
 from jaxml._core.tracing import is_traced
+
+
+def measure(
+    formula: Callable[..., Array], columns: tuple[Any, ...], w: Any, flagged: list[Any], *arguments: Any
+) -> Array:
+    """`formula(rows, *arguments)` for rows `(*columns, w)`, of which those that are `flagged` must have no weight.
+
+    NumPy computes it in float64, unless something is traced.
+    """
+    if not is_concrete(columns, w):
+        return _traced(inputs.assemble(columns[0], columns[1:], w, *flagged), formula, *arguments)
+    with on_host():
+        return to_device(formula(Rows.of(*map(np.asarray, columns), w.astype(np.float64)), *arguments), w.dtype)
+
+
+@compiled
+def _traced(rows: Rows, formula: Callable[..., Array], *arguments: Any) -> Array:
+    result = formula(rows, *arguments)
+    return jnp.where(rows.valid, result, -1) if result.dtype.kind == "i" else nan_unless(rows.valid, result)
 
 
 def weights(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
@@ -71,10 +94,11 @@ def positive_index(known: Labels, positive: Any) -> int:
 
 def numbers(name: str, values: Any, w: Any, *, infinite: bool = False) -> tuple[Any, Any]:
     """Real values with 0 for the unusable ones, and the rows that held one."""
-    xp: Any = jnp if isinstance(values, compat.Tracer) else np
-    values = xp.asarray(values)
-    faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
+    with on_host(not is_traced(values)):
+        values = xp.asarray(values)
+        faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
+        cleaned = xp.where(faults, 0, values)
     unusable = faults.reshape(len(values), -1).any(axis=1)
     if not is_traced(values) and (row := validation.first_with_weight(unusable, w)) is not None:
         raise ValueError(f"{name} holds NaN{'' if infinite else ' or infinity'} in row {row}. Drop that row.")
-    return xp.where(faults, 0, values), unusable
+    return cleaned, unusable

@@ -1,31 +1,29 @@
 """Metrics of predicted labels."""
 
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware
-from jaxml._core.data import inputs, settings
+from jaxml._core import platform
+from jaxml._core.data import settings
 from jaxml._core.data.labels import Labels
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
-from jaxml._core.math.linalg import safe_divide
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import safe_divide, segment_sum
 from jaxml.metrics import _inputs
 
 
 def accuracy(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The share of rows whose label is predicted."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
-    return _share(inputs.assemble((y_true == y_pred)[:, None], (), w, *flagged))
+    return _inputs.measure(_share, ((y_true == y_pred)[:, None],), w, flagged)
 
 
-@jax.jit
 def _share(rows: Rows) -> Array:
-    return rows.sum(lambda hit, w: jnp.sum(w * hit[:, 0])) / rows.weight
+    return rows.sum(lambda hit, w: xp.sum(w * hit[:, 0])) / rows.weight
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Array:
@@ -33,18 +31,16 @@ def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_we
 
     They are integers, or sums of `sample_weight`. Traced labels are taken to be 0 and 1 without `classes`.
     """
-    rows, known = _indexed(y_true, y_pred, classes, 2, sample_weight)
-    hardware.require_memory(16 * len(known) ** 2, f"A confusion matrix of {len(known):,} classes", "Use f1 instead.")
-    return _confusion(rows, len(known), sample_weight is None)
+    given, known = _indexed(y_true, y_pred, classes, 2, sample_weight)
+    platform.require_memory(16 * len(known) ** 2, f"A confusion matrix of {len(known):,} classes", "Use f1 instead.")
+    return _inputs.measure(_confusion, *given, len(known), sample_weight is None)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def _confusion(rows: Rows, classes: int, whole: bool) -> Array:
-    def count(true: Array, predicted: Array, w: Array) -> Array:
-        w = w.astype(jnp.int32) if whole else w
-        return jnp.zeros((classes, classes), w.dtype).at[true[:, 0], predicted].add(w)
-
-    return jnp.where(jnp.isnan(rows.weight), -1 if whole else jnp.nan, rows.sum(count, at_least=classes**2))
+    true, predicted, w = rows.columns
+    cells = true[:, 0] * classes + predicted
+    counts = segment_sum(w.astype(np.int32), cells, classes**2) if whole else weight_by_label(cells, w, classes**2)
+    return counts.reshape(classes, classes)
 
 
 def precision(
@@ -101,34 +97,31 @@ def _rate(
         settings.choice("average", average, ["binary", "macro", "weighted", "micro"])
     if positive is not None and average != "binary":
         raise ValueError(f"positive picks one class, and average={average!r} uses all. Pass only one of them.")
-    rows, known = _indexed(y_true, y_pred, classes, 2 if average == "binary" else None, sample_weight)
+    given, known = _indexed(y_true, y_pred, classes, 2 if average == "binary" else None, sample_weight)
     chosen = _inputs.positive_index(known, positive)
-    return _averaged(rows, of_true, chosen, len(known), average)
+    return _inputs.measure(_averaged, *given, of_true, chosen, len(known), average)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
 def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: str | None) -> Array:
-    def count(true: Array, predicted: Array, w: Array) -> list[Array]:
-        pairs = (w * (true[:, 0] == predicted), predicted), (w, true[:, 0]), (w, predicted)
-        return [jax.ops.segment_sum(*pair, classes) for pair in pairs]
-
-    hits, true, predicted = rows.sum(count, at_least=classes)
+    true, predicted, w = rows.columns[0][:, 0], *rows.vectors
+    pairs = (predicted, w * (true == predicted)), (true, w), (predicted, w)
+    hits, true, predicted = (weight_by_label(*pair, classes) for pair in pairs)
     tries = of_true * true + (1 - of_true) * predicted
     if average is None:
         result = safe_divide(hits, tries)
     elif average == "micro":
-        result = jnp.sum(hits) / jnp.sum(tries)
+        result = xp.sum(hits) / xp.sum(tries)
     else:
-        shares = {"binary": jnp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[average]
-        result = safe_divide(jnp.sum(shares * safe_divide(hits, tries)), jnp.sum(shares, dtype=hits.dtype))
-    return jnp.where(jnp.isnan(rows.weight), jnp.nan, result)
+        shares = {"binary": xp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[average]
+        result = safe_divide(xp.sum(shares * safe_divide(hits, tries)), xp.sum(shares, dtype=hits.dtype))
+    return result
 
 
 def _indexed(
     y_true: Any, y_pred: Any, classes: Any, traced_default: int | None, sample_weight: Any
-) -> tuple[Rows, Labels]:
-    """Rows `(true, predicted, w)` of class indices."""
+) -> tuple[tuple[Any, Any, Any], Labels]:
+    """For `measure`, with the class indices `(true, predicted)` as the columns."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
     known = _inputs.find_classes(classes, traced_default, y_true, y_pred)
     (true, a), (predicted, b) = (match("y_true", y_true, known, w), match("y_pred", y_pred, known, w))
-    return inputs.assemble(true[:, None], (predicted,), w, *flagged, a, b), known
+    return ((true[:, None], predicted), w, [*flagged, a, b]), known

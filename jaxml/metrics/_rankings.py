@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jaxml._core.data import arrays, settings
 from jaxml._core.data.vectors import as_weights, check_length
+from jaxml._core.host import to_device
 from jaxml._core.tracing import is_traced
 
 
@@ -36,7 +37,7 @@ def _mean(scores: np.ndarray, relevant: np.ndarray, w: Any) -> Array:
     if not is_traced(w):
         if not (w * relevant).any():
             raise ValueError("No user has a relevant id.")
-        return jnp.asarray(np.average(scores, weights=np.where(relevant > 0, w.astype(np.float64), 0)), w.dtype)
+        return to_device(np.average(scores, weights=np.where(relevant > 0, w.astype(np.float64), 0)), w.dtype)
     return jnp.sum(w * scores) / jnp.sum(w * (relevant > 0)) * jnp.where(jnp.all(w >= 0), 1, jnp.nan)
 
 

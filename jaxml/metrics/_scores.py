@@ -2,18 +2,17 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import arrays, inputs, validation
+from jaxml._core.data import arrays, validation
 from jaxml._core.data.labels import Labels, as_vector
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
+from jaxml._core.host import is_concrete, xp
 from jaxml._core.math.linalg import eps, safe_divide
-from jaxml._core.tracing import is_traced
+from jaxml._core.tracing import for_each, is_traced
 from jaxml.metrics import _inputs
 
 
@@ -34,14 +33,15 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     if not is_traced(p) and (row := validation.first_with_weight(wrong, w)) is not None:
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = match("y_true", y_true, known, w)
-    return _log_loss(inputs.assemble(p.astype(w.dtype), (index,), w, *flagged, wrong, unknown))
+    return _inputs.measure(_log_loss, (p.astype(w.dtype), index), w, [*flagged, wrong, unknown])
 
 
-@jax.jit
 def _log_loss(rows: Rows) -> Array:
     def loss(p: Array, y: Array, w: Array) -> Array:
-        p = jnp.concatenate([1 - p, p], axis=1) if rows.n == 1 else p
-        return -jnp.sum(w * jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], eps(p.dtype))))
+        p = xp.concatenate([1 - p, p], axis=1) if rows.n == 1 else p
+        return -xp.sum(
+            w * xp.log(xp.maximum(xp.take_along_axis(p, y[:, None], axis=1)[:, 0], eps(p.dtype)).astype(w.dtype))
+        )
 
     return rows.sum(loss) / rows.weight
 
@@ -68,6 +68,7 @@ def _scored(y_true: Any, y_pred: Any, sample_weight: Any, infinite: bool) -> tup
     y_true, (scores, _) = as_vector("y_true", y_true), arrays.as_numbers("y_pred", y_pred)
     if scores.ndim not in (1, 2):
         raise ValueError(f"y_pred must have shape [m] or [m, K], not {list(scores.shape)}.")
+    scores = scores if is_traced(scores) else np.asarray(scores)
     w = _inputs.weights(y_true, scores, sample_weight)
     y_true, missing = _inputs.labels("y_true", y_true, w)
     scores, unusable = _inputs.numbers("y_pred", scores.reshape(len(w), -1), w, infinite=infinite)
@@ -90,40 +91,35 @@ def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, 
         if (totals[targets] == 0).any() or (metric is _roc_auc and np.count_nonzero(totals) < 2):
             raise ValueError("y_true has only one class, or lacks the positive one, so there is nothing to rank.")
     scores = scores if columns == 1 else scores[:, targets]
-    if not is_traced(scores) and not np.can_cast(scores.dtype, w.dtype):  # rounding would make ties
+    if (
+        not is_traced(scores) and not is_concrete(index, w) and not np.can_cast(scores.dtype, w.dtype)
+    ):  # rounding would make ties
         scores = np.stack([np.unique(column, return_inverse=True)[1].astype(np.int32) for column in scores.T], axis=1)
-    return metric(inputs.assemble(scores, (index,), w, *flagged, unknown), targets)
+    return _inputs.measure(metric, (scores, index), w, [*flagged, unknown], targets)
 
 
 def _mean_over_classes(area: Any, rows: Rows, targets: Array) -> Array:
     """The mean of `area(hits, misses)`, the weights of each distinct score from the highest down."""
-    scores, y, w = rows.take(jnp.arange(rows.m))
+    scores, y, w = rows.columns
 
     def of_class(column: tuple[Array, Array]) -> Array:
-        order = jnp.argsort(column[0], descending=True)
+        order = xp.argsort(column[0])[::-1]
         ordered, hit = column[0][order], y[order] == column[1]
-        tie = jnp.cumsum(ordered != jnp.roll(ordered, 1).at[0].set(ordered[0]))
-        return area(*(_sum_of_ties(w[order] * side, tie) for side in (hit, ~hit)))
+        tie = xp.cumsum(ordered != xp.concatenate([ordered[:1], ordered[:-1]]))
+        return area(*(weight_by_label(tie, w[order] * side, rows.m) for side in (hit, ~hit)))
 
-    return jnp.where(jnp.isnan(rows.weight), jnp.nan, jnp.mean(lax.map(of_class, (scores.T, targets))))
-
-
-def _sum_of_ties(w: Array, tie: Array) -> Array:
-    rows = Rows.of(tie[:, None], w)
-    return rows.sum(lambda tie, w: jax.ops.segment_sum(w, tie[:, 0], rows.m), at_least=rows.m // 64)
+    return xp.mean(for_each(of_class, (scores.T, targets)))
 
 
-@jax.jit
 def _roc_auc(rows: Rows, targets: Array) -> Array:
     def area(hits: Array, misses: Array) -> Array:
-        return jnp.sum(misses / jnp.sum(misses) * (jnp.cumsum(hits) - hits / 2)) / jnp.sum(hits)
+        return xp.sum(misses / xp.sum(misses) * (xp.cumsum(hits) - hits / 2)) / xp.sum(hits)
 
     return _mean_over_classes(area, rows, targets)
 
 
-@jax.jit
 def _average_precision(rows: Rows, targets: Array) -> Array:
     def area(hits: Array, misses: Array) -> Array:
-        return jnp.sum(hits * safe_divide(jnp.cumsum(hits), jnp.cumsum(hits + misses))) / jnp.sum(hits)
+        return xp.sum(hits * safe_divide(xp.cumsum(hits), xp.cumsum(hits + misses))) / xp.sum(hits)
 
     return _mean_over_classes(area, rows, targets)

@@ -1,29 +1,36 @@
 """The fit of a mixture."""
 
 import dataclasses
-import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.math import covariance as covariances
+from jaxml._core.math import density
+from jaxml._core.math.density import Normals, per_class
 from jaxml._core.math.factors import with_ridge
-from jaxml._core.normal import density, objective
+from jaxml._core.math.linalg import eps, set_at
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_fixed_point, with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
-from jaxml._core.status import Info
-from jaxml._core.tracing import Scalar, when
-from jaxml.mixture._em import Point, Problem, Restarts, Unconstrained, at_first
+from jaxml._core.solve.status import Info, PrecisionWarning, warn
+from jaxml._core.tracing import Scalar, at_index, pytree, static, stop_gradient, when
+from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
 from jaxml.mixture._floor import survey
 from jaxml.mixture._model import Mixture
-from jaxml.mixture._objective import FORMS, Components, Params, as_params, factorised, mean_cost, public
+from jaxml.mixture._objective import FORMS, Components, Params, as_params, by_component, factorised, mean_cost, public
 from jaxml.mixture._starts import starts
 
 _TOLS = 2e-4, 1e-7
@@ -63,74 +70,114 @@ def fit(
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
     check_optimizer(optimizer)
-    k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_key(key)
+    k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     form = settings.choice("covariance", covariance, FORMS)
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
-    if k > rows.m:
-        raise ValueError(f"k is {k:,}, but X has only {rows.m:,} rows. Ask for fewer components.")
-    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    data = inputs.check_rows(X, sample_weight)
+    if k > data.m:
+        raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
+    budget = driver.as_budget(max_steps, tol, history, data.dtype, _TOLS)
     if form in ("full", "shared"):
-        size = 20 * restarts * k * rows.n**2 * rows.dtype.itemsize
-        hardware.require_memory(size, f"{k:,} full covariances of {rows.n:,} columns", "Use covariance='diag'.")
+        size = 20 * restarts * k * data.n**2 * data.dtype.itemsize
+        platform.require_memory(size, f"{k:,} full covariances of {data.n:,} columns", "Use covariance='diag'.")
+    init = None if init is None else as_params("init", init, data, k, form)[0]
 
-    mean, variances, floor = survey(rows, form)
-    if init is None:
-        first = starts(rows, mean, variances, floor.least, key, k, restarts, form)
-    else:
-        first = _only_start(as_params("init", init, rows, k, form)[0], form)
-    problem = Problem(rows, floor, form)
+    job = _Job(key, budget, init, k, restarts, form, progress)
+    rows = inputs.placed(data, job, fitting=True, in_one_array=optimizer is not None)
+    model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, optimizer)
+    driver.report("mixture.fit", model.info, budget)
+    return dataclasses.replace(model, feature_names=data.names)
+
+
+@pytree
+class _Job:
+    """The checked settings of a fit."""
+
+    key: Array
+    budget: driver.Budget
+    init: Params | None
+    k: int = static()
+    restarts: int = static()
+    form: str = static()
+    progress: bool | None = static()
+
+
+def _solve(rows: AnyRows, job: _Job, optimizer: Any) -> Mixture:
+    columns = survey(rows, job.form)
+    first = (
+        _only_start(job.init, job.form) if job.init else starts(rows, columns, job.key, job.k, job.restarts, job.form)
+    )
+    em, budget = EM(rows, columns[2], job.form), job.budget.given(rows.valid)
     if optimizer is None:
-        each, info = driver.solve(Restarts(problem, first), budget, progress)
+        each, info = driver.best_of(em, first, budget, job.progress)
         points, costs = each.params, each.cost
     else:
-        free = Unconstrained(dataclasses.replace(problem, copies=len(first.weights)))
-        ends, info = descend_from_each(free, _freed(free, first), optimizer, budget, progress)
+        free = Unconstrained(dataclasses.replace(em, copies=len(first.weights)))
+        ends, info = descend_from_each(free, _freed(free, first), optimizer, budget, job.progress)
         points, costs = _measured(free, ends)
-    model = _finish(problem, points, costs, info)
-    driver.report("mixture.fit", model.info, budget)
-    return dataclasses.replace(model, feature_names=names)
+    model = _finish(em, points, costs, info)
+    if xp.on_host and not density.is_diagonal(model._factors):
+        _warn_if_thickened(em, model)
+    return model
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled_if_traced
 def _only_start(init: Params, form: str) -> Components:
-    return jax.tree.map(
-        lambda a: a[None], factorised(init._replace(weights=init.weights / jnp.sum(init.weights)), form)
-    )
+    return at_index(factorised(init._replace(weights=init.weights / xp.sum(init.weights)), form), None)
 
 
-@jax.jit
+@compiled
 def _freed(free: Unconstrained, first: Components) -> Any:
     return jax.vmap(free.free)(first)
 
 
-@jax.jit
+@compiled
 def _measured(free: Unconstrained, ends: Any) -> tuple[Point, Array]:
-    free = free.stop_gradient()
+    free = stop_gradient(free)
     return jax.vmap(lambda end: (at_first(free.mixture(end)), free.cost(end)))(ends)
 
 
-@jax.jit
-def _finish(problem: Problem, points: Point, costs: Array, info: Info) -> Mixture:
-    rows, form = problem.rows, problem.form
-    best = jnp.argmin(jnp.nan_to_num(costs, nan=jnp.inf))
-    mixture, margin = jax.tree.map(lambda a: a[best], points)
+@compiled_if_traced
+def _finish(em: EM, points: Point, costs: Array, info: Info) -> Mixture:
+    """The best of `points` as a model, with the gradients of a fixed point of EM."""
+    best, rows = xp.argmin(xp.nan_to_num(costs, nan=np.inf)), em.rows
+    mixture, margin = at_index(points, best)
 
-    def em_step(mixture: Components, inputs: tuple[Problem, Array]) -> Components:
+    def em_step(mixture: Components, inputs: tuple[EM, Array]) -> Components:
         if not density.is_diagonal(mixture.factors):  # a step would keep a rotation of a factor, not undo it
             mixture = mixture._replace(factors=jnp.tril(mixture.factors))
-        return inputs[0].step(Point(mixture, inputs[1]))[1].mixture
+        return inputs[0].step(Point(mixture, inputs[1]))[0].mixture
 
-    weights, means, factors = at_fixed_point(mixture, em_step, (problem, margin))
-    cov = objective.covariance_of(factors)
+    weights, means, factors = at_fixed_point(mixture, em_step, (em, margin))
+    cov = density.covariance_of(factors)
     # The model is its public parameters, and a thin covariance does not survive rounding unchanged.
     factors, ridge = density.factorise(cov)
     mixture, cov = Components(weights, means, factors), cov if density.is_diagonal(cov) else with_ridge(cov, ridge)
-    cost = when(jnp.any(ridge > 0), lambda: mean_cost(lax.stop_gradient(mixture), rows.stop_gradient()), costs[best])
-    cost = with_gradient_of(cost, lambda inputs: mean_cost(*inputs), (mixture, rows))
+    cost = when(xp.any(ridge > 0), lambda: mean_cost(*stop_gradient((rows, mixture))), costs[best])
+    cost = with_gradient_of(cost, lambda inputs: mean_cost(*inputs), (rows, mixture))
 
-    def each_cost(inputs: tuple[Components, Rows]) -> Array:  # at a minimum, only the rows move the cost
-        return jax.vmap(lambda mixture: mean_cost(mixture, inputs[1], len(costs)))(inputs[0])
+    def each_cost(inputs: tuple[Rows, Components]) -> Array:  # at a minimum, only the rows move the cost
+        return jax.vmap(lambda mixture: mean_cost(inputs[0], mixture, len(costs)))(inputs[1])
 
-    costs = with_gradient_of(costs.at[best].set(cost), each_cost, (points.mixture, rows))
-    weights, means, cov, factors = driver.nan_if_invalid(info, (weights, means, public(cov, form), factors))
-    return Mixture(info._ended(cost), None, form, weights, means, cov, costs, factors)
+    costs = with_gradient_of(set_at(costs, best, cost), each_cost, (rows, points.mixture))
+    cost, costs, *arrays = driver.nan_if_invalid(info, (cost, costs, weights, means, public(cov, em.form), factors))
+    return Mixture(info._ended(cost), None, em.form, *arrays[:3], costs, arrays[3])
+
+
+def _warn_if_thickened(em: EM, model: Mixture) -> None:
+    """The floor is meant for a component whose rows lie in a plane. Warn if it has widened one whose rows do not."""
+    mixture, n = model._components, em.rows.n
+    fit = Normals(model.weights, model.means, by_component(model.cov, em.form, n))
+    condition = np.sum(mixture.factors**2, axis=1) * density.variances(fit.cov)
+    if not np.max(condition) * MARGIN * eps(em.rows.dtype) * math.sqrt(n) > 1 / (2 * n):
+        return
+    _, counts, _, white = em.stats(at_first(mixture))
+    rows = counts / em.rows.weight * np.count_nonzero(em.rows.w)
+    if em.form == "shared":
+        white, rows = np.sum(per_class(model.weights, white) * white, axis=0, keepdims=True), rows.sum(keepdims=True)
+    null = covariances.null_projector(white, fit, mixture.factors)
+    if np.any((np.linalg.eigvalsh(np.nan_to_num(white + null))[:, 0] < 0.5) & (rows > 10 * n)):
+        warn(
+            f"mixture.fit: some columns so nearly depend on each other that {em.rows.dtype} cannot hold a component's "
+            "covariance, and it was widened. Replace a column by its difference from the others, or use float64.",
+            PrecisionWarning,
+        )

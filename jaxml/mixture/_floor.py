@@ -1,23 +1,23 @@
 """The part of the floor under the covariances that all components share, and that no step changes."""
 
-import functools
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math import covariance, density, moments
+from jaxml._core.math.density import Normals
 from jaxml._core.math.factors import whitener
-from jaxml._core.math.grams import gram, gram_blocks
-from jaxml._core.math.linalg import diagonal, matmul, row_products
-from jaxml._core.normal import moments
-from jaxml._core.normal.density import Normals
-from jaxml._core.tracing import when
+from jaxml._core.math.linalg import matmul
+from jaxml._core.tracing import stop_gradient, when
 
-_EMPTY = 1e-5  # of the ridge that a singular covariance needs
 _HEADROOM = 32  # a component may be this many times wider than the data and still be stored exactly
+
+
+_NARROWEST = 1e-13  # of a column's variance: a few spacings of float32 at its spread, squared
 
 
 class Floor(NamedTuple):
@@ -31,31 +31,26 @@ class Floor(NamedTuple):
     thickness: Float[Array, "n n"] | None
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def survey(rows: Rows, form: str) -> tuple[Float[Array, "n"], Float[Array, "n"], Floor]:
+@compiled_if_traced
+def survey(rows: AnyRows, form: str) -> tuple[Float[Array, "n"], Float[Array, "n"], Floor]:
     """Each column's mean and variance, and the floor."""
-    rows, is_full = rows.stop_gradient(), form in ("full", "shared")
-    priors, means, cov = moments.estimate(rows, 1, "shared" if is_full else "diag")
-    variances = diagonal(cov) if is_full else cov
-    (floored,), constant = moments.floored(Normals(priors, means, variances))
-    least = jnp.where(constant, floored, jnp.maximum(1e-10 * floored, 1e3 * jnp.finfo(rows.dtype).tiny))
-    return means[0], variances[0], Floor(least, _thickness(rows, means[0], cov[0]) if is_full else None)
+    rows, is_full = stop_gradient(rows), form in ("full", "shared")
+    fit = moments.estimate(rows, 1, "shared" if is_full else "diag")
+    variances = density.variances(fit.cov)
+    (floored,), constant = covariance.floored(fit._replace(cov=variances))
+    least = xp.where(constant, floored, xp.maximum(_NARROWEST * floored, 1e3 * np.finfo(rows.dtype).tiny))
+    return fit.means[0], variances[0], Floor(least, _thickness(rows, fit) if is_full else None)
 
 
-def _thickness(rows: Rows, mean: Array, cov: Array) -> Array:
-    constant = jnp.diag(diagonal(cov) == 0).astype(cov.dtype)
-    (factor,), (ridge,) = whitener((cov + constant)[None])
+def _thickness(rows: AnyRows, fit: Normals) -> Array:
+    variances = density.variances(fit.cov)
+    constant = (variances == 0).astype(rows.dtype)
+    factors, (ridge,) = whitener(density.with_variances(fit.cov, constant))
 
-    def in_empty_directions() -> Array:
+    def in_null_directions() -> Array:
         # Tight clusters far apart also make `cov` singular. Only the whitened rows tell the two cases apart.
-        sums, products = rows.sum(lambda x, w: _moments(row_products(x - mean, factor), w), **gram_blocks(rows.n))
-        white = (products - sums[:, None] * sums / rows.weight) / rows.weight + constant
-        (inverse,), _ = whitener((white / _EMPTY + jnp.eye(rows.n, dtype=cov.dtype))[None])
-        empty = matmul(inverse.T, inverse)  # 1 along the empty directions, and nearly 0 along the others
-        return _HEADROOM**0.5 * ridge * matmul(matmul(empty, empty), factor * diagonal(cov))
+        white = density.with_variances(covariance.whitened(rows, "shared", fit, factors), constant)
+        null = covariance.null_projector(white, fit._replace(means=fit.means * (1 - constant)), factors)
+        return _HEADROOM**0.5 * ridge * matmul(null[0], factors[0] * variances)
 
-    return when(ridge > 0, in_empty_directions, jnp.zeros_like(cov))
-
-
-def _moments(z: Array, w: Array) -> tuple[Array, Array]:
-    return matmul(w, z), gram(z, w)
+    return when(ridge > 0, in_null_directions, xp.zeros_like(fit.cov[0]))

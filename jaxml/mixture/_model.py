@@ -1,25 +1,29 @@
 """The fitted mixture."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, sampling, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import matmul, row_products
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math import density
+from jaxml._core.math.linalg import nan_unless
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree, static
+from jaxml._core.tracing import pytree, scan, static
 from jaxml.mixture._objective import (
     Components,
     Params,
-    by_component,
     log_densities,
     log_joint,
+    mean_cost,
     over_blocks,
     posterior,
     whitened,
@@ -39,6 +43,8 @@ class Mixture(TableModel):
     restart_costs: Array
     _factors: Array
 
+    _ROLE = "density"
+
     @property
     def params(self) -> Params:
         return Params(self.weights, self.means, self.cov)
@@ -49,35 +55,38 @@ class Mixture(TableModel):
 
     def log_prob(self, X: Any) -> Float[Array, "m"]:
         """The log density of each row."""
-        return self._by_row(_log_prob, self._components, X)
+        return self._of_components(log_prob, X)
 
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's most probable component; -1 for a traced NaN."""
-        return self._by_row(_predict, self._components, X)
+        return self._of_components(_predict, X)
 
     def predict_proba(self, X: Any) -> Float[Array, "m k"]:
         """The probability that each row came from each component."""
-        return self._by_row(_predict_proba, self._components, X, self.weights.shape[-1])
+        return self._of_components(_predict_proba, X, self.weights.shape[-1])
+
+    def _of_components(self, function: Callable[..., Array], X: Any, results: int = 1) -> Array:
+        return self._by_row(function, X, self._components, results=results, width=math.prod(self.means.shape[-2:]))
 
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows, in random order. `key` is a JAX key or an integer seed."""
         m = settings.count("m", m, least=0)
-        return self._each(_sample, (self._components, self.cov), settings.as_key(key), m=m, form=self.covariance)
+        return self._apply(_sample, settings.as_seed(key), self._components, m)
 
     def aic(self, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
         """`-2·log likelihood + 2·free parameters`; lower is better."""
-        deviance, _ = self._deviance(X, sample_weight)
-        return deviance + 2 * self._free_parameters
+        return self._criterion("aic", X, sample_weight)
 
     def bic(self, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
         """`-2·log likelihood + free parameters·log m`; lower is better."""
-        deviance, m = self._deviance(X, sample_weight)
-        return deviance + self._free_parameters * jnp.log(m)
+        return self._criterion("bic", X, sample_weight)
 
     @on_any_rows
-    def _deviance(self, X: Any, sample_weight: Any) -> tuple[Array, Array]:
-        rows = inputs.to_score(X, sample_weight, self.means.shape[-1], self.feature_names, self.means.dtype)
-        return self._each(_deviance, self._components, rows), rows.weight
+    def _criterion(self, name: str, X: Any, sample_weight: Any) -> Array:
+        data, given = self._weighted(X, sample_weight), (self._components, name, self._free_parameters)
+        if self.batch_shape:
+            return self._each(_criterion, inputs.placed(data, self, in_one_array=True), *given)
+        return evaluate(_criterion, inputs.placed(data, self).sized_for(self.means.size), *given)
 
     @property
     def _free_parameters(self) -> int:
@@ -89,37 +98,41 @@ class Mixture(TableModel):
         return {"k": self.means.shape[-2], "features": self.means.shape[-1], "covariance": self.covariance}
 
 
-def _log_prob(mixture: Components, rows: Rows) -> Array:
-    return over_blocks(rows.map, mixture, lambda x, w: log_densities(mixture, x))
+def log_prob(rows: AnyRows, mixture: Components) -> Array:
+    return over_blocks("map", rows, log_densities, mixture)
 
 
-def _deviance(mixture: Components, rows: Rows) -> Array:
-    total = over_blocks(rows.sum, mixture, lambda x, w: jnp.sum(w * log_densities(mixture, x)))
-    return jnp.where(jnp.isnan(rows.weight), jnp.nan, -2 * total)
+@compiled_if_traced
+def _criterion(rows: AnyRows, mixture: Components, name: str, parameters: int) -> Array:
+    penalty = parameters * (xp.log(rows.weight) if name == "bic" else 2)
+    return nan_unless(rows.valid, 2 * rows.weight * mean_cost(rows, mixture) + penalty)
 
 
-def _predict(mixture: Components, rows: Rows) -> Array:
-    def likeliest(x: Array, w: Array) -> Array:
-        joint = log_joint(mixture, whitened(mixture, x))
-        return jnp.where(jnp.isnan(joint[0]), -1, jnp.argmax(joint, axis=0)).astype(jnp.int32)
-
-    return over_blocks(rows.map, mixture, likeliest)
+def _predict(rows: AnyRows, mixture: Components) -> Array:
+    return over_blocks("map", rows, _likeliest, mixture)
 
 
-def _predict_proba(mixture: Components, rows: Rows) -> Array:
-    return over_blocks(rows.map, mixture, lambda x, w: posterior(log_joint(mixture, whitened(mixture, x)))[1].T)
+def _likeliest(mixture: Components, x: Array, w: Array) -> Array:
+    joint = log_joint(mixture, whitened(mixture, x))
+    return xp.where(xp.isnan(joint[0]), -1, xp.argmax(joint, axis=0)).astype(np.int32)
 
 
-def _sample(model: tuple[Components, Array], key: Array, m: int, form: str) -> Array:
-    (weights, means, factors), (choice_key, noise_key) = model[0], jax.random.split(key)
-    which = jax.random.choice(choice_key, len(weights), (m,), p=weights)
-    noise = jax.random.normal(noise_key, (m, means.shape[1]), means.dtype)
-    if factors.ndim == 2:
-        return means[which] + noise / factors[which]
-    # W Σ is the transposed Cholesky factor of Σ.
-    roots = row_products(factors, by_component(model[1], form, means.shape[1]))
+def _predict_proba(rows: AnyRows, mixture: Components) -> Array:
+    return over_blocks("map", rows, _responsibilities, mixture)[:, : len(mixture.weights)]
 
-    def colour(j: Array, drawn: Array) -> Array:
-        return jnp.where((which == j)[:, None] | (form == "shared"), matmul(noise, roots[j]), drawn)
 
-    return means[which] + jax.lax.fori_loop(0, len(roots), colour, noise)
+def _responsibilities(mixture: Components, x: Array, w: Array) -> Array:
+    return posterior(log_joint(mixture, whitened(mixture, x)))[1].T
+
+
+def _sample(key: Array, mixture: Components, m: int) -> Array:
+    weights, means, factors = mixture
+    which, _ = sampling.draw(weights, sampling.uniform(sampling.fold_in(key, 2), (m,), means.dtype))
+    noise = sampling.normal(key, (m, means.shape[1]), means.dtype)
+    if len(factors) == 1:
+        return means[which] + density.coloured(factors[0], noise)
+
+    def colour(drawn: Array, component: tuple[Array, Array]) -> tuple[Array, None]:
+        return xp.where((which == component[0])[:, None], density.coloured(component[1], noise), drawn), None
+
+    return means[which] + scan(colour, noise, (xp.arange(len(factors)), factors))[0]

@@ -1,20 +1,22 @@
 """The density of a mixture, and its cost."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, ladder, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.host import is_traced, xp
+from jaxml._core.math import density
+from jaxml._core.math.density import Normals, is_diagonal
 from jaxml._core.math.linalg import matmul, optimization_barrier
-from jaxml._core.normal import density, fitting
-from jaxml._core.normal.density import Normals, is_diagonal
+from jaxml._core.tracing import stop_gradient
+from jaxml.gaussian import _fitting
 
 FORMS = ["full", "shared", "diag", "spherical"]
 
@@ -40,27 +42,25 @@ def cost(params: Any, X: Any, *, covariance: str | None = None, sample_weight: A
     The shape of `cov` tells its form, but with as many components as columns a diagonal one needs
     `covariance="diag"`.
     """
-    return _cost(*_arguments(params, X, covariance, sample_weight))
+    data = inputs.check_rows(X, sample_weight)
+    return evaluate_cost(_cost, data, *as_params("params", params, data, "k", covariance))
 
 
 @on_any_rows
 def grad(params: Any, X: Any, *, covariance: str | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the weights taken as free numbers."""
-    return settings.like(params, _grad(*_arguments(params, X, covariance, sample_weight)))
+    data = inputs.check_rows(X, sample_weight)
+    return settings.like(params, evaluate_gradient(_cost, data, *as_params("params", params, data, "k", covariance)))
 
 
-def _arguments(params: Any, X: Any, covariance: str | None, sample_weight: Any) -> tuple[Params, Rows, str]:
-    rows = inputs.unlabelled(X, sample_weight).rows
-    params, form = as_params("params", params, rows, "k", covariance)
-    return params, rows, form
-
-
-def as_params(name: str, params: Any, rows: Rows, k: int | str, covariance: str | None) -> tuple[Params, str]:
+def as_params(name: str, params: Any, data: inputs.Checked, k: int | str, covariance: str | None) -> tuple[Params, str]:
     weights, means, cov = settings.fields(name, params, Params)
-    weights = settings.parameter(f"{name}: weights", weights, rows.dtype, (k,))
-    means = settings.parameter(f"{name}: means", means, rows.dtype, (len(weights), rows.n))
-    cov, form = fitting.as_covariance(name, cov, rows, len(weights), covariance, FORMS)
-    fitting.checked(name, Normals(weights, means, by_component(cov, form, rows.n)), "weights")
+    weights = settings.parameter(f"{name}: weights", weights, data.dtype, (k,))
+    means = settings.parameter(f"{name}: means", means, data.dtype, (len(weights), data.n))
+    cov, form = _fitting.as_covariance(name, cov, data, len(weights), covariance, FORMS)
+    _fitting.checked(
+        name, Normals(weights, means, by_component(cov if is_traced(cov) else np.asarray(cov), form, data.n)), "weights"
+    )
     return Params(weights, means, cov), form
 
 
@@ -87,41 +87,48 @@ def whitened(mixture: Components, x: Float[Array, "m n"]) -> Float[Array, "k n m
 
 def log_joint(mixture: Components, z: Float[Array, "k n m"]) -> Float[Array, "k m"]:
     """`log weight + log density` for each component and row."""
-    return log_joint_at(mixture, jnp.sum(z * z, axis=1))
+    return log_joint_at(mixture, xp.sum(z * z, axis=1))
 
 
 def log_joint_at(mixture: Components, distances: Float[Array, "k m"]) -> Float[Array, "k m"]:
     """`log_joint`, from the squared whitened distances."""
-    distances = jnp.minimum(distances, jnp.finfo(distances.dtype).max / 4)
+    distances = xp.minimum(distances, np.finfo(distances.dtype).max / 4)
     return (density.log_priors(mixture.weights) + density.log_peak(mixture.factors))[:, None] - distances / 2
 
 
 def posterior(joint: Float[Array, "k m"]) -> tuple[Float[Array, "m"], Float[Array, "k m"]]:
     """Each row's log density, and the share of it that each component is responsible for."""
     joint = optimization_barrier(joint)
-    peak = optimization_barrier(jnp.max(lax.stop_gradient(joint), axis=0))
-    odds = jnp.exp(joint - peak)
-    total = optimization_barrier(jnp.sum(odds, axis=0))
-    return peak + jnp.log(total), odds / total
+    peak = optimization_barrier(xp.max(stop_gradient(joint), axis=0))
+    odds = xp.exp(joint - peak)
+    total = optimization_barrier(xp.sum(odds, axis=0))
+    return peak + xp.log(total), odds / total
 
 
-def over_blocks(verb: Callable[..., Any], mixture: Components, function: Callable[..., Any], copies: int = 1) -> Any:
-    """`verb`, the `sum` or `map` of some rows, with blocks sized for `copies` mixtures."""
-    k, n = mixture.means.shape
-    return verb(function, width=copies * k * n, at_least=1 if is_diagonal(mixture.factors) else 2 * n)
+def over_blocks(verb: str, rows: AnyRows, function: Callable[..., Any], mixture: Components, copies: int = 1) -> Any:
+    """The `"sum"` or the `"map"` of `function(mixture, x, w)`, in blocks that suit `copies` mixtures under `vmap`.
+
+    `mixture` may be a batch. `function` may get it with further components, of weight 0.
+    """
+    weights, means, factors = mixture
+    axis, size = weights.ndim - 1, rows.capacity(weights.shape[-1], 2)
+    factors = factors if factors.shape[axis] == 1 else ladder.padded(factors, size, "edge", axis)
+    mixture = Components(ladder.padded(weights, size, axis=axis), ladder.padded(means, size, "edge", axis), factors)
+    at_least = 1 if factors.ndim == means.ndim else 2 * rows.n
+    return getattr(rows, verb)(function, mixture, width=copies * mixture.means.size, at_least=at_least)
 
 
-def log_densities(mixture: Components, x: Array) -> Float[Array, "m"]:
+def log_densities(mixture: Components, x: Array, w: Array) -> Float[Array, "m"]:
     return posterior(log_joint(mixture, whitened(mixture, x)))[0]
 
 
-def mean_cost(mixture: Components, rows: Rows, copies: int = 1) -> Array:
-    return -over_blocks(rows.sum, mixture, lambda x, w: jnp.sum(w * log_densities(mixture, x)), copies) / rows.weight
+def _log_likelihood(mixture: Components, x: Array, w: Array) -> Array:
+    return xp.sum(w * log_densities(mixture, x, w))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _cost(params: Params, rows: Rows, form: str) -> Array:
-    return mean_cost(factorised(params, form), rows)
+def mean_cost(rows: AnyRows, mixture: Components, copies: int = 1) -> Array:
+    return -over_blocks("sum", rows, _log_likelihood, mixture, copies) / rows.weight
 
 
-_grad = jax.jit(jax.grad(_cost), static_argnums=2)
+def _cost(rows: AnyRows, params: Params, form: str) -> Array:
+    return mean_cost(rows.sized_for(params.means.size), factorised(params, form))

@@ -1,16 +1,21 @@
 """Where EM starts: from k-means on a sample, each column in a unit of its own so that the given ones do not matter."""
 
-import functools
 import math
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float
 
-from jaxml import kmeans
-from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import diagonal_matrix, matmul, safe_divide, safe_sqrt
+from jaxml._core.data.blocks import AnyRows, rows_of
+from jaxml._core.data.sampling import fold_in
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math.linalg import diagonal_matrix, matmul, safe_divide, safe_sqrt, segment_sum
+from jaxml._core.solve import driver
+from jaxml._core.tracing import at_index, stop_gradient, vmap
+from jaxml.kmeans import _fit as kmeans
+from jaxml.kmeans._verbs import labels
+from jaxml.mixture._floor import Floor
 from jaxml.mixture._objective import Components
 
 _BINS, _WIDTH = 48, 0.25
@@ -21,43 +26,46 @@ def _entropy_power(z: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array,
 
     It is small for a column in clumps. Measured by its standard deviation, such a column would look like noise.
     """
-    bins = jnp.clip(jnp.round(z / _WIDTH).astype(jnp.int32) + _BINS // 2, 0, _BINS)
-    shares = jax.vmap(lambda column: jax.ops.segment_sum(w, column, _BINS + 1), 1)(bins)
-    return (_WIDTH * jnp.exp(jnp.sum(jax.scipy.special.entr(shares), axis=1))) ** 2 / (2 * math.pi * math.e)
+    bins = xp.clip(xp.round(z / _WIDTH).astype(np.int32) + _BINS // 2, 0, _BINS)
+    cells = (bins.T + (_BINS + 1) * xp.arange(len(z.T))[:, None]).ravel()
+    shares = segment_sum(xp.tile(w, len(z.T)), cells, (_BINS + 1) * len(z.T)).reshape(len(z.T), -1)
+    entropy = -xp.sum(shares * xp.log(xp.where(shares > 0, shares, 1)), axis=1)
+    return (_WIDTH * xp.exp(entropy)) ** 2 / (2 * math.pi * math.e)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _importance(mean: Array, variances: Array, x: Array, w: Array) -> Array:
+    """Half of it favours far rows, so that a small distant cluster is in the sample."""
+    return w * (1 + xp.mean(safe_divide((x - mean) ** 2, variances), axis=1))
+
+
+@compiled_if_traced
 def starts(
-    rows: Rows, mean: Array, variances: Array, least: Array, key: Array, k: int, restarts: int, form: str
+    rows: AnyRows, survey: tuple[Array, Array, Floor], key: Array, k: int, restarts: int, form: str
 ) -> Components:
-    rows, (mean, variances, least) = rows.stop_gradient(), lax.stop_gradient((mean, variances, least))
+    rows, (mean, variances, (least, _)) = stop_gradient((rows, survey))
     if form == "spherical":
-        variances, least = (jnp.full_like(a, jnp.mean(a)) for a in (variances, least))
-    pool_key, key = jax.random.split(key)
-    # Half of the sample favours far rows, so that a small distant cluster is in it.
-    far = rows.map(lambda x, w: w * (1 + jnp.mean(safe_divide((x - mean) ** 2, variances), axis=1)))
-    pool = rows.sample(max(8192, 128 * k), far, pool_key)
-    x, w = pool.whole()
-    w = w / jnp.sum(w)
+        variances, least = (xp.full_like(a, xp.mean(a)) for a in (variances, least))
+    x, w = rows.sample(max(8192, 128 * k), rows.map(_importance, mean, variances), fold_in(key, 0)).whole()
+    w = w / xp.sum(w)
     if form != "spherical":
         variances = variances * _entropy_power(safe_divide(x - mean, safe_sqrt(variances)), w)
     z = safe_divide(x - mean, safe_sqrt(variances))
+    pool = stop_gradient(rows_of(z, w)).sized_for(k)
 
     def start(key: Array, refine: bool) -> Components:
-        model = kmeans.fit(
-            z, k, restarts=1, refine=refine, sample_weight=w, key=key, max_steps=300 if refine else 10, tol=1e-2
-        )
-        labels = model.predict(z)
-        within = matmul(w, (z - model.centroids[labels]) ** 2)
-        within = jnp.full_like(within, jnp.mean(within)) if form == "spherical" else within
-        factor = lax.rsqrt(jnp.maximum(within, 1e-6) * variances + least)
+        budget = driver.as_budget(300 if refine else 10, 1e-2, False, z.dtype, kmeans.TOLS)
+        centroids = kmeans.solve(pool, kmeans.Job(key, budget, k, 1, "kmeans++", refine, progress=False)).centroids
+        index = xp.maximum(labels(pool, centroids, False), 0)
+        within = matmul(w, (z - centroids[index]) ** 2)
+        within = xp.full_like(within, xp.mean(within)) if form == "spherical" else within
+        factor = 1 / xp.sqrt(xp.maximum(within, 1e-6) * variances + least)
         factor = factor if form in ("diag", "spherical") else diagonal_matrix(factor)
-        factors = jnp.broadcast_to(factor, (1 if form == "shared" else k, *factor.shape))
-        return Components(jax.ops.segment_sum(w, labels, k), mean + model.centroids * safe_sqrt(variances), factors)
+        factors = xp.broadcast_to(factor, (1 if form == "shared" else k, *factor.shape))
+        return Components(segment_sum(w, index, k), mean + centroids * safe_sqrt(variances), factors)
 
     # Refined clusterings are all much alike, so only the first start is one.
-    keys = jax.random.split(key, restarts)
-    first = jax.tree.map(lambda a: a[None], start(keys[0], True))
+    keys = fold_in(key, 1 + xp.arange(restarts))
+    first = at_index(start(keys[0], True), None)
     if restarts == 1:
         return first
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), first, jax.vmap(lambda key: start(key, False))(keys[1:]))
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), first, vmap(lambda key: start(key, False))(keys[1:]))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +23,7 @@ _CODES = 256  # whole numbers below this are their own codes
 
 
 @saved_as("naive_bayes.Layout")
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """`kind` is one for all `n` columns or one for each. `levels` are the categories of the categorical ones. Unless
@@ -39,6 +41,9 @@ class Layout:
 
     def places(self, kind: str) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))
+
+    def has(self, kind: str) -> bool:
+        return self.kind == kind if isinstance(self.kind, str) else kind in self.kind
 
     def pick(self, x: Array, kind: str) -> Array:
         return x if self.kind == kind else x[:, self.places(kind)]

@@ -1,26 +1,23 @@
 """The public verbs of naive Bayes, and its model."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import inputs, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.frames import Names
 from jaxml._core.data.inputs import Named
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
+from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
 from jaxml._core.model import Classifier
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.status import Info, closed_form
+from jaxml._core.solve.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.naive_bayes import _columns, _tables
 from jaxml.naive_bayes._columns import Layout
@@ -43,7 +40,8 @@ def cost(
 
     Categorical columns hold codes from 0 up; for other values, pass `categories=model.categories`.
     """
-    return _cost(*_arguments(params, X, y, kind, smoothing, categories, sample_weight, class_weight))
+    data, checked, layout = _checked(params, X, y, kind, categories, sample_weight, class_weight)
+    return evaluate_cost(_cost, data, checked, layout, settings.number("smoothing", smoothing, data.dtype))
 
 
 @on_any_rows
@@ -59,9 +57,9 @@ def grad(
     class_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`, with the probabilities taken as free numbers."""
-    return settings.like(
-        params, _grad(*_arguments(params, X, y, kind, smoothing, categories, sample_weight, class_weight))
-    )
+    data, checked, layout = _checked(params, X, y, kind, categories, sample_weight, class_weight)
+    smoothing = settings.number("smoothing", smoothing, data.dtype)
+    return settings.like(params, evaluate_gradient(_cost, data, checked, layout, smoothing))
 
 
 @on_any_rows
@@ -76,13 +74,12 @@ def log_likelihood(
     class_weight: Any = None,
 ) -> Float[Array, ""]:
     """`Σ wᵢ·[log p(xᵢ | yᵢ) + log p(yᵢ)]`, without the multinomial coefficient, which no parameter changes."""
-    arguments = _arguments(params, X, y, kind, 0, categories, sample_weight, class_weight)
-    return -_cost(*arguments) * arguments[1].weight
+    return evaluate_cost(_log_posterior, *_checked(params, X, y, kind, categories, sample_weight, class_weight), 0.0)
 
 
-def _arguments(
-    params: Any, X: Any, y: Any, kind: Any, smoothing: Scalar, categories: Any, sample_weight: Any, class_weight: Any
-) -> tuple[Params, Rows, Array, Layout]:
+def _checked(
+    params: Any, X: Any, y: Any, kind: Any, categories: Any, sample_weight: Any, class_weight: Any
+) -> tuple[inputs.Checked, Params, Layout]:
     params, kind = settings.fields("params", params, Params), _columns.as_kind(kind)
     classes = len(settings.parameter("params: priors", params.priors, np.float32, ("K",)))
     tables = () if params.categorical is None else params.categorical
@@ -94,49 +91,39 @@ def _arguments(
         and not all(map(_columns.is_codes, _columns.read(X, kind, None)[2].levels))
     ):
         raise ValueError("X holds categories that are not small codes from 0 up. Pass categories=model.categories.")
-    rows, _, _, layout = _rows(X, y, kind, categories, sample_weight, class_weight, classes, False)
+    X, names, layout = _columns.read(X, kind, categories)
+    data, _ = inputs.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
 
     def table(name: str, value: Any, columns: int) -> Any:
         if not columns:
             if value is not None:
                 raise ValueError(f"params holds {name}, but kind names no such column. Pass the kind of the fit.")
             return None
-        value = settings.parameter(f"params: {name}", value, rows.dtype, (classes, columns))
+        value = settings.parameter(f"params: {name}", value, data.dtype, (classes, columns))
         if name != "means" and not is_traced(value) and np.min(np.asarray(value)) < 0:
             raise ValueError(f"params: {name} must not be negative.")
         return value
 
     count = {kind: len(layout.places(kind)) for kind in _columns.KINDS}
     params = Params(
-        settings.parameter("params: priors", params.priors, rows.dtype, (classes,)),
+        settings.parameter("params: priors", params.priors, data.dtype, (classes,)),
         table("means", params.means, count["gaussian"]),
         table("variances", params.variances, count["gaussian"]),
         table("bernoulli", params.bernoulli, count["bernoulli"]),
         table("multinomial", params.multinomial, count["multinomial"]),
         tuple(table("categorical", t, size) for t, size in zip(tables, layout.sizes, strict=True)) or None,
     )
-    return params, rows, settings.number("smoothing", smoothing, rows.dtype), layout
+    return data, params, layout
 
 
-def _rows(
-    X: Any, y: Any, kind: Any, categories: Any, sample_weight: Any, class_weight: Any, classes: Any, fitting: bool
-) -> tuple[Rows, Names, Labels, Layout]:
-    X, names, layout = _columns.read(X, kind, categories)
-    fitting &= layout.kind not in ("bernoulli", "multinomial")  # counts have no offset to be kept apart from
-    rows, _, labels = inputs.labelled(
-        Named(X, names), y, sample_weight, class_weight, classes, fitting=fitting, tags=layout.tags
-    )
-    return rows, names, labels, layout
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _cost(params: Params, rows: Rows, smoothing: Array, layout: Layout) -> Array:
+def _log_posterior(rows: AnyRows, params: Params, layout: Layout, smoothing: Array) -> Array:
     if params.categorical is not None:
-        params = params._replace(categorical=jnp.concatenate(params.categorical, axis=1))
-    return -_tables.log_posterior(params, _tables.tally(rows, layout, len(params.priors)), smoothing) / rows.weight
+        params = params._replace(categorical=xp.concatenate(params.categorical, axis=1))
+    return _tables.log_posterior(params, _tables.sufficient_stats(rows, layout, len(params.priors)), smoothing)
 
 
-_grad = jax.jit(jax.grad(_cost), static_argnums=3)
+def _cost(rows: AnyRows, params: Params, layout: Layout, smoothing: Array) -> Array:
+    return -_log_posterior(rows, params, layout, smoothing) / rows.weight
 
 
 @saved_as("naive_bayes.NaiveBayes")
@@ -165,16 +152,17 @@ class NaiveBayes(Classifier):
     def params(self) -> Params:
         if self._joined.categorical is None:
             return self._joined
-        tables = jnp.split(self._joined.categorical, self._layout.starts[1:].tolist(), axis=-1)
-        return self._joined._replace(categorical=tuple(tables))
+        return self._joined._replace(categorical=_split(self._joined.categorical, self._layout))
 
     @on_any_rows
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, leaving out missing values and unseen categories."""
         layout = self._layout
         X, names, layout = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
-        rows = inputs.to_predict(Named(X, names), layout.n, None, self.priors.dtype, layout.tags)
-        return self._on_rows(_tables.scores, (self._joined, self._constant), rows, len(self._labels), layout=layout)
+        model = self._joined, self._constant
+        rows = inputs.to_predict(X, names, self.priors.dtype, layout.tags, model, in_one_array=bool(self.batch_shape))
+        rows = rows.sized_for(len(self._labels) * (1 + len(layout.levels)))
+        return self._on_rows(_tables.scores, rows, X.shape[0], model, layout, results=len(self._labels))
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         return X  # missing values do no harm
@@ -182,6 +170,11 @@ class NaiveBayes(Classifier):
     def _sizes(self) -> dict[str, Any]:
         kinds = "+".join(kind for kind in _columns.KINDS if len(self._layout.places(kind)))
         return {"features": self._layout.n, "classes": self._labels, "kind": kinds}
+
+
+@numpy_if_concrete
+def _split(table: Array, layout: Layout) -> tuple[Array, ...]:
+    return tuple(xp.split(table, layout.starts[1:].tolist(), axis=-1))
 
 
 @on_any_rows
@@ -210,18 +203,21 @@ def fit(
         class_weight: `"balanced"` or a mapping from label to factor.
         classes: a count or the labels. Found from a concrete `y`; a traced one needs it.
     """
-    rows, names, labels, layout = _rows(
-        X, y, _columns.as_kind(kind), categories, sample_weight, class_weight, classes, True
-    )
-    size = 10 * len(labels) * (rows.n + int(layout.sizes.sum())) * rows.dtype.itemsize
-    hardware.require_memory(size, f"A model of {len(labels):,} classes", "Use fewer columns, categories or classes.")
-    params, constant, info = _fit(rows, settings.number("smoothing", smoothing, rows.dtype), layout, len(labels))
+    X, names, layout = _columns.read(X, _columns.as_kind(kind), categories)
+    data, labels = inputs.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
+    size = 10 * len(labels) * (data.n + int(layout.sizes.sum())) * data.dtype.itemsize
+    platform.require_memory(size, f"A model of {len(labels):,} classes", "Use fewer columns, categories or classes.")
+    smoothing = settings.number("smoothing", smoothing, data.dtype)
+    rows = inputs.placed(
+        data, smoothing, fitting=layout.kind not in ("bernoulli", "multinomial")
+    )  # counts lose no digits
+    params, constant, info = evaluate(_fit, rows, smoothing, layout, len(labels))
     return NaiveBayes(info, names, labels, dataclasses.replace(layout, coded=True), params, constant)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _fit(rows: Rows, smoothing: Array, layout: Layout, classes: int) -> tuple[Params, Array | None, Info]:
-    found = _tables.tally(rows, layout, classes)
+@compiled_if_traced
+def _fit(rows: AnyRows, smoothing: Array, layout: Layout, classes: int) -> tuple[Params, Array | None, Info]:
+    found = _tables.sufficient_stats(rows, layout, classes)
     params, constant = _tables.estimate(found, layout, smoothing)
-    info = closed_form(-_tables.log_posterior(params, found, smoothing) / rows.weight, None, jnp.isfinite(smoothing))
+    info = closed_form(-_tables.log_posterior(params, found, smoothing) / rows.weight, None, xp.isfinite(smoothing))
     return driver.nan_if_invalid(info, params), constant, info

@@ -1,30 +1,28 @@
 """The PCA model and its fit."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware
-from jaxml._core.data import arrays, inputs, settings
+from jaxml._core import platform
+from jaxml._core.data import arrays, inputs, ladder, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
 from jaxml._core.math.linalg import eps, matmul, row_products, safe_divide, safe_sqrt
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.status import Info, Status, closed_form, first_status
-from jaxml._core.tracing import Scalar, is_traced, pytree, static, when
-from jaxml.pca._direct import Spectrum, count_to_keep, decompose
+from jaxml._core.solve.status import Info, Status, closed_form, first_status
+from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
+from jaxml.pca._direct import Spectrum, count_to_keep, decompose, least_variance
 from jaxml.pca._gradient import eigenpairs
 from jaxml.pca._iterative import LOBPCG, block_size
-from jaxml.pca._objective import Params, column_moments, reconstruction_error
+from jaxml.pca._objective import Params, centred_moments, reconstruction_error
 
 _TOLS = 1e-4, 1e-9
 
@@ -60,7 +58,7 @@ class PCA(TableModel):
     def transform(self, X: Any) -> Float[Array, "m k"]:
         """The coordinates of each row. With `whiten` they have variance 1, or are 0 along an axis of no variance."""
         model = self.params, self.explained_variance
-        return self._by_row(_transform, model, X, self.components.shape[-2], whiten=self.whiten)
+        return self._by_row(_transform, X, model, self.whiten, results=self.components.shape[-2])
 
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
         """The rows that have the coordinates `Z [m, k]`. A batch of models also takes its own `transform`."""
@@ -74,13 +72,18 @@ class PCA(TableModel):
         return {"k": self.components.shape[-2], "features": self.components.shape[-1], "whiten": self.whiten}
 
 
-def _transform(model: tuple[Params, Array], rows: Rows, whiten: bool) -> Array:
+def _transform(rows: AnyRows, model: tuple[Params, Array], whiten: bool) -> Array:
     (components, mean), values = model
     axes = safe_divide(components, safe_sqrt(values)[:, None]) if whiten else components
-    return rows.map(lambda x, w: row_products(x - mean, axes), width=len(axes), at_least=len(axes))
+    size = rows.capacity(len(axes), 8)
+    return rows.map(_coordinates, ladder.padded(axes, size), mean, width=size, at_least=size)[:, : len(axes)]
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def _coordinates(axes: Array, mean: Array, x: Array, w: Array) -> Array:
+    return row_products(x - mean, axes)
+
+
+@numpy_if_concrete
 def _inverse_transform(params: Params, values: Array, Z: Array, whiten: bool) -> Array:
     axes = params.components * safe_sqrt(values)[..., None] if whiten else params.components
     return matmul(Z, axes) + params.mean[..., None, :]
@@ -115,77 +118,85 @@ def fit(
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
-    whiten, key = settings.flag("whiten", whiten), settings.as_key(key)
+    whiten, key = settings.flag("whiten", whiten), settings.as_seed(key)
     if isinstance(k, float) and 0 < k < 1:
         raise TypeError(f"k must be a whole number. For a share of the variance, pass retain={k}.")
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
-    most = min(rows.m, rows.n)
+    data = inputs.check_rows(X, sample_weight)
+    most = min(data.m, data.n)
     k = most if k is None else settings.count("k", k)
     if k > most:
-        raise ValueError(f"k is {k:,}, but X has only {most:,} {'columns' if most == rows.n else 'rows'}.")
-    share = None if retain is None else settings.number("retain", retain, rows.dtype, high=1)
+        raise ValueError(f"k is {k:,}, but X has only {most:,} {'columns' if most == data.n else 'rows'}.")
+    share = None if retain is None else settings.number("retain", retain, data.dtype, high=1)
     if share is not None and not is_traced(share) and share == 0:
         raise ValueError("retain must be above 0.")
-    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = driver.as_budget(max_steps, tol, history, data.dtype, _TOLS)
 
-    rows = rows.centred()
-    if _few_of_many(rows, k):
-        spectrum, info = driver.solve(LOBPCG(rows, key, k), budget, progress)
-        model = _finish(rows, spectrum, share, info, whiten)
-    else:
-        hardware.require_memory(
-            (10 * most**2 + 4 * rows.m * rows.n * (rows.n > rows.m)) * rows.dtype.itemsize,
-            f"Finding {k:,} components of {rows.m:,} rows and {rows.n:,} columns",
+    iterative = _few_of_many(data.m, data.n, k)
+    if not iterative:
+        platform.require_memory(
+            (10 * most**2 + 4 * data.m * data.n * (data.n > data.m)) * data.dtype.itemsize,
+            f"Finding {k:,} components of {data.m:,} rows and {data.n:,} columns",
             "Pass a small k, which with retain is a bound.",
         )
-        model = _fit_directly(rows, share, k, whiten, budget.history)
+
+    rows = inputs.placed(data, share, key, budget, fitting=True)
+    if iterative:
+        model = evaluate(_fit_iteratively, rows, share, k, whiten, key, budget, progress)
+    else:
+        model = evaluate(_fit_directly, rows, share, k, whiten, budget.history)
     driver.report("pca.fit", model.info, budget)
-    model = dataclasses.replace(model, feature_names=names)
-    return model if share is None or is_traced(model) else _trimmed(model)
+    model = dataclasses.replace(model, feature_names=data.names)
+    return model if share is None or is_traced(model) else _trimmed(model, model.n_components)
 
 
-def _few_of_many(rows: Rows, k: int) -> bool:
+def _few_of_many(m: int, n: int, k: int) -> bool:
     """Whether some 30 steps of LOBPCG take fewer operations than finding all the axes."""
-    m, n, size = rows.m, rows.n, block_size(k)
+    size = block_size(k)
     direct = m * n * n + 30 * n**3 if n <= m else 12 * n * m * m + 30 * m**3
     return 6 * size <= min(m, n) and min(m, n) >= 512 and 30 * (5 * m * n * size + 200 * n * size**2) < direct
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _fit_directly(rows: Rows, retain: Array | None, k: int, whiten: bool, history: int | None) -> PCA:
-    spectrum = decompose(rows.stop_gradient(), k, lax.stop_gradient(retain))
-    return _finish(rows, spectrum, retain, closed_form(jnp.sum(spectrum.variances), history), whiten)
+def _fit_iteratively(
+    rows: AnyRows, retain: Array | None, k: int, whiten: bool, key: Array, budget: driver.Budget, progress: bool | None
+) -> PCA:
+    rows = rows.sized_for(2 * block_size(k), many_passes=True).with_origin(rows.typical_row())
+    spectrum, info = driver.solve(LOBPCG(rows, key, k), budget.given(rows.valid), progress)
+    return _finish(rows, spectrum, retain, info, whiten)
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _finish(rows: Rows, spectrum: Spectrum, retain: Array | None, info: Info, whiten: bool) -> PCA:
+@compiled_if_traced
+def _fit_directly(rows: AnyRows, retain: Array | None, k: int, whiten: bool, history: int | None) -> PCA:
+    rows = rows.with_origin(rows.typical_row())
+    spectrum = decompose(stop_gradient(rows), k, stop_gradient(retain))
+    return _finish(rows, spectrum, retain, closed_form(xp.sum(spectrum.variances), history, rows.valid), whiten)
+
+
+@compiled_if_traced
+def _finish(rows: AnyRows, spectrum: Spectrum, retain: Array | None, info: Info, whiten: bool) -> PCA:
     values, axes, rest, shift, variances = spectrum
-    origin, epsilon = jnp.asarray(rows.origin), eps(rows.dtype)
-    noise = matmul(axes**2, (8 * epsilon) ** 2 * variances + jnp.minimum((epsilon * origin) ** 2, 1e-3 * variances))
-    values = jnp.where(values > noise, values, 0)
-    count = count_to_keep(values, rest, lax.stop_gradient(retain))
-    live = jnp.arange(len(values)) < count
-    cost = rest + jnp.sum(jnp.where(live, 0, values))
+    values = xp.where(values > least_variance(axes, variances, rows.origin), values, 0)
+    count = count_to_keep(values, rest, stop_gradient(retain))
+    live = xp.arange(len(values)) < count
+    cost = rest + xp.sum(xp.where(live, 0, values))
 
     # Of entries that tie for the largest, the first decides the sign, so that rounding does not.
-    leader = jnp.argmax(jnp.abs(axes) >= 0.999 * jnp.max(jnp.abs(axes), axis=1, keepdims=True), axis=1)
-    axes = axes * (live * jnp.sign(axes[jnp.arange(len(axes)), leader]))[:, None]
+    leader = xp.argmax(xp.abs(axes) >= 0.999 * xp.max(xp.abs(axes), axis=1, keepdims=True), axis=1)
+    axes = axes * (live * xp.sign(axes[xp.arange(len(axes)), leader]))[:, None]
     # An iterative method knows the cost only as a difference, which may have no digits left.
-    cancelled = (info.steps > 0) & (cost < 1e4 * epsilon * jnp.sum(variances))
-    cost = when(cancelled, lambda: reconstruction_error(Params(axes, shift), rows.stop_gradient()), cost)
+    cancelled = (info.steps > 0) & (cost < 1e4 * eps(rows.dtype) * xp.sum(variances))
+    cost = when(cancelled, lambda: reconstruction_error(stop_gradient(rows), Params(axes, shift)), cost)
 
-    values, axes = eigenpairs((values * live, axes), rows)
-    shift, variances = with_gradient_of((shift, variances), column_moments, rows)
-    cost = with_gradient_of(cost, lambda inputs: reconstruction_error(*inputs), (Params(axes, shift), rows))
-    invalid = jnp.bool_(False) if retain is None else ~(retain > 0)
+    values, axes = (values * live, axes) if xp.on_host else eigenpairs((values * live, axes), rows)
+    shift, variances = with_gradient_of((shift, variances), centred_moments, rows)
+    cost = with_gradient_of(cost, lambda inputs: reconstruction_error(*inputs), (rows, Params(axes, shift)))
+    invalid = FALSE if retain is None else ~(retain > 0)
     info = info._ended(cost, first_status((invalid, Status.INVALID_INPUT), otherwise=info._code))
-    shares = safe_divide(values, jnp.sum(variances))
-    axes, mean, values, shares = driver.nan_if_invalid(info, (axes, origin + shift, values, shares))
-    return PCA(info, None, whiten, axes, mean, values, shares, count)
+    shares = safe_divide(values, xp.sum(variances))
+    cost, axes, mean, values, shares = driver.nan_if_invalid(info, (cost, axes, rows.origin + shift, values, shares))
+    return PCA(info._ended(cost), None, whiten, axes, mean, values, shares, count)
 
 
-def _trimmed(model: PCA) -> PCA:
-    # Cut on the host, where a new count compiles nothing.
+@numpy_if_concrete
+def _trimmed(model: PCA, count: int) -> PCA:
     names = "components", "explained_variance", "explained_ratio"
-    cut = {name: jax.device_put(np.asarray(getattr(model, name))[: model.n_components]) for name in names}
-    return dataclasses.replace(model, **cut)
+    return dataclasses.replace(model, **{name: getattr(model, name)[:count] for name in names})

@@ -11,7 +11,7 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import partial_jvp, solve_symmetric
-from jaxml.pca._objective import column_moments, outside, times_covariance
+from jaxml.pca._objective import centred_moments, outside, times_covariance
 
 Pairs = tuple[Float[Array, "k"], Float[Array, "k n"]]
 
@@ -24,13 +24,13 @@ def eigenpairs(found: Pairs, rows: Rows) -> Pairs:
 
 def _eigenpairs_jvp(primals: tuple[Pairs, Rows], tangents: tuple[Any, Any]) -> tuple[Pairs, Pairs]:
     (values, axes), rows = eigenpairs(*primals), primals[1]
-    change = partial_jvp(lambda rows: times_covariance(axes, rows, column_moments(rows)[0]), rows, tangents[1])
+    change = partial_jvp(lambda rows: times_covariance(axes, rows, centred_moments(rows)[0]), rows, tangents[1])
     among, gaps = row_products(change, axes), values[:, None] - values
     # Axes of equal variance can turn freely into each other, so they are taken not to.
     gaps = jnp.where(jnp.abs(gaps) > 8 * eps(values.dtype) * (values[:, None] + values), gaps, 0)
 
     # Toward the axes that were not kept, each moves by the solution of (λ - Σ)·x = dΣ·v.
-    mean, per_value = column_moments(rows)[0], safe_divide(1, values)[:, None]
+    mean, per_value = centred_moments(rows)[0], safe_divide(1, values)[:, None]
 
     def shifted(x: Array) -> Array:
         return x - per_value * outside(axes, times_covariance(outside(axes, x), rows, mean))

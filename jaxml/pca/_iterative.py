@@ -6,27 +6,28 @@ orthonormal, which float32 needs.
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.rows import Rows
+from jaxml._core.data import ladder, sampling
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import compiled_if_large, xp
 from jaxml._core.math.factors import orthonormal_rows
-from jaxml._core.math.linalg import eps, matmul, row_products, safe_sqrt
+from jaxml._core.math.linalg import eps, matmul, row_products
 from jaxml._core.solve.driver import Iterate, StepContext
-from jaxml._core.status import Status, first_status
-from jaxml._core.tracing import pytree, static, when
-from jaxml.pca._direct import Spectrum, graded_eigh
-from jaxml.pca._objective import column_moments, outside, times_covariance
+from jaxml._core.solve.status import Status, first_status
+from jaxml._core.tracing import FALSE, pytree, static, when
+from jaxml.pca._direct import Spectrum, graded_eigh, least_variance
+from jaxml.pca._objective import centred_moments, outside, times_covariance
 
 
 def block_size(k: int) -> int:
     """Spare axes widen the gap that sets the rate."""
-    return k + max(8, k // 4)
+    return ladder.round_count(k + max(6, k // 5), 8)
 
 
-class _Work(NamedTuple):
+class _State(NamedTuple):
     basis: Float[Array, "2b n"]  # the axes, then the last move
     images: Float[Array, "2b n"]  # their products with the covariance
     residuals: Float[Array, "b n"]
@@ -37,37 +38,54 @@ class _Work(NamedTuple):
 class LOBPCG:
     """Converged means that each axis v, of variance λ, has `‖Σv - λv‖ ≤ tol·λ`, or as near as rounding allows."""
 
-    rows: Rows
+    rows: AnyRows
     key: Array
     k: int = static()
 
-    def start(self) -> tuple[Spectrum, _Work]:
-        rows, size = self.rows.stop_gradient(), block_size(self.k)
-        mean, variances = column_moments(rows)
-        noise = jax.random.normal(self.key, (3 * size, rows.n), rows.dtype)
+    def start(self) -> tuple[Spectrum, _State]:
+        rows, size = self.rows, block_size(self.k)
+        mean, variances = centred_moments(rows)
+        noise = sampling.normal(self.key, (3 * size, rows.n), rows.dtype)
         basis = orthonormal_rows(noise[size:])
-        first = Spectrum(jnp.zeros(self.k, rows.dtype), basis[: self.k], jnp.sum(variances), mean, variances)
-        return first, _Work(basis, basis, noise[:size], jnp.bool_(False))
+        first = Spectrum(xp.zeros(self.k, rows.dtype), basis[: self.k], xp.sum(variances), mean, variances)
+        return first, _State(basis, basis, noise[:size], FALSE)
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
-        rows, k, size, mean = self.rows.stop_gradient(), self.k, block_size(self.k), at.params.mean
-        basis, images, residuals, settled = at.state
+    def step(self, at: Iterate, context: StepContext) -> Iterate:
+        rows, k, (*_, mean, variances), (basis, images, residuals, settled) = self.rows, self.k, at.params, at.state
         # Images that are carried along keep the rounding of the large variances that they were once mixed with.
-        renew = settled | (clock.now == 0) | (clock.now % 8 == 3)
+        renew = settled | (context.now == 0) | (context.now % 8 == 3)
         images = when(renew, lambda: times_covariance(basis, rows, mean), images)
-        fresh = orthonormal_rows(jnp.concatenate([basis, residuals]))[2 * size :]
-        basis, images = jnp.concatenate([basis, fresh]), jnp.concatenate([images, times_covariance(fresh, rows, mean)])
+        fresh = _beyond(basis, residuals)
+        values, basis, images, residuals = _best_in_span(
+            (basis, fresh), (images, times_covariance(fresh, rows, mean)), np.int32(k)
+        )
 
-        values, turn = graded_eigh(row_products(basis, images), lambda values: values[k - 1])
-        old = jnp.eye(size, 3 * size, dtype=rows.dtype)
-        turn = jnp.concatenate([turn[:size], orthonormal_rows(jnp.concatenate([turn[:size], old]))[size:]])
-        basis, images, values = matmul(turn, basis), matmul(turn, images), jnp.maximum(values[:k], 0)
-        residuals = outside(basis[:size], outside(basis[:size], images[:size]))
+        # An axis is rounded in proportion to the variance of the columns that it is made of.
+        values, spread, epsilon = values[:k], xp.sum(basis[:k] ** 2 * variances, axis=1), eps(rows.dtype)
+        rounding = xp.minimum(16 * epsilon * xp.sqrt(spread) * xp.sqrt(values), 1e-2 * values)
+        scale = context.tol * values + rounding + np.finfo(rows.dtype).tiny
+        errors = xp.sum((residuals[:k] / scale[:, None]) ** 2, axis=1)
+        # With fewer than k directions of any variance, the last values are noise, which the fit reports as 0.
+        noise = least_variance(basis[:k], variances, rows.origin)
+        error = xp.max(xp.where((values <= noise) & (context.now > 1), 0, errors))
 
-        rounding = 16 * eps(rows.dtype) * (safe_sqrt(values[0]) * safe_sqrt(values) + 16 * eps(rows.dtype) * values[0])
-        scale = clock.tol * values + rounding + jnp.finfo(rows.dtype).tiny
-        met = jnp.all(jnp.sum((residuals[:k] / scale[:, None]) ** 2, axis=1) <= 1)
-        rest = jnp.maximum(jnp.sum(at.params.variances) - jnp.sum(values), 0)
+        rest = xp.maximum(xp.sum(variances) - xp.sum(values), 0)
         spectrum = at.params._replace(values=values, axes=basis[:k], rest=rest)
-        status = first_status((met & renew, Status.CONVERGED))
-        return Iterate(spectrum, rest, status, _Work(basis, images, residuals, met))
+        status = first_status(((error <= 1) & renew, Status.CONVERGED))
+        return Iterate(spectrum, rest, status, _State(basis, images, residuals, error <= 1), error)
+
+
+@compiled_if_large
+def _beyond(basis: Array, vectors: Array) -> Array:
+    """Orthonormal rows that extend the span of `basis` to `vectors`."""
+    return orthonormal_rows(xp.concatenate([basis, vectors]))[len(basis) :]
+
+
+@compiled_if_large
+def _best_in_span(bases: tuple[Array, Array], products: tuple[Array, Array], k: Array) -> tuple[Array, ...]:
+    """The Rayleigh-Ritz step: the variances, and the next `basis`, `images` and `residuals`."""
+    basis, images, size = xp.concatenate(bases), xp.concatenate(products), len(bases[1])
+    values, turn = graded_eigh(row_products(basis, images), lambda values: values[k - 1])
+    turn = xp.concatenate([turn[:size], _beyond(turn[:size], xp.eye(size, 3 * size, dtype=basis.dtype))])
+    basis, images = matmul(turn, basis), matmul(turn, images)
+    return xp.maximum(values, 0), basis, images, outside(basis[:size], outside(basis[:size], images[:size]))

@@ -2,15 +2,16 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, ladder, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
+from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.host import xp
+from jaxml._core.math import moments
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, squared_norms
 
 
 class Params(NamedTuple):
@@ -21,30 +22,30 @@ class Params(NamedTuple):
 @on_any_rows
 def cost(params: Any, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a row from its reconstruction. `params` is `(components [k, n], mean [n])`."""
-    return _cost(*_arguments(params, X, sample_weight))
+    data = inputs.check_rows(X, sample_weight)
+    return evaluate_cost(reconstruction_error, data, _as_params(params, data), width=data.n)
 
 
 @on_any_rows
 def grad(params: Any, X: Any, *, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the components taken as free numbers."""
-    return settings.like(params, _grad(*_arguments(params, X, sample_weight)))
+    data = inputs.check_rows(X, sample_weight)
+    return settings.like(params, evaluate_gradient(reconstruction_error, data, _as_params(params, data)))
 
 
-def _arguments(params: Any, X: Any, sample_weight: Any) -> tuple[Params, Rows]:
-    rows = inputs.unlabelled(X, sample_weight).rows
+def _as_params(params: Any, data: inputs.Checked) -> Params:
     components, mean = settings.fields("params", params, Params)
-    components = settings.parameter("params: components", components, rows.dtype, ("k", rows.n))
-    return Params(components, settings.parameter("params: mean", mean, rows.dtype, (rows.n,))), rows
+    components = settings.parameter("params: components", components, data.dtype, ("k", data.n))
+    return Params(components, settings.parameter("params: mean", mean, data.dtype, (data.n,)))
 
 
-def reconstruction_error(params: Params, rows: Rows) -> Array:
-    def error(x: Array, w: Array) -> Array:
-        return jnp.sum(w * jnp.sum(outside(params.components, x - params.mean) ** 2, axis=1))
-
-    return rows.sum(error, width=rows.n, at_least=len(params.components)) / rows.weight
+def reconstruction_error(rows: AnyRows, params: Params) -> Array:
+    axes = ladder.padded(params.components, rows.capacity(len(params.components), 8))
+    return rows.sum(_error, axes, params.mean, width=rows.n, at_least=len(axes)) / rows.weight
 
 
-_cost, _grad = jax.jit(reconstruction_error), jax.jit(jax.grad(reconstruction_error))
+def _error(axes: Array, mean: Array, x: Array, w: Array) -> Array:
+    return xp.sum(w * squared_norms(outside(axes, x - mean)))
 
 
 def outside(basis: Float[Array, "k n"], vectors: Float[Array, "m n"]) -> Float[Array, "m n"]:
@@ -52,16 +53,16 @@ def outside(basis: Float[Array, "k n"], vectors: Float[Array, "m n"]) -> Float[A
     return vectors - matmul(optimization_barrier(row_products(vectors, basis)), basis)
 
 
-def column_moments(rows: Rows) -> tuple[Float[Array, "n"], Float[Array, "n"]]:
-    """The mean and variance of each column, for rows that are seen from a typical one."""
-    sums, squares = rows.sum(lambda x, w: (matmul(w, x), matmul(w, x * x)))
-    mean = sums / rows.weight
-    return mean, squares / rows.weight - mean**2
+def centred_moments(rows: AnyRows, form: str = "diag") -> tuple[Float[Array, "n"], Array]:
+    """The mean and the variances, or the covariance, in one pass over rows that are centred on a typical one."""
+    _, means, cov = moments.estimate(rows, 1, form, near=xp.zeros((1, rows.n), rows.dtype))
+    return means[0], cov[0]
 
 
-def times_covariance(vectors: Float[Array, "k n"], rows: Rows, mean: Array) -> Float[Array, "k n"]:
-    def product(x: Array, w: Array) -> Array:
-        d = x - mean
-        return matmul(optimization_barrier(row_products(vectors, d)) * w, d)
+def times_covariance(vectors: Float[Array, "k n"], rows: AnyRows, mean: Array) -> Float[Array, "k n"]:
+    return rows.sum(_product, vectors, mean, width=len(vectors), at_least=4 * len(vectors)) / rows.weight
 
-    return rows.sum(product, width=len(vectors), at_least=4 * len(vectors)) / rows.weight
+
+def _product(vectors: Array, mean: Array, x: Array, w: Array) -> Array:
+    d = x - mean
+    return matmul(optimization_barrier(row_products(vectors, d)) * w, d)

@@ -1,27 +1,29 @@
 """The public verbs of quantisation, and its model."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import hardware
-from jaxml._core.data import arrays, inputs, settings, validation
+from jaxml._core import platform
+from jaxml._core.data import arrays, inputs, ladder, settings, validation
+from jaxml._core.data.blocks import rows_of
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.vectors import as_weights
+from jaxml._core.evaluation import evaluate
+from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.math.linalg import nan_unless, take_or
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer, descend
-from jaxml._core.status import Info, closed_form
-from jaxml._core.tracing import Scalar, is_traced, pytree
-from jaxml.quantize._cells import Lloyd, Sorted, nearest, tally
+from jaxml._core.solve.status import Info, closed_form
+from jaxml._core.tracing import Scalar, is_traced, pytree, stop_gradient
+from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
 from jaxml.quantize._partition import partition
 
 _TOLS = 1e-3, 1e-6
@@ -29,20 +31,17 @@ _TOLS = 1e-3, 1e-6
 
 def cost(codebook: Any, x: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a value from its nearest level. `x` has any shape, and `codebook` any order."""
-    return _cost(*_arguments(codebook, x, sample_weight))
+    rows = _rows(x, sample_weight, codebook)
+    return evaluate(_cost, rows, settings.parameter("codebook", codebook, rows.dtype, ("levels",)))
 
 
 def grad(codebook: Any, x: Any, *, sample_weight: Any = None) -> Float[Array, "levels"]:
     """The gradient of `cost`: `2·Σ w·(level - x) / Σw` over each level's values."""
-    return _grad(*_arguments(codebook, x, sample_weight))
+    rows = _rows(x, sample_weight, codebook)
+    return evaluate(_grad, rows, settings.parameter("codebook", codebook, rows.dtype, ("levels",)))
 
 
-def _arguments(codebook: Any, x: Any, sample_weight: Any) -> tuple[Array, Rows]:
-    rows = _rows(x, sample_weight)
-    return settings.parameter("codebook", codebook, rows.dtype, ("levels",)), rows
-
-
-def _rows(x: Any, sample_weight: Any) -> Rows:
+def _rows(x: Any, sample_weight: Any, *others: Any) -> Rows:
     x, _ = arrays.as_numbers("x", x)
     if x.size == 0:
         raise ValueError("x is empty: it has no values.")
@@ -52,16 +51,24 @@ def _rows(x: Any, sample_weight: Any) -> Rows:
             raise ValueError(f"sample_weight has shape {list(sample_weight.shape)}, but x has {list(x.shape)}.")
         sample_weight = sample_weight.reshape(-1)
     w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
-    x, unusable = validation.features(x.reshape(-1, 1), None, w, False, "x")
-    return inputs.assemble(x, (), w, unusable)
+    x, unusable = validation.features(_column(x), None, w, False, "x")
+    return inputs.in_memory(x, (), w, unusable, others=others)
 
 
-@jax.jit
-def _cost(codebook: Array, rows: Rows) -> Array:
-    return tally(jnp.sort(codebook), rows).error / rows.weight * jnp.where(jnp.all(jnp.isfinite(codebook)), 1, jnp.nan)
+def _column(x: Any) -> Any:
+    return (x if is_traced(x) else np.asarray(x)).reshape(-1, 1)
 
 
-_grad = jax.jit(jax.grad(_cost))
+@compiled_if_traced
+def _cost(rows: Rows, codebook: Array) -> Array:
+    return nan_unless(rows.valid & xp.all(xp.isfinite(codebook)), stats(xp.sort(codebook), rows).error / rows.weight)
+
+
+@compiled_if_traced
+def _grad(rows: Rows, codebook: Array) -> Array:
+    order = xp.argsort(codebook)
+    slopes = -2 * stats(codebook[order], rows).residual_sums / rows.weight
+    return nan_unless(rows.valid & xp.all(xp.isfinite(codebook)), slopes[xp.argsort(order)])
 
 
 @saved_as("quantize.Quantizer")
@@ -78,17 +85,17 @@ class Quantizer(Model):
     def encode(self, x: Any) -> Array:
         """The index of the level nearest each value of `x`, in the smallest unsigned integer type."""
         x, _ = arrays.as_numbers("x", x)
-        values = x.reshape(-1, 1)
+        values = _column(x)
         if not is_traced(x) and x.size:
             values, _ = validation.features(
                 values, None, np.broadcast_to(self.codebook.dtype.type(1), x.size), False, "x"
             )
-        return self._each(_encode, self.codebook, values.reshape(x.shape))
+        return self._apply(_encode, values, self.codebook, x.shape)
 
     def decode(self, codes: Any) -> Array:
         """The levels at `codes`; NaN for a traced code that is out of range."""
         codes, levels = arrays.as_numbers("codes", codes)[0], self.codebook.shape[-1]
-        if not jnp.issubdtype(codes.dtype, jnp.integer):
+        if not jnp.issubdtype(codes.dtype, xp.integer):
             raise TypeError(f"codes must be integers, as from encode, not {codes.dtype}.")
         if (
             not is_traced(codes)
@@ -96,18 +103,24 @@ class Quantizer(Model):
             and not 0 <= np.min(np.asarray(codes)) <= np.max(np.asarray(codes)) < levels
         ):
             raise ValueError(f"codes must be from 0 to {levels - 1:,}, since the codebook has {levels:,} levels.")
-        return self._each(_decode, self.codebook, codes)
+        return self._apply(_decode, codes, self.codebook)
 
     def _sizes(self) -> dict[str, Any]:
         return {"levels": self.codebook.shape[-1]}
 
 
-def _encode(codebook: Array, x: Array) -> Array:
-    return nearest(codebook, x.astype(codebook.dtype)).astype(np.min_scalar_type(len(codebook) - 1))
+def _encode(x: Float[Array, "m 1"], codebook: Array, shape: tuple[int, ...]) -> Array:
+    if not xp.on_host:
+        return _codes(codebook, x.astype(codebook.dtype), None).reshape(shape)
+    return rows_of(x, np.broadcast_to(codebook.dtype.type(1), len(x))).map(_codes, codebook).reshape(shape)
 
 
-def _decode(codebook: Array, codes: Array) -> Array:
-    return codebook.at[codes.astype(jnp.int32)].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+def _codes(codebook: Array, x: Array, w: Any) -> Array:
+    return nearest(codebook, x[:, 0]).astype(np.min_scalar_type(len(codebook) - 1))
+
+
+def _decode(codes: Array, codebook: Array) -> Array:
+    return take_or(codebook, codes.astype(np.int32), np.nan)
 
 
 def fit(
@@ -144,69 +157,77 @@ def fit(
         settings.count("levels", levels),
         settings.choice("method", method, ["cluster", "uniform"]) == "uniform",
     )
-    rows = _rows(x, sample_weight)
-    hardware.require_memory(100 * levels * rows.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
+    rows = _rows(x, sample_weight, init, max_steps, tol)
+    platform.require_memory(100 * levels * rows.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
     budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     init = None if init is None else settings.parameter("init", init, rows.dtype, (levels,))
     if uniform and optimizer is None:
-        return _fit_uniform(rows, levels, budget.history)
-    values, starts = _prepare(*_in_order(rows), rows.weight, init, levels, uniform)
+        return evaluate(_fit_uniform, rows, levels, budget.history)
+    values, starts = evaluate(_prepare, rows, init, levels, uniform)
+    budget = budget.given(rows.valid)
     if optimizer is None:
-        codebook, info = driver.solve(Lloyd(values, starts), budget, progress)
+        codebook, info = evaluate(_by_lloyd, rows, Lloyd(values, starts), budget, progress)
     else:
         codebook, info = descend(values, starts[0], optimizer, budget, progress)
     driver.report("quantize.fit", info, budget)
-    return _finish(rows, codebook, info)
+    return evaluate(_finish, rows, codebook, info)
 
 
-def _in_order(rows: Rows) -> tuple[Any, Any]:
-    """The values sorted, with their weights. Those of no weight stand at a value that has some."""
-    x, w = rows.columns
-    if is_traced(x, w) or not hardware.platform().shares_memory:
-        return _sorted(x, w)
-    # NumPy's sort is some thirty times faster than XLA's on a CPU.
-    x, w = np.asarray(x)[:, 0], np.asarray(w)
-    if w.min() == w.max():
-        return np.sort(x), rows.w
-    x = np.where(w > 0, x, x[np.argmax(w)])
-    order = np.argsort(x)
-    return x[order], w[order]
+def _by_lloyd(rows: Rows, method: Lloyd, budget: driver.Budget, progress: bool | None) -> tuple[Array, Info]:
+    return driver.solve(method, budget, progress)
 
 
-@jax.jit
-def _sorted(x: Array, w: Array) -> tuple[Array, ...]:
-    x, w = lax.stop_gradient((x[:, 0], w))
-    return lax.sort((jnp.where(w > 0, x, x[jnp.argmax(w)]), w), num_keys=1, is_stable=False)
+@compiled_if_traced
+def _prepare(rows: Rows, init: Array | None, levels: int, uniform: bool) -> tuple[Sorted, Array]:
+    """The sorted values, and the codebooks to start from. A value of no weight is replaced by one that has some."""
+    x, w = stop_gradient(rows.columns)
+    x, weight = x[:, 0], stop_gradient(rows.weight)
+    if not xp.on_host:
+        x, w = lax.sort((jnp.where(w > 0, x, x[jnp.argmax(w)]), w), num_keys=1, is_stable=False)
+    elif w.min() == w.max():
+        x = np.sort(x)  # some thirty times faster than XLA's sort on a CPU
+    else:
+        x = np.where(w > 0, x, x[np.argmax(w)])
+        order = np.argsort(x)
+        x, w = x[order], w[order]
+    if xp.on_host and len(x) > platform.current().on_host:
+        size = ladder.round_up(len(x))
+        return compiled(_of_sorted)(
+            ladder.padded(x, size, "edge"), ladder.padded(w, size), weight, init, levels, uniform
+        )
+    return _of_sorted(x, w, weight, init, levels, uniform)
+
+
+def _of_sorted(
+    x: Array, w: Array, weight: Array, init: Array | None, levels: int, uniform: bool
+) -> tuple[Sorted, Array]:
+    even = _evenly(x[0], x[-1], levels)
+    starts = [init] if init is not None else [even] if uniform else [partition(x, w, levels), even]
+    return Sorted.of(x, w, weight, levels), stop_gradient(xp.stack(starts))
 
 
 def _evenly(low: Array, high: Array, levels: int) -> Array:
-    return jnp.linspace(low, high, levels) if levels > 1 else (low / 2 + high / 2)[None]
+    return xp.linspace(low, high, levels, dtype=low.dtype) if levels > 1 else (low / 2 + high / 2)[None]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _prepare(x: Array, w: Array, weight: Array, init: Array | None, levels: int, uniform: bool) -> tuple[Sorted, Array]:
-    even = _evenly(x[0], x[-1], levels)
-    starts = [init] if init is not None else [even] if uniform else [partition(x, w, levels), even]
-    return lax.stop_gradient((Sorted.of(x, w, weight, levels), jnp.stack(starts)))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled_if_traced
 def _fit_uniform(rows: Rows, levels: int, history: int | None) -> Quantizer:
     x, live = rows.columns[0][:, 0], rows.w > 0
-    codebook = jnp.sort(_evenly(jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf)), levels))
-    info = closed_form(_cost(codebook, rows), history)
+    codebook = xp.sort(_evenly(xp.min(xp.where(live, x, np.inf)), xp.max(xp.where(live, x, -np.inf)), levels))
+    info = closed_form(_cost(rows, codebook), history)
     return Quantizer(info, driver.nan_if_invalid(info, codebook))
 
 
-@jax.jit
+@compiled_if_traced
 def _finish(rows: Rows, codebook: Array, info: Info) -> Quantizer:
     """Give the results their gradients: those of the cells' means, with each value held in its cell."""
 
     def means(inputs: tuple[Rows, Array]) -> Array:
-        levels = lax.stop_gradient(inputs[1])
-        return tally(levels, inputs[0]).means(levels)
+        levels = stop_gradient(inputs[1])
+        return stats(levels, inputs[0]).means(levels)
 
-    codebook = jnp.sort(codebook)
+    codebook = xp.sort(codebook)
     codebook = with_gradient_of(codebook, means, (rows, codebook))
-    cost = with_gradient_of(info.cost, lambda inputs: _cost(*inputs), (codebook, rows))
-    return Quantizer(info._ended(cost), driver.nan_if_invalid(info, codebook))
+    cost = with_gradient_of(info.cost, lambda inputs: _cost(*inputs), (rows, codebook))
+    cost, codebook = driver.nan_if_invalid(info, (cost, codebook))
+    return Quantizer(info._ended(cost), codebook)

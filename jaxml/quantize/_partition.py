@@ -6,13 +6,13 @@ way, several to a level, and dynamic programming finds the best way to merge the
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.math.linalg import optimization_barrier, safe_divide
-from jaxml._core.tracing import any_lane
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import optimization_barrier, safe_divide, segment_sum
+from jaxml._core.tracing import any_lane, scan, while_loop
 
 _MOST_TO_MERGE = 1024  # levels; with more, the spread alone is as good
 
@@ -21,64 +21,64 @@ def partition(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[Array
     per_level = 1 if k > _MOST_TO_MERGE else max(8, 1024 // k)
     bins = (k - 1) * per_level + 1
     shares = _level_shares(x, w, k)
-    place = jnp.clip(jnp.round(jnp.cumsum(shares) * per_level).astype(jnp.int32), 0, bins - 1)
+    place = xp.clip(xp.round(xp.cumsum(shares) * per_level).astype(np.int32), 0, bins - 1)
 
     def summed(a: Array) -> Array:
-        return jax.ops.segment_sum(a, place, bins, mode="promise_in_bounds")
+        return segment_sum(a, place, bins)
 
-    first = jnp.minimum(jax.ops.segment_min(x, place, bins, mode="promise_in_bounds"), x[-1])
+    first = x[xp.minimum(xp.searchsorted(place, xp.arange(bins, dtype=np.int32)), len(x) - 1)]
     d = x - first[place]
-    weights, pulls = summed(w), summed(w * d)
-    shifts = safe_divide(pulls, weights)
+    weights = summed(w)
+    shifts = safe_divide(summed(w * d), weights)
     if per_level == 1:
-        return jnp.sort(first + shifts)
+        return xp.sort(first + shifts)
     return _merged(weights, first + shifts, k, min(bins, 8 * per_level))
 
 
 def _level_shares(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[Array, "m"]:
     """How much of a level the gap before each value deserves: at most 1, and `k - 1` in all."""
-    gaps = jnp.diff(x, prepend=x[0])
-    run = jnp.cumsum(gaps > 0, dtype=jnp.int32)  # equal values count as one
-    mass = jax.ops.segment_sum(w / jnp.sum(w), run, len(x), indices_are_sorted=True, mode="promise_in_bounds")
-    lighter = jnp.minimum(mass, jnp.roll(mass, 1))[run]
+    gaps = xp.diff(x, prepend=x[0])
+    run = xp.cumsum(gaps > 0, dtype=np.int32)  # equal values count as one
+    mass = segment_sum(w / xp.sum(w), run, len(x))
+    lighter = xp.minimum(mass, xp.roll(mass, 1))[run]
     need = optimization_barrier(
-        jnp.where(gaps > 0, jnp.exp((jnp.log(lighter) + 2 * jnp.log(gaps / (x[-1] - x[0]))) / 3), 0)
+        xp.where(gaps > 0, xp.exp((xp.log(lighter) + 2 * xp.log(gaps / (x[-1] - x[0]))) / 3), 0)
     )
 
     def share_out(state: tuple[Array, Array]) -> tuple[Array, Array]:
         full = state[0] * need >= 1
-        left, wanted = k - 1 - jnp.sum(full, dtype=need.dtype), jnp.sum(jnp.where(full, 0, need))
-        return jnp.maximum(safe_divide(left, wanted), state[0]), state[0]
+        left, wanted = k - 1 - xp.sum(full, dtype=need.dtype), xp.sum(xp.where(full, 0, need))
+        return xp.maximum(safe_divide(left, wanted), state[0]), state[0]
 
-    zero = jnp.zeros((), x.dtype)
-    scale, _ = lax.while_loop(lambda state: any_lane(state[0] > state[1]), share_out, (zero, zero - 1))
-    return jnp.minimum(scale * need, 1)
+    zero = xp.zeros((), x.dtype)
+    scale, _ = while_loop(lambda state: any_lane(state[0] > state[1]), share_out, (zero, zero - 1))
+    return xp.minimum(scale * need, 1)
 
 
 def _merged(weights: Float[Array, "b"], means: Float[Array, "b"], k: int, longest: int) -> Float[Array, "k"]:
     """The means of the best k groups of consecutive bins, none longer than `longest`."""
-    ends = jnp.arange(len(weights) + 1)
-    weights = weights / jnp.sum(weights)
+    ends = xp.arange(len(weights) + 1)
+    weights = weights / xp.sum(weights)
 
     def extend(group: tuple[Any, ...], length: Array) -> tuple[tuple[Any, ...], tuple[Array, Array]]:
         weight, mean, error = group
-        added, at = weights[jnp.maximum(ends - length, 0)], means[jnp.maximum(ends - length, 0)]
+        added, at = weights[xp.maximum(ends - length, 0)], means[xp.maximum(ends - length, 0)]
         part = safe_divide(added, weight + added)
-        error = jnp.where(length <= ends, error + weight * part * (at - mean) ** 2, jnp.inf)
-        mean = jnp.where(part == 1, at, mean + part * (at - mean))
+        error = xp.where(length <= ends, error + weight * part * (at - mean) ** 2, np.inf)
+        mean = xp.where(part == 1, at, mean + part * (at - mean))
         return (weight + added, mean, error), (mean, error)
 
-    lengths, zeros = jnp.arange(1, longest + 1), jnp.zeros(len(ends), means.dtype)
+    lengths, zeros = xp.arange(1, longest + 1), xp.zeros(len(ends), means.dtype)
     empty: tuple[Any, ...] = zeros, zeros + means[-1], zeros
-    centres, errors = lax.scan(extend, empty, lengths)[1]
-    before = jnp.maximum(ends - lengths[:, None], 0)
+    centres, errors = scan(extend, empty, lengths)[1]
+    before = xp.maximum(ends - lengths[:, None], 0)
 
-    def add_level(least: Array, _: None) -> tuple[Array, Array]:
-        return jnp.min(least[before] + errors, axis=0), least
+    def add_level(least: Array, _: Array) -> tuple[Array, Array]:
+        return xp.min(least[before] + errors, axis=0), least
 
     def remove_level(end: Array, least: Array) -> tuple[Array, Array]:
-        best = jnp.argmin(least[before[:, end]] + errors[:, end])
+        best = xp.argmin(least[before[:, end]] + errors[:, end])
         return before[best, end], centres[best, end]
 
-    _, tables = lax.scan(add_level, jnp.where(ends == 0, zeros, jnp.inf), length=k)
-    return jnp.sort(lax.scan(remove_level, ends[-1], tables, reverse=True)[1])
+    _, tables = scan(add_level, xp.where(ends == 0, zeros, np.inf), xp.arange(k))
+    return xp.sort(scan(remove_level, ends[-1], tables[::-1])[1])

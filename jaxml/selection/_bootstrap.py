@@ -1,22 +1,22 @@
 """The bootstrap."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import hardware
-from jaxml._core.data import settings
+from jaxml._core import platform
+from jaxml._core.data import sampling, settings
 from jaxml._core.data.frames import listed
-from jaxml._core.status import Status, warn
-from jaxml._core.tracing import is_traced
+from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.math.linalg import segment_sum
+from jaxml._core.solve.status import Status, warn
+from jaxml._core.tracing import is_traced, vmap
 from jaxml.features import Encoder
-from jaxml.selection._folds import generator
-from jaxml.selection._lanes import Job, chunks, joined, report
+from jaxml.selection._folds import on_the_host
+from jaxml.selection._job import Job, chunks, joined, report
 
 
 def bootstrap(
@@ -44,17 +44,17 @@ def bootstrap(
     >>> models.mean.shape, bool(42 < low < 49.5 < high < 57)
     ((200, 1), True)
     """
-    resamples, key = settings.count("resamples", resamples), settings.as_key(key)
+    resamples, key = settings.count("resamples", resamples), settings.as_seed(key)
     job = Job(fit, X, y, sample_weight, keywords)
     total = float(job.w.sum(dtype=np.float64))
     if total < 2:
         raise ValueError(
             f"sample_weight adds up to {total:g}, which is how many rows are drawn. Scale it to add up to their number."
         )
-    like, most = job.survey({}, {})
+    like = job.first_fit({})
     size = 3 * resamples * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
-    hardware.require_memory(size, f"Keeping {resamples:,} models", "Use fewer resamples.")
-    host = None if sample_weight is None else generator(key)
+    platform.require_memory(size, f"Keeping {resamples:,} models", "Use fewer resamples.")
+    host = None if sample_weight is None else np.random.default_rng(on_the_host(key))
 
     def fit_on(places: np.ndarray) -> Any:
         if host is None:
@@ -68,7 +68,7 @@ def bootstrap(
             job(sample_weight, {})  # which names the cause
         return models
 
-    models = joined([fit_on(places) for places in chunks(resamples, most)], resamples)
+    models = joined([fit_on(places) for places in chunks(resamples, job.most_at_once(like))], resamples)
     report("bootstrap", models.info._code, keywords.get("tol", getattr(fit, "keywords", {}).get("tol")))
     for step in getattr(models, "steps", ()):
         if isinstance(step, Encoder) and not is_traced(step) and (absent := step._absent_in_some()):
@@ -80,11 +80,11 @@ def bootstrap(
     return models
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@numpy_if_concrete
 def _counts(key: Array, places: Array, m: int, dtype: Any) -> Array:
     """How often each row is drawn. A resample depends on its place alone, and not on the chunks."""
 
-    def draw(place: Array) -> Array:
-        return jnp.zeros(m, dtype).at[jax.random.randint(jax.random.fold_in(key, place), (m,), 0, m, jnp.int32)].add(1)
+    def draw(seed: Array) -> Array:
+        return segment_sum(xp.ones(m, dtype), (sampling.random_bits(seed, (m,)) % m).astype(np.int32), m)
 
-    return jax.vmap(draw)(places)
+    return vmap(draw)(sampling.fold_in(key, places))

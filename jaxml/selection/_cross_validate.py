@@ -11,14 +11,17 @@ import jax
 import numpy as np
 
 from jaxml._core.data import settings
-from jaxml._core.status import Status
+from jaxml._core.solve.status import Status
 from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds
-from jaxml.selection._lanes import Job, chunks, report
-from jaxml.selection._scoring import Scoring, strata
+from jaxml.selection._job import Job, chunks, report, trials
+from jaxml.selection._scoring import Scoring, last_of, strata
 
 _TRACED = {"l2", "l1", "C", "gamma", "shrinkage", "smoothing", "confidence", "retain", "false_alarm_rate", "tol"}
 _MOST_FITS = 10**7
+# A search under `vmap` compiles for seconds, which this many fits repay if they add up to this many numbers. A fit's
+# steps in Python count as `_OVERHEAD` numbers.
+_MANY_FITS, _MANY_NUMBERS, _OVERHEAD = 32, 2**22, 15_000
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -65,7 +68,7 @@ def cross_validate(
         fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
         X: what `fit` takes, but not sharded.
         y: for `fit` and the metric, or for the metric alone if `fit` takes none.
-        grid: the values of each setting. Penalties and the like are mapped over, and other settings looped over.
+        grid: the values of each setting. In a large search, penalties and the like are mapped over by `vmap`.
         folds: a count, for folds that are shuffled and, for a classifier, stratified; or `(train, test)` pairs of
             row indices, such as a scikit-learn splitter's `split(X, y)`.
         metric: a name from `metrics`, `"log_prob"` for a density, or `f(model, X, y, sample_weight)`, which is
@@ -81,18 +84,30 @@ def cross_validate(
     if getattr(metric, "__module__", "").startswith("jaxml.metrics"):
         metric = metric.__name__  # type: ignore[union-attr]
     job = Job(fit, X, y, sample_weight, keywords, grid)
+    like = job.first_fit({name: values[0] for name, values in grid.items()})
+    drawn = as_folds(folds, job.w, strata(job, like), settings.as_seed(key))
+    scoring = metric if callable(metric) else Scoring(metric, job, like)
     mapped = [name for name, values in grid.items() if name in _TRACED and all(map(_is_number, values))]
-    looped = [name for name in grid if name not in mapped]
-    lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
-    numeric = {name: lanes[:, j] for j, name in enumerate(mapped)}
-
-    results, drawn, scoring = [], None, None
-    for values in itertools.product(*(grid[name] for name in looped)):
-        others = dict(zip(looped, values, strict=True))
-        like, most = job.survey({name: column[0] for name, column in numeric.items()}, others)
-        drawn = drawn or as_folds(folds, job.w, strata(job, like), settings.as_key(key))
-        scoring = metric if callable(metric) else Scoring(metric, job, like)
-        results.append(_all_folds(job, drawn, numeric, len(lanes), others, scoring, most))
+    if _is_worth_mapping(like, job.m, len(drawn) * math.prod(len(grid[name]) for name in mapped)):
+        looped = [name for name in grid if name not in mapped]
+        lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
+        results = []
+        for place, others in enumerate(_combinations(grid, looped)):
+            like = job.first_fit({name: grid[name][0] for name in mapped} | others) if place else like
+            results.append(
+                _at_once(
+                    job,
+                    drawn,
+                    dict(zip(mapped, lanes.T, strict=True)),
+                    len(lanes),
+                    others,
+                    scoring,
+                    job.most_at_once(like),
+                )
+            )
+    else:
+        mapped, looped = [], list(grid)
+        results = [_in_turn(job, drawn, _combinations(grid, looped), scoring)]
 
     order = [(looped + mapped).index(name) for name in grid]
     shape = [len(grid[name]) for name in looped + mapped]
@@ -108,6 +123,16 @@ def cross_validate(
     place = tuple(map(int, np.unravel_index(np.nanargmax(merit), merit.shape)))
     best = {setting: values[i] for (setting, values), i in zip(grid.items(), place, strict=True)}
     return CrossValidation(scores, best, job(sample_weight, best), codes == Status.CONVERGED, grid, name, place)
+
+
+def _combinations(grid: dict[str, list[Any]], names: list[str]) -> list[dict[str, Any]]:
+    return [dict(zip(names, values, strict=True)) for values in itertools.product(*(grid[name] for name in names))]
+
+
+def _is_worth_mapping(like: Any, m: int, fits: int) -> bool:
+    last = last_of(like)
+    numbers = fits * (m * last._sizes().get("features", 1) + _OVERHEAD)
+    return last._GAINS_FROM_VMAP and fits >= _MANY_FITS and numbers > _MANY_NUMBERS
 
 
 def _is_number(value: Any) -> bool:
@@ -132,10 +157,35 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
     return found
 
 
-def _all_folds(
+def _in_turn(
+    job: Job, folds: list[Fold], combinations: list[dict[str, Any]], scoring: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores and the status codes, `[combinations, folds]`, from concrete fits."""
+    scores, codes = (np.empty((len(combinations), len(folds)), dtype) for dtype in (float, np.int32))
+    for i, fold in enumerate(folds):
+        held_out = fold.held_out(job.w, len(fold.test))
+        with trials():
+            fit, prepared = job.on(fold.weights(job.w))
+        for j, setting in enumerate(combinations):
+            with trials():
+                model = fit(setting)
+            codes[j, i] = model.info._code
+            named = isinstance(scoring, Scoring)
+            scores[j, i] = scoring(model, prepared, *held_out) if named else _own_metric(scoring, job, model, *held_out)
+    return scores, codes
+
+
+def _own_metric(metric: Callable[..., Any], job: Job, model: Any, places: np.ndarray, w: np.ndarray) -> Any:
+    score = metric(model, job.X, job.y, np.bincount(places, w, job.m).astype(job.dtype))
+    if np.ndim(score):
+        raise ValueError(f"metric must give one number, not shape {list(np.shape(score))}.")
+    return score
+
+
+def _at_once(
     job: Job, folds: list[Fold], numeric: dict[str, Any], count: int, others: dict[str, Any], scoring: Any, most: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The scores and the status codes, `[count, folds]`, for `count` values of each of the `numeric` settings.
+    """As `_in_turn`, under `vmap`, for `count` values of each of the `numeric` settings.
 
     Settings are mapped inside folds, so that what depends on the fold alone, such as a transform, is done once.
     """
@@ -143,9 +193,11 @@ def _all_folds(
     scores, codes = np.empty((count, len(folds))), np.empty((count, len(folds)), np.int32)
 
     def of_fold(chosen: dict[str, Any], w: Any, places: Any, w_test: Any) -> tuple[Any, Any]:
+        fit, prepared = job.on(w)
+
         def of_setting(setting: dict[str, Any]) -> tuple[Any, Any]:
-            model = job(w, setting | others)
-            return model.info._code, scoring(model, places, w_test) if isinstance(scoring, Scoring) else model
+            model = fit(setting | others)
+            return model.info._code, scoring(model, prepared, places, w_test) if isinstance(scoring, Scoring) else model
 
         return jax.vmap(of_setting)(chosen) if chosen else jax.tree.map(lambda a: a[None], of_setting({}))
 
@@ -159,11 +211,7 @@ def _all_folds(
             for i, j in np.argwhere(code == Status.INVALID_INPUT)[:1]:  # outside vmap, the cause is named
                 job(w[i], {name: column[j] for name, column in chosen.items()} | others)
             if not isinstance(scoring, Scoring):
-                tests = [np.bincount(*test, job.m).astype(job.dtype) for test in zip(places, w_test, strict=True)]
-                result = [
-                    [scoring(one, job.X, job.y, test) for one in row] for row, test in zip(result, tests, strict=True)
-                ]
-                if np.shape(result) != code.shape:
-                    raise ValueError(f"metric must give one number, not shape {list(np.shape(result)[2:])}.")
+                each = zip(result, places, w_test, strict=True)
+                result = [[_own_metric(scoring, job, one, *test) for one in row] for row, *test in each]
             scores[np.ix_(which, some)] = np.asarray(result).T
     return scores, codes

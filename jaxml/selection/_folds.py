@@ -2,18 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core.data import settings
+from jaxml._core.data import sampling, settings
+from jaxml._core.host import on_host
 from jaxml._core.tracing import is_traced
 
 
-def generator(key: Array) -> np.random.Generator:
+def on_the_host(key: Array) -> Any:
     if is_traced(key):
         raise TypeError("These draws are made on the host, so key cannot be traced.")
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return np.asarray(key)
 
 
 class Fold(NamedTuple):
@@ -47,8 +47,10 @@ def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array) -
 
 
 def _dealt(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
-    """Shuffled, sorted by stratum and dealt like cards, so that sizes and shares differ by at most one row."""
-    order = generator(key).permutation(np.flatnonzero(w))
+    """Shuffled, sorted by stratum and given to the folds in turn, so that sizes and shares differ by at most one row."""
+    order = np.flatnonzero(w)
+    with on_host():
+        order = order[np.argsort(sampling.random_bits(on_the_host(key), order.shape))]
     if count > len(order):
         raise ValueError(f"folds is {count:,}, but only {len(order):,} rows have weight. Ask for fewer folds.")
     order = order if strata is None else order[np.argsort(strata[order], kind="stable")]

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxml import cofi, metrics
-from jaxml._chain import Chain
-from jaxml._core.data import arrays, inputs, settings
+from jaxml._chain import Chain, Prepared
+from jaxml._core.data import arrays, inputs, settings, validation
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.vectors import check_length, label_indices
-from jaxml._core.model import Scorer
-from jaxml.selection._lanes import Job
+from jaxml._core.host import is_traced, on_host, xp
+from jaxml._core.model import Classifier, Scorer
+from jaxml.selection._job import Job
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
 _OF_SCORES = "roc_auc", "average_precision"
@@ -35,7 +36,7 @@ def strata(job: Job, like: Any) -> np.ndarray | None:
 def _classes_of(model: Any) -> Labels | None:
     if isinstance(model, Scorer):
         return model._labels
-    return Labels(np.arange(2)) if hasattr(model, "anomaly_score") else None  # 1 marks an anomaly
+    return Labels(np.arange(2)) if model._ROLE == "detector" else None  # 1 marks an anomaly
 
 
 def _indexed(job: Job, known: Labels | None) -> tuple[Labels, np.ndarray]:
@@ -45,16 +46,16 @@ def _indexed(job: Job, known: Labels | None) -> tuple[Labels, np.ndarray]:
 
 
 class Scoring:
-    """A named metric for fits like `like`, which works under `vmap`."""
+    """A named metric for fits like `like`, concrete or under `vmap`."""
 
     def __init__(self, name: str | None, job: Job, like: Any) -> None:
         self.job, last = job, last_of(like)
-        self.name = name = _default(job, last) if name is None else settings.choice("metric", name, _NAMES)
+        self.name = name = _default(last) if name is None else settings.choice("metric", name, _NAMES)
         self.lower_is_better = name in ("log_loss", "rmse")
-        is_regression = isinstance(last, cofi.CoFi) or hasattr(last, "noise_variance")
+        is_regression = last._ROLE in ("regressor", "recommender")
         self.method = {"log_loss": "predict_proba", "log_prob": "log_prob"}.get(name, "predict")
         if name in _OF_SCORES:
-            self.method = "anomaly_score" if hasattr(last, "anomaly_score") else "decision_function"
+            self.method = "anomaly_score" if last._ROLE == "detector" else "decision_function"
         needs_classes = name not in (*_OF_VALUES, "adjusted_rand", "silhouette", "log_prob")
         unsuited = is_regression != (name in _OF_VALUES) or (needs_classes and _classes_of(last) is None)
         if unsuited or not hasattr(last, self.method):
@@ -70,48 +71,72 @@ class Scoring:
             known, self.truth = _indexed(job, _classes_of(last))
             self.classes = len(known)
 
-    def __call__(self, model: Any, places: Array, w: Array) -> Array:
-        """The metric on the rows at `places`, whose weights are `w`."""
+    def __call__(self, model: Any, prepared: Prepared | None, places: Array, w: Array) -> Array:
+        """The metric on the rows at `places`, whose weights are `w`. `prepared` has the first steps of a chain."""
         X, name, last = self.job.X, self.name, last_of(model)
         if isinstance(model, cofi.CoFi):
-            output = model._at(jnp.asarray(X.users)[places], jnp.asarray(X.items)[places])
+            output = model._at(_at(X.users, places), _at(X.items, places))
         else:
-            X = model._prepared(X, self.job.sample_weight) if isinstance(model, Chain) else X
+            if prepared is not None and len(prepared.steps) + 1 == len(model.steps):
+                X = prepared.X
+            elif isinstance(model, Chain):
+                X = model._prepared(X, self.job.sample_weight)
             if isinstance(last, Scorer):  # JAX may not hold the labels themselves
                 last = dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes))))
-            output = _at(getattr(last, self.method), last._counted(X, self.job.w), places)
-        if name == "log_prob":
-            return jnp.sum(w * output) / jnp.sum(w)
+            output = _method_at(getattr(last, self.method), last._counted(X, self.job.w), places)
+        with on_host(not is_traced(output, places, w)):
+            output = xp.asarray(output)
+            if name == "log_prob":
+                return xp.sum(w * output) / xp.sum(w)
+            if name in _OF_SCORES and output.ndim == 2 and isinstance(last, Classifier):
+                output = _comparable(output)
         if name == "silhouette":
-            rows = jnp.asarray(arrays.as_numbers("X", X, last.feature_names)[0])[places]
+            rows = _at(arrays.as_numbers("X", X, last.feature_names)[0], places)
             return metrics.silhouette(rows, output, classes=last._sizes()["k"], sample_weight=w)
+        return self._against_truth(_at(self.truth, places), output, w)
+
+    def _against_truth(self, truth: Any, output: Any, w: Any) -> Any:
+        """NaN where the metric is undefined, as it is for a fold whose rows all have one y."""
+        name = self.name
         options: dict[str, Any] = (
             {} if name in ("accuracy", "adjusted_rand", *_OF_VALUES) else {"classes": self.classes}
         )
         if name in ("precision", "recall", "f1") and self.classes > 2:
             options["average"] = "macro"
-        if name in _OF_SCORES and output.ndim == 2 and hasattr(last, "predict_proba"):
-            output = output - jax.nn.logsumexp(output, axis=1, keepdims=True)  # so that rows can be compared
-            output = output[:, 1] - output[:, 0] if self.classes == 2 else output
-        truth = jnp.asarray(self.truth)[places]
+        if name in _OF_SCORES and not is_traced(truth):
+            present = np.bincount(truth, minlength=self.classes) > 0
+            if not (present.all() or (name == "average_precision" and self.classes == 2 and present[1])):
+                return np.nan
         score = getattr(metrics, name)(truth, output, sample_weight=w, **options)
-        return jnp.where(jnp.ptp(truth) == 0, jnp.nan, score) if name == "r2" else score
+        if name != "r2":
+            return score
+        with on_host(not is_traced(truth, score)):
+            return xp.where(xp.ptp(truth) == 0, np.nan, score)
 
 
-def _at(method: Any, X: Any, places: Array) -> Array:
+def _comparable(scores: Array) -> Array:
+    """Log probabilities, so that rows can be ranked; for two classes, the log odds."""
+    if scores.shape[1] == 2:
+        return scores[:, 1] - scores[:, 0]
+    scores = scores - xp.max(scores, axis=1, keepdims=True)
+    return scores - xp.log(xp.sum(xp.exp(scores), axis=1, keepdims=True))
+
+
+def _at(values: Any, places: Any) -> Any:
+    return jnp.asarray(values)[places] if is_traced(values, places) else np.asarray(values)[places]
+
+
+def _method_at(method: Any, X: Any, places: Array) -> Array:
     """`method(X)[places]`, from those rows alone if they can be picked."""
-    if not isinstance(X, inputs.Data) or X.rows.is_sparse or X.rows.is_in_parts:
-        return method(X)[places]
-    return method(X._replace(rows=dataclasses.replace(X.rows, columns=X.rows.take(places))))
+    if not isinstance(X, inputs.Checked) or not isinstance(X.X, np.ndarray | jax.Array):
+        return _at(method(X), places)
+    if is_traced(places) and not is_traced(X.X):  # the rows are checked while they are concrete
+        X = X._replace(X=validation.features(X.X, X.names, X.w, tags=X.tags)[0])
+    return method(X._replace(X=_at(X.X, places), w=_at(X.w, places)))
 
 
-def _default(job: Job, last: Any) -> str:
-    if isinstance(last, Scorer):
-        return "accuracy"
-    if isinstance(last, cofi.CoFi):
-        return "rmse"
-    if hasattr(last, "noise_variance"):
-        return "r2"
-    if hasattr(last, "log_prob"):
-        return "log_prob"
-    raise ValueError(f"A {type(last).__name__} has no default metric. Pass metric=, a name or a function.")
+def _default(last: Any) -> str:
+    names = {"classifier": "accuracy", "recommender": "rmse", "regressor": "r2", "density": "log_prob"}
+    if last._ROLE not in names:
+        raise ValueError(f"A {type(last).__name__} has no default metric. Pass metric=, a name or a function.")
+    return names[last._ROLE]

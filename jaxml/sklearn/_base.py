@@ -13,8 +13,6 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, valida
 
 from jaxml._core.data.vectors import as_weights
 
-_SMALL = 2**19  # values in X, up to which compiling takes far longer than fitting
-
 
 class Estimator(BaseEstimator):
     """A subclass gives `_fit`, which returns a model, and `_describe`, which sets scikit-learn's attributes from it."""
@@ -74,27 +72,17 @@ def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(bool(dtype == np.float64))
 
 
-class Supervised(Estimator):
-    def _keep_padded(self, X: Any, y: np.ndarray, sample_weight: Any) -> Self:
-        """Small tables get rows of weight 0 up to a round number, so that the folds of a search share a program."""
-        m = X.shape[0]
-        w = as_weights(sample_weight, m, np.dtype(np.float64))
-        if scipy.sparse.issparse(X) or X.size > _SMALL:
-            return self._keep(X, y, sample_weight=w)
-        extra = 0, -m % max(2 ** m.bit_length() // 8, 256)
-        return self._keep(np.pad(X, (extra, (0, 0)), "edge"), np.pad(y, extra, "edge"), sample_weight=np.pad(w, extra))
-
-
-class Regressor(RegressorMixin, Supervised):
+class Regressor(RegressorMixin, Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Fit to `X` and one column `y`."""
-        return self._keep_padded(*self._checked(X, y, y_numeric=True), sample_weight)  # type: ignore[call-arg]
+        X, y = self._checked(X, y, y_numeric=True)
+        return self._keep(X, y, sample_weight=as_weights(sample_weight, len(y), np.dtype(np.float64)))
 
     def predict(self, X: Any) -> np.ndarray:
         return self._apply("predict", X)
 
 
-class Classifier(ClassifierMixin, Supervised):
+class Classifier(ClassifierMixin, Estimator):
     """Its model is fitted to the indices of `classes_`."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
@@ -102,7 +90,7 @@ class Classifier(ClassifierMixin, Supervised):
         X, y = self._checked(X, y)
         check_classification_targets(y)
         self.classes_, index = np.unique(y, return_inverse=True)
-        return self._keep_padded(X, index, sample_weight)
+        return self._keep(X, index, sample_weight=sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         index = self._apply("predict", X)

@@ -15,6 +15,7 @@ from jaxml._core.linear.objective import Linear as Params
 from jaxml.svm._fit import fit
 from jaxml.svm._kernels import rbf_kernel
 from jaxml.svm._model import KernelSVM, LinearSVM
-from jaxml.svm._objective import KernelParams, cost, grad
+from jaxml.svm._objective import cost, grad
+from jaxml.svm._scores import KernelParams
 
 __all__ = ["KernelParams", "KernelSVM", "LinearSVM", "Params", "cost", "fit", "grad", "rbf_kernel"]

@@ -7,18 +7,26 @@ time on their own block of K (SMO), and passes the changes on to all rows by mat
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
-from jaxml._core.math.factors import one_at_a_time
-from jaxml._core.math.linalg import diagonal, eps, optimization_barrier, safe_divide
-from jaxml._core.solve.driver import Budget, Iterate, StepContext, solve
-from jaxml._core.status import Info, Status, first_status, joint_status
-from jaxml._core.tracing import any_lane, is_traced, pytree, select, static, when
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import (
+    diagonal,
+    eps,
+    matmul,
+    optimization_barrier,
+    safe_divide,
+    segment_sum,
+    set_at,
+    take_or,
+)
+from jaxml._core.solve.driver import Iterate, StepContext
+from jaxml._core.solve.status import Status, first_status, joint_status
+from jaxml._core.tracing import any_lane, pytree, scan, select, static, when
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._margin import Box
 from jaxml.svm._objective import Loss
@@ -28,7 +36,7 @@ _PAIRS_PER_ROW = 16
 _CHECKS = 3
 
 
-class Duel(NamedTuple):
+class Pair(NamedTuple):
     """The rows of two classes, padded with rows of weight 0. `cells` are their places in a flat `[K, m]` table."""
 
     members: Int[Array, "size"]
@@ -38,24 +46,26 @@ class Duel(NamedTuple):
     w: Float[Array, "size"]
 
     def read(self, table: Array) -> Array:
-        return table.at[self.cells].get(mode="fill", fill_value=0)
+        return take_or(table, self.cells, 0)
 
     def write(self, table: Array, values: Array) -> Array:
+        if xp.on_host:
+            return set_at(table, self.cells[: self.size], values[: self.size])
         return table.at[self.cells].set(values, mode="drop")
 
     def box(self, loss: Loss) -> Box:
-        return Box.of(
-            self.y, jnp.where(self.w > 0, jnp.inf, 0).astype(self.w.dtype) if loss.squared else loss.C * self.w
-        )
+        return Box.of(self.y, xp.where(self.w > 0, np.inf, 0).astype(self.w.dtype) if loss.squared else loss.C * self.w)
 
     def ridge(self, loss: Loss) -> Array:
         """What the squared hinge adds to the diagonal of K."""
-        return safe_divide(0.5, loss.C * self.w) if loss.squared else jnp.zeros_like(self.w)
+        return safe_divide(0.5, loss.C * self.w) if loss.squared else xp.zeros_like(self.w)
 
 
 @pytree
-class Duels:
-    """A machine for each pair of classes, the later class being +1. No pair has more than `size` rows."""
+class OneVsOne:
+    """A machine for each pair of classes, the later class being +1. No pair has more than `size` rows. Rows
+    of padding come last, and have the label `classes`.
+    """
 
     rows: Rows
     loss: Loss
@@ -69,116 +79,111 @@ class Duels:
 
     def grouping(self) -> tuple[Array, Array]:
         y = self.rows.columns[1]
-        order = jnp.arange(len(y)) if self.classes == 2 else jnp.argsort(y)
-        return order.astype(jnp.int32), jnp.bincount(y, length=self.classes).astype(jnp.int32)
+        order = xp.arange(len(y)) if self.classes == 2 else xp.argsort(y, stable=True)
+        return order.astype(np.int32), segment_sum(xp.ones(len(y), np.int32), y, self.classes + 1)[:-1]
 
-    def duel(self, pair: Array, grouping: tuple[Array, Array]) -> Duel:
+    def pair(self, labels: Array, grouping: tuple[Array, Array]) -> Pair:
         (order, counts), (_, y, w), m = grouping, self.rows.columns, self.rows.m
-        ranks, (first, second) = jnp.arange(self.size, dtype=jnp.int32), counts[pair]
-        starts = (jnp.cumsum(counts) - counts)[pair]
-        index = order.at[jnp.where(ranks < first, starts[0], starts[1] - first) + ranks].get(mode="clip")
-        real, later = ranks < first + second, y[index] == pair[1]
-        cells = jnp.where(real, jnp.where(later, pair[0], pair[1]) * m + index, self.classes * m)
-        return Duel(index, cells, first + second, jnp.where(later, 1, -1).astype(w.dtype), jnp.where(real, w[index], 0))
+        ranks, (first, second) = xp.arange(self.size, dtype=np.int32), counts[labels]
+        starts = (xp.cumsum(counts) - counts)[labels]
+        index = order[xp.minimum(xp.where(ranks < first, starts[0], starts[1] - first) + ranks, m - 1)]
+        real, later = ranks < first + second, y[index] == labels[1]
+        cells = xp.where(real, xp.where(later, labels[0], labels[1]) * m + index, self.classes * m)
+        return Pair(index, cells, first + second, xp.where(later, 1, -1).astype(w.dtype), xp.where(real, w[index], 0))
 
-    def taker(self, duel: Duel) -> Any:
-        return lambda places: self.rows.take(duel.members[places])[0]
+    def taker(self, pair: Pair) -> Any:
+        return lambda places: self.rows.take(pair.members[places])[0]
 
 
-class Progress(NamedTuple):
-    """Of one duel. `churn` is the squared size of all that was added to `v`, whose rounding grows with it.
-    `blurred` counts the rounds since the last check whose violation was near the rounding of `a`."""
+class _Machine(NamedTuple):
+    """Of one pair. `roundoff` is the squared size of all that was added to `v`, which its error grows with.
+    `noisy` counts the rounds since the last check whose violation was near the rounding of `a`."""
 
     status: Array
     cost: Array
     intercept: Array
     working: Int[Array, "working"]
-    churn: Array
+    roundoff: Array
     due: Array
     checks: Array
-    blurred: Array
+    noisy: Array
 
 
 @pytree
 class Decomposition:
-    """A step is a round of each duel. Its `params` are the table of `a`, and each duel's intercept."""
+    """A step is a round of each pair. Its `params` are the table of `a`, and each pair's intercept."""
 
-    duels: Duels
+    problem: OneVsOne
 
     def start(self) -> tuple[Any, Any]:
-        duels, dtype = self.duels, self.duels.rows.dtype
-        zero, table = jnp.zeros((), dtype), jnp.zeros(duels.classes * duels.rows.m, dtype)
-        working = jnp.arange(_working_size(duels.size), dtype=jnp.int32)
-        each = Progress(first_status(), zero, zero, working, zero, jnp.bool_(True), jnp.int32(-1), jnp.int32(0))
-        each = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(duels.pairs), *a.shape)), each)
-        return (table, each.intercept), (table, each, duels.grouping())
+        problem, dtype = self.problem, self.problem.rows.dtype
+        zero, table = xp.zeros((), dtype), xp.zeros(problem.classes * problem.rows.m, dtype)
+        working = xp.arange(_working_size(problem.size), dtype=np.int32)
+        each = _Machine(first_status(), zero, zero, working, zero, np.True_, np.int32(-1), np.int32(0))
+        each = jax.tree.map(lambda a: xp.broadcast_to(a, (len(problem.pairs), *a.shape)), each)
+        return (table, each.intercept), (table, each, problem.grouping())
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+    def step(self, at: Iterate, context: StepContext) -> Iterate:
         (table, _), (intercepts, each, grouping) = at.params, at.state
 
-        def advance(tables: tuple[Array, Array], item: tuple[Any, Progress]) -> tuple[Any, Progress]:
-            pair, old = item
-            duel = self.duels.duel(pair, grouping)
-            state = duel.read(tables[0]), duel.read(tables[1]), old
-            wanted = clock.live & ((old.status == Status.MAX_STEPS.value) | (clock.tol == 0))
-            a, v, new = when(wanted, lambda: self._round(duel, *state, clock.tol), state)
-            return (duel.write(tables[0], a), duel.write(tables[1], v)), new
+        def advance(tables: tuple[Array, Array], item: tuple[Any, _Machine]) -> tuple[Any, _Machine]:
+            labels, old = item
+            pair = self.problem.pair(labels, grouping)
+            state = pair.read(tables[0]), pair.read(tables[1]), old
+            wanted = context.live & ((old.status == Status.MAX_STEPS.value) | (context.tol == 0))
+            a, v, new = when(wanted, lambda: self._round(pair, *state, context.tol), state)
+            return (pair.write(tables[0], a), pair.write(tables[1], v)), new
 
-        (table, intercepts), each = lax.scan(advance, (table, intercepts), (self.duels.pairs, each))
+        (table, intercepts), each = scan(advance, (table, intercepts), (self.problem.pairs, each))
         status = joint_status(each.status)
-        cost = jnp.sum(each.cost) + 0 * (self.duels.rows.weight + sum(map(jnp.sum, self.duels.kernel.arguments)))
+        cost = xp.sum(each.cost) + 0 * sum(map(xp.sum, self.problem.kernel.arguments))
         return Iterate((table, each.intercept), cost, status, (intercepts, each, grouping))
 
-    def _round(self, duel: Duel, a: Array, v: Array, old: Progress, tol: Array) -> tuple[Array, Array, Progress]:
+    def _round(self, pair: Pair, a: Array, v: Array, old: _Machine, tol: Array) -> tuple[Array, Array, _Machine]:
         """Improve `a` or, if a check is due, work `v` out afresh."""
-        loss, kernel, take = self.duels.loss, self.duels.kernel, self.duels.taker(duel)
-        box, ridge, epsilon = duel.box(loss), duel.ridge(loss), eps(a.dtype)
+        loss, kernel, take = self.problem.loss, self.problem.kernel, self.problem.taker(pair)
+        box, ridge, epsilon = pair.box(loss), pair.ridge(loss), eps(a.dtype)
         working = _working_set(old.working, box, a, v)
         x = optimization_barrier(take(working))
         block = optimization_barrier(kernel(x, x))
-        size = jnp.max(jnp.abs(diagonal(block)))
-        block += jnp.diag(ridge[working])
-        goal = jnp.where(old.due, jnp.inf, tol)
-        new = a.at[working].set(
-            _smo(block, a[working], v[working], Box(*(b[working] for b in box)), goal, len(working) == len(a))
-        )
+        size = xp.max(xp.abs(diagonal(block)))
+        goal = xp.where(old.due, np.inf, tol)
+        own, whole = (a[working], v[working], Box(*(b[working] for b in box))), len(working) == len(a)
+        new = set_at(a, working, _smo(block + xp.diag(ridge[working]) if loss.squared else block, *own, goal, whole))
 
-        change, v = select(old.due, (a, duel.y), (new - a, v))
-        everyone = Subset(jnp.arange(len(a), dtype=jnp.int32), duel.size)
-        a, v = new, v - kernel.among(take, everyone, Subset.of(change != 0), change) - ridge * change
-        churn = jnp.where(old.due, 0, old.churn) + jnp.sum((change * size) ** 2)
+        change, v = select(old.due, (a, pair.y), (new - a, v))
+        if whole:
+            products = matmul(change, block)
+        else:
+            products = kernel.among(
+                take, Subset(xp.arange(len(a), dtype=np.int32), pair.size), Subset.of(change != 0), change
+            )
+        a, v = new, v - products - ridge * change
+        roundoff = xp.where(old.due, 0, old.roundoff) + xp.sum((change * size) ** 2)
 
-        intercept = jnp.sum(box.deciders(a, v) * v)
-        norm = jnp.sum(a * (duel.y - v - ridge * a))
-        cost = jnp.sum(duel.w * loss.of(duel.y * (v + ridge * a - intercept))) + norm / 2
-        gap = cost - jnp.sum(a * (duel.y + v)) / 2
+        intercept = xp.sum(box.deciders(a, v) * v)
+        norm = xp.sum(a * (pair.y - v - ridge * a))
+        cost = xp.sum(pair.w * loss.of(pair.y * (v + ridge * a - intercept))) + norm / 2
+        gap = cost - xp.sum(a * (pair.y + v)) / 2
 
-        violation, noise = sum(map(jnp.max, box.sides(a, v))), epsilon * jnp.sqrt(churn)
-        grain = epsilon * size * jnp.max(jnp.abs(a))
-        blurred = jnp.where(old.due, 0, old.blurred + (violation <= 64 * grain))
-        settled = (violation <= jnp.maximum(tol, 2 * grain)) | (blurred > 8 + 2 * len(a) // len(working))
+        violation, noise = sum(map(xp.max, box.sides(a, v))), epsilon * xp.sqrt(roundoff)
+        ulp = epsilon * size * xp.max(xp.abs(a))
+        noisy = xp.where(old.due, 0, old.noisy + (violation <= 64 * ulp))
+        settled = (violation <= xp.maximum(tol, 2 * ulp)) | (noisy > 8 + 2 * len(a) // len(working))
         checked = old.due & (old.checks >= 0)
         proven = (violation <= tol) & (noise <= tol / 2)
         proven |= checked & (noise <= 0.1) & ((violation <= tol) | (gap <= tol * cost))
         checks = old.checks + old.due
-        broken = ~jnp.isfinite(cost)
+        broken = ~xp.isfinite(cost)
         status = first_status(
             (broken, Status.INVALID_INPUT), (proven, Status.CONVERGED), (checks >= _CHECKS, Status.STALLED)
         )
-        return a, v, Progress(status, cost, intercept, working, churn, settled & ~old.due, checks, blurred)
-
-
-def solve_duels(duels: Duels, budget: Budget, progress: bool | None) -> tuple[tuple[Array, Array], Info]:
-    def run(duels: Duels, budget: Budget) -> Any:
-        return solve(Decomposition(duels), budget, progress)
-
-    # The lanes of a `vmap` pick different rows, so they share no work. Side by side on a CPU they take 4 times as long.
-    return one_at_a_time(run)(*lax.stop_gradient((duels, budget))) if is_traced(duels, budget) else run(duels, budget)
+        return a, v, _Machine(status, cost, intercept, working, roundoff, settled & ~old.due, checks, noisy)
 
 
 def _working_size(rows: int) -> int:
-    """A small duel is solved whole. For a middling one, a smaller block costs less than the rounds that it adds."""
-    return rows if rows <= 1024 else 256 if rows <= 2048 else 512
+    """A small pair is solved whole. For a middling one, a smaller block costs less than the rounds that it adds."""
+    return rows if rows <= 1024 or xp.on_host else 256 if rows <= 2048 else 512
 
 
 def _working_set(old: Int[Array, "working"], box: Box, a: Array, v: Array) -> Int[Array, "working"]:
@@ -186,37 +191,60 @@ def _working_set(old: Int[Array, "working"], box: Box, a: Array, v: Array) -> In
     if len(old) == len(a):
         return old
     count = len(old) // 4
-    chosen = old[jnp.argsort(~box.free(a)[old], stable=True)[: len(old) - 2 * count]]
+    chosen = old[xp.argsort(~box.free(a)[old], stable=True)[: len(old) - 2 * count]]
     for side in box.sides(a, v):
         # The floor keeps every row above those that are taken, so that none is taken twice.
-        merit = jnp.maximum(side.astype(jnp.float32), -1e30).at[chosen].set(-jnp.inf)
-        chosen = jnp.concatenate([optimization_barrier(lax.top_k(optimization_barrier(merit), count))[1], chosen])
+        merit = xp.maximum(side.astype(np.float32), -1e30).at[chosen].set(-np.inf)
+        chosen = xp.concatenate([optimization_barrier(lax.top_k(optimization_barrier(merit), count))[1], chosen])
     return chosen
 
 
 def _smo(K: Float[Array, "q q"], a: Array, v: Array, box: Box, tol: Array, whole: bool) -> Array:
     """Move the pair that promises most (Fan, Chen and Lin, 2005), until little is left of the first violation."""
-    highest, lowest = map(jnp.max, box.sides(a, v))
-    goal = jnp.maximum(tol / 2, (not whole) * _CUT * (highest + lowest))
+    highest, lowest = map(xp.max, box.sides(a, v))
+    goal = xp.maximum(tol / 2, (not whole) * _CUT * (highest + lowest))
+    if xp.on_host and not highest + lowest > goal:
+        return a
     d = diagonal(K)
-    inverse = 1 / jnp.maximum(d[:, None] + d - 2 * K, eps(K.dtype) * jnp.abs(d[:, None] + d) + 1e-30)
-    places = jnp.arange(len(a), dtype=jnp.int32)
+    inverse = 1 / xp.maximum(d[:, None] + d - 2 * K, eps(K.dtype) * xp.abs(d[:, None] + d) + 1e-30)
+    if xp.on_host:
+        return _smo_on_host(K, inverse, a.copy(), v.copy(), box, goal)
+    places = xp.arange(len(a), dtype=np.int32)
 
     def row(array: Array, i: Array) -> Array:
         return lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
 
     def move(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, _, a, v = state
-        i = jnp.argmax(box.sides(a, v)[0]).astype(jnp.int32)
-        lead = jnp.where((a > box.low) & (row(a, i) < row(box.high, i)), row(v, i) - v, 0)
-        j = jnp.argmax(jnp.where(lead > goal, lead * lead * row(inverse, i), -1)).astype(jnp.int32)
+        i = xp.argmax(box.sides(a, v)[0]).astype(np.int32)
+        lead = xp.where((a > box.low) & (row(a, i) < row(box.high, i)), row(v, i) - v, 0)
+        j = xp.argmax(xp.where(lead > goal, lead * lead * row(inverse, i), -1)).astype(np.int32)
         going = row(lead, j) > goal
         rooms = row(box.high, i) - row(a, i), row(a, j) - row(box.low, j)
-        length = jnp.where(going, jnp.minimum(row(lead, j) * row(row(inverse, i), j), jnp.minimum(*rooms)), 0)
-        raised = jnp.where(length == rooms[0], box.high, a + length)
-        lowered = jnp.where(length == rooms[1], box.low, a - length)
-        a = jnp.where(going & (places == i), raised, jnp.where(going & (places == j), lowered, a))
+        length = xp.where(going, xp.minimum(row(lead, j) * row(row(inverse, i), j), xp.minimum(*rooms)), 0)
+        raised = xp.where(length == rooms[0], box.high, a + length)
+        lowered = xp.where(length == rooms[1], box.low, a - length)
+        a = xp.where(going & (places == i), raised, xp.where(going & (places == j), lowered, a))
         return count + 1, going, a, v - length * (row(K, i) - row(K, j))
 
-    state = jnp.int32(0), highest + lowest > goal, a, v
+    state = np.int32(0), highest + lowest > goal, a, v
     return lax.while_loop(lambda s: (s[0] < _PAIRS_PER_ROW * len(a)) & any_lane(s[1]), move, state)[2]
+
+
+def _smo_on_host(K: Any, inverse: Any, a: Any, v: Any, box: Box, goal: Any) -> Any:
+    """The same moves, made in place. That takes NumPy a quarter of the operations."""
+    cannot_rise, cannot_fall = (np.where(room, 0, np.inf).astype(a.dtype) for room in (a < box.high, a > box.low))
+    for _ in range(_PAIRS_PER_ROW * len(a)):
+        i = (v - cannot_rise).argmax()
+        lead = v[i] - v - cannot_fall
+        j = np.where(lead > goal, lead * lead * inverse[i], -1).argmax()
+        if cannot_rise[i] or not lead[j] > goal:
+            break
+        rooms = box.high[i] - a[i], a[j] - box.low[j]
+        length = min(lead[j] * inverse[i, j], *rooms)
+        a[i] = box.high[i] if length == rooms[0] else a[i] + length
+        a[j] = box.low[j] if length == rooms[1] else a[j] - length
+        v -= length * (K[i] - K[j])
+        for k in i, j:
+            cannot_rise[k], cannot_fall[k] = 0 if a[k] < box.high[k] else np.inf, 0 if a[k] > box.low[k] else np.inf
+    return a

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import hardware
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse import row_sums, squared
-from jaxml._core.data.subsets import Subset
+from jaxml._core.data.subsets import with_weight
+from jaxml._core.host import compiled, compiled_if_large, compiled_unless, xp
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.curvature import fullest_columns, of_sparse_rows
 from jaxml._core.linear.objective import Linear, pack, scores, unpack
 from jaxml._core.math.factors import whitener
 from jaxml._core.math.grams import gram
 from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, safe_divide
-from jaxml._core.tracing import pytree
+from jaxml._core.tracing import pytree, stop_gradient
 from jaxml.svm._kernels import Kernel
 
 _GRAM_WORK = 2**30  # multiplications, beyond which a sample of the rows serves
@@ -34,80 +34,61 @@ class Landmarks:
     size: Array  # the mean of `k(x, x)`
 
 
-@jax.jit
-def at_rows(kernel: Kernel, rows: Rows) -> Landmarks:
-    points, *_, w = rows.whole()
+@compiled_if_large
+def at_points(kernel: Kernel, points: Array, w: Array) -> Landmarks:
+    """Points of weight 0 are left out."""
     block = kernel(points, points)
-    live, size = (w > 0) & (jnp.diagonal(block) > 0), jnp.mean(jnp.diagonal(block))
-    block = jnp.where(live[:, None] & live, block, jnp.eye(len(live), dtype=block.dtype))
+    live, size = (w > 0) & (xp.diagonal(block) > 0), xp.mean(xp.diagonal(block))
+    block = xp.where(live[:, None] & live, block, xp.eye(len(live), dtype=block.dtype))
     (whitening,), _ = whitener(block[None], 16 * eps(block.dtype) * len(live) ** 0.5)
     return Landmarks(kernel, points, whitening * live, size)
 
 
-@jax.jit
+@compiled
 def _head(rows: Rows) -> Array:
-    return fullest_columns(rows, measure_columns(rows.stop_gradient()))
+    return fullest_columns(rows, measure_columns(stop_gradient(rows)))
 
 
 @pytree
 class Features:
     """Parameters have a row for each machine, and so have the numbers that belong to each row of the data."""
 
-    rows: Rows
+    rows: AnyRows
     landmarks: Landmarks | None
     head: Array | None = None  # of sparse rows, the columns whose curvature is factorised
 
     @classmethod
-    def of_columns(cls, rows: Rows) -> "Features":
-        rows = rows.centred()
+    def of_columns(cls, rows: AnyRows) -> "Features":
+        rows = rows.with_origin(rows.typical_row())
         return cls(rows, None, _head(rows) if rows.is_sparse else None)
 
     @property
     def n(self) -> int:
         return self.rows.n if self.landmarks is None else len(self.landmarks.points)
 
-    def stop_gradient(self) -> "Features":
-        return Features(self.rows.stop_gradient(), lax.stop_gradient(self.landmarks), self.head)
-
-    def _raw(self, x: Array) -> Array:
-        return x if self.landmarks is None else optimization_barrier(self.landmarks.kernel(x, self.landmarks.points))
-
-    def _whitened(self, raw: Array) -> Array:
-        return raw if self.landmarks is None else row_products(raw, self.landmarks.whitening)
-
     def of_raw(self, params: Linear) -> Linear:
         """The same scores, from the centred columns or from the kernel itself."""
         return params if self.landmarks is None else params._replace(coef=matmul(params.coef, self.landmarks.whitening))
 
-    def _width(self, machines: int) -> int:
-        return self.n - self.rows.n + 4 * machines
+    def width(self, machines: int) -> int:
+        """The numbers that a pass holds for each row."""
+        return (0 if self.landmarks is None else self.n) + 4 * machines
 
     def squared_size(self) -> Array:
         """The mean of `w·‖features‖²`, or about that, over the rows that have weight."""
-        if self.landmarks is None:
-            total = self.rows.sum(lambda x, y, w: jnp.sum(w * row_sums(squared(x))))
-        else:
-            total = self.landmarks.size * self.rows.weight
-        return total / jnp.sum(self.rows.w > 0, dtype=total.dtype)
+        total = self.rows.sum(_squares) if self.landmarks is None else self.landmarks.size * self.rows.weight
+        return total / xp.sum(self.rows.w > 0, dtype=total.dtype)
 
     def scores(self, *each: Linear) -> list[Float[Array, "machines m"]]:
         raw = [self.of_raw(params) for params in each]
+        return [
+            z.T for z in self.rows.map(_scores, self.landmarks, raw, width=self.width(len(raw[0].coef)), at_least=256)
+        ]
 
-        def of_block(x: Array, y: Array, w: Array) -> list[Array]:
-            x = self._raw(x)
-            return [scores(params, x).T for params in raw]
-
-        return [z.T for z in self.rows.map(of_block, width=self._width(len(raw[0].coef)), at_least=256)]
-
-    def pull(self, a: Float[Array, "machines m"]) -> Linear:
-        """`Σ a·features` and `Σ a`."""
-
-        def of_block(x: Array, a: Array, w: Array) -> Linear:
-            a = optimization_barrier(a.T * w)
-            return Linear(matmul(a, self._raw(x)), jnp.sum(a, axis=1))
-
-        total = self.rows.beside(a.T).sum(of_block, width=self._width(len(a)), at_least=256)
-        return total._replace(coef=self._whitened(total.coef))
+    def rmatvec(self, a: Float[Array, "machines m"]) -> Linear:
+        """The transpose of `scores`: `Σ a·features` and `Σ a`."""
+        total = self.rows.with_labels(a.T).sum(_rmatvec, self.landmarks, width=self.width(len(a)), at_least=256)
+        return total._replace(coef=_whitened(self.landmarks, total.coef))
 
     def hessian(self, curvature: Float[Array, "m"]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
         """Products with one machine's Hessian, and with about its inverse. Of dense rows in one memory, both read
@@ -115,31 +96,16 @@ class Features:
 
         With no such row the cost is flat in the intercept, which is given a curvature of 1.
         """
-        band = None if self.rows.is_sparse or self.rows.is_in_parts else Subset.of(curvature > 0)
-        size = max(hardware.block_rows(4 * self.n), 128)
-        total, dtype = jnp.sum(curvature), curvature.dtype
-
-        def over(subset: Subset | None, function: Callable[[Array, Array], Any]) -> Any:
-            if subset is None:
-                return self.rows.weighted(curvature).sum(function, at_least=self.n)
-            return subset.sum(
-                size,
-                lambda at, real: function(optimization_barrier(self._raw(self.rows.take(at)[0])), curvature[at] * real),
-            )
+        landmarks, n, total, dtype = self.landmarks, self.n, xp.sum(curvature), curvature.dtype
+        sizes = {"width": self.width(0), "at_least": n}
+        curved, few, stride = with_weight(self.rows.weighted(curvature), self.width(0), max(8 * n, _GRAM_WORK // n**2))
 
         def multiply(p: Linear) -> Linear:
-            raw = self.of_raw(p)
-
-            def of_block(x: Array, c: Array) -> tuple[Array, Array]:
-                z = optimization_barrier(c * scores(raw, x))
-                return matmul(z, x), jnp.sum(z, axis=1)
-
-            coef, intercept = over(band, of_block)
-            return Linear(p.coef + self._whitened(coef), intercept + (total == 0) * p.intercept)
+            coef, intercept = curved.sum(_hessian_times, landmarks, self.of_raw(p), **sizes)
+            return Linear(p.coef + _whitened(landmarks, coef), intercept + (total == 0) * p.intercept)
 
         if self.head is not None:
-            ridge = pack(jnp.ones((1, self.n), dtype), 0)
-            form = of_sparse_rows(self.rows, curvature[None], self.head, ridge, True)
+            form = of_sparse_rows(self.rows, curvature[None], self.head, pack(jnp.ones((1, n), dtype), 0), True)
 
             def with_intercept(g: Linear) -> Linear:
                 step = unpack(form.matvec(form.rmatvec(pack(*g))))
@@ -148,26 +114,69 @@ class Features:
             return multiply, with_intercept
 
         # About the mean of these rows, the intercept is independent of the coefficients.
-        few, stride = (None, 1) if band is None else band.thinned(max(8 * self.n, _GRAM_WORK // self.n**2))
-        sums, mass = over(few, lambda x, c: (matmul(c, x), jnp.sum(c)))
-        mean = safe_divide(sums, mass)
-        if self.n <= 512 or self.n <= min(4096, self.rows.m // 16):
-            block = stride * over(few, lambda x, c: gram(optimization_barrier(self._whitened(x - mean)), c))
-            (white,), _ = whitener((block + jnp.eye(self.n, dtype=dtype))[None], 4 * eps(dtype))
-
-            def divide(g: Array) -> Array:
-                return matmul(optimization_barrier(row_products(g, white)), white)
-        else:
-            squares = stride * over(few, lambda x, c: matmul(c, self._whitened(x - mean) ** 2))
-
-            def divide(g: Array) -> Array:
-                # With few rows the Hessian is the identity and a term of low rank, which scaling would smear out.
-                return g / (1 + jnp.where(jnp.sum(curvature > 0) < self.n, 0, squares))
-
-        centre = self._whitened(mean[None])
+        mean = safe_divide(*few.sum(_total, landmarks, **sizes))
+        is_dense = n <= 512 or n <= min(4096, self.rows.m // 16)
+        scatter = stride * few.sum(_scatter, landmarks, mean, is_dense, **sizes)
+        white = _inverse_factor(scatter) if is_dense else None
+        centre = _whitened(landmarks, mean[None])
 
         def precondition(g: Linear) -> Linear:
-            coef = divide(g.coef - g.intercept[:, None] * centre)
-            return Linear(coef, g.intercept / jnp.where(total > 0, total, 1) - jnp.sum(coef * centre, axis=1))
+            coef = g.coef - g.intercept[:, None] * centre
+            if white is not None:
+                coef = matmul(optimization_barrier(row_products(coef, white)), white)
+            else:  # with few rows the Hessian is the identity and a term of low rank, which scaling would spread out
+                coef = coef / (1 + xp.where(xp.sum(curvature > 0) < n, 0, scatter))
+            return Linear(coef, g.intercept / xp.where(total > 0, total, 1) - xp.sum(coef * centre, axis=1))
 
         return multiply, precondition
+
+
+@compiled_if_large
+def _inverse_factor(scatter: Array) -> Array:
+    return whitener((scatter + xp.eye(len(scatter), dtype=scatter.dtype))[None], 4 * eps(scatter.dtype))[0][0]
+
+
+def _raw(landmarks: Landmarks | None, x: Array) -> Array:
+    return x if landmarks is None else optimization_barrier(landmarks.kernel(x, landmarks.points))
+
+
+def _whitened(landmarks: Landmarks | None, raw: Array) -> Array:
+    return raw if landmarks is None else row_products(raw, landmarks.whitening)
+
+
+def _squares(x: Array, y: Array, w: Array) -> Array:
+    return xp.sum(w * row_sums(squared(x)))
+
+
+# For a function of the landmarks and a block of rows. NumPy cannot run a user's kernel.
+_block_function = compiled_unless(lambda arguments: arguments[0] is None or arguments[0].kernel.runs_on_host)
+
+
+@_block_function
+def _scores(landmarks: Landmarks | None, each: list[Linear], x: Array, y: Array, w: Array) -> list[Array]:
+    x = _raw(landmarks, x)
+    return [scores(params, x).T for params in each]
+
+
+@_block_function
+def _rmatvec(landmarks: Landmarks | None, x: Array, a: Array, w: Array) -> Linear:
+    a = optimization_barrier(a.T * w)
+    return Linear(matmul(a, _raw(landmarks, x)), xp.sum(a, axis=1))
+
+
+@_block_function
+def _hessian_times(landmarks: Landmarks | None, p: Linear, x: Array, curvature: Array) -> tuple[Array, Array]:
+    x = _raw(landmarks, x)
+    z = optimization_barrier(curvature * scores(p, x))
+    return matmul(z, x), xp.sum(z, axis=1)
+
+
+@_block_function
+def _total(landmarks: Landmarks | None, x: Array, curvature: Array) -> tuple[Array, Array]:
+    return matmul(curvature, _raw(landmarks, x)), xp.sum(curvature)
+
+
+@_block_function
+def _scatter(landmarks: Landmarks | None, mean: Array, is_dense: bool, x: Array, curvature: Array) -> Array:
+    d = optimization_barrier(_whitened(landmarks, _raw(landmarks, x) - mean))
+    return gram(d, curvature) if is_dense else matmul(curvature, d * d)

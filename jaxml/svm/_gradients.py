@@ -10,47 +10,49 @@ from jaxml._core.linear.objective import Linear
 from jaxml._core.math.linalg import add_scaled, safe_divide
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import at_root
-from jaxml.svm._dual import Duel, Duels
+from jaxml._core.tracing import stop_gradient
+from jaxml.svm._dual import OneVsOne, Pair
 from jaxml.svm._features import Features
 from jaxml.svm._margin import Box
-from jaxml.svm._objective import QUERIES, Loss
+from jaxml.svm._objective import Loss
+from jaxml.svm._scores import QUERIES
 
 
 def linear_machine(params: Linear, u: Array, y: Array, features: Features, loss: Loss) -> Linear:
     """One machine's `params`, `[1, n]` and `[1]`, with their derivatives. `u` are the shares of its multipliers."""
-    frozen = features.stop_gradient()
+    fixed = stop_gradient(features)
     bounds = lax.stop_gradient(loss.C * features.rows.w)
-    shortfall = 1 - y * frozen.scores(params)[0][0]
+    shortfall = 1 - y * fixed.scores(params)[0][0]
     box = Box.of(y, bounds)
     a = box.snapped(bounds * y * u)
     free = jnp.zeros_like(y, bool) if loss.squared else box.free(a)
-    pulling = jnp.where((bounds > 0) & (not loss.squared), (a != 0) & ~free, shortfall > 0)
-    curved = (pulling if loss.squared else free) * bounds * (1 + loss.squared)
+    at_bound = jnp.where((bounds > 0) & (not loss.squared), (a != 0) & ~free, shortfall > 0)
+    curved = (at_bound if loss.squared else free) * bounds * (1 + loss.squared)
     flat = ~jnp.any(curved > 0)
 
     def residual(unknowns: tuple[Linear, Array]) -> tuple[Linear, Array]:
         params, a = unknowns
         z = features.scores(params)[0][0]
-        pulls = pulling * loss.C * features.rows.w * (2 * (y - z) if loss.squared else y)
-        pull = features.pull(jnp.where(free, a, pulls)[None])
-        return Linear(params.coef - pull.coef, jnp.where(flat, params.intercept, -pull.intercept)), free * (y - z)
+        bounded = at_bound * loss.C * features.rows.w * (2 * (y - z) if loss.squared else y)
+        rhs = features.rmatvec(jnp.where(free, a, bounded)[None])
+        return Linear(params.coef - rhs.coef, jnp.where(flat, params.intercept, -rhs.intercept)), free * (y - z)
 
     def solve(b: tuple[Linear, Array]) -> tuple[Linear, Array]:
         # The constraints are added to the Hessian, which makes it definite and its Schur complement nearly diagonal.
-        times, precondition = frozen.hessian(curved)
+        times, precondition = fixed.hessian(curved)
 
         def answer(a: Array) -> Linear:
-            pull = frozen.pull((free * (a - curved * b[1]))[None])
-            return conjugate_gradient(times, add_scaled(b[0], 1, pull), precondition)
+            rhs = fixed.rmatvec((free * (a - curved * b[1]))[None])
+            return conjugate_gradient(times, add_scaled(b[0], 1, rhs), precondition)
 
         if loss.squared:
             return conjugate_gradient(times, b[0], precondition), jnp.zeros_like(y)
 
         def margins(params: Linear) -> Array:
-            return free * frozen.scores(params)[0][0]
+            return free * fixed.scores(params)[0][0]
 
         def complement(a: Array) -> Array:
-            return margins(conjugate_gradient(times, frozen.pull((free * a)[None]), precondition))
+            return margins(conjugate_gradient(times, fixed.rmatvec((free * a)[None]), precondition))
 
         a = conjugate_gradient(complement, -free.astype(y.dtype) * b[1] - margins(answer(0 * y)), lambda r: curved * r)
         return answer(a), a
@@ -58,28 +60,28 @@ def linear_machine(params: Linear, u: Array, y: Array, features: Features, loss:
     return at_root((params, a), residual, solve)[0]
 
 
-def kernel_duel(duels: Duels, duel: Duel, a: Array, intercept: Array) -> tuple[Array, Array]:
-    """One duel's multipliers and intercept, with their derivatives."""
+def pair_machine(problem: OneVsOne, pair: Pair, a: Array, intercept: Array) -> tuple[Array, Array]:
+    """One pair's multipliers and intercept, with their derivatives."""
 
-    def products(duels: Duels, index: Array, coef: Array) -> Array:
-        x = duels.rows.take(index)[0]
-        return Rows.of(x, jnp.ones_like(coef)).map(lambda q, w: duels.kernel.times(q, x, coef), width=2 * QUERIES)
+    def products(problem: OneVsOne, index: Array, coef: Array) -> Array:
+        x = problem.rows.take(index)[0]
+        return Rows.of(x, jnp.ones_like(coef)).map(lambda q, w: problem.kernel.times(q, x, coef), width=2 * QUERIES)
 
-    fixed, still = lax.stop_gradient((duels, duel))
+    fixed, still = lax.stop_gradient((problem, pair))
     box, y = still.box(fixed.loss), still.y
     free, ridge = box.free(box.snapped(a)), still.ridge(fixed.loss)
-    v = y - products(fixed, duel.members, a) - ridge * a
-    pulling = jnp.where(still.w > 0, (box.snapped(a) != 0) & ~free, y * (v - intercept) > 0)
-    pull = 2 * (v - intercept) if duels.loss.squared else y
+    v = y - products(fixed, pair.members, a) - ridge * a
+    at_bound = jnp.where(still.w > 0, (box.snapped(a) != 0) & ~free, y * (v - intercept) > 0)
+    slope = 2 * (v - intercept) if problem.loss.squared else y
     share = safe_divide(free, jnp.sum(free, dtype=a.dtype))
 
     def balanced(change: Array) -> Array:
         return free * change - share * jnp.sum(free * change)
 
     def state(change: Array) -> tuple[Array, Array]:
-        moved = jnp.where(free, a, pulling * duels.loss.C * duel.w * pull)
+        moved = jnp.where(free, a, at_bound * problem.loss.C * pair.w * slope)
         moved = moved - share * jnp.sum(moved) + balanced(change)
-        return moved, y - products(duels, duel.members, moved) - duel.ridge(duels.loss) * moved
+        return moved, y - products(problem, pair.members, moved) - pair.ridge(problem.loss) * moved
 
     def solve(b: Array) -> Array:
         among, take = Subset.of(free), fixed.taker(still)
@@ -92,12 +94,12 @@ def kernel_duel(duels: Duels, duel: Duel, a: Array, intercept: Array) -> tuple[A
     return moved, jnp.sum(box.deciders(a, v) * moved_v)
 
 
-def kernel_duels(table: Array, intercepts: Array, duels: Duels) -> tuple[Array, Array]:
-    grouping = duels.grouping()
+def one_vs_one(table: Array, intercepts: Array, problem: OneVsOne) -> tuple[Array, Array]:
+    grouping = problem.grouping()
 
     def one(moving: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-        duel = duels.duel(item[0], grouping)
-        a, intercept = kernel_duel(duels, duel, duel.read(table), item[1])
-        return duel.write(moving, a), intercept
+        pair = problem.pair(item[0], grouping)
+        a, intercept = pair_machine(problem, pair, pair.read(table), item[1])
+        return pair.write(moving, a), intercept
 
-    return lax.scan(jax.checkpoint(one), table, (duels.pairs, intercepts))
+    return lax.scan(jax.checkpoint(one), table, (problem.pairs, intercepts))

@@ -8,18 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import compat, hardware
-from jaxml._core.data import inputs, settings
+from jaxml._core import compat, platform
+from jaxml._core.data import inputs, ladder, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.data.validation import IN_MEMORY, SPARSE, InputTags
-from jaxml._core.data.vectors import as_weights
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
+from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.math import moments
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, squared_norms
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, static
+from jaxml._core.tracing import Scalar, any_lane, cond, is_traced, pytree, static, stop_gradient
 
 _FEW_COLUMNS = 4
 _FAR = 64  # γ·‖x‖² beyond which the rounding of a matrix product shows in the kernel
@@ -31,30 +33,38 @@ def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
     A, B = (inputs.as_points(name, points) for name, points in (("A", A), ("B", B)))
     if A.shape[-1] != B.shape[-1]:
         raise ValueError(f"A has {A.shape[-1]:,} columns but B has {B.shape[-1]:,}. They must match.")
-    dtype = jnp.result_type(A, B)
-    a, b = (jnp.atleast_2d(points).astype(dtype) for points in (A, B))
-    return jax.jit(_gaussian)(a, b, settings.number("gamma", gamma, dtype)).reshape(A.shape[:-1] + B.shape[:-1])
+    return _rbf_kernel(A, B, settings.number("gamma", gamma, jnp.result_type(A, B)))
+
+
+@numpy_if_concrete
+def _rbf_kernel(A: Array, B: Array, gamma: Array) -> Array:
+    a, b = (xp.atleast_2d(points).astype(gamma.dtype) for points in (A, B))
+    return _gaussian(a, b, gamma).reshape(A.shape[:-1] + B.shape[:-1])
 
 
 @saved_as("svm.rbf")
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
-    return _of_exponent(jnp.exp, a, b, gamma)
+    return (_of_exponent.fun if xp.on_host else _of_exponent)(xp.exp, a, b, gamma)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _of_exponent(function: Callable[[Array], Array], a: Array, b: Array, gamma: Array) -> Array:
     """`function(-γ·‖a - b‖²)`. It is applied inside the branches, where it costs no pass of its own."""
-    if a.shape[1] <= _FEW_COLUMNS:
-        return function(-gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1])))
+
+    def by_difference() -> Array:
+        if xp.on_host or a.shape[1] <= _FEW_COLUMNS:
+            return function(-gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1])))
+        return function(-gamma * jnp.sum((a[:, None] - b) ** 2, axis=2))
+
+    def by_product() -> Array:
+        products = optimization_barrier(row_products(2 * gamma * near_a, near_b))
+        return function(xp.minimum(products - of_a[:, None] - of_b, 0))
+
+    if a.shape[1] <= _FEW_COLUMNS or not (len(a) and len(b)):
+        return by_difference()
     near_a, near_b = _centred(a, b)
-    of_a, of_b = optimization_barrier((gamma * jnp.sum(near_a**2, axis=1), gamma * jnp.sum(near_b**2, axis=1)))
-    return lax.cond(
-        any_lane(jnp.minimum(jnp.max(of_a), jnp.max(of_b)) > _FAR),
-        lambda: function(-gamma * jnp.sum((a[:, None] - b) ** 2, axis=2)),
-        lambda: function(
-            jnp.minimum(optimization_barrier(row_products(2 * gamma * near_a, near_b)) - of_a[:, None] - of_b, 0)
-        ),
-    )
+    of_a, of_b = optimization_barrier((gamma * squared_norms(near_a), gamma * squared_norms(near_b)))
+    return cond(any_lane(xp.minimum(xp.max(of_a), xp.max(of_b)) > _FAR), by_difference, by_product)
 
 
 @_of_exponent.defjvp
@@ -68,7 +78,7 @@ def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[
 
 
 def _centred(a: Array, b: Array) -> tuple[Array, Array]:
-    origin = optimization_barrier(lax.stop_gradient(jnp.mean(min(a, b, key=len)[:16], axis=0)))
+    origin = optimization_barrier(stop_gradient(xp.mean(min(a, b, key=len)[:16], axis=0)))
     return a - origin, b - origin
 
 
@@ -81,8 +91,15 @@ class Kernel:
     arguments: tuple[Any, ...]
 
     def __call__(self, a: Float[Array, "p n"], b: Float[Array, "q n"]) -> Float[Array, "p q"]:
+        if xp.on_host:
+            return _gaussian(a, b, *self.arguments) if self.runs_on_host else compiled(Kernel.__call__)(self, a, b)
         with jax.default_matmul_precision("highest"):
             return self.function(a, b, *self.arguments).astype(a.dtype)
+
+    @property
+    def runs_on_host(self) -> bool:
+        """A user's function is written for JAX."""
+        return self.function is _gaussian
 
     @property
     def gamma(self) -> Array | None:
@@ -94,7 +111,7 @@ class Kernel:
         def product(vectors: Array, coef: Array, w: Array) -> Array:
             return matmul(optimization_barrier(self(x, vectors)), (coef.T * w).T)
 
-        return Rows.of(vectors, coef, jnp.ones(len(coef), x.dtype)).sum(product, width=len(x), at_least=_SOURCES)
+        return Rows.of(vectors, coef, xp.ones(len(coef), x.dtype)).sum(product, width=len(x), at_least=_SOURCES)
 
     def among(self, take: Callable[[Array], Array], targets: Subset, sources: Subset, coef: Float[Array, "m"]) -> Array:
         """`K @ coef` for the rows that `take` gives, at `targets` alone, and with `coef` read at `sources` alone."""
@@ -106,7 +123,7 @@ class Kernel:
             )
             return result.at[places].add(jnp.where(real, terms, 0))
 
-        most, m = hardware.block_rows(2 * _SOURCES), len(targets.places)
+        most, m = platform.block_rows(2 * _SOURCES), len(targets.places)
         return targets.fold(-(-m // -(-m // most)), add, jnp.zeros_like(coef))
 
 
@@ -120,18 +137,18 @@ def tags_of(kernel: Any) -> InputTags:
     return SPARSE if not callable(kernel) and kernel == "linear" else IN_MEMORY
 
 
-def as_kernel(kernel: Any, gamma: Scalar | None, rows: Rows, sample_weight: Any) -> Kernel | None:
-    """`None` for the linear kernel. The default `gamma` goes by `sample_weight` alone, not by the class weights."""
+def as_kernel(kernel: Any, gamma: Scalar | None, data: inputs.Checked) -> Kernel | None:
+    """`None` for the linear kernel. The default `gamma` is left as `None`, for `with_default_gamma`."""
     if not callable(kernel) and kernel == "linear":
         return None
     if _gaussian_function(kernel):
         if gamma is None or (isinstance(gamma, str) and gamma == "scale"):
-            return Kernel(_gaussian, (_default_gamma(rows.weighted(as_weights(sample_weight, rows.m, rows.dtype))),))
-        return Kernel(_gaussian, (settings.positive("gamma", gamma, rows.dtype),))
+            return Kernel(_gaussian, (None,))
+        return Kernel(_gaussian, (settings.positive("gamma", gamma, data.dtype),))
 
     def probe(p: int, q: int) -> Any:
         return jax.make_jaxpr(lambda a, b: kernel(a, b))(
-            *(jax.ShapeDtypeStruct((m, rows.n), rows.dtype) for m in (p, q))
+            *(jax.ShapeDtypeStruct((m, data.n), data.dtype) for m in (p, q))
         )
 
     try:
@@ -169,10 +186,11 @@ class _OfPairs:
         return jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))(a[:, None], b[:, None])[0][:, :, 0, 0]
 
 
-@jax.jit
-def _default_gamma(rows: Rows) -> Array:
-    """`1 / (n·variance)`, of all the values of X together."""
-    centre = lax.stop_gradient(jnp.mean(rows.take(jnp.argmax(rows.w)[None])[0]))
-    mean = rows.sum(lambda x, w: jnp.sum(matmul(w, x - centre))) / (rows.n * rows.weight)
-    spread = rows.sum(lambda x, w: jnp.sum(matmul(w, (x - centre - mean) ** 2))) / rows.weight
-    return 1 / jnp.where(spread == 0, 1, spread)
+@compiled_if_traced
+def with_default_gamma(rows: AnyRows, kernel: Kernel, w: Array) -> Kernel:
+    """A γ of `None` becomes `1 / (n·variance)`, of all the values of X together. `w` leaves out the class weights."""
+    if kernel.function is not _gaussian or kernel.gamma is not None:
+        return kernel
+    _, (means,), (variances,) = moments.estimate(rows.weighted(ladder.padded(w, len(rows.w))), 1, "diag")
+    spread = xp.sum(variances) + rows.n * xp.var(means - stop_gradient(means[0]))
+    return Kernel(_gaussian, (1 / xp.where(spread == 0, 1, spread),))

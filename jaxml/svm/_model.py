@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import xp
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import is_traced, pytree
+from jaxml._core.tracing import pytree
 from jaxml.svm._kernels import Kernel
-from jaxml.svm._objective import KernelParams, kernel_scores, query_width
+from jaxml.svm._scores import KernelParams, over_scores
 
 
 @saved_as("svm.LinearSVM")
@@ -32,13 +30,15 @@ class KernelSVM(Scorer):
     n_support: Array
     _kernel: Kernel
 
+    _GAINS_FROM_VMAP = False
+
     @property
     def support_vectors(self) -> Float[Array, "s n"]:
-        return self._live(self.params.support_vectors)
+        return self._apply(_live, None, (self.params.support_vectors, self.n_support))
 
     @property
     def dual_coef(self) -> Float[Array, "s *K"]:
-        return self._live(self.params.dual_coef)
+        return self._apply(_live, None, (self.params.dual_coef, self.n_support))
 
     @property
     def intercept(self) -> Array:
@@ -49,41 +49,31 @@ class KernelSVM(Scorer):
         """The Gaussian kernel's γ."""
         return self._kernel.gamma
 
-    def _live(self, array: Array) -> Array:
-        # A traced fit keeps the other rows in `params`, since one of weight 0 has a gradient in that weight.
-        axis = len(self.batch_shape)
-        live = jnp.arange(array.shape[axis]) < self.n_support[..., None]
-        return jnp.where(jnp.expand_dims(live, range(axis + 1, array.ndim)), array, 0)
-
     def decision_function(self, X: Any) -> Array:
-        """`[m]` scores of `classes[1]`, or `[m, K]`. With duels, a class scores the number that it wins, and less
-        than a third of a point for its margins, which breaks ties."""
-        params = self.params if self.batch_shape or is_traced(self.params) else _in_round_size(self.params)
-        return self._by_row(_decision, (params, self._kernel), X, len(self._labels))
+        """`[m]` scores of `classes[1]`, or `[m, K]`. With one-vs-one machines, a class scores the number of pairs that it
+        wins, and less than a third of a point for its margins, which breaks ties."""
+        return self._by_row(_decision, X, (self.params, self._kernel), results=len(self._labels))
 
     def _sizes(self) -> dict[str, Any]:
         count, features = self.params.support_vectors.shape[-2:]
         return {"features": features, "classes": self._labels, "support_vectors": count}
 
 
-def _in_round_size(params: KernelParams) -> KernelParams:
-    """Padded by at most an eighth, so that models of much the same size share a compiled program."""
-    vectors, coef = map(np.asarray, params[:2])
-    extra = -len(coef) % max(2 ** len(coef).bit_length() // 16, 64)
-    coef = np.concatenate([coef, np.zeros((extra, *coef.shape[1:]), coef.dtype)])
-    return KernelParams(np.pad(vectors, ((0, extra), (0, 0)), "edge"), coef, params.intercept)  # type: ignore
+def _live(_: None, model: tuple[Array, Array]) -> Array:
+    # A traced fit keeps the other rows in `params`, since one of weight 0 has a gradient in that weight.
+    array, count = model
+    return xp.where(xp.arange(len(array)) < count, array.T, 0).T
 
 
-def _decision(model: tuple[KernelParams, Kernel], rows: Rows) -> Array:
-    params = model[0]
-
-    def decide(x: Array, w: Array) -> Array:
-        z = kernel_scores(*model, x)
-        if params.intercept.ndim < 2:
-            return z
-        lead = jnp.sum(z, axis=2)
-        return jnp.sum(z > 0, axis=2, dtype=z.dtype) + jax.nn.soft_sign(lead) / 3
-
+def _decision(rows: AnyRows, model: tuple[KernelParams, Kernel]) -> Array:
+    params, kernel = model
     if not rows.m:
-        return jnp.zeros((0, *params.intercept.shape[:1]), rows.dtype)
-    return rows.map(decide, width=query_width(params))
+        return xp.zeros((0, *params.intercept.shape[:1]), rows.dtype)
+    return over_scores("map", rows, _votes, kernel, params)
+
+
+def _votes(z: Array, w: Array) -> Array:
+    if z.ndim < 3:
+        return z
+    lead = xp.sum(z, axis=2)
+    return xp.sum(z > 0, axis=2, dtype=z.dtype) + lead / (abs(lead) + 1) / 3

@@ -7,12 +7,10 @@ import pytest
 
 import jaxml
 from jaxml import linear, logistic, softmax
-from jaxml._core import hardware, host
-from jaxml._core.data import inputs, ladder, scan
+from jaxml._core import host, platform
+from jaxml._core.data import inputs, ladder
 from jaxml._core.data.stream import Reader
 from tests.support import assert_close, classification
-
-pytestmark = pytest.mark.optimised
 
 
 @host.compiled
@@ -22,7 +20,7 @@ def sums_and_rows(x, y, w):
 
 @pytest.fixture
 def short_pages(monkeypatch):
-    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(call=2**11, tile=2**8, most_rows=64, page=2**9))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(call=2**11, tile=2**8, most_rows=64, page=2**9))
 
 
 def inside_a_buffer(m, n, lead):
@@ -51,8 +49,10 @@ def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
 
 
 def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkeypatch):
-    X, seen, over_page = inside_a_buffer(5000, 16, 16), [], scan.over_page
-    monkeypatch.setattr(scan, "over_page", lambda *given: seen.append(given[5]) or over_page(*given))
+    X, seen, dispatch = inside_a_buffer(5000, 16, 16), [], host.dispatch
+    monkeypatch.setattr(
+        host, "dispatch", lambda *given: (host.xp.on_host and seen.append(given[5])) or dispatch(*given)
+    )
     with host.on_host():
         inputs.placed(inputs.check_values(X, X[:, 0], None)).sum_and_map(sums_and_rows)
     views = [flat for flat in seen if np.shares_memory(flat, X)]

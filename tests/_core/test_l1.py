@@ -69,7 +69,6 @@ def test_raw_correlated_columns():
     assert not path[2].coef.any()
 
 
-@pytest.mark.optimised
 def test_more_coefficients_than_the_working_set():
     X, y = datasets.sparse_signal(100, 3000).values()
     model = linear.fit(X, y, l1=5)
@@ -77,7 +76,6 @@ def test_more_coefficients_than_the_working_set():
     assert np.count_nonzero(model.coef) < 100
 
 
-@pytest.mark.optimised
 def test_a_support_that_outgrows_the_first_working_set():
     rng = np.random.default_rng(0)
     X, y = rng.standard_normal((1500, 700)), rng.standard_normal(1500)

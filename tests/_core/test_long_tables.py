@@ -16,7 +16,6 @@ from tests._core.test_l1 import violation
 from tests.support import assert_close, classification
 from tests.test_linear import least_norm
 
-pytestmark = pytest.mark.optimised
 M, N = 60_000, 96
 
 

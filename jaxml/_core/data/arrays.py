@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.data.borrowed import can_borrow
 from jaxml._core.data.frames import Names, frame_values, is_frame, listed
-from jaxml._core.host import aligned
-from jaxml._core.status import PrecisionWarning, warn
+from jaxml._core.host import aligned, dispatch, to_host
+from jaxml._core.solve.status import PrecisionWarning, warn
 from jaxml._core.tracing import is_traced
 
 _CHUNK = 2**17
@@ -34,6 +33,11 @@ def largest_value(dtype: Any) -> float:
 def is_sparse(data: Any) -> bool:
     scipy_sparse = sys.modules.get("scipy.sparse")
     return bool(scipy_sparse and scipy_sparse.issparse(data)) or "experimental.sparse" in type(data).__module__
+
+
+def is_on_host(X: Any) -> bool:
+    """Whether NumPy can read the concrete `X` with no transfer from an accelerator."""
+    return not isinstance(X, jax.Array) or all(device.platform == "cpu" for device in X.devices())
 
 
 def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
@@ -89,19 +93,18 @@ def float_dtype(dtype: Any) -> np.dtype:
 def as_float(X: Any, dtype: np.dtype, *, in_place: bool, length: int = 0) -> tuple[Any, bool]:
     """The concrete matrix `X` in `dtype`, and whether all of it is finite and within `largest_value`.
 
-    `in_place` lets the result be `X` itself. It suits a fit, which is over by the time it returns. A copy is
-    padded with zeros to `length` rows.
+    `in_place` lets the result be `X` itself. A copy is padded with zeros to `length` rows.
     """
     limit = largest_value(dtype)
     if isinstance(X, jax.Array):
         with jax.ensure_compile_time_eval():
             X = X.astype(dtype)
-            return X, bool(_all_within(X, limit))
+            return X, bool(to_host(dispatch(_all_within, X, limit)))
 
     # The CPU device adopts a buffer that starts on a 64-byte boundary, and copies any other slowly. So the one
     # copy is made here, where each chunk can be checked while it is in the cache.
     out = X
-    if not (in_place and can_borrow(X, dtype)):
+    if not (in_place and X.dtype == dtype):
         out = aligned((max(len(X), length), X.shape[1]), dtype)
         out[len(X) :] = 0
     size = max(1, _CHUNK // X.shape[1])
@@ -132,7 +135,6 @@ def is_within(X: np.ndarray, limit: float) -> bool:
     return all(float(chunk.max()) <= limit and float(chunk.min()) >= -limit for chunk in chunks)
 
 
-@jax.jit
 def _all_within(X: jax.Array, limit: float) -> jax.Array:
     # One sum carries NaN, infinity and overflow, at a fraction of the cost of comparing every value.
     return jnp.sum(jnp.abs(X)) <= limit

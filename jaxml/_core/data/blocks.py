@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxml._core import hardware, host
+from jaxml._core import host, platform
 from jaxml._core.data import ladder, sampling, scan
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.stream import Stream
@@ -53,7 +53,7 @@ class Blocks:
         origin: a point that is subtracted from each row, or `None`.
     """
 
-    is_sparse, shards, valid = False, None, np.True_
+    is_sparse, is_on_host, shards, valid = False, True, None, np.True_
 
     def __init__(
         self, source: np.ndarray | Stream, check: Callable[[Any, int | None], Any], vectors: tuple[Any, ...]
@@ -66,12 +66,13 @@ class Blocks:
         self._index: np.ndarray | None = None  # the rows of `source` that these are, if not all
         self._width, self._keeps = 0, False
         self._usable = _Usable()
+        self._copies: dict[str, Any] = {}  # of `source`, shared by rows that differ only in their vectors
 
     def _replace(self, **changes: Any) -> Self:
         new = copy.copy(self)
-        for cached in "weight", "_layout", "_only_block", "_kept_pages":
+        for cached in "weight", "_layout", "_kept_pages":
             vars(new).pop(cached, None)
-        vars(new).update(changes)
+        vars(new).update(changes if changes.keys() == {"vectors"} else changes | {"_copies": {}})
         return new
 
     @property
@@ -93,7 +94,7 @@ class Blocks:
     @property
     def is_small(self) -> bool:
         """Whether NumPy sums these rows, as one block."""
-        return self.m * (self.n + self._width) <= hardware.platform().on_host and self.m <= self._layout[0]
+        return self.m * (self.n + self._width) <= platform.current().on_host and self.m <= self._layout[0]
 
     def sized_for(self, width: int, *, many_passes: bool = False) -> Self:
         """The same rows, for functions that hold `width` numbers for each. For `many_passes`, what has to be copied of
@@ -102,6 +103,20 @@ class Blocks:
 
     def with_vectors(self, *vectors: Any) -> Self:
         return self._replace(vectors=vectors)
+
+    def weighted(self, w: Any) -> Self:
+        return self._replace(vectors=(w,))
+
+    def with_labels(self, values: Any) -> Self:
+        return self._replace(vectors=(values, np.ones_like(self.w)))
+
+    def capacity(self, count: int, step: int) -> int:
+        """The size to pad `count` clusters or components to in a pass, so that a new count seldom compiles."""
+        return count if self.is_small else ladder.round_count(count, step)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, which sees no rows, but is compiled if the passes are."""
+        return function(*arguments) if self.is_small else host.to_host(host.dispatch(function, *arguments))
 
     def with_origin(self, origin: Any) -> Self:
         return self._replace(origin=origin)
@@ -121,8 +136,8 @@ class Blocks:
         return sampling.weighted_medians(y[:, None], w)[0]
 
     def sum(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
-        """Add up `function(*arguments, x, *labels, w)` over the blocks, as `Rows.sum` does. `function` has one of the
-        decorators of `host`."""
+        """Add up `function(*arguments, x, *labels, w)` over the blocks, as `Rows.sum` does. It is compiled once for
+        each `function`, which must therefore be defined at the top of a module."""
         return self._pass(function, scan.Gives.SUM, arguments, width, at_least)[0]
 
     def map(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
@@ -135,6 +150,14 @@ class Blocks:
 
     def sum_of_parts(self, function: Callable[[Self], T]) -> T:
         return function(self)
+
+    def sum_by_label(self, classes: int, function: Callable[..., T], *arguments: Any, width: int = 0) -> T:
+        def of_class(k: Any, x: Any, w: Any) -> T:
+            rows = rows_of(x, w).with_origin(self.origin).sized_for(width)
+            return rows.sum(function, *arguments, k, width=width, at_least=self.n)
+
+        pages = ((x, *(vector[span.start : span.stop] for vector in self.vectors)) for span, x, _ in self._read())
+        return scan.joined((scan.for_each_class(of_class, page, classes), None) for page in pages)[0]
 
     def take(self, index: Any) -> tuple[Any, ...]:
         """The block `(x, *labels, w)` of the rows at `index`."""
@@ -150,22 +173,26 @@ class Blocks:
             self._centred(rows, x[span.start : span.stop])
         return x, *self.vectors
 
-    def sample(self, count: int, importance: Any = None) -> Self:
+    def sample(self, count: int, importance: Any = None, key: Any = None) -> Self:
         """Rows that are drawn by weight, and reweighted so that their sums estimate those of all rows. There are at
-        most `count`. By another `importance` there are just that many, and those with weight are distinct."""
+        most `count`. With a `key` they are those of `Rows.sample`. Else, by another `importance`, there are just that
+        many, and those with weight are distinct."""
+        if key is not None:
+            return self.subset(*sampling.priority_sample(self.w if importance is None else importance, count, key))
         if importance is not None:
             index, factor = (np.pad(a, (0, count - len(a))) for a in sampling.priority_sample(importance, count))
         elif count < self.m:
             index, factor = map(np.asarray, sampling.stratified_sample(self.w, count))
         else:
             index, factor = np.arange(self.m), np.ones_like(self.w)
-        return self._picked(index, factor)
+        return self.subset(index, factor)
 
     def subsample(self, stride: int) -> Self:
         """One row in `stride`, with their own weights."""
-        return self._picked(np.asarray(sampling.one_in(stride, self.m)), 1)
+        return self.subset(np.asarray(sampling.one_in(stride, self.m)), 1)
 
-    def _picked(self, index: np.ndarray, factor: Any) -> Self:
+    def subset(self, index: Any, factor: Any) -> Self:
+        """The rows at `index`, with their weights multiplied by `factor`."""
         *labels, w = (vector[index] for vector in self.vectors)
         index = index if self._index is None else self._index[index]
         return self._replace(_index=index, vectors=(*labels, w * factor), _keeps=False)
@@ -211,7 +238,7 @@ class Blocks:
 
     @property
     def _largest_tile(self) -> int:
-        return max(min(self._layout[1] // 4, hardware.platform().most_rows // 2), 16)
+        return max(min(self._layout[1] // 4, platform.current().most_rows // 2), 16)
 
     def _read(self) -> Iterator[tuple[range, Any, bool]]:
         """The checked rows of each page, and whether they are as they were. A pass after the first checks only the
@@ -231,17 +258,20 @@ class Blocks:
 
     def _padded_vectors(self, span: range, size: int) -> tuple[Any, ...]:
         """Padding has weight 0, and repeats a label, since a loss need not be finite at a label of 0."""
-        padded = [host.aligned((size,), vector.dtype) for vector in self.vectors]
+        padded = [host.aligned((size, *vector.shape[1:]), vector.dtype) for vector in self.vectors]
         for out, vector in zip(padded, self.vectors, strict=True):
             out[: len(span)] = vector[span.start : span.stop]
             out[len(span) :] = 0 if out is padded[-1] else vector[span.stop - 1]
         return tuple(padded)
 
-    @functools.cached_property
+    @property
     def _only_block(self) -> tuple[Any, ...]:
-        return self.whole()
+        if "block" not in self._copies:
+            self._copies["block"] = self.whole()[0]
+        return self._copies["block"], *self.vectors
 
-    def _pages(self) -> Iterator[_Page]:
+    def _windows(self) -> Iterator[tuple[range, Any, Any]]:
+        """The first three fields of each `_Page`."""
         _, size, in_place = self._layout
         length = size * self.n + scan.MARGIN
         # The system gives no memory to the part of a buffer that is never written. A buffer is used again only once
@@ -254,22 +284,30 @@ class Blocks:
             if window is None:
                 window = next(buffers), 0
                 window[0][: x.size].reshape(x.shape)[...] = x
-            yield _Page(span, *_placed((window[0], np.int32(window[1]), self._padded_vectors(span, size))))
+            yield span, window[0], np.int32(window[1])
+
+    def _pages(self, windows: Any) -> Iterator[_Page]:
+        for span, *window in windows:
+            yield _Page(span, *_placed((*window, self._padded_vectors(span, self._layout[1]))))
 
     @functools.cached_property
     def _kept_pages(self) -> list[_Page]:
         """On the device, which spares each later call the conversion of its arguments."""
-        return [_Page(span, *jax.device_put(page)) for span, *page in self._pages()]
+        if "windows" not in self._copies:
+            self._copies["windows"] = [(span, *jax.device_put(window)) for span, *window in self._windows()]
+        return [_Page(span, *jax.device_put(page)) for span, *page in self._pages(self._copies["windows"])]
 
     def _pass(self, function: Any, gives: scan.Gives, arguments: Any, width: int, at_least: int) -> tuple[Any, Any]:
-        if self.is_small and function.runs_on_host((*arguments, *self._only_block)):
+        runs_on_host = getattr(function, "runs_on_host", lambda arguments: True)
+        if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
         tile = min(ladder.tile_rows(self.m, self.n + width, at_least), self._largest_tile)
-        shared, results = (function, gives, tile, *_placed((arguments, self.origin))), _Results(self.m)
+        (origin, arguments), results = _placed((self.origin, arguments)), _Results(self.m)
         pending: collections.deque[tuple[range, Any]] = collections.deque()
         try:
-            for span, *page in self._kept_pages if self._keeps else self._pages():
-                pending.append((span, host.dispatch(scan.over_page, *shared, *page, np.int32(len(span)))))
+            for span, *page in self._kept_pages if self._keeps else self._pages(self._windows()):
+                given = function, gives, tile, origin, *page, np.int32(len(span)), *arguments
+                pending.append((span, host.dispatch(scan.over_page, *given)))
                 if len(pending) == _IN_FLIGHT:
                     results.add(*pending.popleft())
             while pending:
@@ -281,6 +319,12 @@ class Blocks:
 
 AnyRows = Rows | Blocks
 
+
+def rows_of(x: Any, *vectors: Any) -> AnyRows:
+    """Rows of finite arrays that the library made itself, the last being the weights."""
+    return Blocks(x, lambda rows, first: rows, vectors) if host.xp.on_host else Rows.of(x, *vectors)
+
+
 # For a function of rows that needs more than one call of theirs: Python runs it on `Blocks`, and it is compiled whole
 # for `Rows`, which may be sharded.
 compiled_unless_blocks = host.compiled_unless(lambda arguments: isinstance(arguments[0], Blocks))
@@ -288,12 +332,14 @@ compiled_unless_blocks = host.compiled_unless(lambda arguments: isinstance(argum
 
 def _placed(tree: T) -> T:
     """A CPU reads NumPy's arrays in place."""
-    return tree if hardware.platform().shares_memory else jax.device_put(tree)
+    if platform.current().shares_memory:
+        return tree
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def _can_read_in_place(X: Any, dtype: np.dtype) -> bool:
     plain = type(X) in (np.ndarray, np.memmap) and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned
-    return plain and hardware.platform().shares_memory
+    return plain and platform.current().shares_memory
 
 
 def _window(X: np.ndarray, span: range, length: int) -> tuple[np.ndarray, int] | None:

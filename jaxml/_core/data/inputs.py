@@ -5,8 +5,6 @@ decided in compiled code, which sets `Rows.valid`. Of sharded rows, each process
 """
 
 import contextlib
-import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import arrays, ladder, settings, sparse_formats
-from jaxml._core.data.blocks import Blocks
-from jaxml._core.data.borrowed import borrow
+from jaxml._core.data.blocks import AnyRows, Blocks, rows_of
 from jaxml._core.data.frames import Names, order_of
 from jaxml._core.data.labels import Labels, as_classes
 from jaxml._core.data.rows import Rows
@@ -26,14 +23,8 @@ from jaxml._core.data.shards import Shards, is_shared, together
 from jaxml._core.data.stream import Reader
 from jaxml._core.data.validation import DENSE, InputTags, block_check, features
 from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
-from jaxml._core.host import is_concrete
-from jaxml._core.math.linalg import nan_unless
+from jaxml._core.host import compiled, is_concrete, on_host, xp
 from jaxml._core.tracing import is_traced
-
-
-class Data(NamedTuple):
-    rows: Rows
-    names: Names
 
 
 class Named(NamedTuple):
@@ -54,18 +45,16 @@ class Checked(NamedTuple):
     tags: InputTags
 
     @property
+    def m(self) -> int:
+        return self.X.shape[0]
+
+    @property
     def n(self) -> int:
         return self.X.shape[1]
 
     @property
     def dtype(self) -> np.dtype:
         return self.w.dtype
-
-
-class LabelledData(NamedTuple):
-    rows: Rows
-    names: Names
-    classes: Labels
 
 
 def as_matrix(X: Any, wanted: Names = None, tags: InputTags = DENSE) -> tuple[Any, Names]:
@@ -85,8 +74,8 @@ def as_matrix(X: Any, wanted: Names = None, tags: InputTags = DENSE) -> tuple[An
         raise ValueError(f"X must be 2-D, with shape [m, n] and a row per example, not {list(X.shape)}.{cure}")
     if X.shape[1] == 0:
         raise ValueError("X has no columns.")
-    hardware.require_countable(X.shape[0], "rows in X", "Use fewer.")
-    hardware.require_countable(X.shape[1], "columns in X", "Hash them to fewer.")
+    platform.require_countable(X.shape[0], "rows in X", "Use fewer.")
+    platform.require_countable(X.shape[1], "columns in X", "Hash them to fewer.")
     return X, names
 
 
@@ -105,12 +94,14 @@ def checking(X: Any) -> contextlib.AbstractContextManager[None]:
     return together(X.mesh if isinstance(X, Sharded) and not is_traced(X) else None)
 
 
-def unlabelled(X: Any, sample_weight: Any, *, fitting: bool = False, tags: InputTags = DENSE) -> Data:
-    """Rows `(x, w)`. `fitting` warns about columns that float32 wipes out."""
-    if isinstance(X, Data):  # from a model that is built on another
+def check_rows(X: Any, sample_weight: Any, *, tags: InputTags = DENSE, dtype: Any = None) -> Checked:
+    """Rows `(x, w)`."""
+    if isinstance(X, Checked):  # from a model that is built on another
         return X
     X, names = as_matrix(X, None, tags)
-    return Data(_weighted(X, names, sample_weight, arrays.float_dtype(X.dtype), fitting, tags), names)
+    with checking(X):
+        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype) if dtype is None else dtype)
+    return Checked(X, names, (), w, (), tags)
 
 
 def check_labelled(
@@ -161,8 +152,9 @@ def check_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, t
 def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: bool = False) -> Rows | Blocks:
     """The rows in the form that suits the call. `others` are its other arguments, which may be traced.
 
-    Dense rows of a concrete call become `Blocks`, unless a compiled loop needs them `in_one_array`. Any others are
-    copied to the device and, if they are concrete, padded to a size from the ladder.
+    `fitting` warns about columns that float32 wipes out. Dense rows of a concrete call become `Blocks`, unless a
+    compiled loop needs them `in_one_array`. Any others are copied to the device and, if they are concrete, padded to a
+    size from the ladder.
     """
     X, names, labels, w, flagged, tags = data
     shards = shards_of(X)
@@ -174,7 +166,7 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
         labels, w, flagged = tuple(np.pad(y, padding, "edge") for y in labels), np.pad(w, padding), ()
     with checking(X):
         X, unusable = features(X, names, w, fitting, tags=tags)
-    return _on_device(X, labels, w, (unusable, *flagged), shards)
+    return assemble(X, labels, w, unusable, *flagged, shards=shards)
 
 
 def as_blocks(data: Checked, fitting: bool = False) -> Blocks | None:
@@ -186,50 +178,22 @@ def as_blocks(data: Checked, fitting: bool = False) -> Blocks | None:
 
 
 def _is_on_host(data: Checked) -> bool:
-    return not (is_traced(data.X, data.labels, data.w) or isinstance(data.X, Sharded)) and is_on_host(data.X)
+    return not (is_traced(data.X, data.labels, data.w) or isinstance(data.X, Sharded)) and arrays.is_on_host(data.X)
 
 
-def is_on_host(X: Any) -> bool:
-    """Whether NumPy can read the concrete `X` with no transfer from an accelerator."""
-    return not isinstance(X, jax.Array) or all(device.platform == "cpu" for device in X.devices())
-
-
-def labelled(
-    X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, *, fitting: bool = False, **options: Any
-) -> LabelledData:
-    """`check_labelled`, as `Rows` for a model that is compiled whole."""
-    data, labels = check_labelled(X, y, sample_weight, class_weight, classes, **options)
-    with checking(data.X):
-        X, unusable = features(data.X, data.names, data.w, fitting, tags=data.tags, borrow=fitting)
-    rows = assemble(X, data.labels, data.w, unusable, *data.flagged, shards=shards_of(data.X))
-    return LabelledData(rows, data.names, labels)
-
-
-def to_predict(X: Any, n: int, names: Names, dtype: Any, tags: InputTags = DENSE) -> Rows:
-    """Rows for a fitted model of `n` columns. A traced NaN is left in place, to spoil only its own row."""
-    if isinstance(X, Data):
-        return X.rows
-    (X, names), dtype = like_the_fit(X, n, names, tags), np.dtype(dtype)
+def to_predict(X: Any, names: Names, dtype: np.dtype, tags: InputTags, *others: Any, in_one_array: bool) -> AnyRows:
+    """`placed`, for the result of `like_the_fit`. It may have no rows, and a traced NaN spoils only its own row."""
     if X.shape[0] == 0:
-        X = np.zeros(X.shape, dtype)
+        empty = np.zeros(X.shape, dtype), np.ones(0, dtype)
+        with on_host(is_concrete(others) and not in_one_array):
+            return rows_of(*map(xp.asarray, empty))
+    if not is_traced(X):
+        return placed(check_rows(Named(X, names), None, tags=tags, dtype=dtype), *others, in_one_array=in_one_array)
     if shards := shards_of(X):
-        if not is_traced(X):
-            return _weighted(X, names, None, dtype, False, tags)
         return Rows.of(X._array.astype(dtype), shards.real().astype(dtype), shards=shards)
     w: Any = np.ones(X.shape[0], dtype)
-    if is_traced(X):
-        return Rows(
-            (sparse_formats.from_bcoo(X, dtype, False) if arrays.is_sparse(X) else X.astype(dtype), w),
-            w.sum(),
-            None,
-            (0,),
-        )
-    return Rows((features(X, names, w, tags=tags)[0], w), w.sum())
-
-
-def to_score(X: Any, sample_weight: Any, n: int, names: Names, dtype: Any) -> Rows:
-    """Weighted rows for a fitted model of `n` columns."""
-    return _weighted(*like_the_fit(X, n, names, DENSE), sample_weight, dtype, False, DENSE)
+    X = sparse_formats.from_bcoo(X, dtype, False) if arrays.is_sparse(X) else X.astype(dtype)
+    return Rows((X, w), w.sum(), None, (0,))
 
 
 def like_the_fit(X: Any, n: int, names: Names, tags: InputTags) -> tuple[Any, Names]:
@@ -243,31 +207,26 @@ def check_columns(given: int, fitted: int) -> None:
         raise ValueError(f"X has {given:,} columns, but the model was fitted on {fitted:,}.")
 
 
-def _weighted(X: Any, names: Names, sample_weight: Any, dtype: Any, fitting: bool, tags: InputTags) -> Rows:
-    with checking(X):
-        w = _weights_of(X, sample_weight, dtype)
-        converted, unusable = features(X, names, w, fitting, tags=tags, borrow=fitting)
-    return assemble(converted, (), w, unusable, shards=shards_of(X))
-
-
 def _weights_of(X: Any, sample_weight: Any, dtype: Any) -> Any:
     m, shards = X.shape[0], shards_of(X)
     if m == 0:
         raise ValueError("X is empty: it has no rows.")
     size = 24 * (m if shards is None else shards.size)
-    hardware.require_memory(size, f"Keeping a few numbers for each of {m:,} rows", "Use jaxml.shard on more devices.")
+    platform.require_memory(size, f"Keeping a few numbers for each of {m:,} rows", "Use jaxml.shard on more devices.")
     if shards and is_traced(X) and sample_weight is None:
         return shards.real().astype(dtype)
     return as_weights(sample_weight, m, dtype, "X", shards)
 
 
+def in_memory(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, others: Any = None) -> Rows:
+    """`assemble`, but concrete columns stay in NumPy, which then does all the work. `others` are as in `placed`."""
+    if not is_concrete(X, labels, w, others):
+        return assemble(X, labels, w, *flagged)
+    return Rows(tuple(map(np.asarray, (X, *labels, w))), w.sum(dtype=np.float64).astype(w.dtype))
+
+
 def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, shards: Shards | None = None) -> Rows:
-    """Put checked columns on the device. If a row that is `flagged` has weight, `Rows.weight` is NaN."""
-    rows = _on_device(X, labels, w, flagged, shards)
-    return dataclasses.replace(rows, weight=nan_unless(rows.valid, rows.weight), valid=None)
-
-
-def _on_device(X: Any, labels: tuple[Any, ...], w: Any, flagged: tuple[Any, ...], shards: Shards | None) -> Rows:
+    """Put checked columns on the device. If a row that is `flagged` has weight, they are not `valid`."""
     if shards is not None:  # every process must run the same program, whatever its own rows hold
         flagged = tuple(np.zeros(shards.own_rows, bool) if rows is None else rows for rows in flagged)
     X, labels, w, flagged = jax.tree.map(lambda a: on_devices(a, shards), (X, labels, w, flagged))
@@ -275,7 +234,7 @@ def _on_device(X: Any, labels: tuple[Any, ...], w: Any, flagged: tuple[Any, ...]
         w, weight, valid = _total_weight(w, [rows for rows in flagged if rows is not None], shards)
     else:
         weight, valid = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype), np.True_
-    columns = (borrow(X) if isinstance(X, np.ndarray) else X, *labels, w)
+    columns = X, *labels, w
     traced = tuple(i for i, column in enumerate(columns) if is_traced(column))
     return Rows(tuple(map(_placed, columns)), weight, None, traced, shards, valid)
 
@@ -288,7 +247,7 @@ def _placed(column: Any) -> Array:
     return lax.optimization_barrier(column) if is_traced(column) else column
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled
 def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tuple[Array, Array, Array]:
     w = w if shards is None else jnp.where(shards.real(), w, 0)
     fine = jnp.isfinite(w) & (w >= 0)

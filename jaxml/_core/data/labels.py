@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxml._core import compat
 from jaxml._core.data.frames import is_frame, listed
-from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.host import compiled, numpy_if_concrete, xp
 from jaxml._core.tracing import is_traced, refuse_gradient
 
 
@@ -90,7 +90,7 @@ def comparable(*vectors: np.ndarray) -> tuple[np.ndarray, ...]:
     return vectors
 
 
-@jax.jit
+@compiled
 def _find_traced(known: Array, values: Array) -> tuple[Array, Array]:
     method = "compare_all" if len(known) <= 32 else "scan"
     common = jnp.result_type(known, values, jnp.int8)

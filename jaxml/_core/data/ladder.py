@@ -1,6 +1,9 @@
 """The sizes that concrete arrays are padded to. A program is compiled for each size, so there are few."""
 
-from jaxml._core import hardware
+from typing import Any
+
+from jaxml._core import platform
+from jaxml._core.host import xp
 
 
 def power_of_two(count: int) -> int:
@@ -20,13 +23,25 @@ def round_up(count: int, coarse_below: int = 2**12) -> int:
     return count + -count % max(power_of_two(count) // 8, 1)
 
 
+def round_count(count: int, step: int) -> int:
+    """The next number of clusters or components: a multiple of `step`, and of about an eighth of `count`."""
+    return count + -count % max(power_of_two(count) // 8, step)
+
+
+def padded(array: Any, length: int, mode: Any = "constant", axis: int = 0) -> Any:
+    """`array` with `length` entries along `axis`. The new ones are zeros or, with `"edge"`, copies of the last."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = 0, length - array.shape[axis]
+    return xp.pad(array, widths, mode) if widths[axis][1] else array
+
+
 def page_rows(width: int) -> int:
     """The rows of a longer table that one call takes."""
-    platform = hardware.platform()
-    return power_of_two(max(min(platform.call // width, 8 * platform.most_rows), 16))
+    device = platform.current()
+    return power_of_two(max(min(device.call // width, 8 * device.most_rows), 16))
 
 
 def tile_rows(m: int, width: int, at_least: int) -> int:
     """The rows of a page that a compiled loop takes at a time."""
-    rows = power_of_two(max(hardware.platform().tile // width, at_least, 16))
+    rows = power_of_two(max(platform.current().tile // width, at_least, 16))
     return min(rows, power_of_four(max(m, 64)))

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import sampling, scan
 from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
 from jaxml._core.data.sparse import Densified, Sparse
 from jaxml._core.data.stream import Paged
-from jaxml._core.host import compiled, xp
-from jaxml._core.math.linalg import top_k
+from jaxml._core.host import compiled, dispatch, to_host, xp
+from jaxml._core.math.linalg import long_segment_sum, segment_sum, top_k
 from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
 T = TypeVar("T")
@@ -28,17 +28,16 @@ class Rows:
     """Weighted rows of data. A function given to `sum` or `map` is called as `f(x, *labels, w)` on blocks.
 
     Sparse rows are one block, whose `x` is a `Sparse`. Rows on disk or on several devices come in parts, each of which
-    is in one memory.
-
+    is in one memory. On the host, columns that are NumPy arrays are summed by a Python loop.
     Attributes:
         columns: the arrays `(X, *labels, w)`, each with a row per example. All are finite, but for the
             missing values of a model that takes them.
-        weight: the sum of `w`. It is NaN if a traced input was invalid, and so is every mean taken with it.
+        weight: the sum of `w`.
         origin: a point that is subtracted from each block of `X`, or `None`.
         differentiable: the places in `columns` of those in which gradients may be asked for.
         shards: how the columns are dealt out among devices, or `None`. The columns, and the results of `map`, then
             have places beyond `m`, which are padding of weight 0.
-        valid: whether every traced input was valid, for rows from `inputs.placed`. Their `weight` is not made NaN.
+        valid: whether every traced input was valid.
     """
 
     columns: tuple[Any, ...]
@@ -46,7 +45,9 @@ class Rows:
     origin: Array | None = None
     differentiable: tuple[int, ...] = static(default=())
     shards: Shards | None = static(default=None)
-    valid: Any = None
+    valid: Any = np.True_
+
+    is_small = False
 
     @property
     def m(self) -> int:
@@ -76,14 +77,18 @@ class Rows:
     def is_in_parts(self) -> bool:
         return self.shards is not None or isinstance(self.columns[0], Paged)
 
+    @property
+    def is_on_host(self) -> bool:
+        return isinstance(self.columns[0], np.ndarray)
+
     @classmethod
     def of(cls, *columns: Array, shards: Shards | None = None) -> "Rows":
         """Rows of arrays that the library made itself, the last being the weights."""
-        return cls(columns, jnp.sum(columns[-1]), None, tuple(range(len(columns))), shards)
+        return cls(columns, xp.sum(columns[-1]), None, tuple(range(len(columns))), shards)
 
     def stop_gradient(self) -> "Rows":
         """The same rows, with no gradient."""
-        return dataclasses.replace(stop_gradient(self), differentiable=())
+        return stop_gradient(self)
 
     def with_vectors(self, *vectors: Array) -> "Rows":
         return dataclasses.replace(self, columns=(self.columns[0], *vectors))
@@ -102,19 +107,22 @@ class Rows:
         """As `Blocks.sized_for`. These rows are cut anew for each sum."""
         return self
 
-    def weighted(self, w: Any) -> "Rows":
-        """Rows `(x, w)` with other weights. Invalid rows stay so."""
-        differentiable = (0,) * (0 in self.differentiable) + (1,) * (bool(self.differentiable) and is_traced(w))
-        return Rows((self.columns[0], w), w.sum() + 0 * self.weight, self.origin, differentiable, self.shards)
+    def capacity(self, count: int, step: int) -> int:
+        """As `Blocks.capacity`. A program for these rows is compiled for its exact shapes."""
+        return count
 
-    def beside(self, values: Array) -> "Rows":
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+    def weighted(self, w: Any) -> "Rows":
+        """Rows `(x, w)` with other weights."""
+        differentiable = (0,) * (0 in self.differentiable) + (1,) * (bool(self.differentiable) and is_traced(w))
+        return dataclasses.replace(self, columns=(self.columns[0], w), weight=w.sum(), differentiable=differentiable)
+
+    def with_labels(self, values: Array) -> "Rows":
         """Rows `(x, values, 1)`, where `values` has a row for each."""
         columns = self.columns[0], values, jnp.ones(len(values), self.dtype)
-        return Rows(columns, self.weight, self.origin, (0,) * (0 in self.differentiable) + (1,), self.shards)
-
-    def centred(self) -> "Rows":
-        """The same rows, seen from a typical one, so that a column's offset costs no digits."""
-        return dataclasses.replace(self, origin=_origin(self))
+        return dataclasses.replace(self, columns=columns, differentiable=(0,) * (0 in self.differentiable) + (1,))
 
     def densified(self) -> "Rows":
         """The same rows, in dense blocks."""
@@ -137,26 +145,28 @@ class Rows:
             width: the numbers per row that `function` holds, besides the row itself.
             at_least: the fewest rows in a block. Set it when the result is as large as a block.
         """
-        if xp.on_host:
-            return _sum(self, function, arguments, width, at_least)
-        return self.sum_and_map(lambda *block: (function(*arguments, *block), None), width=width, at_least=at_least)[0]
+        return self._pass(function, scan.Gives.SUM, width, at_least, *arguments)[0]
 
     def map(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
         """Join the results of `function`, which have a row for each row of a block."""
-        if xp.on_host:
-            return _map(self, function, arguments, width, at_least)
-        return self.sum_and_map(lambda *block: (None, function(*arguments, *block)), width=width, at_least=at_least)[1]
+        return self._pass(function, scan.Gives.ROWS, width, at_least, *arguments)[1]
 
     def sum_and_map(
         self, function: Callable[..., tuple[Any, Any]], *arguments: Any, width: int = 0, at_least: int = 1
     ) -> tuple[Any, Any]:
         """`sum` of the first result of `function` and `map` of its second, in one pass."""
 
+        return self._pass(function, scan.Gives.BOTH, width, at_least, *arguments)
+
+    def _pass(self, function: Any, gives: scan.Gives, width: int, at_least: int, *arguments: Any) -> tuple[Any, Any]:
+        if xp.on_host and not self.is_on_host:
+            return to_host(dispatch(Rows._pass, self, function, gives, width, at_least, *arguments))
+
         def of_part(part: Rows) -> tuple[Any, Any]:
-            count = 1 if part.is_sparse else -(-part.m // max(hardware.block_rows(self.n + width), at_least))
+            count = 1 if part.is_sparse else -(-part.m // max(platform.block_rows(self.n + width), at_least))
             size = min(part.m, 16 * -(-part.m // (16 * max(count, 1))))
             return scan.sum_and_map(
-                lambda block: function(*arguments, *part._seen_from_origin(block)),
+                lambda block: gives.split(function(*arguments, *part._seen_from_origin(block))),
                 part.columns,
                 size,
                 part.differentiable,
@@ -168,19 +178,15 @@ class Rows:
         """Add up `function` of each part, which has the `weight` of all the rows."""
         return self._over_parts(lambda part: (function(part), None))[0]
 
-    def sum_by_label(self, function: Callable[..., T], classes: int, *, width: int = 0, is_sorted: bool = False) -> T:
-        """For each class `k`, the sum of `function(k, x, w)` over its rows, in time that does not grow with
-        the number of classes. Rows without labels are one class."""
-        if len(self.columns) == 2:
-            total = self.sum(lambda x, w: function(0, x, w), at_least=self.n)
-            return jax.tree.map(lambda a: a[None], total)
+    def sum_by_label(self, classes: int, function: Callable[..., T], *arguments: Any, width: int = 0) -> T:
+        """For each class `k`, the sum of `function(*arguments, k, x, w)` over its rows, in time that does not grow with
+        the number of classes."""
 
         def of_part(part: Rows) -> T:
-            size = min(max(hardware.block_rows(self.n + width), self.n), -(-part.m // (2 * classes)))
+            size = min(max(platform.block_rows(self.n + width), self.n), -(-part.m // (2 * classes)))
             return scan.sum_by_label(
-                lambda k, *block: function(k, *part._seen_from_origin(block)),
+                lambda k, *block: function(*arguments, k, *part._seen_from_origin(block)),
                 part.columns,
-                jnp.arange(part.m) if is_sorted else jnp.argsort(part.columns[1]),
                 classes,
                 size,
                 part.differentiable,
@@ -201,9 +207,9 @@ class Rows:
 
     def whole(self) -> tuple[Array, ...]:
         """All the rows as one block."""
-        if xp.on_host:
+        if xp.on_host and not self.is_on_host:
             return _whole(self)
-        return self.take(jnp.arange(self.m) if self.shards is None else jnp.asarray(self.shards.places()))
+        return self.take(xp.arange(self.m) if self.shards is None else jnp.asarray(self.shards.places()))
 
     def sample(self, count: int, importance: Array | None = None, key: Array | None = None) -> "Rows":
         """At most `count` distinct rows in one memory, reweighted so that their sums estimate those of all rows."""
@@ -252,14 +258,12 @@ class Rows:
         return function(self)
 
 
-@compiled(static=(1, 3, 4))
-def _sum(rows: Rows, function: Any, arguments: tuple[Any, ...], width: int, at_least: int) -> Any:
-    return rows.sum(function, *arguments, width=width, at_least=at_least)
-
-
-@compiled(static=(1, 3, 4))
-def _map(rows: Rows, function: Any, arguments: tuple[Any, ...], width: int, at_least: int) -> Any:
-    return rows.map(function, *arguments, width=width, at_least=at_least)
+def weight_by_label(labels: Array, w: Array, count: int, shards: Shards | None = None) -> Array:
+    """The sum of `w` for each of `count` labels, with no digits lost."""
+    if xp.on_host:
+        return segment_sum(w, labels, count)
+    rows = Rows((labels[:, None], w), jnp.sum(w), None, (1,), shards)
+    return rows.sum(lambda y, w: long_segment_sum(w, y[:, 0], count), at_least=min(count, 2**18))
 
 
 _whole = compiled(Rows.whole)

@@ -1,9 +1,12 @@
-"""Weighted draws of indices."""
+"""Random numbers, and weighted draws of indices.
+
+All come from one hash of a seed and a position, which NumPy and JAX compute alike. `jax.random` takes a fifth of a
+second to compile for each shape.
+"""
 
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,14 +27,14 @@ def priority_sample(importance: Array, count: int, key: Array | None = None) -> 
     if count >= m:
         return xp.arange(m), xp.ones_like(importance)
     relative = importance / optimization_barrier(xp.max(importance))
-    return best_of(*leaders(relative, xp.arange(m, dtype=jnp.int32), count, key), count)
+    return best_of(*leaders(relative, xp.arange(m, dtype=np.int32), count, key), count)
 
 
 def leaders(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
     """The highest priorities, their indices and their importances. A row's luck depends only on its position, so the
     draw does not depend on how the rows are split up."""
     luck = _golden(positions) if key is None else 1 - _fraction(_hashed(key, positions))
-    priority = xp.where(positions < 0, -1, relative.astype(jnp.float32) / luck)
+    priority = xp.where(positions < 0, -1, relative.astype(np.float32) / luck)
     priority, index = top_k(priority, min(count + 1, len(priority)))
     return priority, index, relative[index]
 
@@ -65,8 +68,8 @@ def stratified_sample(importance: Array, count: int) -> tuple[Array, Array]:
 
 def one_in(stride: int, m: int) -> Array:
     """An index from each whole run of `stride` among `m`."""
-    runs = xp.arange(m // stride, dtype=jnp.int32)
-    return runs * stride + (_hashed(xp.zeros(1, jnp.uint32), runs) % stride).astype(jnp.int32)
+    runs = xp.arange(m // stride, dtype=np.int32)
+    return runs * stride + (_hashed(xp.zeros(1, np.uint32), runs) % stride).astype(np.int32)
 
 
 def weighted_medians(x: Array, w: Array) -> Array:
@@ -76,18 +79,29 @@ def weighted_medians(x: Array, w: Array) -> Array:
 
 
 def fold_in(key: Array, number: Any) -> Array:
-    """Another key, or its data, for each `number`."""
-    return _hashed(key, 2 * jnp.asarray(number)[..., None] + jnp.arange(2))
+    """Another seed for each `number`. A seed is the result of `settings.as_seed`."""
+    return _hashed(key, 2 * xp.asarray(number)[..., None] + xp.arange(2))
+
+
+def random_bits(key: Array, shape: tuple[int, ...]) -> Array:
+    """32 bits each, no two alike."""
+    return _hashed(key, xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
 
 
 def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """Numbers in [0, 1), from a key or its data."""
-    return _fraction(_hashed(key, jnp.arange(math.prod(shape)).reshape(shape))).astype(dtype)
+    """Numbers in [0, 1)."""
+    return _fraction(random_bits(key, shape)).astype(dtype)
 
 
-def _hashed(key: Array, places: Array) -> Array:
-    """Random bits, by MurmurHash3's finaliser. `jax.random` takes a fifth of a second to compile for each use."""
-    words, bits = key if key.dtype == jnp.uint32 else jax.random.key_data(key), places.astype(jnp.uint32)
+def normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Standard normal numbers, by the Box-Muller transform."""
+    tail = (random_bits(fold_in(key, 0), shape).astype(dtype) + 0.5) * 2.0**-32
+    return xp.sqrt(-2 * xp.log(tail)) * xp.cos(2 * math.pi * uniform(fold_in(key, 1), shape, dtype))
+
+
+def _hashed(words: Array, places: Array) -> Array:
+    """MurmurHash3's finaliser, once for each word of the seed."""
+    bits = places.astype(np.uint32)
     for place in range(len(words)):
         bits = (bits + np.uint32(0x9E3779B9)) ^ words[place]
         bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
@@ -97,9 +111,9 @@ def _hashed(key: Array, places: Array) -> Array:
 
 
 def _fraction(bits: Array) -> Array:
-    return (bits >> 9).astype(jnp.float32) * 2.0**-23
+    return (bits >> 9).astype(np.float32) * 2.0**-23
 
 
 def _golden(positions: Array) -> Array:
     """Evenly spread numbers in (0, 1], which no period in the data lines up with."""
-    return ((positions.astype(jnp.uint32) + 1) * np.uint32(2654435769)).astype(jnp.float32) * 2.0**-32
+    return ((positions.astype(np.uint32) + 1) * np.uint32(2654435769)).astype(np.float32) * 2.0**-32

@@ -1,8 +1,7 @@
 """The compiled loops under `Rows` and `Blocks`: rows cut into blocks of one size, and the results added up."""
 
 import enum
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core.tracing import zeros_from
+from jaxml._core.host import xp
+from jaxml._core.tracing import stacked, zeros_from
 
 T = TypeVar("T")
 Block = tuple[Any, ...]
@@ -26,17 +26,16 @@ class Gives(enum.Enum):
         return result if self is Gives.BOTH else (result, None) if self is Gives.SUM else (None, result)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def over_page(
     function: Callable[..., Any],
     gives: Gives,
     size: int,
-    arguments: tuple[Any, ...],
     origin: Array | None,
     flat: Array,
     offset: Array,
     vectors: Block,
     count: Array,
+    *arguments: Any,
 ) -> tuple[Any, Any]:
     """As `sum_and_map`, for the `count` rows that start at `offset` in `flat`, in tiles of `size`. The loop ends with
     them, so the rest of the page costs no time."""
@@ -66,8 +65,9 @@ def sum_and_map(
     m = len(columns[-1])
     if size == m:
         return function(tuple(_cut(column, 0, size) for column in columns))
+    if xp.on_host:
+        return joined(function(tuple(column[i : i + size] for column in columns)) for i in range(0, m, size))
     count = -(-m // size)
-
     # The last block overlaps the one before, with the repeated rows at weight 0. So nothing is padded or
     # copied, and `function` is compiled for one shape.
     starts = np.minimum(np.arange(count) * size, m - size)
@@ -93,13 +93,37 @@ def sum_and_map(
     return total, jax.tree.map(join, results)
 
 
+def joined(results: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """From NumPy's results for each block: the sum of the first, added in float64, and the second joined."""
+    total, parts = None, []
+    for term, rows in results:
+        total = jax.tree.map(np.float64, term) if total is None else jax.tree.map(np.add, total, term)
+        parts.append(rows)
+    total = jax.tree.map(lambda a, like: a.astype(like.dtype), total, term)
+    return total, jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+
+
+def for_each_class(function: Callable[..., T], columns: Block, classes: int) -> T:
+    """In NumPy, `function(k, x, w)` of all the rows of each class `k`. A class with none gets one of weight 0."""
+    x, labels, w = columns
+    order = np.argsort(labels, kind="stable")
+    members = np.split(order, np.searchsorted(labels[order], np.arange(1, classes)))
+    blocks = ((x[index], w[index]) if len(index) else (x[:1], 0 * w[:1]) for index in members)
+    return stacked([function(np.int32(k), *block) for k, block in enumerate(blocks)])
+
+
 def sum_by_label(
-    function: Callable[..., T], columns: Block, order: Array, classes: int, size: int, differentiable: tuple[int, ...]
+    function: Callable[..., T], columns: Block, classes: int, size: int, differentiable: tuple[int, ...]
 ) -> T:
-    """For each class `k`, the sum of `function(k, x, w)` over blocks of `size` of its rows. `order` sorts the
-    labels."""
+    """For each class `k`, the sum of `function(k, x, w)` over blocks of `size` of its rows."""
+    if xp.on_host:
+        return for_each_class(
+            lambda k, *own: sum_and_map(lambda block: (function(k, *block), None), own, min(size, len(own[1])), ())[0],
+            columns,
+            classes,
+        )
     X, labels, w = columns
-    m, members = len(w), jnp.bincount(labels, length=classes)
+    m, members, order = len(w), jnp.bincount(labels, length=classes), jnp.argsort(labels)
     blocks = -(-members // size)
     row_ends, block_ends = jnp.cumsum(members), jnp.cumsum(blocks)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._core import compat
+from jaxml._core.host import compiled
 from jaxml._core.tracing import is_traced
 
 
@@ -42,7 +43,7 @@ def positive(name: str, value: Any, dtype: Any) -> Any:
     return number(name, value, dtype, low=float(jnp.finfo(dtype).tiny))
 
 
-@jax.jit
+@compiled
 def _nan_outside(value: Array, low: float, high: float) -> Array:
     return jnp.where((value >= low) & (value <= high), value, jnp.nan)
 
@@ -85,7 +86,7 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
-def as_key(key: Any) -> Array:
+def _as_key(key: Any) -> Array:
     """A typed key from a key of either style or an integer seed."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.shape == ():
@@ -98,9 +99,9 @@ def as_key(key: Any) -> Array:
 
 
 def as_seed(key: Any) -> Any:
-    """The data of `as_key(key)`, for `sampling`. That of a small integer takes no call of JAX's."""
-    small = isinstance(key, int) and 0 <= key < 2**31
-    return np.array([0, key], np.uint32) if small else jax.random.key_data(as_key(key))
+    """The data of a JAX key or of an integer seed, for `sampling`."""
+    small = isinstance(key, int | np.integer) and 0 <= key < 2**31
+    return np.array([0, key], np.uint32) if small else jax.random.key_data(_as_key(key))
 
 
 def parameter(name: str, value: Any, dtype: Any, *shapes: tuple[int | str, ...]) -> Any:
@@ -119,7 +120,8 @@ def parameter(name: str, value: Any, dtype: Any, *shapes: tuple[int | str, ...])
         raise ValueError(f"{name} must have shape {wanted} for this data, not {list(array.shape)}.")
     if not is_traced(array) and not np.isfinite(np.asarray(array)).all():
         raise ValueError(f"{name} holds NaN or infinity.")
-    return array if array.dtype == dtype else array.astype(dtype)
+    # A NumPy array is copied, since the caller may change it while a model holds it.
+    return array.astype(dtype) if is_traced(array) or array.dtype == dtype else np.array(array, dtype)
 
 
 def fields(name: str, value: Any, kind: type) -> Any:

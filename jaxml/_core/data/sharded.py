@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import arrays
 from jaxml._core.data.frames import Names, is_frame, listed
 from jaxml._core.data.labels import Labels, as_vector, comparable, distinct, split_missing
@@ -153,9 +153,9 @@ def _real(name: str, values: np.ndarray, names: Names, dtype: np.dtype, shards: 
     columns = values.shape[1] if values.ndim == 2 else 1
     if not columns:
         raise ValueError(f"{name} has no columns.")
-    pieces = len(shards.own_counts) if hardware.platform().shares_memory else 1
+    pieces = len(shards.own_counts) if platform.current().shares_memory else 1
     size = pieces * shards.size * columns * dtype.itemsize
-    hardware.require_memory(size, f"{name}, of {len(values):,} rows,", "Use more devices, or jaxml.stream.")
+    platform.require_memory(size, f"{name}, of {len(values):,} rows,", "Use more devices, or jaxml.stream.")
     usable = []
 
     def convert(piece: np.ndarray) -> np.ndarray:

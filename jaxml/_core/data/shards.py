@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxml._core import compat, hardware
+from jaxml._core import compat, platform
 
 AXIS = "rows"
 BY_ROW, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Shards:
     """Each device of `mesh` holds its `counts` of rows, in order, and is padded to the largest count."""
@@ -33,7 +34,7 @@ class Shards:
         for process, rows in zip(sorted(set(processes)), exchange(mesh, own), strict=True):
             devices = processes.count(process)
             counts += np.diff(np.minimum(np.arange(devices + 1) * -(-rows // devices), rows)).tolist()
-        hardware.require_countable(len(counts) * max(counts), "rows, with their padding", "Use fewer rows.")
+        platform.require_countable(len(counts) * max(counts), "rows, with their padding", "Use fewer rows.")
         return cls(mesh, tuple(counts))
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.math.linalg import Operator, matmul, optimization_barrier, row_products, take
 from jaxml._core.tracing import pytree, static
 
@@ -62,7 +62,7 @@ class Sparse(Operator):
     def by_label(self, labels: Int[Array, "m"], w: Float[Array, "m"], classes: int) -> Float[Array, "K n"]:
         """The weighted sum of each class's rows."""
         n = self.shape[1]
-        hardware.require_countable(classes * n, "pairs of a class and a column", "Hash the columns to fewer.")
+        platform.require_countable(classes * n, "pairs of a class and a column", "Hash the columns to fewer.")
 
         def place(owners: Array, indices: Array) -> Array:
             return optimization_barrier(n * take(labels, owners).astype(jnp.int32))[:, None] + indices
@@ -145,19 +145,19 @@ def squared(x: Any) -> Any:
 
 def row_sums(x: Any) -> Float[Array, "m"]:
     if not isinstance(x, Sparse):
-        return jnp.sum(x, axis=1)
+        return x.sum(axis=1)
     return x.by_row(x.values) + jnp.sum(x.dense, axis=1)
 
 
 def _for_each(function: Callable[[Array], Array], vectors: Array) -> Array:
     if len(vectors) == 1:
         return function(vectors[0])[None]
-    return lax.map(function, vectors, batch_size=None if hardware.platform().has_caches else 8)
+    return lax.map(function, vectors, batch_size=None if platform.current().has_caches else 8)
 
 
 def _combined(a: Float[Array, "c m"], dense: Float[Array, "m d"]) -> Float[Array, "c d"]:
     """`a @ dense`, in pieces, which keeps a long sum's digits."""
-    size = hardware.CPU.most_rows
+    size = platform.CPU.most_rows
     count = len(dense) // size
     total = matmul(a[:, count * size :], dense[count * size :])
     if not count or not dense.size:

@@ -1,19 +1,17 @@
 """From the sparse matrices of SciPy and JAX to `Sparse`."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array, lax
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data.ladder import round_up
 from jaxml._core.data.sparse import Sparse
-from jaxml._core.host import aligned
+from jaxml._core.host import aligned, compiled
 from jaxml._core.math.linalg import take
 
 _FILLED = 0.25  # of the rows, from which a column is faster dense
@@ -71,7 +69,7 @@ def from_csr(
     chunks = -(-counts // length)
     starts = np.concatenate([[0], np.cumsum(chunks)]).astype(np.int32)
     size = round_up(int(starts[-1]) + 1)
-    hardware.require_countable(size * length, "entries in X", "Use fewer rows.")
+    platform.require_countable(size * length, "entries in X", "Use fewer rows.")
     # Each row is a run of entries and then one of padding.
     runs = np.append(np.column_stack([counts, chunks * length - counts]), (size - starts[-1]) * length)
     real = np.repeat(np.arange(len(runs)) % 2 == 0, runs)
@@ -98,13 +96,13 @@ def compacted(X: Sparse) -> tuple[Sparse, np.ndarray]:
     return dataclasses.replace(X, dense_columns=dense_columns, indices=indices, shape=(len(X), len(used))), used
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled
 def _renumbered(indices: tuple[Array, ...], used: Array, n: int) -> tuple[Array, ...]:
     places = jnp.zeros(n, jnp.int32).at[used].set(jnp.arange(len(used), dtype=jnp.int32))
     return tuple(take(places, index) for index in indices)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@compiled
 def from_bcoo(X: Any, dtype: np.dtype, part_dense: bool) -> Sparse:
     """From a traced BCOO, in chunks of one entry."""
     m, n = X.shape

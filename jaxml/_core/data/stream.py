@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import compat, hardware
+from jaxml._core import compat, platform
 from jaxml._core.data.arrays import StandIn
 from jaxml._core.host import on_host
 from jaxml._core.tracing import pytree, static
@@ -48,7 +48,7 @@ class Stream(StandIn):
     @property
     def page(self) -> int:
         """The rows in a page. A read in the middle of a compressed chunk pays for all of it, so it holds whole ones."""
-        rows = max(hardware.platform().page // self.shape[1], 16)
+        rows = max(platform.current().page // self.shape[1], 16)
         chunk = (getattr(self.source, "chunks", None) or (1,))[0]
         if isinstance(chunk, int) and chunk <= 16 * rows:
             rows += -rows % chunk

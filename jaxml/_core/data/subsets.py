@@ -5,9 +5,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from jaxml._core import platform
+from jaxml._core.data.blocks import AnyRows, Blocks
+from jaxml._core.data.rows import Rows
+from jaxml._core.math.linalg import optimization_barrier
 from jaxml._core.tracing import any_lane, zeros_from
 
 T = TypeVar("T")
@@ -27,7 +32,7 @@ class Subset(NamedTuple):
         )
         return cls(places, ranks[-1])
 
-    def thinned(self, most: int) -> tuple["Subset", Array]:
+    def subsample(self, most: int) -> tuple["Subset", Array]:
         """At most `most` of the places, evenly spread, and how many each stands for."""
         if most >= len(self.places):
             return self, jnp.int32(1)
@@ -50,3 +55,33 @@ class Subset(NamedTuple):
         apply = jax.jit(function)
         zero = zeros_from(apply, self.places[:size], self.places[:size] > 0)
         return self.fold(size, lambda total, *block: jax.tree.map(jnp.add, total, apply(*block)), zero)
+
+
+class _SomeRows(NamedTuple):
+    """The rows `(x, w)` in `subset`, in blocks of `size`."""
+
+    rows: Rows
+    subset: Subset
+    size: int
+
+    def sum(self, function: Callable[..., T], *arguments: Any, **sizes: int) -> T:
+        def of_block(places: Array, real: Array) -> T:
+            x, w = self.rows.take(places)
+            return function(*arguments, optimization_barrier(x), w * real)
+
+        return self.subset.sum(self.size, of_block)
+
+
+def with_weight(rows: AnyRows, width: int, most: int) -> tuple[Any, Any, Any]:
+    """For rows `(x, w)` of which few have weight: those rows, at most `most` of them, and how many each of these stands
+    for. They have only `sum`. Rows that cannot be picked cheaply are all kept."""
+    if rows.is_sparse or rows.is_in_parts:
+        return rows, rows, 1
+    if isinstance(rows, Blocks):
+        index = np.flatnonzero(rows.w) if rows.w.any() else np.zeros(1, int)
+        stride = -(-len(index) // most)
+        some = rows if 2 * len(index) > rows.m else rows.subset(index, 1).sized_for(width, many_passes=True)
+        return some, some if stride == 1 else rows.subset(index[::stride], 1), stride
+    subset, size = Subset.of(rows.w > 0), max(platform.block_rows(4 * (rows.n + width)), 128)
+    few, stride = subset.subsample(most)
+    return _SomeRows(rows, subset, size), _SomeRows(rows, few, size), stride

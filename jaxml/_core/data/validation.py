@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import arrays, sparse, sparse_formats
 from jaxml._core.data.frames import Names
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.stream import Reader
+from jaxml._core.host import compiled
 from jaxml._core.tracing import is_traced
 
 
@@ -40,11 +41,11 @@ DENSE, SPARSE, IN_MEMORY = InputTags(), InputTags(sparse=True), InputTags(parts=
 
 
 def features(
-    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", tags: InputTags = DENSE, borrow: bool = False
+    X: Any, names: Names, w: Any, fitting: bool = False, name: str = "X", tags: InputTags = DENSE
 ) -> tuple[Any, Any]:
-    """`X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided.
+    """A copy of `X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided.
 
-    A matrix on the host is padded to the length of `w`. With `borrow`, the result may be `X` itself.
+    A matrix on the host is padded to the length of `w`.
     """
     if isinstance(X, Reader):
         return _of_stream(X, w, fitting, tags)
@@ -55,7 +56,8 @@ def features(
     if is_traced(X):
         return _cleaned(X, w.dtype, tags.missing, tags.zero_rows)
     _require_memory(name, X, w)
-    converted, unusable = _of_dense(X, names, w, tags, name, in_place=borrow, length=len(w))
+    X = np.asarray(X) if arrays.is_on_host(X) else X
+    converted, unusable = _of_dense(X, names, w, tags, name, length=len(w))
     if fitting:
         _warn_of_lost_digits(name, X, names, w)
     return converted, unusable
@@ -73,7 +75,7 @@ def block_check(X: Any, names: Names, w: np.ndarray, fitting: bool, tags: InputT
         if plain and arrays.is_within(rows, arrays.largest_value(w.dtype)):
             return rows
         own = np.zeros(len(rows), w.dtype) if first is None else w[first : first + len(rows)]
-        return _of_dense(arrays.as_numbers("X", rows)[0], names, own, tags, first=first or 0)[0]
+        return _of_dense(arrays.as_numbers("X", rows)[0], names, own, tags, in_place=True, first=first or 0)[0]
 
     return check
 
@@ -81,7 +83,7 @@ def block_check(X: Any, names: Names, w: np.ndarray, fitting: bool, tags: InputT
 def _require_memory(name: str, X: Any, w: Any) -> None:
     if isinstance(X, np.ndarray):
         size = X.size * w.dtype.itemsize
-        hardware.require_memory(size, f"{name}, of {len(X):,} rows,", "Use jaxml.stream or jaxml.shard.")
+        platform.require_memory(size, f"{name}, of {len(X):,} rows,", "Use jaxml.stream or jaxml.shard.")
 
 
 def _warn_of_lost_digits(name: str, X: Any, names: Names, w: Any) -> None:
@@ -170,7 +172,7 @@ def _refuse_negative(place: str) -> None:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@compiled
 def _cleaned(X: Array, dtype: Any, missing: bool, zero_rows: bool) -> tuple[Array, Array]:
     X = X.astype(dtype)
     cells = _unusable(X, missing)
@@ -214,7 +216,7 @@ def _of_shards(X: Sharded, names: Names, w: Any, tags: InputTags) -> tuple[Any, 
 def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any]:
     if is_traced(X):
         return _cleaned_sparse(sparse_formats.from_bcoo(X, w.dtype, fitting), tags.missing)
-    hardware.require_memory(48 * X.shape[1], f"A model of {X.shape[1]:,} columns", "Hash them to fewer columns.")
+    platform.require_memory(48 * X.shape[1], f"A model of {X.shape[1]:,} columns", "Hash them to fewer columns.")
     given = sparse_formats.as_csr(X)
     with np.errstate(over="ignore"):
         values = given.data.astype(w.dtype, copy=False)
@@ -247,7 +249,7 @@ def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any
     return matrix, unusable
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled
 def _cleaned_sparse(X: sparse.Sparse, missing: bool) -> tuple[sparse.Sparse, Array]:
     faults = sparse.entrywise(lambda a: _unusable(a, missing).astype(a.dtype), X)
     cleaned = sparse.entrywise(lambda a: jnp.where(_unusable(a, missing), 0, a), X)

@@ -1,10 +1,8 @@
 """Checks of the vectors that go with the rows: weights and labels."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,10 +10,11 @@ from jax import Array
 from jaxml._core.data import arrays, settings
 from jaxml._core.data.frames import listed
 from jaxml._core.data.labels import Labels, as_vector, distinct, split_missing
-from jaxml._core.data.rows import Rows
+from jaxml._core.data.rows import weight_by_label
 from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shards
 from jaxml._core.data.validation import first_with_weight
+from jaxml._core.host import compiled
 from jaxml._core.math.linalg import safe_divide
 from jaxml._core.tracing import is_traced
 
@@ -119,10 +118,10 @@ def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards:
     return (w * np.asarray(factors)[index]).astype(w.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@compiled
 def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, shards: Shards | None) -> Array:
     if factors is None:
-        totals = Rows.of(index[:, None], w, shards=shards).sum(lambda y, w: jax.ops.segment_sum(w, y[:, 0], classes))
+        totals = weight_by_label(index, w, classes, shards)
         factors = safe_divide(jnp.sum(totals) / jnp.count_nonzero(totals), totals)
     # A negative weight must not hide behind a factor of 0.
     return jnp.where(w < 0, w, w * jnp.asarray(factors)[index])

@@ -42,7 +42,8 @@ def measure_columns(rows: AnyRows) -> Columns:
 
 
 @compiled_if_traced
-def _sizes(x: Array, y: Array, w: Array) -> tuple[Array, Array]:
+def _sizes(x: Array, *vectors: Array) -> tuple[Array, Array]:
+    w = vectors[-1]
     return matmul(w, entrywise(abs, x)), matmul(w, entrywise(xp.square, x))
 
 
@@ -50,7 +51,7 @@ def outlier_limits(rows: AnyRows) -> Float[Array, "n"]:
     """From the geometric mean of the nonzero values in a few rows."""
 
     def limits(rows: AnyRows) -> Array:
-        x, _, w = rows.sample(64).whole() if rows.shards else rows.take(stratified_sample(rows.w, 64)[0])
+        x, *_, w = rows.sample(64).whole() if rows.shards else rows.take(stratified_sample(rows.w, 64)[0])
         few = abs(x) * (w > 0)[:, None]
         count = xp.sum(few > 0, axis=0, dtype=few.dtype)
         typical = xp.exp(xp.sum(xp.log(xp.where(few > 0, few, 1)), axis=0) / xp.maximum(count, 1))

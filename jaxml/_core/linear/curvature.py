@@ -47,7 +47,7 @@ class Curvature(NamedTuple):
     is_rough: Any
 
 
-@compiled_unless_blocks(static=(2,))
+@compiled_unless_blocks
 def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | LowRank | PartlyDense:
     classes, m, n = len(at.theta), rows.m, rows.n
     ridge = xp.broadcast_to(at.ridge, at.theta.shape)
@@ -184,7 +184,7 @@ def _floored(diagonals: Float[Array, "C n"], h: Float[Array, "C m"]) -> Float[Ar
     return jnp.clip(floor[:, None], diagonals, 100 * diagonals)
 
 
-@compiled(static=(2,))
+@compiled
 def in_one_unit(rows: Rows, columns: Columns, fit_intercept: bool) -> PartlyDense:
     """For least squares: the centred columns in one unit, so that each step is a sum of rows, as the solution of least
     norm is. A column with far larger values would hide the others, so it alone gets its own unit."""

@@ -10,7 +10,7 @@ from jaxml._core.linear.proximal import with_exact_zeros
 from jaxml._core.math.linalg import inner, safe_divide, soft_threshold
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Solution
-from jaxml._core.status import Info, Status
+from jaxml._core.solve.status import Info, Status
 from jaxml._core.tracing import pytree, select
 
 

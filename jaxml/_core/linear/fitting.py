@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, hardware
+from jaxml._core import compat, platform
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
@@ -29,7 +29,7 @@ from jaxml._core.solve.implicit import at_minimum, straight_through, with_gradie
 from jaxml._core.solve.lbfgs import LBFGS
 from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import check_optimizer, descend
-from jaxml._core.status import Info, Status, closed_form, first_status
+from jaxml._core.solve.status import Info, Status, closed_form, first_status
 from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def fit(
     if (path := _ridge_path(family, data, penalty, options)) is not None:
         return _on_path(path, penalty, budget.history)
     rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=optimizer is not None)
-    hardware.require_memory(
+    platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
         "Use fewer columns or classes.",
@@ -133,7 +133,7 @@ def _ridge_path(family: Family, data: inputs.Checked, penalty: Penalty, options:
     return None if rows is None else ridge_path(rows, options.fit_intercept)
 
 
-@compiled(static=(2,))
+@compiled
 def _on_path(path: RidgePath, penalty: Penalty, history: int | None) -> Fitted:
     params, loss = path.at(penalty.l2)
     cost = loss + penalty.value(params.coef) / path.weight
@@ -153,7 +153,7 @@ def on_used_columns(solve: Callable[[Any, Any], tuple[Any, ...]], rows: Any, ini
         return jax.device_put(_in_all_columns(*given, used, rows.n)), info, *rest
 
 
-@compiled_if_traced(static=(3,))
+@compiled_if_traced
 def _in_all_columns(params: Linear, info: Info, used: Array, n: int) -> Linear:
     zeros = xp.zeros((n, *params.coef.shape[1:]), params.coef.dtype)
     return params._replace(coef=set_at(driver.nan_if_invalid(info, zeros), used, params.coef))
@@ -210,7 +210,7 @@ def _solve(job: _Job) -> _Outcome:
     return _Outcome(problem, *driver.solve(Newton(problem, subproblem, start), budget, progress))
 
 
-@compiled_if_traced(static=(2,))
+@compiled_if_traced
 def _start(problem: Problem, init: Linear | None, scores: int) -> Array:
     return xp.zeros((scores, problem.rows.n + 1), problem.rows.dtype) if init is None else problem.from_public(init)
 

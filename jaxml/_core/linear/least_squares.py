@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.linear.objective import pack, scores, unpack
@@ -18,7 +18,7 @@ from jaxml._core.math.linalg import diagonal, eps, inner, matmul, safe_divide
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric
 from jaxml._core.solve.newton import Solution
-from jaxml._core.status import Info, closed_form
+from jaxml._core.solve.status import Info, closed_form
 from jaxml._core.tracing import FALSE, any_lane, select, while_loop
 
 _MOST_STEPS = 12
@@ -32,7 +32,7 @@ def suits(rows: AnyRows) -> bool:
 
 
 def require_memory(rows: AnyRows) -> None:
-    hardware.require_memory(
+    platform.require_memory(
         (10 * min(rows.m, rows.n) ** 2 + 4 * rows.m * rows.n * (rows.n > rows.m)) * rows.dtype.itemsize,
         f"Least squares on {rows.m:,} rows and {rows.n:,} columns",
         "Pass l1= or optimizer=, which need no factorisation.",

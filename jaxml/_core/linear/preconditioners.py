@@ -103,14 +103,14 @@ def unit_diagonal(hessian: Float[Array, "... s s"], free: Any = True) -> tuple[A
     return xp.where(xp.eye(scale.shape[-1], dtype=bool), 1, scaled), scale
 
 
-@compiled_if_large(static=(2,))
+@compiled_if_large
 def factorise(grams: Float[Array, "C n+1 n+1"], ridge: Array, fit_intercept: bool) -> Dense:
     free = np.append(np.ones(grams.shape[-1] - 1, bool), fit_intercept)
     unit, scale = unit_diagonal(grams + diagonal_matrix(ridge), free)
     return Dense(whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
 
 
-@compiled(static=(3,))
+@compiled
 def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: Array, fit_intercept: bool) -> LowRank:
     """For Hessians with the diagonals `exact`. Each class has a sample: some rows, their own curvatures, and the
     curvatures of all the rows that each stands for. If there is only one, the classes are alike."""

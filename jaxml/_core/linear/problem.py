@@ -28,7 +28,7 @@ from jaxml._core.linear.preconditioners import zero_mean
 from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Point
-from jaxml._core.status import first_status
+from jaxml._core.solve.status import first_status
 from jaxml._core.tracing import FALSE, pytree, static, stop_gradient, when
 
 
@@ -150,7 +150,7 @@ class Problem:
         return lambda grad: form.matvec(form.rmatvec(grad))
 
 
-@compiled_unless_blocks(static=(1,))
+@compiled_unless_blocks
 def _origins(rows: AnyRows, of_labels: bool) -> tuple[Array, Array | None]:
     return rows.typical_row(), rows.typical_label() if of_labels else None
 

@@ -124,7 +124,7 @@ class _OneBlock(NamedTuple):
         return _of_block(function, *arguments, *self.block)
 
 
-@compiled_if_large(static=(0,))
+@compiled_if_large
 def _of_block(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 

@@ -75,7 +75,7 @@ def reduce(rows: AnyRows, inverse: Any, noise: Rounding, labels: Labels) -> tupl
     return xp.where(moved + growth < 0.01, least, kept), null, lost | missed
 
 
-@compiled_if_large(static=(3,))
+@compiled_if_large
 def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_columns: bool) -> tuple[Array, ...]:
     """Split off the directions whose curvature is mostly `noise`, and take that out of the others.
 

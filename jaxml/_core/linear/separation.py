@@ -14,7 +14,7 @@ from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import Penalty, scores, sizes_for, unpack, weighted
 from jaxml._core.math.linalg import eps, matmul, safe_divide
-from jaxml._core.status import Status, first_status
+from jaxml._core.solve.status import Status, first_status
 
 
 class Classes(NamedTuple):
@@ -34,7 +34,7 @@ class Classes(NamedTuple):
         return first_status((low & self.only_one, Status.ONE_CLASS), (low & penalty.is_zero, Status.SEPARABLE))
 
 
-@compiled_if_on_device(static=(2,))
+@compiled_if_on_device
 def survey_classes(y: Array, w: Array, fit_intercept: bool) -> Classes:
     only_one = xp.max(xp.where(w > 0, y, -1)) == xp.min(xp.where(w > 0, y, 2**30))
     lightest = xp.min(xp.where(w > 0, w, np.inf)) / xp.sum(w)

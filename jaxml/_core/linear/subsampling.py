@@ -8,7 +8,7 @@ not represent only slow the steps, and the solver then turns to all the rows.
 
 import math
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows, Blocks
 
 STRIDES = 4, 6, 8, 12, 16, 24, 32, 64
@@ -17,7 +17,7 @@ STRIDES = 4, 6, 8, 12, 16, 24, 32, 64
 def stride_for(rows: AnyRows, columns: int, share: float, grams: int = 1) -> int | None:
     """One row in how many to use for `grams` Gram matrices of `columns`, to leave `share` of the cost soonest. `None`
     if it is sooner to use all."""
-    gram = grams * columns**2 / (rows.n * hardware.platform().gram_columns)
+    gram = grams * columns**2 / (rows.n * platform.current().gram_columns)
 
     def passes(stride: int) -> float:
         return 1.5 * gram / stride + 1 + math.log(share) / math.log(columns * stride / rows.m)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jax import Array
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import listed, names_or_numbers
 from jaxml._core.data.sharded import Sharded
@@ -150,7 +150,7 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
     inputs.check_columns(n, len(model.coef))
     if n > _MOST_COLUMNS:
         raise ValueError(f"summary takes up to {_MOST_COLUMNS:,} columns, not {n:,}. Use selection.bootstrap.")
-    hardware.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
+    platform.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
     w, c = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m)
     if hasattr(model, "classes"):
         data, _ = inputs.check_labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=SPARSE)

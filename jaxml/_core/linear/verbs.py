@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows, Blocks, compiled_unless_blocks
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.host import on_host, to_host
+from jaxml._core.evaluation import evaluate_cost
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_cost, mean_gradient, pack
-from jaxml._core.math.linalg import nan_unless
 from jaxml._core.tracing import Scalar
 
 
@@ -73,24 +71,16 @@ def total_loss(family: Family, arguments: Arguments) -> tuple[Array, Array]:
 
 def _evaluate(function: Callable[..., Any], family: Family, arguments: Arguments) -> Any:
     params, data, penalty = arguments
-    rows = inputs.placed(data, family, params, penalty).sized_for(4 * params.intercept.size)
-    if not isinstance(rows, Blocks):
-        return function(rows, family, params, penalty)
-    with on_host():
-        return jax.device_put(function(rows, family, *to_host((params, penalty))))
+    return evaluate_cost(function, data, params, family, penalty, width=4 * params.intercept.size)
 
 
-@compiled_unless_blocks
-def _cost(rows: AnyRows, family: Family, params: Linear, penalty: Penalty) -> Array:
-    return nan_unless(rows.valid, mean_cost(family, pack(*by_class(params)), rows, penalty))
+def _cost(rows: AnyRows, params: Linear, family: Family, penalty: Penalty) -> Array:
+    return mean_cost(family, pack(*by_class(params)), rows, penalty)
 
 
-@compiled_unless_blocks
-def _grad(rows: AnyRows, family: Family, params: Linear, penalty: Penalty) -> Linear:
-    grad = mean_gradient(family, pack(*by_class(params)), rows, penalty)
-    return nan_unless(rows.valid, as_public(grad, params.intercept.shape))
+def _grad(rows: AnyRows, params: Linear, family: Family, penalty: Penalty) -> Linear:
+    return as_public(mean_gradient(family, pack(*by_class(params)), rows, penalty), params.intercept.shape)
 
 
-@compiled_unless_blocks
-def _total_loss(rows: AnyRows, family: Family, params: Linear, penalty: Penalty) -> tuple[Array, Array]:
-    return _cost(rows, family, params, penalty) * rows.weight, rows.weight
+def _total_loss(rows: AnyRows, params: Linear, family: Family, penalty: Penalty) -> tuple[Array, Array]:
+    return _cost(rows, params, family, penalty) * rows.weight, rows.weight

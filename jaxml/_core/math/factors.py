@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier
 from jaxml._core.tracing import any_lane, while_loop
@@ -23,6 +23,11 @@ _LARGEST_BY_HAND = 32
 
 def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
     """The inverses of lower triangular matrices, by substitution."""
+    if xp.on_host:
+        identity = np.eye(lower.shape[-1], dtype=lower.dtype)
+        if not (np.isfinite(lower).all() and diagonal(lower).all()):
+            return lower * np.nan
+        return np.linalg.solve(lower.mT, identity).mT  # with an upper triangle, elimination swaps no rows
 
     def substitute(j: Array, inverse: Array) -> Array:
         row = (jnp.arange(lower.shape[-1]) == j) - matmul(lower[:, j, None], inverse)[:, 0]
@@ -44,7 +49,7 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype), a.shape)
         return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
-    if hardware.platform().batches_lapack:
+    if platform.current().batches_lapack:
         return lapack(a)
     return _eliminate(a) if n <= _LARGEST_BY_HAND else lax.map(lapack, a)
 
@@ -56,7 +61,7 @@ def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[A
 
 def _inverse_cholesky_on_host(a: Any) -> Any:
     try:
-        return np.linalg.inv(np.linalg.cholesky(a))
+        return np.tril(np.linalg.inv(np.linalg.cholesky(a)))
     except np.linalg.LinAlgError:
         return np.stack([_inverse_cholesky_on_host(each) for each in a]) if a.ndim > 2 else np.full_like(a, np.nan)
 
@@ -79,7 +84,7 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, made to loop under `vmap` on a CPU: for LAPACK's sake, or to stay in the cache. No gradient."""
-    return function if xp.on_host or hardware.platform().batches_lapack else sequential_vmap(function)
+    return function if xp.on_host or platform.current().batches_lapack else sequential_vmap(function)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:

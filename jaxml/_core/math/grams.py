@@ -10,7 +10,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
-from jaxml._core import hardware
+from jaxml._core import platform
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
@@ -23,7 +23,7 @@ def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
         wide: Any = x.astype(np.float64)
         return ((w * wide.T) @ wide).astype(x.dtype)
     m, n = x.shape
-    in_tiles = hardware.platform().has_caches and n >= 3 * _TILE and m >= 256
+    in_tiles = platform.current().has_caches and n >= 3 * _TILE and m >= 256
     return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
 
 

@@ -1,6 +1,7 @@
 """Products at full precision, and small arithmetic with finite gradients."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.host import xp
+from jaxml._core.tracing import stop_gradient
 
 T = TypeVar("T")
 
@@ -65,8 +67,15 @@ def vecmat(v: Float[Array, "... p"], a: Float[Array, "... p n"]) -> Float[Array,
     return (v[..., None, :] @ a)[..., 0, :] if xp.on_host else jnp.sum(a * v[..., :, None], axis=-2)
 
 
+def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
+    """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
+    return (x * x) @ np.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
+
+
 def product(subscripts: str, a: Array, b: Array) -> Array:
     """`einsum` at full precision, for batches of matrices and vectors."""
+    if xp.on_host:
+        return np.einsum(subscripts, a, b)
     return _with_vectors(functools.partial(jnp.einsum, subscripts), a, b)
 
 
@@ -85,17 +94,68 @@ def optimization_barrier(value: T) -> T:
 def top_k(values: Array, k: int) -> tuple[Array, Array]:
     """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
     if xp.on_host:
-        index: Any = np.argpartition(-values, k - 1)[:k]
-        index = index[np.argsort(-values[index], kind="stable")]
-        return values[index], index
+        index: Any = np.argpartition(-values, k - 1)[..., :k]
+        index = np.take_along_axis(index, np.lexsort((index, -np.take_along_axis(values, index, -1))), -1)
+        return np.take_along_axis(values, index, -1), index
     best, index = lax.top_k(values, k)
     return optimization_barrier(best), optimization_barrier(index)
 
 
-def take(table: Array, index: Array, mode: str = "promise_in_bounds", fill_value: int | None = None) -> Array:
-    """The rows of `table` at `index`, which is in bounds unless `mode` says otherwise."""
+def take(table: Any, index: Any) -> Array:
+    """The rows of `table` at `index`, which is in bounds."""
+    if xp.on_host:
+        return np.take(table, index, axis=0)
     # Inside `shard_map`, jax 0.10.2 cannot index an array from outside, but it can index a copy, which costs nothing.
-    return jnp.copy(table).at[index].get(mode=mode, fill_value=fill_value, wrap_negative_indices=False)
+    return jnp.copy(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_or(table: Any, index: Any, fill: Any) -> Array:
+    """The rows of `table` at `index`, and `fill` where that is negative or too large."""
+    if not xp.on_host:
+        return jnp.copy(table).at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    rows = np.take(table, np.ravel(index), axis=0, mode="clip")
+    rows[np.ravel((index < 0) | (index >= len(table)))] = fill
+    return rows.reshape(*np.shape(index), *table.shape[1:])
+
+
+def segment_sum(values: Any, index: Any, count: int) -> Array:
+    """For each number below `count`, the sum of the rows of `values` whose `index` is that number. Every index is in
+    bounds. NumPy adds in float64."""
+    if not xp.on_host:
+        return add_at(jnp.zeros((count, *values.shape[1:]), values.dtype), index, values)
+    width = math.prod(values.shape[1:])
+    cells = index if values.ndim == 1 else (index.astype(np.intp)[:, None] * width + np.arange(width)).ravel()
+    return np.bincount(cells, values.ravel(), count * width).astype(values.dtype).reshape(count, *values.shape[1:])
+
+
+def add_at(sums: Array, index: Array, values: Array) -> Array:
+    """`sums + segment_sum(values, index, len(sums))`. In a compiled loop it takes no time for the other rows."""
+    if xp.on_host:
+        return sums + segment_sum(values, index, len(sums))
+    return sums.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def long_segment_sum(w: Any, index: Any, count: int) -> Array:
+    """`segment_sum` of a vector of any length, with no digits lost."""
+    if xp.on_host:
+        return segment_sum(w, index, count)
+    return jnp.sum(exactly(lambda part: segment_sum(part, index, count), w), axis=0)
+
+
+def exactly(add_up: Callable[[Array], T], w: Float[Array, "m"]) -> T:
+    """`add_up` of a few parts of the weights `w`, the largest first. `add_up` gives sums of some of its entries.
+
+    A scatter adds one number at a time, so a million weights of 0.1 come out 1% wrong in float32. Each part but the
+    last is a multiple of a unit so large that any sum of it is exact, and the last is too small to matter.
+    """
+    parts, rest = [], w
+    for _ in range(2 if len(w) <= 2**18 else 4):  # each part leaves about `len(w) / 2**24` of what it got
+        fixed = lax.stop_gradient(rest)
+        _, exponent = jnp.frexp(jnp.sum(jnp.abs(fixed)))
+        unit = jnp.maximum(jnp.ldexp(jnp.asarray(eps(w.dtype), w.dtype), exponent), np.finfo(w.dtype).tiny)
+        parts.append(jnp.round(fixed / unit) * unit)
+        rest = rest - parts[-1]
+    return lax.map(add_up, jnp.stack([*parts, rest]))
 
 
 def set_at(array: Any, index: Any, value: Any) -> Array:
@@ -135,7 +195,7 @@ def safe_sqrt(a: Array) -> Array:
 
 def nan_unless(valid: Any, tree: T) -> T:
     """`tree`, or NaN in its shape and in its derivatives."""
-    if isinstance(valid, np.bool_ | np.ndarray) and valid:
+    if isinstance(valid, bool | np.bool_ | np.ndarray) and valid:
         return tree
     return jax.tree.map(lambda a: a * xp.where(valid, 1, np.nan).astype(a.dtype), tree)
 
@@ -151,8 +211,8 @@ def soft_threshold(value: Array, by: Array) -> Array:
 
 def unit(x: Array) -> Array:
     """Rows scaled to length 1; a row of zeros stays as it is."""
-    x = safe_divide(x, lax.stop_gradient(jnp.max(jnp.abs(x), axis=-1, keepdims=True)))
-    return safe_divide(x, safe_sqrt(jnp.sum(x * x, axis=-1, keepdims=True)))
+    x = safe_divide(x, stop_gradient(xp.max(abs(x), axis=-1, keepdims=True)))
+    return safe_divide(x, safe_sqrt(xp.sum(x * x, axis=-1, keepdims=True)))
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:

@@ -14,23 +14,35 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxml._core import compat
 from jaxml._core.data import settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import is_shared
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled, compiled_if_traced, xp
 from jaxml._core.math.linalg import eps, nan_unless
-from jaxml._core.status import ConvergenceWarning, Info, Status, first_status, warn
-from jaxml._core.tracing import Scalar, any_lane, is_traced, pytree, select, static, while_loop
+from jaxml._core.solve.status import ConvergenceWarning, Info, Status, first_status, warn
+from jaxml._core.tracing import (
+    Scalar,
+    any_lane,
+    is_traced,
+    pytree,
+    select,
+    stacked,
+    static,
+    stop_gradient,
+    unstacked,
+    vmap,
+    while_loop,
+)
 
 _PATIENCE = 40  # steps without progress, and half as many again as were taken
 _CHUNK_SECONDS = 0.5
 _QUIET_SECONDS = 2.0
-_BRIEF_SIZE, _BRIEF_STEPS = 2**18, 20_000
+_BRIEF_SIZE, _BRIEF_STEPS = 2**18, 1000
 _FOREVER = 2**31 - 2
 
 
@@ -64,36 +76,69 @@ class Method(Protocol):
     """An iterative method: a pytree that holds its data, with no gradients."""
 
     def start(self) -> tuple[Any, Any]:
-        """The first `params` and `work`."""
+        """The first `params` and `state`."""
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
+    def step(self, at: Iterate, context: StepContext) -> Iterate:
         """Take a step. Step 0 only evaluates the start, so that the cost is compiled once."""
 
 
+class Restartable(Protocol):
+    """A method whose step is cut at the row sum, so that many starts can share each pass over the rows."""
+
+    @property
+    def rows(self) -> AnyRows: ...
+
+    def start(self, first: Any) -> tuple[Any, Any]:
+        """The first `params` and `state`."""
+
+    def stats(self, states: Any) -> Any:
+        """Sums over the rows, for a batch of states."""
+
+    def update(self, at: Iterate, stats: Any, context: StepContext) -> Iterate:
+        """The step of one start."""
+
+
+@pytree
 class BestOf:
-    """The method that `make` builds from each of a batch of `starts`, all run at once.
+    """`method` from each of a batch of `starts`, all at once. It runs until all have stopped, and ends as the best of
+    them did. Its `params` are the batch of iterates or, on the host, a list of them."""
 
-    Its `params` are the batch of iterates. It runs until all have stopped, and ends as the best of them did.
-    """
+    method: Restartable
+    starts: Any
 
-    def __init__(self, make: Callable[[Any], Method], starts: Any) -> None:
-        self.make, self.starts = make, starts
-
-    def start(self) -> tuple[Iterate, Any]:
-        params, state = jax.vmap(lambda start: self.make(start).start())(self.starts)
+    def start(self) -> tuple[Any, Any]:
+        params, state = vmap(self.method.start)(self.starts)
         first = jax.tree.leaves(self.starts)[0]
-        cost = jnp.full(len(first), jnp.inf, first.dtype)
-        return Iterate(params, cost, jnp.full(len(first), first_status()), None), state
+        each = Iterate(params, xp.full(len(first), np.inf, first.dtype), xp.full(len(first), first_status()), state)
+        return (unstacked(each), None) if xp.on_host else (each._replace(state=None), state)
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
-        def step(start: Any, old: Iterate) -> Iterate:
-            live = clock.live & _wanted(old.status, clock.tol)
-            return _held(live, self.make(start).step(old, clock._replace(live=live)), old)
+    def step(self, at: Iterate, context: StepContext) -> Iterate:
+        def update(old: Iterate, stats: Any) -> Iterate:
+            live = context.live & _wanted(old.status, context.tol)
+            return _held(live, self.method.update(old, stats, context._replace(live=live)), old)
 
-        each = jax.vmap(step)(self.starts, at.params._replace(state=at.state))
-        more = jnp.any(each.status == Status.MAX_STEPS.value) & (clock.now < clock.max_steps)
-        status = first_status((more, Status.MAX_STEPS), otherwise=each.status[jnp.argmin(each.cost)])
-        return Iterate(each._replace(state=None), jnp.min(each.cost), status, each.state)
+        if xp.on_host:
+            params, state = self._on_host(at.params, update, context.tol), None
+            costs, codes = np.array([lane.cost for lane in params]), np.array([lane.status for lane in params])
+        else:
+            each = jax.vmap(update)(at.params._replace(state=at.state), self.method.stats(at.state))
+            params, state, costs, codes = each._replace(state=None), each.state, each.cost, each.status
+        more = xp.any(codes == Status.MAX_STEPS.value) & (context.now < context.max_steps)
+        status = first_status((more, Status.MAX_STEPS), otherwise=codes[xp.argmin(costs)])
+        return Iterate(params, xp.min(costs), status, state)
+
+    def _on_host(self, lanes: list[Iterate], update: Callable[[Iterate, Any], Iterate], tol: Array) -> list[Iterate]:
+        """NumPy skips the starts that have stopped. A compiled pass takes them all, so that it keeps its shape."""
+        running = [i for i, lane in enumerate(lanes) if _wanted(lane.status, tol)]
+        asked = running if self.method.rows.is_small else range(len(lanes))
+        stats = dict(zip(asked, unstacked(self.method.stats(stacked([lanes[i].state for i in asked]))), strict=True))
+        return [update(lane, stats[i]) if i in running else lane for i, lane in enumerate(lanes)]
+
+
+def best_of(method: Restartable, starts: Any, budget: "Budget", progress: bool | None) -> tuple[Iterate, Info]:
+    """Run `method` from each of `starts`. Returns where each ended, and the outcome of the best."""
+    each, info = solve(BestOf(method, starts), budget, progress)
+    return stacked(each) if xp.on_host else each, info
 
 
 def _wanted(status: Array, tol: Array) -> Array:
@@ -116,6 +161,9 @@ class Budget:
     history: int | None = static()
     valid: Any = np.True_
 
+    def given(self, valid: Any) -> "Budget":
+        return dataclasses.replace(self, valid=valid)
+
 
 def as_budget(max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, tols: tuple[float, float]) -> Budget:
     """Check the settings. `tols` are the defaults in float32 and in float64."""
@@ -127,23 +175,22 @@ def as_budget(max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, 
     return Budget(limit, settings.number("tol", default if tol is None else tol, dtype), steps if history else None)
 
 
-class _Progress(NamedTuple):
+class Progress(NamedTuple):
     """The least cost and error so far, and the steps since either fell by more than rounding."""
 
     cost: Array
     error: Array
     idle: Array
 
-    def after(self, new: Iterate) -> "_Progress":
-        if new.error is None:
-            return self
-        cheaper = new.cost + 8 * eps(new.cost.dtype) * abs(new.cost) < self.cost
-        closer = (new.error > 0) & (new.error < self.error / 2)
-        return _Progress(
-            select(cheaper, new.cost, self.cost),
-            select(closer, new.error, self.error),
-            select(cheaper | closer, 0 * self.idle, self.idle + (new.error > 0)),
-        )
+    @classmethod
+    def none(cls, shape: tuple[int, ...], dtype: Any) -> "Progress":
+        return cls(xp.full(shape, np.inf, dtype), xp.full(shape, np.finfo(dtype).max, dtype), xp.zeros(shape, np.int32))
+
+    def after(self, cost: Array, error: Array) -> "Progress":
+        cheaper = cost + 8 * eps(cost.dtype) * abs(cost) < self.cost
+        closer = (error > 0) & (error < self.error / 2)
+        idle = select(cheaper | closer, 0 * self.idle, self.idle + (error > 0))
+        return Progress(select(cheaper, cost, self.cost), select(closer, error, self.error), idle)
 
 
 class _Run(NamedTuple):
@@ -151,7 +198,7 @@ class _Run(NamedTuple):
     now: Array
     steps: Array
     live: Array
-    progress: _Progress
+    progress: Progress
     history: Array | None
 
 
@@ -159,7 +206,7 @@ def start(method: Method, budget: Budget) -> _Run:
     params, state = method.start()
     inf, zero = xp.full((), np.inf, budget.tol.dtype), xp.zeros((), np.int32)
     history = None if budget.history is None else xp.zeros(budget.history, inf.dtype)
-    progress = _Progress(inf, xp.full_like(inf, np.finfo(inf.dtype).max), zero)
+    progress = Progress.none((), inf.dtype)
     return _Run(Iterate(params, inf, first_status(), state), zero, zero, xp.ones((), bool), progress, history)
 
 
@@ -169,7 +216,7 @@ def advance(method: Method, budget: Budget, run: _Run, until: Any) -> tuple[_Run
     def step(run: _Run) -> _Run:
         old, index, live = run.at, run.now, run.live
         new = method.step(old, StepContext(index, live, budget.tol, budget.max_steps))
-        progress = run.progress.after(new)
+        progress = run.progress if new.error is None else run.progress.after(new.cost, new.error)
         status = first_status(
             ((index == 0) & ~(xp.isfinite(new.cost + budget.tol) & budget.valid), Status.INVALID_INPUT),
             ((new.status == Status.MAX_STEPS.value) & (progress.idle >= _PATIENCE + index // 2), Status.STALLED),
@@ -194,21 +241,21 @@ def _recorded(history: Any, index: Array, cost: Array) -> Array:
 Programs = tuple[Callable[..., _Run], Callable[..., tuple[_Run, Info, Array]]]
 
 
-def compile_loop(make: Callable[[Any], Method]) -> Programs:
+def compile_loop(make: Callable[[Any], Method], jit: Callable[[Any], Any]) -> Programs:
     """`start` and `advance` for the method that `make` builds from a pytree. No gradient enters them."""
 
     def program(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def run(*arguments: Any) -> Any:
-            job, *rest = lax.stop_gradient(arguments)
+            job, *rest = stop_gradient(arguments)
             return function(make(job), *rest)
 
-        return jax.jit(run)
+        return jit(run)
 
     return program(start), program(advance)
 
 
-_COMPILED = compile_loop(lambda method: method)
+_COMPILED = compile_loop(lambda method: method, compiled)
 
 
 def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs = _COMPILED) -> tuple[Any, Info]:
@@ -266,7 +313,8 @@ def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> b
     if progress is not None and settings.flag("progress", progress):
         return False
     small = not (rows.is_sparse or rows.is_in_parts) and rows.m * rows.n * width <= _BRIEF_SIZE
-    return small and not is_traced(budget.max_steps) and bool(budget.max_steps <= _BRIEF_STEPS)
+    stops_early = is_traced(budget.tol) or budget.tol > 0
+    return small and not is_traced(budget.max_steps) and bool(budget.max_steps <= _BRIEF_STEPS and stops_early)
 
 
 def _watched(seconds: float) -> bool:

@@ -1,7 +1,7 @@
-"""Gradients of a solution, without differentiating the solver that found it."""
+"""Gradients of a solution, without differentiating the solver that found it. On the host, none is needed."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxml._core import compat
+from jaxml._core.host import xp
 from jaxml._core.math.linalg import eps
 from jaxml._core.solve.conjugate import conjugate_gradient
+from jaxml._core.tracing import stop_gradient
 
 T = TypeVar("T")
 _MOST_TERMS = 20_000
@@ -24,15 +26,13 @@ class Minimised(Protocol):
     def preconditioner(self, params: Any) -> Callable[[Any], Any]:
         """A function that is close to multiplying by the inverse Hessian."""
 
-    def stop_gradient(self) -> Self: ...
-
 
 def at_minimum(solution: T, problem: Minimised) -> T:
     """`solution`, differentiable in the arrays of `problem`, which it minimises.
 
     The gradient g stays 0 as the problem changes, so the solution moves by `-H⁻¹ ∂g`.
     """
-    return _at_minimum(lax.stop_gradient(solution), problem)
+    return solution if xp.on_host else _at_minimum(lax.stop_gradient(solution), problem)
 
 
 @jax.custom_jvp
@@ -44,7 +44,7 @@ def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tupl
     problem = primals[1]
     solution = _at_minimum(*primals)  # so that derivatives of this rule are right too
     change = partial_jvp(lambda problem: problem.gradient(solution), problem, tangents[1])
-    precondition = problem.stop_gradient().preconditioner(lax.stop_gradient(solution))
+    precondition = stop_gradient(problem).preconditioner(lax.stop_gradient(solution))
 
     def hessian_times(vector: Any) -> Any:
         return jax.jvp(problem.gradient, (solution,), (vector,))[1]
@@ -112,6 +112,8 @@ def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
 
     With J the derivative of the step, the solution moves by `(I + J + J² + ...) ∂step`.
     """
+    if xp.on_host:
+        return solution
     flat, unflatten = ravel_pytree(lax.stop_gradient(solution))
 
     def flat_step(point: Array, inputs: Any) -> Array:
@@ -170,11 +172,15 @@ def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[
 
 def straight_through(value: T, guide: T) -> T:
     """`value`, with the derivatives of `guide`."""
+    if xp.on_host:
+        return value
     return jax.tree.map(lambda a, b: lax.stop_gradient(a) + (b - lax.stop_gradient(b)), value, guide)
 
 
 def with_gradient_of(value: T, function: Callable[[Any], T], inputs: Any) -> T:
     """`value`, with the derivatives of `function(inputs)`, which runs only if they are asked for."""
+    if xp.on_host:
+        return value
 
     @jax.custom_jvp
     def attach(value: T, inputs: Any) -> T:

@@ -93,7 +93,6 @@ def _optimizer(like: Any) -> optax.GradientTransformation:
     return optax.scale_by_lbfgs(memory_size=8 if sum(leaf.size for leaf in jax.tree.leaves(like)) < 2**17 else 4)
 
 
-@jax.jit
 def _restart(preconditioner: Preconditioner, grad: Array) -> tuple[Array, Array, _Pairs]:
     """The preconditioned gradient's step and decrement, and a memory that holds this point alone."""
     white = preconditioner.rmatvec(grad)
@@ -102,7 +101,6 @@ def _restart(preconditioner: Preconditioner, grad: Array) -> tuple[Array, Array,
     return -preconditioner.matvec(white), inner(white, white), _Pairs(state, position, white)
 
 
-@jax.jit
 def _update(preconditioner: Preconditioner, pairs: _Pairs, grad: Array, taken: Array) -> tuple[Array, Array, _Pairs]:
     """As `_restart`, after `taken` of the last step. A rejected step repeats the point, which optax ignores."""
     white, position = preconditioner.rmatvec(grad), add_scaled(pairs.position, -taken, pairs.direction)

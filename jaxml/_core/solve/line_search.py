@@ -1,13 +1,18 @@
-"""The line search. It is folded into the solver's loop: each step evaluates one point, and keeps it or backtracks.
+"""Line searches. `backtrack` is folded into the solver's loop: each step evaluates one point, and keeps it or backtracks.
 
 optax's line searches loop inside a step. Under `vmap` every lane then pays for the slowest, and they take their last
 point even when the search has failed.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 from jax import Array
 
 from jaxml._core.host import xp
-from jaxml._core.math.linalg import eps
+from jaxml._core.math.linalg import eps, safe_divide
+from jaxml._core.tracing import any_lane, while_loop
 
 
 def backtrack(
@@ -24,3 +29,26 @@ def backtrack(
     level = (after <= before + 256 * rounding) & (slope_after <= -0.8 * slope_before)
     minimum_of_parabola = -slope_before / (2 * (after - before - slope_before))
     return (decreased | level) & xp.isfinite(slope_after), xp.fmin(xp.fmax(minimum_of_parabola, 0.01), 0.5)
+
+
+def root_of_slope(derivatives: Callable[[Array], tuple[Array, Array]], decrement: Array) -> Array:
+    """About the minimum of a convex cost along a line, for costs that can be evaluated there with no pass over the rows.
+
+    `derivatives(t)` gives the slope, which rises from `-decrement` at 0, and the curvature. This is Newton's method,
+    safeguarded by bisection, for each entry of `decrement` on its own.
+    """
+
+    def refine(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, going, t, low, high = state
+        slope, curvature = derivatives(t)
+        going = going & (abs(slope) > 0.05 * decrement)
+        low, high = xp.where(slope < 0, t, low), xp.where(slope < 0, high, t)
+        newton = t - safe_divide(slope, curvature)
+        middle = xp.where(high == np.inf, 4 * t, xp.where(low > 0, xp.sqrt(low * high), high / 8))
+        trial = xp.where((newton > low) & (newton < high) & (count % 4 < 3), newton, middle)
+        return count + 1, going, xp.where(going, trial, t), low, high
+
+    one = xp.ones_like(decrement)
+    state = np.int32(0), decrement > 0, one, 0 * one, np.inf * one
+    _, going, t, low, _ = while_loop(lambda state: (state[0] < 40) & any_lane(state[1]), refine, state)
+    return xp.where(decrement > 0, xp.where(going, low, t), 0)

@@ -13,7 +13,7 @@ from jaxml._core.host import xp
 from jaxml._core.math.linalg import inner
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.line_search import backtrack
-from jaxml._core.status import Status, first_status
+from jaxml._core.solve.status import Status, first_status
 from jaxml._core.tracing import FALSE, placeholder, pytree, select, when
 
 

@@ -1,7 +1,7 @@
 """Any optax optimizer, run on a model's own cost."""
 
 import weakref
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxml._core.math.linalg import add_scaled, inner
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget, Iterate, StepContext
-from jaxml._core.status import Info, Status, first_status
+from jaxml._core.solve.status import Info, Status, first_status
 from jaxml._core.tracing import pytree, refuse_gradient, select, static, when, zeros_from
 
 _NO_GRADIENT = (
@@ -26,14 +26,11 @@ class Objective(Protocol):
     def cost(self, params: Any) -> Array: ...
 
     def inspect(self, params: Any) -> tuple[Any, Any]:
-        """`params`, mended where no gradient can do it, and its curvature: the costly part of the test, which is
+        """`params`, repaired where no gradient can do it, and its curvature: the costly part of the test, which is
         reused for many steps and renewed before it is believed."""
 
     def error(self, curvature: Any, params: Any, cost: Array, grad: Any) -> Array:
         """The squared relative distance from the optimum, to compare with `tol²`."""
-
-    def stop_gradient(self) -> Self:
-        """The same cost with no gradient in its data."""
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -62,7 +59,7 @@ class _Job:
 
 class _Descent:
     def __init__(self, objective: Objective, init: Any, optimizer: Any) -> None:
-        self.objective, self.init = objective.stop_gradient(), init
+        self.objective, self.init = objective, init
         self.optimizer = optax.with_extra_args_support(optimizer)
 
     def start(self) -> tuple[Any, Any]:
@@ -79,25 +76,42 @@ class _Descent:
         updates, state = self.optimizer.update(grad, state, params, **extras)
         return optax.apply_updates(params, refuse_gradient(updates, _NO_GRADIENT)), state
 
-    def step(self, at: Iterate, clock: StepContext) -> Iterate:
-        objective, (grad, state, curvature), index = self.objective, at.state, clock.now
+    def step(self, at: Iterate, context: StepContext) -> Iterate:
+        objective, (grad, state, curvature), index = self.objective, at.state, context.now
         params, state = lax.cond(
             index > 0, lambda: self._update(at.params, at.cost, grad, state), lambda: (at.params, state)
         )
         cost, grad = jax.value_and_grad(objective.cost)(params)
 
         def met(curvature: Any) -> Array:
-            return objective.error(curvature, params, cost, grad) <= clock.tol**2
+            return objective.error(curvature, params, cost, grad) <= context.tol**2
 
         power_of_two = index & (index - 1) == 0
-        renew = clock.live & (power_of_two | met(curvature))
-        mended, curvature = when(renew, lambda: objective.inspect(params), (params, curvature))
-        difference = add_scaled(mended, -1, params)
+        renew = context.live & (power_of_two | met(curvature))
+        repaired, curvature = when(renew, lambda: objective.inspect(params), (params, curvature))
+        difference = add_scaled(repaired, -1, params)
         converged = met(curvature) & (inner(difference, difference) == 0)
         diverged = ~jnp.isfinite(cost) & (index > 0)
         status = first_status((diverged, Status.DIVERGED), (converged, Status.CONVERGED))
-        params, cost = select(diverged, (at.params, at.cost), (mended, cost))
+        params, cost = select(diverged, (at.params, at.cost), (repaired, cost))
         return Iterate(params, cost, status, (grad, state, curvature))
+
+
+class _Descents(NamedTuple):
+    """`_Descent` from many starts. An optimizer may evaluate the cost itself, so its step is not cut at the row sum."""
+
+    objective: Objective
+    optimizer: Any
+    rows: Any = None
+
+    def start(self, first: Any) -> tuple[Any, Any]:
+        return _Descent(self.objective, first, self.optimizer).start()
+
+    def stats(self, states: Any) -> None:
+        return None
+
+    def update(self, at: Iterate, stats: None, context: StepContext) -> Iterate:
+        return _Descent(self.objective, None, self.optimizer).step(at, context)
 
 
 _CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, driver.Programs]] = weakref.WeakKeyDictionary()
@@ -117,9 +131,9 @@ def _programs(optimizer: Any) -> driver.Programs:
     def method(job: _Job) -> driver.Method:
         optimizer = kind(*(reference() for reference in references))
         if job.batched:
-            return driver.BestOf(lambda init: _Descent(job.objective, init, optimizer), job.init)
+            return driver.BestOf(_Descents(job.objective, optimizer), job.init)
         return _Descent(job.objective, job.init, optimizer)
 
-    programs = driver.compile_loop(method)
+    programs = driver.compile_loop(method, jax.jit)
     _CACHE[update] = references[0], programs
     return programs

@@ -1,20 +1,23 @@
-"""A fit with its data, run on many weights at once, in chunks that bound memory."""
+"""A fit with its data, as a function of the weights, and how many such fits may run at once."""
 
+import contextlib
+import functools
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import hardware
+from jaxml._chain import PREPARE, Chain, Prepared, ignores_weights
+from jaxml._core import platform
 from jaxml._core.data import frames, settings
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.vectors import as_weights, check_length
+from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.model import Model
-from jaxml._core.status import ConvergenceWarning, Info, Status, warn
+from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, warn
 from jaxml._core.tracing import is_traced
 
 _SIZES = "k", "rank", "levels"
@@ -57,18 +60,53 @@ class Job:
             check_length("y", y, self.m, "X")
 
     def __call__(self, w: Any, setting: dict[str, Any]) -> Any:
-        model = self.fit(*self.data, sample_weight=w, **self.keywords, **setting)
-        if not isinstance(model, Model):
-            raise TypeError(f"fit must give one of jaxml's models, not {type(model).__name__}.")
+        return self.on(w)[0](setting)
+
+    def on(self, w: Any) -> tuple[Callable[[dict[str, Any]], Any], Prepared | None]:
+        """The fit with weights `w`, as a function of further keywords. A chain runs its first steps now."""
+        prepared = PREPARE[self.fit](self.X, w) if inspect.isfunction(self.fit) and self.fit in PREPARE else None
+        bound = functools.partial(self.fit, self.X, sample_weight=w) if prepared is None else prepared.fit
+
+        def fit(setting: dict[str, Any]) -> Any:
+            model = bound(*self.data[1:], **self.keywords, **setting)
+            if not isinstance(model, Model):
+                raise TypeError(f"fit must give one of jaxml's models, not {type(model).__name__}.")
+            return model
+
+        return fit, prepared
+
+    def first_fit(self, setting: dict[str, Any]) -> Any:
+        """A fit of all the rows, which shows what kind of model it gives, and names any fault in the data."""
+        with trials():
+            model = self(self.w, setting)
+            if ignores_weights(lambda sample_weight: self(sample_weight, setting), self.m):
+                raise TypeError("fit takes sample_weight and does not use it, so it would see every row. Pass it on.")
         return model
 
-    def survey(self, numbers: dict[str, Any], others: dict[str, Any]) -> tuple[Any, int]:
-        """The model, with shapes in place of its arrays, and how many fits may run at once. Nothing is computed."""
-        lane = jax.ShapeDtypeStruct((self.m,), self.dtype), numbers
-        traced, model = jax.make_jaxpr(lambda w, numbers: self(w, numbers | others), return_shape=True)(*lane)
-        if not _reached_from(traced.jaxpr, traced.jaxpr.invars[:1]) & set(map(id, traced.jaxpr.outvars)):
-            raise TypeError("fit takes sample_weight and does not use it, so it would see every row. Pass it on.")
-        return model, max(hardware.platform().lanes // _lane_bytes(traced.jaxpr, self.m), 1)
+    def most_at_once(self, model: Any) -> int:
+        """How many fits like `model` the memory for one `vmap` holds."""
+        steps = [step for step in getattr(model, "steps", [model]) if isinstance(step, Model)]
+        n, m = max(step._sizes().get("features", 1) for step in steps), self.m
+        # Lanes share X, unless something before the last step transforms it with the weights.
+        is_plain = getattr(getattr(self.fit, "func", self.fit), "__module__", "").startswith(
+            "jaxml."
+        ) and not isinstance(model, Chain)
+        copies = 1 / 8 if is_plain and model._GAINS_FROM_VMAP else 3 * len(getattr(model, "steps", [model]))
+        sizes = steps[-1]._sizes()
+        per_row = 16 * max(len(sizes.get("classes", ())) // 2, sizes.get("rank", 0) // 4, 1) + copies * n
+        blocks = 4 * min(m * max(n, 32), platform.current().block)
+        numbers = m * per_row + blocks + 8 * min(m, n) ** 2 + 16 * sum(leaf.size for leaf in jax.tree.leaves(model))
+        return max(int(platform.current().lanes // (numbers * model.info.cost.dtype.itemsize)), 1)
+
+
+@contextlib.contextmanager
+def trials() -> Iterator[None]:
+    """Around concrete fits that must not warn, since `report` speaks for them all."""
+    token = IS_TRIAL.set(True)
+    try:
+        yield
+    finally:
+        IS_TRIAL.reset(token)
 
 
 def _takes_y(fit: Callable[..., Any], keywords: set[str]) -> bool:
@@ -80,33 +118,16 @@ def _takes_y(fit: Callable[..., Any], keywords: set[str]) -> bool:
     )
 
 
-def _reached_from(jaxpr: Any, sources: list[Any]) -> set[int]:
-    """The identities of the variables that depend on `sources`."""
-    reached = set(map(id, sources))
-    for equation in jaxpr.eqns:
-        if reached.intersection(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    return reached
-
-
-def _lane_bytes(jaxpr: Any, m: int) -> int:
-    """What one fit does not share with the others: the arrays between its stages, and an allowance for those inside."""
-    own = _reached_from(jaxpr, jaxpr.invars)
-    held = sum(v.aval.size * v.aval.dtype.itemsize for e in jaxpr.eqns for v in e.outvars if id(v) in own)
-    n = max([1, *(v.aval.shape[1] for e in jaxpr.eqns for v in e.invars if v.aval.shape[:-1] == (m,))])
-    blocks = 4 * min(m * max(n, 32), hardware.platform().block)
-    return 2 * held + 4 * (16 * m + blocks + m * n // 8 + 8 * min(m, n) ** 2)
-
-
 def chunks(count: int, most: int) -> list[np.ndarray]:
     """The indices up to `count` in chunks of one size, which share a compiled program. The last index is repeated."""
     number = math.ceil(count / most)
     return list(np.minimum(np.arange(number * math.ceil(count / number)), count - 1).reshape(number, -1))
 
 
+@numpy_if_concrete
 def joined(parts: list[Any], count: int) -> Any:
     """The results of `chunks` as one."""
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: jnp.concatenate(a)[:count], *parts)
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: xp.concatenate(a)[:count], *parts)
 
 
 def report(name: str, codes: Any, tol: Any) -> None:

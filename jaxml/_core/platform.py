@@ -17,6 +17,8 @@ class Platform(NamedTuple):
         lanes: the bytes that the folds or resamples which run at once may hold.
         tile: the same as `block`, for a concrete call, whose loop has no lanes to spread its overhead over.
         on_host: the numbers in the largest table that a concrete call sums with NumPy, compiling nothing.
+        update_on_host: the same for the arrays of a step that sees no rows. Past it NumPy's BLAS starts threads,
+            which then spin and take the cores from XLA's.
         call: the numbers in the rows that a concrete call passes to one compiled loop.
         largest_transfer: the numbers in the largest result that a concrete fit brings to the host.
         gram_columns: the columns at which a Gram matrix takes as long as a pass for a gradient.
@@ -31,6 +33,7 @@ class Platform(NamedTuple):
     lanes: int
     tile: int
     on_host: int
+    update_on_host: int
     call: int
     largest_transfer: float
     gram_columns: int
@@ -48,6 +51,7 @@ CPU = Platform(
     lanes=2**30,
     tile=2**17,
     on_host=2**18,
+    update_on_host=160**2,
     call=2**23,
     largest_transfer=math.inf,
     gram_columns=20,
@@ -62,6 +66,7 @@ ACCELERATOR = Platform(
     lanes=2**32,
     tile=2**24,
     on_host=2**18,
+    update_on_host=160**2,
     call=2**24,
     largest_transfer=2**20,
     gram_columns=20,
@@ -71,13 +76,13 @@ ACCELERATOR = Platform(
 )
 
 
-def platform() -> Platform:
+def current() -> Platform:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
 def block_rows(width: int) -> int:
     """How many rows to take at a time, when each needs `width` numbers of working memory."""
-    return min(max(platform().block // width, 16), platform().most_rows)
+    return min(max(current().block // width, 16), current().most_rows)
 
 
 def _memory_limit() -> float:

@@ -1,5 +1,6 @@
 """How a fit ended, and the warnings that say so."""
 
+import contextvars
 import enum
 import os
 import sys
@@ -13,7 +14,11 @@ from jaxml._core.host import xp
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+# Whether this fit is a trial of `selection`, which gives one warning for all of them.
+IS_TRIAL = contextvars.ContextVar("is_trial", default=False)
 
 
 class ConvergenceWarning(UserWarning):
@@ -138,6 +143,8 @@ def first_status(*cases: tuple[Array, Status], otherwise: Array | Status = Statu
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn, pointing at the line that called into the package."""
+    if IS_TRIAL.get():
+        return
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back

@@ -1,33 +1,24 @@
-"""One multivariate Gaussian, by maximum likelihood.
-
-    cost = ½·(n·log 2π + log det Σ + Σ wᵢ·(xᵢ - μ)ᵀΣ⁻¹(xᵢ - μ) / Σ wᵢ)
-
->>> from jaxml import gaussian
->>> model = gaussian.fit([[0.0, 0.0], [2.0, 0.0], [0.0, 4.0], [2.0, 4.0]])
->>> model.mean.tolist(), model.cov.tolist()
-([1.0, 2.0], [[1.0, 0.0], [0.0, 4.0]])
-"""
+"""The cost, the model and the fit of one Gaussian."""
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, sampling, settings
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import matmul, row_products
+from jaxml._core.data.frames import Names
+from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.host import numpy_if_concrete
+from jaxml._core.math import density
+from jaxml._core.math.density import Normals
 from jaxml._core.model import TableModel
-from jaxml._core.normal import density, fitting, objective
-from jaxml._core.normal.density import Normals
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, pytree
-
-__all__ = ["Gaussian", "Params", "cost", "fit", "grad"]
+from jaxml._core.tracing import Scalar, at_index, pytree
+from jaxml.gaussian import _fitting, _objective
 
 
 class Params(NamedTuple):
@@ -43,7 +34,10 @@ def cost(
 
     `shrinkage` adds the penalty that moves the minimum to the shrunk covariance.
     """
-    return objective.cost(*_arguments(params, X, covariance, shrinkage, sample_weight))
+    data = inputs.check_rows(X, sample_weight)
+    return evaluate_cost(
+        _objective.cost, data, *_as_normals("params", params, data, covariance), _fitting.as_shrinkage(shrinkage, data)
+    )
 
 
 @on_any_rows
@@ -51,28 +45,30 @@ def grad(
     params: Any, X: Any, *, covariance: str | None = None, shrinkage: Scalar = 0.0, sample_weight: Any = None
 ) -> Any:
     """The gradient of `cost`. That of a full covariance is symmetric."""
-    _, means, cov = objective.grad(*_arguments(params, X, covariance, shrinkage, sample_weight))
-    return settings.like(params, (means[0], cov[0]))
+    data = inputs.check_rows(X, sample_weight)
+    normals, form = _as_normals("params", params, data, covariance)
+    slopes = evaluate_gradient(_objective.cost, data, normals, form, _fitting.as_shrinkage(shrinkage, data))
+    return settings.like(params, _only(slopes[1:]))
 
 
-def _arguments(params: Any, X: Any, covariance: str | None, shrinkage: Scalar, sample_weight: Any) -> tuple[Any, ...]:
-    rows = inputs.unlabelled(X, sample_weight).rows
-    normals = _as_normals("params", params, rows, covariance)
-    return (
-        normals,
-        rows,
-        "diag" if density.is_diagonal(normals.cov) else "shared",
-        fitting.as_shrinkage(shrinkage, rows),
-    )
-
-
-def _as_normals(name: str, params: Any, rows: Rows, covariance: str | None) -> Normals:
+def _as_normals(name: str, params: Any, data: inputs.Checked, covariance: str | None) -> tuple[Normals, str]:
     mean, cov = settings.fields(name, params, Params)
-    shapes = {"full": (rows.n, rows.n), "diag": (rows.n,)}
+    shapes = {"full": (data.n, data.n), "diag": (data.n,)}
     forms = list(shapes) if covariance is None else [settings.choice("covariance", covariance, list(shapes))]
-    mean = settings.parameter(f"{name}: mean", mean, rows.dtype, (rows.n,))
-    cov = settings.parameter(f"{name}: cov", cov, rows.dtype, *(shapes[form] for form in forms))
-    return fitting.checked(name, Normals(np.ones(1, rows.dtype), mean[None], cov[None]))  # type: ignore[arg-type]
+    mean = settings.parameter(f"{name}: mean", mean, data.dtype, (data.n,))
+    cov = settings.parameter(f"{name}: cov", cov, data.dtype, *(shapes[form] for form in forms))
+    normals = Normals(np.ones(1, data.dtype), mean[None], cov[None])  # type: ignore[arg-type]
+    return _fitting.checked(name, normals), "diag" if cov.ndim == 1 else "shared"
+
+
+def as_form(covariance: str) -> str:
+    """The one Gaussian is one class, whose full covariance is also the shared one."""
+    return "shared" if settings.choice("covariance", covariance, ["full", "diag"]) == "full" else "diag"
+
+
+@numpy_if_concrete
+def _only(arrays: Any) -> Any:
+    return at_index(arrays, 0)
 
 
 @saved_as("gaussian.Gaussian")
@@ -84,41 +80,41 @@ class Gaussian(TableModel):
     cov: Array
     _factor: Array
 
+    _ROLE = "density"
+
     @property
     def params(self) -> Params:
         return Params(self.mean, self.cov)
 
     def mahalanobis(self, X: Any) -> Float[Array, "m"]:
         """The squared distance of each row from the mean, in standard deviations."""
-        return self._by_row(_mahalanobis, (self.mean, self._factor), X)
+        return self._by_row(_mahalanobis, X, (self.mean, self._factor))
 
     def log_prob(self, X: Any) -> Float[Array, "m"]:
         """The log density of each row."""
-        return self._by_row(_log_prob, (self.mean, self._factor), X)
+        return self._by_row(log_prob, X, (self.mean, self._factor))
 
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows. `key` is a JAX key or an integer seed."""
         m = settings.count("m", m, least=0)
-        return self._each(_sample, (self.mean, self.cov, self._factor), settings.as_key(key), m=m)
+        return self._apply(_sample, settings.as_seed(key), (self.mean, self._factor), m)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.mean.shape[-1], "covariance": "full" if self.cov.ndim > self.mean.ndim else "diag"}
 
 
-def _mahalanobis(model: tuple[Array, Array], rows: Rows) -> Array:
+def _mahalanobis(rows: AnyRows, model: tuple[Array, Array]) -> Array:
+    return density.distances(rows, *model)
+
+
+def log_prob(rows: AnyRows, model: tuple[Array, Array]) -> Array:
+    """For the mean and the factor in `model`."""
+    return density.log_peak(model[1][None])[0] - density.distances(rows, *model) / 2
+
+
+def _sample(key: Array, model: tuple[Array, Array], m: int) -> Array:
     mean, factor = model
-    return rows.map(lambda x, w: density.mahalanobis(factor, x - mean), width=rows.n, at_least=factor.size // rows.n)
-
-
-def _log_prob(model: tuple[Array, Array], rows: Rows) -> Array:
-    return density.log_peak(model[1][None])[0] - _mahalanobis(model, rows) / 2
-
-
-def _sample(model: tuple[Array, Array, Array], key: Array, m: int) -> Array:
-    mean, cov, factor = model
-    noise = jax.random.normal(key, (m, len(mean)), mean.dtype)
-    # W Σ is the transposed Cholesky factor of Σ.
-    return mean + (noise * jnp.sqrt(cov) if cov.ndim == 1 else matmul(noise, row_products(factor, cov)))
+    return mean + density.coloured(factor, sampling.normal(key, (m, len(mean)), mean.dtype))
 
 
 @on_any_rows
@@ -152,15 +148,11 @@ def fit(
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
     """
-    form = "shared" if settings.choice("covariance", covariance, ["full", "diag"]) == "full" else "diag"
-    rows, names = inputs.unlabelled(X, sample_weight, fitting=True)
-    init = None if init is None else _as_normals("init", init, rows, covariance)
-    (_, means, cov), factors, _, info = fitting.fit(
-        "gaussian.fit", rows, 1, form, shrinkage, optimizer, init, max_steps, tol, history, progress
-    )
-    return Gaussian(info, names, *_only((means, cov, factors)))
+    form, data = as_form(covariance), inputs.check_rows(X, sample_weight)
+    init = None if init is None else _as_normals("init", init, data, covariance)[0]
+    options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress)
+    return as_model(_fitting.fit("gaussian.fit", data, 1, form, options), data.names)
 
 
-@jax.jit
-def _only(arrays: Any) -> Any:
-    return jax.tree.map(lambda a: a[0], arrays)
+def as_model(fitted: _fitting.Fitted, names: Names) -> Gaussian:
+    return Gaussian(fitted.info, names, *_only((fitted.params.means, fitted.params.cov, fitted.factors)))

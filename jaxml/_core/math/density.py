@@ -3,12 +3,14 @@
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import diagonal, diagonal_matrix, row_products
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import xp
+from jaxml._core.math.factors import invert_lower, whitener
+from jaxml._core.math.linalg import diagonal, diagonal_matrix, row_products, squared_norms
 
 
 class Normals(NamedTuple):
@@ -41,7 +43,7 @@ def per_class(values: Float[Array, "K"], like: Array) -> Array:
 def factorise(cov: Array) -> tuple[Array, Float[Array, "G"]]:
     """The factor `W` that whitens each covariance, and the ridge that a singular one needed."""
     if is_diagonal(cov):
-        return lax.rsqrt(cov), jnp.zeros(len(cov), cov.dtype)
+        return 1 / xp.sqrt(cov), xp.zeros(len(cov), cov.dtype)
     return whitener((cov + cov.mT) / 2)
 
 
@@ -50,21 +52,43 @@ def whiten(factor: Float[Array, "n n"] | Float[Array, "n"], deviations: Float[Ar
 
 
 def mahalanobis(factor: Array, deviations: Float[Array, "m n"]) -> Float[Array, "m"]:
-    return jnp.sum(whiten(factor, deviations) ** 2, axis=1)
+    return squared_norms(whiten(factor, deviations))
+
+
+def distances(rows: AnyRows, mean: Array, factor: Array) -> Float[Array, "m"]:
+    """`mahalanobis` of each row."""
+    return rows.map(_distances, mean, factor, width=rows.n, at_least=factor.size // rows.n)
+
+
+def _distances(mean: Array, factor: Array, x: Array, *vectors: Array) -> Array:
+    return mahalanobis(factor, x - mean)
+
+
+def covariance_of(factors: Array) -> Array:
+    """The inverse of `factorise`."""
+    if is_diagonal(factors):
+        return factors**-2
+    inverse = invert_lower(factors)
+    return row_products(inverse, inverse)
+
+
+def coloured(factor: Array, noise: Float[Array, "m n"]) -> Float[Array, "m n"]:
+    """The inverse of `whiten`."""
+    return noise / factor if factor.ndim == 1 else row_products(noise, invert_lower(factor[None])[0])
 
 
 def log_peak(factors: Array) -> Float[Array, "G"]:
     """The log density at the mean."""
-    return jnp.sum(jnp.log(variances(factors)) - math.log(2 * math.pi) / 2, axis=1)
+    return xp.sum(xp.log(variances(factors)) - math.log(2 * math.pi) / 2, axis=1)
 
 
 def whitened_trace(factors: Array, spread: Array) -> Float[Array, "G"]:
     """`trace(Σ⁻¹ spread)`."""
     if is_diagonal(factors):
-        return jnp.sum(factors**2 * spread, axis=1)
-    return jnp.sum(row_products(factors, spread) * factors, axis=(1, 2))
+        return xp.sum(factors**2 * spread, axis=1)
+    return xp.sum(row_products(factors, spread) * factors, axis=(1, 2))
 
 
 def log_priors(priors: Array) -> Array:
     """`log(priors)`, with a finite gradient where one is 0."""
-    return jnp.where(priors == 0, -jnp.inf, jnp.log(jnp.where(priors == 0, 1, priors)))
+    return xp.where(priors == 0, -np.inf, xp.log(xp.where(priors == 0, 1, priors)))

@@ -1,0 +1,73 @@
+"""From moments to a covariance that has an inverse: shrinkage, floors, and the directions in which no row varies."""
+
+import math
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.host import xp
+from jaxml._core.math import moments
+from jaxml._core.math.density import Normals, is_diagonal, per_class, variances, with_variances
+from jaxml._core.math.factors import eigh
+from jaxml._core.math.linalg import eps, matmul, matvec, row_products, safe_divide
+from jaxml._core.tracing import for_each, stop_gradient
+
+
+def shrunk(cov: Array, shrinkage: Array) -> Array:
+    """`cov` moved toward its diagonal, which unlike a multiple of the identity has no unit of its own."""
+    return cov if is_diagonal(cov) else xp.where(xp.eye(cov.shape[-1], dtype=bool), cov, (1 - shrinkage) * cov)
+
+
+def overall(fit: Normals) -> tuple[Float[Array, "n"], Float[Array, "n"]]:
+    """The mean and variance of each column over all classes. The priors may differ from column to column."""
+    priors = fit.priors.reshape(len(fit.means), -1)
+    priors = xp.broadcast_to(safe_divide(priors, xp.sum(priors, axis=0)), fit.means.shape)
+    base = xp.take_along_axis(fit.means, xp.argmax(priors, axis=0)[None], axis=0)[0]  # exact for a constant column
+    mean = base + xp.sum(priors * (fit.means - base), axis=0)
+    return mean, xp.sum(priors * (variances(fit.cov) + (fit.means - mean) ** 2), axis=0)
+
+
+def floored(fit: Normals) -> tuple[Array, Array]:
+    """The covariances with each variance of 0 made positive, and which columns are constant in all rows.
+
+    The floor is the column's own: a millionth of its overall variance or, if that is 0 too, the square of the
+    spacing of floats at its value.
+    """
+    mean, variance = overall(fit)
+    constant = variance == 0
+    spacing = eps(mean.dtype) * xp.maximum(abs(stop_gradient(mean)), 1)
+    floor = xp.where(constant, spacing**2, xp.maximum(1e-6 * variance, 1e3 * np.finfo(mean.dtype).tiny))
+    return with_variances(fit.cov, xp.where(variances(fit.cov) == 0, floor, 0)), constant
+
+
+def whitened(rows: AnyRows, form: str, fit: Normals, factors: Float[Array, "G n n"]) -> Float[Array, "G n n"]:
+    """`W cov Wᵀ` for the `fit` of `rows`, from the rows themselves.
+
+    When large columns nearly cancel, as two timestamps do, the small variance of their difference is lost in the
+    rounding of `cov`. It is not lost in rows that have been multiplied by `W` first.
+    """
+    _, scatter = moments.deviation_sums(rows, form, fit.means, factors * (variances(fit.cov) > 0)[:, None, :])
+    return (
+        safe_divide(scatter / rows.weight, per_class(fit.priors, scatter)) if form == "full" else scatter / rows.weight
+    )
+
+
+def in_whitened_units(factors: Float[Array, "G n n"], diagonals: Float[Array, "G n"]) -> Float[Array, "G n n"]:
+    """`W diag(d) Wᵀ`."""
+    return row_products(factors * diagonals[:, None, :], factors)
+
+
+def null_projector(white: Float[Array, "G n n"], fit: Normals, factors: Array) -> Float[Array, "G n n"]:
+    """Projects onto the directions in which the result of `whitened` is no more than the rounding of the rows. They
+    come from columns that depend on each other, such as a full set of dummies. It has no gradient."""
+    white, fit, factors = stop_gradient((white, fit, factors))
+    epsilon, n = eps(white.dtype), white.shape[-1]
+    squares = fit.means**2 if len(white) == len(fit.means) else matmul(fit.priors, fit.means**2)
+    noise = epsilon**2 * (squares / 8 + 16 * math.sqrt(n) * variances(fit.cov))
+    axes = for_each(lambda a: eigh(a)[1], white)
+    along = xp.sum(matmul(axes, white) * axes, axis=2)
+    rounding = 8 * epsilon * xp.sum(matmul(abs(axes), abs(white)) * abs(axes), axis=2) + n * (8 * epsilon) ** 2
+    is_null = along <= rounding + matvec(matmul(axes, factors) ** 2, noise)
+    return matmul(axes.mT * is_null[:, None, :], axes)

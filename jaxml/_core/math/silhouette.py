@@ -1,0 +1,42 @@
+"""The mean silhouette of labelled rows, from blocks of their distances."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxml._core.data.rows import Rows, weight_by_label
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, safe_divide, safe_sqrt
+from jaxml._core.tracing import stop_gradient
+
+_BLOCK = 512
+
+
+@compiled_if_traced
+def silhouette(rows: Rows, clusters: int) -> Array:
+    """For rows `(x, label, w)`. NaN unless two clusters have weight."""
+    sizes = weight_by_label(*rows.vectors, clusters)
+
+    def of_block(x: Array, labels: Array, w: Array) -> Array:
+        def distances(k: Array, members: Array, weights: Array) -> Array:
+            # Centred on the cluster, a short distance comes from short vectors, so the products do not cancel.
+            centre = stop_gradient(safe_divide(matmul(weights, members), xp.sum(weights)))
+            a, b = x - centre, members - centre
+            scale = xp.sum(b * b, axis=1)[:, None] + xp.sum(a * a, axis=1)
+            squares = scale - 2 * optimization_barrier(row_products(b, a))
+            return matmul(weights, _root(squares, squares > 4 * eps(x.dtype) * scale))
+
+        totals = rows.sum_by_label(clusters, distances, width=_BLOCK)
+        is_own = labels == xp.arange(clusters)[:, None]
+        others = sizes[labels] - xp.minimum(w, 1)
+        within = safe_divide(xp.sum(xp.where(is_own, totals, 0), axis=0), others)
+        nearest = xp.min(xp.where(is_own | (sizes[:, None] == 0), np.inf, safe_divide(totals, sizes[:, None])), axis=0)
+        return xp.sum(w * xp.where(others > 0, safe_divide(nearest - within, xp.maximum(nearest, within)), 0))
+
+    total = rows.sum(of_block, width=_BLOCK + clusters)
+    return total / rows.weight * xp.where(xp.count_nonzero(sizes) > 1, 1, np.nan)
+
+
+def _root(squares: Array, is_real: Array) -> Array:
+    """The square root where `is_real`, else 0. NumPy needs no care for the gradient at 0."""
+    return np.sqrt(squares * is_real) if xp.on_host else safe_sqrt(jnp.where(is_real, squares, 0))

@@ -1,1 +1,0 @@
-"""What Gaussian models share: moments, densities, and the fit of one Gaussian per class."""

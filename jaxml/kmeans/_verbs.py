@@ -1,0 +1,129 @@
+"""The cost, and the pieces of Lloyd's algorithm for use inside a training step."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.validation import DENSE
+from jaxml._core.evaluation import evaluate, evaluate_gradient
+from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.math.linalg import nan_unless, safe_sqrt
+from jaxml._core.tracing import Scalar, is_traced
+from jaxml.kmeans._nearest import Search, nearest, squared_distances
+from jaxml.kmeans._points import Points
+
+
+@on_any_rows
+def cost(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, ""]:
+    """The mean squared distance of a row from its nearest centroid. `centroids` is `[k, n]`."""
+    return _evaluate(_cost, *_checked(centroids, X, sample_weight), is_cosine(metric))
+
+
+@on_any_rows
+def grad(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
+    """The gradient of `cost`: `2·Σ w·(centroid - x) / Σw` over each cluster's rows."""
+    return evaluate_gradient(_cost, *_checked(centroids, X, sample_weight), is_cosine(metric))
+
+
+def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "..."]:
+    """The index of the nearest centroid for `X [..., n]`: the first if tied, and -1 for a traced NaN."""
+    X, _ = arrays.as_numbers("X", X)
+    if X.ndim == 0:
+        raise ValueError("X must have shape [..., n], not be one number.")
+    dtype = arrays.float_dtype(X.dtype)
+    centroids = settings.parameter("centroids", centroids, dtype, ("k", X.shape[-1]))
+    rows = inputs.to_predict(_flat(X), None, dtype, DENSE, centroids, in_one_array=False)
+    return evaluate(_assign, rows.sized_for(len(centroids)), centroids, is_cosine(metric), X.shape[:-1])
+
+
+@on_any_rows
+def step(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
+    """One Lloyd step on `X [..., n]`: each centroid moves to the mean of its rows, or stays if it has none."""
+    data, centroids = _checked(centroids, X, sample_weight)
+    return _evaluate(_update, data, centroids, is_cosine(metric), np.zeros(len(centroids), data.dtype), 1.0)[0]
+
+
+@on_any_rows
+def update(
+    centroids: Any, counts: Any, X: Any, decay: Scalar = 1.0, *, metric: str = "euclidean", sample_weight: Any = None
+) -> tuple[Float[Array, "k n"], Float[Array, "k"]]:
+    """One online step on a batch `X [..., n]`, giving the new `(centroids, counts)`.
+
+    Each centroid becomes the mean of its rows in the batch and of itself, at weight `decay·counts`. Start
+    `counts [k]` at zeros. `decay=1` gives running means, and a smaller one forgets old batches.
+    """
+    data, centroids = _checked(centroids, X, sample_weight)
+    counts = settings.parameter("counts", counts, centroids.dtype, (len(centroids),))
+    if not is_traced(counts) and (np.asarray(counts) < 0).any():
+        raise ValueError("counts must not be negative.")
+    decay = settings.number("decay", decay, data.dtype, high=1)
+    return _evaluate(_update, data, centroids, is_cosine(metric), counts, decay)
+
+
+def is_cosine(metric: str) -> bool:
+    return settings.choice("metric", metric, ["euclidean", "cosine"]) == "cosine"
+
+
+def _flat(X: Any) -> Any:
+    return (X if is_traced(X) or not arrays.is_on_host(X) else np.asarray(X)).reshape(-1, X.shape[-1])
+
+
+def _checked(centroids: Any, X: Any, sample_weight: Any) -> tuple[inputs.Checked, Array]:
+    if getattr(X, "ndim", 0) > 2:
+        if sample_weight is not None:
+            sample_weight = arrays.as_numbers("sample_weight", sample_weight)[0].reshape(-1)
+        X = _flat(X)
+    data = inputs.check_rows(X, sample_weight)
+    return data, settings.parameter("centroids", centroids, data.dtype, ("k", data.n))
+
+
+def _evaluate(function: Callable[..., Any], data: inputs.Checked, centroids: Array, *rest: Any) -> Any:
+    rows = inputs.placed(data, centroids, rest).sized_for(len(centroids))
+    return evaluate(function, rows, centroids, *rest)
+
+
+@compiled_if_traced
+def _cost(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
+    points = Points(rows, cosine)
+    return nan_unless(rows.valid, points.cost(points.project(centroids)))
+
+
+@compiled_if_traced
+def _update(rows: AnyRows, centroids: Array, cosine: bool, counts: Array, decay: Array) -> tuple[Array, Array]:
+    points = Points(rows, cosine)
+    centroids = points.project(centroids)
+    stats = points.stats(centroids)
+    stats = stats._replace(counts=decay * counts + stats.counts)
+    # A traced batch with no weight at all is no fault: it moves nothing.
+    return nan_unless(rows.valid | ~xp.any(stats.counts > 0), points.means(centroids, stats)), stats.counts
+
+
+@compiled_if_traced
+def _assign(rows: AnyRows, centroids: Array, cosine: bool, shape: tuple[int, ...]) -> Array:
+    return labels(rows, centroids, cosine)[: math.prod(shape)].reshape(shape)
+
+
+def labels(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
+    points = Points(rows, cosine)
+    return points.map(_labels, points.search(points.project(centroids)))
+
+
+def _labels(search: Search, x: Array, w: Array) -> Array:
+    usable = xp.all(xp.isfinite(search.centroids)) & xp.isfinite(xp.sum(x, axis=1))
+    return xp.where(usable, nearest(search, x), -1)
+
+
+def distances(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
+    points = Points(rows, cosine)
+    return points.map(_distances, points.search(points.project(centroids)))[:, : len(centroids)]
+
+
+def _distances(search: Search, x: Array, w: Array) -> Array:
+    return safe_sqrt(squared_distances(search, x)).T
