@@ -80,6 +80,11 @@ def current() -> Platform:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
+def cores() -> int:
+    """How many threads to start for work on the host."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+
+
 def block_rows(width: int) -> int:
     """How many rows to take at a time, when each needs `width` numbers of working memory."""
     return min(max(current().block // width, 16), current().most_rows)

@@ -7,20 +7,18 @@ minimum, by less than as far again, still lowers the cost, and cuts the sweeps s
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.host import xp
 from jaxml._core.math.factors import eigh, whitener
-from jaxml._core.math.grams import gram
-from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide, take
-from jaxml._core.solve.conjugate import conjugate_steps
+from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide
+from jaxml._core.solve.conjugate import conjugate_rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml._core.tracing import cond, pytree, stop_gradient, when
-from jaxml.cofi._lists import Chunks, Lists
+from jaxml.cofi._lists import Lists, Terms
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem
 
 _INNER_STEPS = 2
@@ -45,18 +43,8 @@ def _sides(params: Params, of_users: Array, of_items: Array) -> tuple[Side, Side
     return Side(params.user_factors, offsets[0], of_users), Side(params.item_factors, offsets[1], of_items), mean
 
 
-def _slopes(loss: Loss, mean: Array, offsets: Array | None, scores: Array, block: Chunks) -> tuple[Array, Array]:
-    return loss.with_slope(
-        scores, block.values if offsets is None else block.values - mean - take(offsets, block.others), block.w
-    )
-
-
-def _gradients(loss: Loss, mean: Array, offsets: Array | None, scores: Array, block: Chunks) -> tuple[None, Array]:
-    return None, _slopes(loss, mean, offsets, scores, block)[1]
-
-
-def _curvatures(loss: Loss, scores: Array, block: Chunks) -> tuple[None, Array]:
-    return None, loss.curvature(block.values, block.w) * scores
+def _gram(table: Array) -> Array:
+    return matmul(table.T, table)
 
 
 def _tables(own: Side, other: Side, loss: Loss) -> tuple[Array, Array, Array]:
@@ -68,7 +56,7 @@ def _tables(own: Side, other: Side, loss: Loss) -> tuple[Array, Array, Array]:
         table = xp.column_stack([table, xp.full_like(other.offsets, loss.offset_unit)])
     shared = loss.l2 * xp.eye(x.shape[1], dtype=x.dtype)
     if loss.is_implicit:
-        shared += gram(table, xp.ones_like(other.masses))
+        shared += _gram(table)
 
     return x, table, shared
 
@@ -78,19 +66,20 @@ def improved(
 ) -> tuple[Side, Array, Array]:
     """`own` moved toward its least squares, `gᵀH⁻¹g` as far as the steps have seen it, and a bound on the rest."""
     x, table, shared = _tables(own, other, loss)
-    grad = lists.residual_sums(x, table, _gradients, loss, mean, other.offsets)[1] + matmul(x, shared)
-    turn, flat = _common_axes(shared, gram(table, other.masses / len(x)))
-    turned = row_products(table, turn)
+    turn, flat = _common_axes(shared, _gram(table * xp.sqrt(other.masses / len(x))[:, None]))
+    terms, turned = Terms(loss, mean, other.offsets), row_products(table, turn)
+    grad = lists.sum(False, x, table, terms) + (matmul(x, shared) if loss.is_implicit else loss.l2 * x)
 
     def hessian_times(p: Array) -> Array:
-        return flat * p + lists.residual_sums(p, turned, _curvatures, loss)[1]
+        return flat * p + lists.sum(False, p, turned, terms._replace(target=np.float32(0)))
 
     # Each row is a system of its own. Its Hessian is about `flat`, plus the average one in proportion to its mass.
-    scales = safe_divide(1, flat + safe_divide(own.masses, xp.mean(own.masses))[:, None] * (1 - flat))
-    share = (16 * eps(x.dtype)) ** 2
-    solved = conjugate_steps(hessian_times, row_products(grad, -turn), lambda r: scales * r, share, steps, _row_dots)
-    unseen = xp.sum(solved.residual**2 * safe_divide(1, flat))  # every Hessian is at least `flat`
-    x, decrement = x + matmul(solved.last, overshoot * turn), solved.decrement
+    likely = flat + safe_divide(own.masses, xp.mean(own.masses))[:, None] * (1 - flat)
+    scales = (likely > 0) / xp.maximum(likely, np.finfo(x.dtype).tiny)
+    solved = conjugate_rows(hessian_times, row_products(grad, -turn), lambda r: scales * r, steps)
+    # Every Hessian is at least `flat`. Amounts of use can span many powers of ten, and a few steps then see little.
+    unseen = xp.sum(solved.residual**2 * safe_divide(1, flat)) if loss.is_implicit else 0 * solved.decrement
+    x, decrement = x + matmul(solved.x, overshoot * turn), solved.decrement
     if own.offsets is None:
         return own._replace(factors=x), decrement, unseen
     return Side(x[:, :-1], x[:, -1] * loss.offset_unit, own.masses), decrement, unseen
@@ -102,10 +91,6 @@ def _common_axes(shared: Array, average: Array) -> tuple[Array, Array]:
     (factor,), _ = whitener((both + xp.diag(diagonal(both) == 0))[None], 4 * eps(both.dtype))
     flat, axes = eigh(row_products(matmul(factor, shared), factor))
     return matmul(axes, factor), xp.clip(flat, 0, 1)
-
-
-def _row_dots(a: Array, b: Array) -> Array:
-    return (np.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1))[:, None]
 
 
 def _centred(side: Side, mean: Array, loss: Loss) -> tuple[Side, Array, Array]:
@@ -123,7 +108,7 @@ def _centred(side: Side, mean: Array, loss: Loss) -> tuple[Side, Array, Array]:
 def _balanced(users: Side, items: Side, loss: Loss) -> tuple[Side, Side, Array]:
     """Θe⁻ᴱ and Xeᴱ predict the same. Take Newton's step in E on their penalty, which sweeps lower only slowly when λ is
     small. Returns twice the saving too."""
-    of_users, of_items = (gram(side.factors, xp.ones_like(side.masses)) for side in (users, items))
+    of_users, of_items = (_gram(side.factors) for side in (users, items))
     sizes, axes = eigh(of_users + of_items)
     gap = row_products(matmul(axes, of_users - of_items), axes)
     logs, turn = eigh(safe_divide(gap, sizes + sizes[:, None] + 64 * eps(sizes.dtype) * sizes[0]))
@@ -183,7 +168,7 @@ class Alternation:
         loss, params = stop_gradient((self.problem.loss, params))
         users, items, mean = _sides(params, *(xp.ones_like(a[:, 0]) for a in params[1::-1]))
         x, table, shared = _tables(users, items, loss)
-        total, _ = self.by_user.residual_sums(x, table, _slopes, loss, mean, items.offsets)
+        total = self.by_user.sum(True, x, table, Terms(loss, mean, items.offsets))
         of_items = xp.sum(items.factors**2) + (
             0 if items.offsets is None else xp.sum((items.offsets / loss.offset_unit) ** 2)
         )
@@ -200,6 +185,4 @@ class Alternation:
         offsets = params.offsets and Offsets(mean, users.offsets, items.offsets)  # type: ignore[arg-type]
         descent, centring = first + second, of_users + of_items + of_both
         saving = (overshoot * (2 - overshoot) * descent + centring) / 2
-        # Amounts of use can span many powers of ten, and two steps then see little of what is left.
-        unseen = more_first + more_second if loss.is_implicit else 0
-        return Params(items.factors, users.factors, offsets), saving, descent + centring + unseen
+        return Params(items.factors, users.factors, offsets), saving, descent + centring + more_first + more_second

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxml._core import platform
-from jaxml._core.data import sampling, settings
+from jaxml._core.data import ladder, sampling, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import local
@@ -19,9 +19,10 @@ from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum, with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.solve.status import Info, warn
+from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import Scalar, pytree, static, stop_gradient
 from jaxml.cofi._als import Alternation
-from jaxml.cofi._lists import Grouping, grouped, in_chunks, on_each_device
+from jaxml.cofi._lists import Grouping, grouped, in_chunks, is_small, on_each_device
 from jaxml.cofi._model import CoFi, rated_from
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem, as_loss, as_params
 from jaxml.cofi._ratings import Ratings, refuse_shared_pairs
@@ -84,7 +85,8 @@ def fit(
     refuse_shared_pairs(ratings, *pairs)
     by_user = grouped(pairs[0], users)
     if optimizer is None:
-        params, info = evaluate(_by_als, rows, job, by_user)
+        with without_blas_threads(rows.is_on_host and not is_small(rows.m, rank)):
+            params, info = evaluate(_by_als, rows, job, by_user)
     else:
         problem = Problem(jax.device_put(rows) if rows.is_on_host else rows, loss)
         params, info = descend(problem, evaluate(_first, rows, job), optimizer, budget.given(rows.valid), progress)
@@ -125,15 +127,29 @@ def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
             in_chunks(by_user, items, values, w, job.rank),
             in_chunks(grouped(items, job.items), users, values, w, job.rank),
         )
-    method = Alternation(problem, *lists, _first(rows, job))
+    first, sizes = _first(rows, job), (job.users, job.items)
+    if xp.on_host and not is_small(rows.m, job.rank):  # so that a few more users or items compile nothing
+        first = _resized(first, *(ladder.round_up(size, 256) for size in sizes))
+    method = Alternation(problem, *lists, first)
     params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
-    return _finish(problem, params, info, _cost_of(method, params))
+    return _finish(problem, _resized(params, *sizes) if xp.on_host else params, info, _cost_of(method, params))
+
+
+def _resized(params: Params, users: int, items: int) -> Params:
+    """Cut, or padded with zeros."""
+
+    def resized(table: Array, count: int) -> Array:
+        return ladder.padded(table[:count], count)
+
+    x, theta, offsets = params
+    offsets = offsets and Offsets(offsets.mean, resized(offsets.users, users), resized(offsets.items, items))
+    return Params(resized(x, items), resized(theta, users), offsets)
 
 
 def _is_negligible(params: Params, cost: Array) -> bool:
-    """Whether `‖XΘᵀ‖²` is nothing beside the cost."""
-    x, theta = (np.asarray(factors, np.float64) for factors in params[:2])
-    return bool(np.sum((x.T @ x) * (theta.T @ theta)) <= 1e-4 * float(cost))
+    """Whether `‖X‖²·‖Θ‖²`, which bounds the squared predictions, is nothing beside the cost."""
+    x, theta = (np.sum(np.square(np.asarray(factors)), dtype=np.float64) for factors in params[:2])
+    return bool(x * theta <= 1e-4 * float(cost))
 
 
 @compiled_if_traced

@@ -4,6 +4,7 @@ A long list takes many chunks and a short one is padded. So one program serves e
 memory follow the number of ratings.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from jaxml._core import platform
 from jaxml._core.data import ladder
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
-from jaxml._core.host import aligned, compiled, compiled_if_on_device, xp
+from jaxml._core.host import aligned, compiled, dispatch, xp
 from jaxml._core.math.linalg import add_at, optimization_barrier, product, segment_sum, take
-from jaxml._core.tracing import is_traced, pytree, scan, static, stop_gradient
+from jaxml._core.threads import in_threads
+from jaxml._core.tracing import at_index, is_traced, pytree, scan, static, stop_gradient
+from jaxml.cofi._objective import Loss
 
 
 class Grouping(NamedTuple):
@@ -40,7 +43,14 @@ def grouped(owners: Any, count: int) -> Grouping:
     return Grouping(table.indices.astype(np.int32, copy=False), np.diff(table.indptr).astype(np.int32))  # type: ignore
 
 
-Terms = Callable[..., tuple[Any, Array]]
+class Terms(NamedTuple):
+    """The ratings' loss as a function of `own·row of table`. `offsets` belong to the rows of the table, and `target`
+    is that of `Loss.with_slope`."""
+
+    loss: Loss
+    mean: Array
+    offsets: Array | None
+    target: Any = np.float32(1)
 
 
 class Chunks(NamedTuple):
@@ -51,46 +61,52 @@ class Chunks(NamedTuple):
     values: Float[Array, "*blocks chunks length"]
     w: Float[Array, "*blocks chunks length"]
 
-    def residual_sums(
-        self, own: Float[Array, "owners r"], table: Float[Array, "others r"], terms: Terms, *arguments: Any
-    ) -> tuple[Array, Float[Array, "owners r"]]:
-        """With `loss, amount = terms(*arguments, own·row of table, block)`: the whole loss, or `None`, and each owner's
-        `Σ amount·row`. Vectors among `arguments` have a value for each row of `table`."""
-        (count, rank), width = own.shape, own.shape[1]
-        if not isinstance(self.w, np.ndarray):
-            # Rows of whole vector registers are faster than shorter ones: 80 columns take two thirds the time of 65.
-            width += -rank % (16 if rank > 48 else 8)
-            own, table = (_padded(a, width) for a in (own, table))
-            arguments = jax.tree.map(lambda a: ladder.padded(a, len(table)) if a.ndim else a, arguments)
-        loss, sums = _residual_sums(self, own, table, terms, *arguments)
-        return loss, sums[:count, :rank]
+    def sum(self, is_loss: bool, own: Float[Array, "owners r"], table: Float[Array, "others r"], terms: Terms) -> Array:
+        """The whole loss, or else its gradient in `own`."""
+        rank, (loss, mean, offsets, target) = own.shape[1], terms
+        if not xp.on_host:
+            own, table = (ladder.padded(a, _width(rank), axis=1) for a in (own, table))
+
+        def add(sums: Array, block: Chunks) -> tuple[Array, Array | None]:
+            rows = optimization_barrier(take(table, block.others))
+            scores = product("clr,cr->cl", rows, optimization_barrier(take(own, block.owners)))
+            values = block.values if offsets is None else block.values - mean - take(offsets, block.others)
+            losses, slopes = loss.with_slope(scores, values, block.w, target)
+            if is_loss:
+                return sums, xp.sum(losses, axis=1)
+            # With no loss in this loop, XLA's CPU backend makes one kernel of it, which is thrice as fast.
+            added = optimization_barrier(product("cl,clr->cr", optimization_barrier(slopes), rows))
+            return add_at(sums, block.owners, added), None
+
+        sums, losses = scan(add, xp.zeros_like(own), self)
+        return xp.sum(losses) if is_loss else sums[:, :rank]
 
     def by_owner(self, amounts: Callable[["Chunks"], Array], count: int) -> Float[Array, "owners"]:
-        chunks = jax.tree.map(np.asarray, self) if xp.on_host else self
-        return segment_sum(xp.sum(amounts(chunks), axis=-1).ravel(), chunks.owners.ravel(), count)
+        return segment_sum(xp.sum(amounts(self), axis=-1).ravel(), self.owners.ravel(), count)
 
 
-def _padded(table: Any, width: int) -> Array:
-    """On the host the rows are padded too, so that a few more users or items compile nothing."""
-    if not xp.on_host:
-        return ladder.padded(table, width, axis=1)
-    padded: Any = aligned((ladder.round_up(len(table), 256), width), table.dtype)
-    padded[: len(table), : table.shape[1]], padded[len(table) :], padded[:, table.shape[1] :] = table, 0, 0
-    return padded
+def _width(rank: int) -> int:
+    """Rows of whole vector registers are faster than shorter ones: 80 columns take two thirds the time of 65."""
+    return rank + -rank % (16 if rank > 48 else 8)
 
 
-@compiled_if_on_device
-def _residual_sums(chunks: Chunks, own: Array, table: Array, terms: Terms, *arguments: Any) -> tuple[Array, Array]:
-    def add(sums: Array, block: Chunks) -> tuple[Array, Array]:
-        rows = optimization_barrier(take(table, block.others))
-        scores = product("clr,cr->cl", rows, optimization_barrier(take(own, block.owners)))
-        loss, amounts = terms(*arguments, scores, block)
-        added = optimization_barrier(product("cl,clr->cr", optimization_barrier(amounts), rows))
-        return add_at(sums, block.owners, added), loss if loss is None else xp.sum(loss, axis=1)
+class DeviceChunks(NamedTuple):
+    """The lists of a large concrete fit, whose other arrays are on the host. Each core takes a part."""
 
-    # Without a loss, XLA's CPU backend makes one kernel of this loop, which is thrice as fast.
-    sums, losses = scan(add, xp.zeros_like(own), chunks)
-    return losses if losses is None else xp.sum(losses), sums
+    parts: list[Chunks]
+
+    def sum(self, is_loss: bool, own: Array, table: Array, terms: Terms) -> Array:
+        def widened(array: Array) -> Any:
+            wide = aligned((len(array), _width(array.shape[1])), array.dtype)
+            wide[:, : array.shape[1]], wide[:, array.shape[1] :] = array, 0
+            return wide
+
+        given = is_loss, widened(own), widened(table), terms
+        total = functools.reduce(np.add, in_threads(lambda part: dispatch(Chunks.sum, part, *given), self.parts))
+        return total if is_loss else total[:, : own.shape[1]]
+
+    def by_owner(self, amounts: Callable[[Chunks], Array], count: int) -> Float[Array, "owners"]:
+        return functools.reduce(np.add, (part.by_owner(amounts, count) for part in jax.device_get(self.parts)))
 
 
 @pytree
@@ -101,20 +117,25 @@ class ShardedChunks:
     chunks: Chunks
     shards: Shards = static()
 
-    def residual_sums(self, own: Array, table: Array, terms: Terms, *arguments: Any) -> tuple[Array, Array]:
-        def of_device(chunks: Chunks, own: Array, table: Array) -> tuple[Array, Array]:
-            loss, sums = chunks.residual_sums(own, table, terms, *arguments)
-            sums = jnp.pad(sums, ((0, -len(own) % len(self.shards.counts)), (0, 0)))
-            return lax.psum(loss, AXIS), lax.psum_scatter(sums, AXIS, tiled=True)
+    def sum(self, is_loss: bool, own: Array, table: Array, terms: Terms) -> Array:
+        def of_device(chunks: Chunks, own: Array, table: Array) -> Array:
+            total = chunks.sum(is_loss, own, table, terms)
+            if is_loss:
+                return lax.psum(total, AXIS)
+            return lax.psum_scatter(
+                jnp.pad(total, ((0, -len(own) % len(self.shards.counts)), (0, 0))), AXIS, tiled=True
+            )
 
-        loss, sums = self.shards.map(of_device, (BY_ROW, WHOLE, WHOLE), (WHOLE, BY_ROW))(self.chunks, own, table)
-        return loss, sums[: len(own)]
+        total = self.shards.map(of_device, (BY_ROW, WHOLE, WHOLE), WHOLE if is_loss else BY_ROW)(
+            self.chunks, own, table
+        )
+        return total if is_loss else total[: len(own)]
 
     def by_owner(self, amounts: Callable[[Chunks], Array], count: int) -> Float[Array, "owners"]:
         return self.shards.map(lambda own: lax.psum(own.by_owner(amounts, count), AXIS), (BY_ROW,), WHOLE)(self.chunks)
 
 
-Lists = Chunks | ShardedChunks
+Lists = Chunks | DeviceChunks | ShardedChunks
 
 
 @compiled
@@ -132,7 +153,12 @@ def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[Shard
     return ShardedChunks(by_user, shards), ShardedChunks(by_item, shards)
 
 
-def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: int) -> Chunks:
+def is_small(ratings: int, rank: int) -> bool:
+    """Whether NumPy does all of a concrete fit. If not, the lists go to the device, and their sums are compiled."""
+    return ratings * rank <= 2 * platform.current().on_host
+
+
+def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: int) -> Any:
     m, owners = len(grouping.order), len(grouping.counts)
     # A chunk costs about as much as three ratings, and a list is padded by half a chunk.
     length = 2 ** int(np.clip(np.round(np.log2(6 * m / owners) / 2), 1, 5))
@@ -140,14 +166,17 @@ def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: 
         count = m // length + min(owners, m)
     else:
         count = int(np.sum(-(-np.asarray(grouping.counts) // length)))
-    if xp.on_host and m * rank <= 2 * platform.current().on_host:
+    if xp.on_host and is_small(m, rank):
         return _in_chunks_on_host(grouping, others, values, w, (1, count, length))
     # Blocks an eighth of the usual size stay in one core's cache, which on a CPU beats sharing them among cores.
     size = platform.block_rows(8 * length * (rank + 2))
     blocks = -(-count // size)
     if xp.on_host:
-        shape = ladder.round_count(blocks, 1), min(size, ladder.round_up(count)), length
-        return jax.device_put(_in_chunks_on_host(grouping, others, values, w, shape))
+        parts = platform.cores() if platform.current().shares_memory else 1
+        size = min(size, ladder.round_up(-(-count // parts), 64))
+        each = ladder.round_count(-(-count // (parts * size)), 1)
+        chunks = _in_chunks_on_host(grouping, others, values, w, (parts * each, size, length))
+        return DeviceChunks(jax.device_put([at_index(chunks, slice(i * each, (i + 1) * each)) for i in range(parts)]))
     return _in_chunks(grouping, others, values, w, (blocks, -(-count // blocks), length))
 
 

@@ -100,12 +100,13 @@ class Loss(NamedTuple):
         """
         return xp.sqrt(1 + self.l2 / _OFFSET_PRIOR)
 
-    def with_slope(self, scores: Array, values: Array, w: Array) -> tuple[Array, Array]:
-        """Each rating's loss, and its derivative in the score."""
+    def with_slope(self, scores: Array, values: Array, w: Array, target: Any = 1) -> tuple[Array, Array]:
+        """Each rating's loss, and its derivative in the score. With a `target` of 0, that is the curvature times the
+        score."""
         if self.confidence is None:
-            return w * (scores - values) ** 2 / 2, w * (scores - values)
+            return w * (scores - values) ** 2 / 2, w * (scores - target * values)
         weight, rated = w * (1 + self.confidence * values), _rated(w)
-        return (weight * (scores - 1) ** 2 - rated * scores**2) / 2, weight * (scores - 1) - rated * scores
+        return (weight * (scores - 1) ** 2 - rated * scores**2) / 2, weight * (scores - target) - rated * scores
 
     def curvature(self, values: Array, w: Array) -> Array:
         return w if self.confidence is None else w * (1 + self.confidence * values) - _rated(w)

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxml._core import platform
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import xp
+from jaxml._core.host import on_host, xp
 from jaxml._core.math.linalg import optimization_barrier, row_products, top_k
 from jaxml._core.saved import saved_as
+from jaxml._core.threads import in_threads, without_blas_threads
 from jaxml._core.tracing import any_lane
 
 _GROUP = 16
@@ -70,7 +73,17 @@ def best(
 
     if not len(queries):
         return xp.zeros((0, n), table.dtype), xp.zeros((0, n), np.int32)
-    return Rows.of(queries, keys, xp.ones_like(queries[:, 0])).map(of_block, width=padded // 2, at_least=64)
+    rows = Rows.of(queries, keys, xp.ones_like(queries[:, 0]))
+    if not xp.on_host or len(queries) * padded < 2**24:
+        return rows.map(of_block, width=padded // 2, at_least=64)
+
+    def of_part(part: Any) -> tuple[Array, Array]:
+        with on_host():
+            return Rows.of(*rows.take(part)).map(of_block, width=padded // 2, at_least=64)
+
+    with without_blas_threads():
+        parts = in_threads(of_part, np.array_split(np.arange(len(queries)), min(platform.cores(), len(queries))))
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
 
 
 def _top(scores: Float[Array, "b items"], n: int) -> tuple[Array, Array]:

@@ -21,6 +21,7 @@ from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
 from jaxml._core.solve.status import ConvergenceWarning, Info, warn
+from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import Scalar, at_index, is_traced, pytree, static, stop_gradient, vmap
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._descent import Distortion, measure_each
@@ -111,7 +112,8 @@ def fit(
 
     job = Job(key, budget, k, restarts, init, refine, cosine, progress)
     rows = inputs.placed(data, job, starts, fitting=True, in_one_array=optimizer is not None)
-    centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, optimizer)
+    with without_blas_threads(rows.is_on_host and not rows.sized_for(k).is_small):
+        centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, optimizer)
     driver.report("kmeans.fit", info, budget)
     if not is_traced(counts, info) and info.converged and (found := np.count_nonzero(np.asarray(counts))) < k:
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
@@ -133,7 +135,7 @@ class Job:
     progress: bool | None = static(default=None)
 
     def points(self, rows: AnyRows) -> Points:
-        points = Points(rows.sized_for(self.k, many_passes=True), self.cosine)
+        points = Points(rows.sized_for(self.k, many_passes=True, threaded=True), self.cosine)
         return dataclasses.replace(points, centre=_seeding.centre(points))
 
 

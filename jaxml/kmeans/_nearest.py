@@ -35,11 +35,12 @@ class Search(NamedTuple):
 
 def prepare(centroids: Array, centre: Array, active: Array) -> Search:
     """`centroids` may be a batch."""
-    if centroids.ndim > 2:
-        return vmap(lambda centroids: prepare(centroids, centre, active))(centroids)
-    (k, n), mask = centroids.shape, xp.where(active, 0, np.inf).astype(centroids.dtype)
+    (k, n), mask = centroids.shape[-2:], xp.where(active, 0, np.inf).astype(centroids.dtype)
     if n <= FEW_COLUMNS:
         return Search(centroids, mask, centre, np.True_)
+    if centroids.ndim > 2:
+        crowded = vmap(lambda centroids: prepare(centroids, centre, active).crowded)(centroids)
+        return Search(centroids, mask, centre, xp.any(crowded))
     c = stop_gradient(centroids) - centre
     norms, signature = xp.sum(c * c, axis=1), matvec(c, xp.cos(xp.arange(n, dtype=c.dtype)))
 

@@ -61,7 +61,9 @@ class Points:
         k = centroids.shape[-2]
         size, centre = self.rows.capacity(k, 8), xp.mean(centroids, axis=0) if self.centre is None else self.centre
         active = ladder.padded(xp.ones(k, bool) if active is None else active, size)
-        return self.rows.call(prepare, ladder.padded(centroids, size, "edge", -2), stop_gradient(centre), active)
+        given = ladder.padded(centroids, size, "edge", -2), stop_gradient(centre), active
+        is_quick = self.rows.n <= FEW_COLUMNS or size**2 * self.rows.n <= platform.current().on_host
+        return prepare(*given) if is_quick else self.rows.call(prepare, *given)
 
     def sum(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`rows.sum`, with each row projected. A `Search`, if there is one, is the first argument."""
@@ -71,7 +73,7 @@ class Points:
         return self.rows.map(_projected, function, self.cosine, *arguments, **self._sizes(*arguments[:1]))
 
     def _sizes(self, search: Any = None) -> dict[str, int]:
-        width = self.copies * (search.mask.size if isinstance(search, Search) else 1)
+        width = self.copies * (search.centroids.size // self.rows.n if isinstance(search, Search) else 1)
         # The matrix product gains more from a large block than the rest loses by leaving the nearest cache.
         return {"width": width, "at_least": min(6 * platform.block_rows(width + 2 * self.rows.n), 8192)}
 
@@ -111,7 +113,7 @@ def _stats(search: Search, x: Array, w: Array) -> SufficientStats:
         return add_up(search.centroids, nearest(search, x), x, w)
     if add_up is _add_up and platform.current().has_caches and x.size >= 2**16 and not xp.on_host:
         add_up = sequential_vmap(_add_up)  # one restart at a time keeps its differences in the cache
-    return vmap(lambda search: add_up(search.centroids, nearest(search, x), x, w))(search)
+    return vmap(lambda own: add_up(own, nearest(search._replace(centroids=own), x), x, w))(search.centroids)
 
 
 def _add_up(centroids: Array, index: Array, x: Array, w: Array) -> SufficientStats:

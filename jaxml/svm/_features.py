@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -21,7 +22,7 @@ from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_produ
 from jaxml._core.tracing import pytree, stop_gradient
 from jaxml.svm._kernels import Kernel
 
-_GRAM_WORK = 2**30  # multiplications, beyond which a sample of the rows serves
+_GRAM_WORK = 2**27  # multiplications, beyond which a sample of the rows serves
 
 
 @pytree
@@ -179,4 +180,7 @@ def _total(landmarks: Landmarks | None, x: Array, curvature: Array) -> tuple[Arr
 @_block_function
 def _scatter(landmarks: Landmarks | None, mean: Array, is_dense: bool, x: Array, curvature: Array) -> Array:
     d = optimization_barrier(_whitened(landmarks, _raw(landmarks, x) - mean))
+    if is_dense and xp.on_host:  # a preconditioner does not need the float64 of `gram`
+        d *= np.sqrt(curvature)[:, None]
+        return d.T @ d
     return gram(d, curvature) if is_dense else matmul(curvature, d * d)

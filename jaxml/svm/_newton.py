@@ -67,8 +67,12 @@ class Newton:
     def _shares(self, shortfall: Array, state: _State) -> Array:
         return xp.clip(state.multipliers + shortfall / state.width, 0, None if self.loss.squared else 1)
 
+    def _is_curved(self, u: Array) -> Array:
+        # Such masks multiply, since NumPy's `where` takes five times as long.
+        return u > 0 if self.loss.squared else (u > 0) & (u < 1)
+
     def _curvature(self, u: Array, state: _State) -> Array:
-        return xp.where((u > 0) & (self.loss.squared | (u < 1)), self.loss.C * self.features.rows.w / state.width, 0)
+        return self._is_curved(u) * self.features.rows.w * (self.loss.C / state.width)
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         features, state, (params, old) = self.features, at.state, at.params
@@ -78,7 +82,7 @@ class Newton:
 
         u = self._shares(state.shortfall, state)
         # Just after a renewal, the rows that had curvature are expected to have it again.
-        expected = state.renewed & (self._curvature(state.multipliers, state) > 0)
+        expected = state.renewed & self._is_curved(state.multipliers)
         aim = xp.where(expected, state.multipliers + state.shortfall / state.width, u)
         rhs = features.rmatvec(bounds * y * aim)
         grad = Linear(params.coef - rhs.coef, -rhs.intercept)
@@ -93,7 +97,7 @@ class Newton:
         params = Linear(params.coef + length * direction.coef, params.intercept + length[:, 0] * direction.intercept)
         shortfall = shortfall - length * gain
 
-        u = xp.where(w > 0, self._shares(shortfall, state), 0)
+        u = (w > 0) * self._shares(shortfall, state)
         cost = xp.sum(w * self.loss.of(shortfall), axis=1) + xp.sum(params.coef**2, axis=1) / 2
         # The margins do not show a step that is orthogonal to all the rows.
         size = xp.sum(params.coef**2, axis=1) + xp.sum(bounds * u, axis=1)
@@ -111,7 +115,7 @@ class Newton:
         bounds, epsilon = self.loss.C * w, eps(w.dtype)
         own = 0.5 * self.loss.squared  # the part of the width that is the loss's own
         drift = state.width * (u - state.multipliers) - own * u
-        error = xp.max(xp.where(w > 0, xp.maximum(xp.abs(drift), moves), 0), axis=1)
+        error = xp.max((w > 0) * xp.maximum(xp.abs(drift), moves), axis=1)
         progress = select(wanted, state.progress.after(cost, error), state.progress)
         slack = xp.sum(w * self.loss.of(shortfall) - bounds * u * (shortfall - own * u / 2), axis=1)
         proven = (error <= tol) | ((progress.idle >= _PATIENCE // 3) & (slack + xp.abs(decrement) <= tol * cost))
@@ -133,7 +137,7 @@ class Newton:
 
             def solve() -> Linear:
                 multiply, precondition = features.hessian(curvature * wanted)
-                return conjugate_steps(multiply, descent, precondition, 0.01, 200).last
+                return conjugate_steps(multiply, descent, precondition, 0.01, 200)
 
             return jax.tree.map(lambda a: a[0], when(wanted, solve, jax.tree.map(xp.zeros_like, descent)))
 

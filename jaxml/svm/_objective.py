@@ -6,6 +6,7 @@ with an exact kernel, one for each pair of classes (one-vs-one).
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
@@ -30,7 +31,7 @@ class Loss:
 
     def of(self, shortfall: Array) -> Array:
         """The loss where a margin is `shortfall` below 1."""
-        hinge = xp.where(shortfall <= 0, 0, shortfall)
+        hinge = np.maximum(shortfall, 0) if xp.on_host else jax.nn.relu(shortfall)
         return self.C * (hinge**2 if self.squared else hinge)
 
 
@@ -41,7 +42,7 @@ def as_loss(C: Scalar, loss: str, dtype: np.dtype) -> Loss:
 
 def signs(y: Int[Array, "m"], machines: int, dtype: Any) -> Float[Array, "machines m"]:
     positive = xp.arange(machines)[:, None] + (machines == 1)
-    return xp.where(y == positive, 1, -1).astype(dtype)
+    return 2 * (y == positive).astype(dtype) - 1
 
 
 @on_any_rows

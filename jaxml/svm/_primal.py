@@ -56,7 +56,9 @@ def of_landmarks(
 def _solve(
     features: Features, loss: Loss, init: Linear, budget: driver.Budget, progress: bool | None
 ) -> tuple[Any, Info]:
-    rows = features.rows.sized_for(features.width(init.intercept.size), many_passes=True)
+    rows = features.rows.sized_for(
+        features.width(init.intercept.size), many_passes=True, matvecs=features.landmarks is None
+    )
     features = dataclasses.replace(features, rows=rows)
     method = Newton(features, loss, _centred(rows.origin, init))
     (params, u), info = driver.solve(method, budget.given(rows.valid), progress)

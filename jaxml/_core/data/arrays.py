@@ -1,7 +1,6 @@
 """Turning what users hold into float arrays, on the host, in one pass."""
 
 import concurrent.futures
-import os
 import sys
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core import platform
 from jaxml._core.data.frames import Names, frame_values, is_frame, listed
 from jaxml._core.host import aligned, dispatch, to_host
 from jaxml._core.solve.status import PrecisionWarning, warn
@@ -122,7 +122,7 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool, length: int = 0) -> tup
     starts = range(0, len(X), size)
     if X.size < _THREADED:
         return out, convert(starts)
-    share = -(-len(starts) // min(os.cpu_count() or 1, 8))
+    share = -(-len(starts) // platform.cores())
     parts = [starts[i : i + share] for i in range(0, len(starts), share)]
     with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
         return out, all(list(pool.map(convert, parts)))

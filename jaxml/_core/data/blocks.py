@@ -20,6 +20,7 @@ from jaxml._core import host, platform
 from jaxml._core.data import ladder, sampling, scan
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.stream import Stream
+from jaxml._core.threads import in_threads
 
 T = TypeVar("T")
 _IN_FLIGHT = 2  # pages that have been sent to the device, and whose results are still to come
@@ -64,7 +65,7 @@ class Blocks:
         self.n, self.dtype = source.shape[1], vectors[-1].dtype
         self.origin: Any = None
         self._index: np.ndarray | None = None  # the rows of `source` that these are, if not all
-        self._width, self._keeps = 0, False
+        self._width, self._keeps, self._threaded, self._matvecs = 0, False, False, False
         self._usable = _Usable()
         self._copies: dict[str, Any] = {}  # of `source`, shared by rows that differ only in their vectors
 
@@ -94,12 +95,20 @@ class Blocks:
     @property
     def is_small(self) -> bool:
         """Whether NumPy sums these rows, as one block."""
-        return self.m * (self.n + self._width) <= platform.current().on_host and self.m <= self._layout[0]
+        most = platform.current().on_host * (32 if self._matvecs else 1)
+        step, size, _ = self._layout
+        return self.m * (self.n + self._width) <= most and self.m <= (step if self.is_in_parts else size)
 
-    def sized_for(self, width: int, *, many_passes: bool = False) -> Self:
+    def sized_for(
+        self, width: int, *, many_passes: bool = False, threaded: bool = False, matvecs: bool = False
+    ) -> Self:
         """The same rows, for functions that hold `width` numbers for each. For `many_passes`, what has to be copied of
-        an array in memory is kept after the first."""
-        return self._replace(_width=width, _keeps=many_passes and not self.is_in_parts)
+        an array in memory is kept after the first. If these are `threaded`, which suits passes of many small kernels,
+        each core takes pages of its own. If they are `matvecs`, NumPy is as quick as XLA, up to a larger size."""
+        keeps, on_cpu = many_passes and not self.is_in_parts, platform.current().shares_memory
+        return self._replace(
+            _width=width, _keeps=keeps, _threaded=threaded and keeps and on_cpu, _matvecs=matvecs and on_cpu
+        )
 
     def with_vectors(self, *vectors: Any) -> Self:
         return self._replace(vectors=vectors)
@@ -191,11 +200,11 @@ class Blocks:
         """One row in `stride`, with their own weights."""
         return self.subset(np.asarray(sampling.one_in(stride, self.m)), 1)
 
-    def subset(self, index: Any, factor: Any) -> Self:
+    def subset(self, index: Any, factor: Any, *, many_passes: bool = False) -> Self:
         """The rows at `index`, with their weights multiplied by `factor`."""
         *labels, w = (vector[index] for vector in self.vectors)
         index = index if self._index is None else self._index[index]
-        return self._replace(_index=index, vectors=(*labels, w * factor), _keeps=False)
+        return self._replace(_index=index, vectors=(*labels, w * factor), _keeps=many_passes, _threaded=False)
 
     def _gather(self, index: Any) -> Any:
         X, index = self._source, index if self._index is None else self._index[index]
@@ -219,11 +228,15 @@ class Blocks:
         """The rows that are read at a time, the rows that they are padded to, and the array if it is read in place."""
         X, width = self._source, self.n + self._width
         array, size = X.source if isinstance(X, Stream) else X, ladder.page_rows(width)
+        step = size
+        if self._threaded:  # as many pages for each core
+            count, tile = platform.cores() * -(-self.m // (platform.cores() * size)), _largest_tile(size)
+            step = -(-self.m // (count * tile)) * tile
         if self._index is None and self.m > size + 2 * scan.MARGIN and _can_read_in_place(array, self.dtype):
-            return size, size, array
+            return step, size, array
         if isinstance(X, Stream) and self._index is None and X.page < self.m:
             return X.page, ladder.power_of_two(2 * X.page - 1), None
-        return size, size, None
+        return step, size, None
 
     def _spans(self) -> Iterator[range]:
         """The rows of each page. Of an array that is read in place, the first and the last are short, since they
@@ -231,14 +244,10 @@ class Blocks:
         step, _, in_place = self._layout
         first = last = 0
         if in_place is not None:
-            first, margin = self._largest_tile, -(-scan.MARGIN // self.n)
+            first, margin = _largest_tile(self._layout[1]), -(-scan.MARGIN // self.n)
             last = self.m - margin - (self.m - margin) % first
         edges = [0, *range(first, last, step), *range(last, self.m, step), self.m]
         return (range(start, stop) for start, stop in itertools.pairwise(edges) if stop > start)
-
-    @property
-    def _largest_tile(self) -> int:
-        return max(min(self._layout[1] // 4, platform.current().most_rows // 2), 16)
 
     def _read(self) -> Iterator[tuple[range, Any, bool]]:
         """The checked rows of each page, and whether they are as they were. A pass after the first checks only the
@@ -279,11 +288,15 @@ class Blocks:
         fresh = (host.aligned((length,), self.dtype, zeros=True) for _ in itertools.count())
         buffers = fresh if self._keeps else itertools.cycle(itertools.islice(fresh, _IN_FLIGHT))
         for span, x, unchanged in self._read():
-            as_it_lies = unchanged and len(span) % self._largest_tile == 0
+            as_it_lies = unchanged and len(span) % _largest_tile(self._layout[1]) == 0
             window = _window(in_place, span, length) if in_place is not None and as_it_lies else None
             if window is None:
                 window = next(buffers), 0
-                window[0][: x.size].reshape(x.shape)[...] = x
+                out = window[0][: x.size].reshape(x.shape)
+                if in_place is None:  # here it costs next to nothing
+                    self._centred(x, out)
+                else:
+                    out[...] = x
             yield span, window[0], np.int32(window[1])
 
     def _pages(self, windows: Any) -> Iterator[_Page]:
@@ -301,13 +314,22 @@ class Blocks:
         runs_on_host = getattr(function, "runs_on_host", lambda arguments: True)
         if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
-        tile = min(ladder.tile_rows(self.m, self.n + width, at_least), self._largest_tile)
-        (origin, arguments), results = _placed((self.origin, arguments)), _Results(self.m)
+        tile = min(ladder.tile_rows(self.m, self.n + width, at_least), _largest_tile(self._layout[1]))
+        origin, arguments = _placed((None if self._layout[2] is None else self.origin, arguments))
+
+        def start(page: _Page) -> Any:
+            given = function, gives, tile, origin, *page[1:], np.int32(len(page.span)), *arguments
+            return host.dispatch(scan.over_page, *given)
+
+        results = _Results(self.m)
+        if self._threaded and len(self._kept_pages) > 1:
+            for page, result in zip(self._kept_pages, in_threads(start, self._kept_pages), strict=True):
+                results.add(page.span, result)
+            return results.total(), results.rows
         pending: collections.deque[tuple[range, Any]] = collections.deque()
         try:
-            for span, *page in self._kept_pages if self._keeps else self._pages(self._windows()):
-                given = function, gives, tile, origin, *page, np.int32(len(span)), *arguments
-                pending.append((span, host.dispatch(scan.over_page, *given)))
+            for page in self._kept_pages if self._keeps else self._pages(self._windows()):
+                pending.append((page.span, start(page)))
                 if len(pending) == _IN_FLIGHT:
                     results.add(*pending.popleft())
             while pending:
@@ -328,6 +350,10 @@ def rows_of(x: Any, *vectors: Any) -> AnyRows:
 # For a function of rows that needs more than one call of theirs: Python runs it on `Blocks`, and it is compiled whole
 # for `Rows`, which may be sharded.
 compiled_unless_blocks = host.compiled_unless(lambda arguments: isinstance(arguments[0], Blocks))
+
+
+def _largest_tile(page: int) -> int:
+    return max(min(page // 4, platform.current().most_rows // 2), 16)
 
 
 def _placed(tree: T) -> T:

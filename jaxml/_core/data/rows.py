@@ -103,7 +103,7 @@ class Rows:
         _, y, w = self.columns
         return _origin(Rows.of(y[:, None], w, shards=self.shards))[0]
 
-    def sized_for(self, width: int, *, many_passes: bool = False) -> "Rows":
+    def sized_for(self, width: int, **how: bool) -> "Rows":
         """As `Blocks.sized_for`. These rows are cut anew for each sum."""
         return self
 

@@ -80,7 +80,7 @@ def with_weight(rows: AnyRows, width: int, most: int) -> tuple[Any, Any, Any]:
     if isinstance(rows, Blocks):
         index = np.flatnonzero(rows.w) if rows.w.any() else np.zeros(1, int)
         stride = -(-len(index) // most)
-        some = rows if 2 * len(index) > rows.m else rows.subset(index, 1).sized_for(width, many_passes=True)
+        some = rows if 2 * len(index) > rows.m else rows.subset(index, 1, many_passes=True)
         return some, some if stride == 1 else rows.subset(index[::stride], 1), stride
     subset, size = Subset.of(rows.w > 0), max(platform.block_rows(4 * (rows.n + width)), 128)
     few, stride = subset.subsample(most)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import add_scaled, eps, inner, safe_divide
@@ -16,55 +18,72 @@ Multiply = Callable[[Any], Any]
 
 
 class Solved(NamedTuple):
-    """Where conjugate gradients stopped.
+    """An iterate, its residual, the share of the squared residual that it leaves, and `bᵀx` over all the systems."""
 
-    Attributes:
-        last: the last iterate, whose residual is `residual`.
-        best: the iterate with the least residual, which leaves the share `left` of its square.
-        decrement: `bᵀ last`, summed over all the systems.
-    """
-
-    last: Any
+    x: Any
     residual: Any
-    best: Any
     left: Array
     decrement: Array
 
 
 def conjugate_gradient(multiply: Multiply, b: Any, precondition: Multiply) -> Any:
     """Solve a symmetric positive semidefinite system. NaN if no solution is found."""
-    solved = conjugate_steps(multiply, b, precondition, eps(jax.tree.leaves(b)[0].dtype) ** 1.5, 2000)
-    return jax.tree.map(lambda leaf: xp.where(solved.left <= 1e-4, leaf, np.nan), solved.best)
+    b, size = _at_unit_size(b)
+    best = _iterate(multiply, b, precondition, eps(size.dtype) ** 1.5, 2000, inner, keep_best=True)
+    return jax.tree.map(lambda leaf: xp.where(best.left <= 1e-4, size * leaf, np.nan), best.x)
 
 
-def conjugate_steps(
-    multiply: Multiply, b: Any, precondition: Multiply, share: float, most: int, dot: Callable[..., Array] = inner
-) -> Solved:
-    """Approach the solution until `share` of the squared residual is left, in at most `most` steps.
+def conjugate_steps(multiply: Multiply, b: Any, precondition: Multiply, share: float, most: int) -> Any:
+    """Approach the solution of a definite system until `share` of the squared residual is left, in `most` steps."""
+    b, size = _at_unit_size(b)
+    return jax.tree.map(lambda leaf: size * leaf, _iterate(multiply, b, precondition, share, most, inner).x)
 
-    If `dot` gives a number for each row of `b`, each row is a system of its own.
-    """
-    # Solving at unit size keeps the squared norms in range.
+
+def conjugate_rows(multiply: Multiply, b: Float[Array, "m n"], precondition: Multiply, most: int) -> Solved:
+    """At most `most` steps, with each row of `b` a system of its own."""
+
+    def dots(a: Array, b: Array) -> Array:
+        return (np.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1))[:, None]
+
+    return _iterate(multiply, b, precondition, (16 * eps(b.dtype)) ** 2, most, dots)
+
+
+def _at_unit_size(b: Any) -> tuple[Any, Array]:
+    """Which keeps the squared norms in range."""
     size = functools.reduce(xp.maximum, [xp.max(abs(leaf)) for leaf in jax.tree.leaves(b)])
-    b = jax.tree.map(lambda leaf: leaf / xp.where(size == 0, 1, size), b)
+    return jax.tree.map(lambda leaf: safe_divide(leaf, size), b), size
+
+
+def _iterate(
+    multiply: Multiply,
+    b: Any,
+    precondition: Multiply,
+    share: float,
+    most: int,
+    dot: Callable[..., Array],
+    keep_best: bool = False,
+) -> Solved:
+    """On a singular system the iterates drift off once the residual is rounding. `keep_best` guards against that."""
     first = precondition(b)
     initial = dot(b, first)
 
-    def iterate(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, going, direction, norm, (x, residual, best, least, decrement) = state
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, going, direction, (x, residual, norm, decrement), best = state
         image = multiply(direction)
         length = xp.where(going, safe_divide(norm, dot(direction, image)), 0)
-        x, residual = add_scaled(x, length, direction), add_scaled(residual, -length, image)
+        residual = add_scaled(residual, -length, image)
         smoothed = precondition(residual)
-        new = dot(residual, smoothed)
-        # On a singular system the iterates drift off once the residual is rounding, so the best is kept.
-        best, least = select(new < least, (x, new), (best, least))
-        going = (length != 0) & (new > share * initial) & (new < 1e6 * least)
-        direction = add_scaled(smoothed, xp.where(going, new / norm, 0), direction)
-        return count + 1, going, direction, new, Solved(x, residual, best, least, decrement + xp.sum(length * norm))
+        new = Solved(
+            add_scaled(x, length, direction), residual, dot(residual, smoothed), decrement + xp.sum(length * norm)
+        )
+        going = (length != 0) & (new.left > share * initial)
+        if keep_best:
+            best = select(new.left < best.left, new, best)
+            going = going & (new.left < 1e6 * best.left)
+        return count + 1, going, add_scaled(smoothed, xp.where(going, new.left / norm, 0), direction), new, best
 
-    zero = jax.tree.map(xp.zeros_like, b)
-    state = np.int32(0), initial > 0, first, initial, Solved(zero, b, zero, initial, xp.zeros((), initial.dtype))
-    solved = while_loop(lambda state: (state[0] < most) & any_lane(state[1]), iterate, state)[-1]
-    last, residual, best = jax.tree.map(lambda leaf: size * leaf, solved[:3])
-    return Solved(last, residual, best, safe_divide(solved.left, initial), size * (size * solved.decrement))
+    start = Solved(jax.tree.map(xp.zeros_like, b), b, initial, xp.zeros((), initial.dtype))
+    state = np.int32(0), initial > 0, first, start, start if keep_best else None
+    *_, last, best = while_loop(lambda state: (state[0] < most) & any_lane(state[1]), step, state)
+    found = best if keep_best else last
+    return found._replace(left=safe_divide(found.left, initial))

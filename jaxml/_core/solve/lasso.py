@@ -51,7 +51,7 @@ def solve_lasso(
     def on_face(free: Array, b: Array) -> tuple[Array, Array]:
         """`H⁻¹b` among the free entries, and `bᵀH⁻¹b`."""
         if isinstance(hessian, Product):
-            x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS).last
+            x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS)
             return x, xp.sum(x * b)
         face = xp.where(free[:, None] & free, hessian, xp.eye(len(b), dtype=b.dtype))
         (factor,), _ = whitener(face[None], 4 * eps(b.dtype))
