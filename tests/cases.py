@@ -188,3 +188,25 @@ CASES = [
     _svm("linear", 3),
     _svm("rbf", 2, options={"tol": 1e-4}),
 ]
+
+
+def _long(name, m, n, X=None, **changes):
+    """The case called `name`, on a table that is large enough for another solver."""
+    case = next(case for case in CASES if case.name == name)
+    table, y = classification(m, n, case.options.get("classes", 2))
+    y = y + table[:, 0] if case.module is linear else y
+    options = case.options | changes.pop("options", {})
+    return dataclasses.replace(
+        case, name=f"{name}-{m}x{n}", X=table if X is None else X(table), y=y, options=options, **changes
+    )
+
+
+LARGE_CASES = [
+    _long("softmax", 3000, 100),  # L-BFGS
+    _long("linear", 60_000, 40),  # the Gram matrix of some of the rows
+    _long("lasso", 300, 1200),  # a working set
+    _long("pca", 1200, 600, lambda X: X * np.float32([9, 6, *np.ones(598)])),  # LOBPCG
+    _long("svm-rbf", 2500, 5),  # working sets of the dual
+    _long("svm-rbf", 9000, 5, options={"landmarks": classification(30, 5, seed=1)[0]}, objective={"kernel": "rbf"}),
+    _long("quantize", 300_000, 1, options={"tol": 1e-5}),  # a compiled partition
+]

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run in a process for each core, where idle BLAS threads would spin and slow the others.
@@ -9,6 +10,10 @@ from hypothesis import settings
 
 from benchmarks.datasets import MissingData
 from jaxml._core import platform
+
+# Neither changes a compiled program. Under pytest's deep stacks and large heap, they save much of the time of tracing.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -35,6 +40,12 @@ def pytest_collection_modifyitems(items):
 def small_pages(monkeypatch):
     """Streams are read 16 rows at a time."""
     monkeypatch.setattr(platform, "CPU", platform.CPU._replace(page=1))
+
+
+@pytest.fixture
+def long_table(monkeypatch):
+    """A small table takes the route of a long one: compiled passes over several pages, on several cores."""
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(on_host=0, update_on_host=0, most_rows=4))
 
 
 @pytest.fixture

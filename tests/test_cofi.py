@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import pandas as pd
@@ -172,3 +174,25 @@ def test_huge_amounts_of_use_do_not_feign_convergence():
         hessians = np.einsum("ij,ja,jb->iab", c, other, other) + 1.5 * np.eye(3)
         decrement += np.vdot(grad, np.linalg.solve(hessians, grad[..., None]))
     assert np.sqrt(decrement / model.info.cost) <= 1e-3
+
+
+@pytest.mark.parametrize("form", ["dense", "stored"])
+def test_a_count_of_zero_is_the_same_as_no_entry(form):
+    counts = np.random.default_rng(0).poisson(0.7, (30, 20)).astype(float)
+    stored = scipy.sparse.csr_array(counts + 1)
+    stored.data -= 1
+    given = stored if form == "stored" else counts
+    models = [
+        cofi.fit(cofi.Ratings.from_matrix(Y, rows="users"), 3, l2=1.0, implicit=True)
+        for Y in (given, scipy.sparse.csr_array(counts))
+    ]
+    found, expected = ((model.info.cost, model.recommend(np.arange(30), 5)) for model in models)
+    assert_close(found, expected, 1e-4)
+
+
+def test_a_penalty_that_leaves_no_factors_is_named():
+    ratings = cofi.Ratings.from_triples(["a", "a", "b", "b", "c"], [1, 2, 1, 3, 2], [4, 2, 5, 4, 1])
+    with pytest.warns(UserWarning, match="l2=10.*every factor is about 0. Lower l2"):
+        cofi.fit(ratings, 2)
+    with warnings.catch_warnings(action="error"):
+        assert np.abs(cofi.fit(ratings, 2, l2=0.5, bias=False).item_factors).max() > 0.1

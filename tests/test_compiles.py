@@ -1,15 +1,37 @@
 """What a user waits for is mostly compiling. Counts do not depend on the machine, so they are tested."""
 
 import functools
+import gc
 
 import jax
+import jax.extend
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import scipy.sparse
 
 import jaxml
-from jaxml import linear, logistic, softmax
+from jaxml import (
+    anomaly,
+    cofi,
+    features,
+    gaussian,
+    gda,
+    kmeans,
+    linear,
+    logistic,
+    metrics,
+    mixture,
+    naive_bayes,
+    pca,
+    quantize,
+    selection,
+    softmax,
+    svm,
+)
+from jaxml._core import host
+from tests.cases import CASES
 from tests.support import classification
 
 FITS = {
@@ -22,29 +44,109 @@ FITS = {
 each_fit = pytest.mark.parametrize(("fit", "classes"), FITS.values(), ids=FITS)
 
 
+def ratings(X, y):
+    rows = np.arange(len(X))
+    return cofi.Ratings.from_triples(rows // 20, rows % 20 * 10 + rows // 20 % 10, X[:, 0] + y)
+
+
+# Each takes X, labels of three classes, a number of clusters or components, and the weights.
+OTHERS = {
+    "gaussian": lambda X, y, k, **w: gaussian.fit(X, **w),
+    "gda": lambda X, y, k, **w: gda.fit(X, y, **w),
+    "gda-full": lambda X, y, k, **w: gda.fit(X, y, covariance="full", **w),
+    "naive_bayes": lambda X, y, k, **w: naive_bayes.fit(X, y, **w),
+    "kmeans": lambda X, y, k, **w: kmeans.fit(X + 9 * y[:, None], k, **w),
+    "mixture": lambda X, y, k, **w: mixture.fit(X + 9 * y[:, None], k, tol=0, max_steps=3, **w),
+    "pca": lambda X, y, k, **w: pca.fit(X, k, **w),
+    "anomaly": lambda X, y, k, **w: anomaly.fit(X, **w),
+    "robust": lambda X, y, k, **w: anomaly.fit(X, robust=True, **w),
+    "svm": lambda X, y, k, **w: svm.fit(X, y > 0, **w),
+    "svm-rbf": lambda X, y, k, **w: svm.fit(X + 3 * y[:, None], y > 0, kernel="rbf", **w),
+    "standardize": lambda X, y, k, **w: features.standardize(X, **w),
+    "encode": lambda X, y, k, **w: features.encode(X, **w),
+    "quantize": lambda X, y, k, **w: quantize.fit(X[:, 0], 16, **w),
+    "cofi": lambda X, y, k, **w: cofi.fit(ratings(X, y), 8, l2=0.1, tol=0, max_steps=3),
+}
+each_other = pytest.mark.parametrize("fit", OTHERS.values(), ids=OTHERS)
+METHODS = "predict", "predict_proba", "decision_function", "transform", "log_prob", "bic", "anomaly_score", "explain"
+
+
 def use(model, X):
-    methods = "predict", "predict_proba", "decision_function"
-    return [getattr(model, name)(X) for name in methods if hasattr(model, name)]
+    if isinstance(model, cofi.CoFi):
+        return model.predict(np.arange(len(X)), 3), model.recommend(np.arange(len(X) // 20), 5)
+    if isinstance(model, quantize.Quantizer):
+        return model.decode(model.encode(X))
+    return [getattr(model, name)(X) for name in METHODS if hasattr(model, name)]
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """None of the library's programs has been compiled."""
+    monkeypatch.setattr(host, "_PROGRAMS", host._Programs())
 
 
 @each_fit
-def test_a_small_table_compiles_nothing(fit, classes, compilations):
+def test_a_small_table_compiles_nothing(fit, classes, cold, compilations):
     X, y = classification(700, 13, classes)
-    jax.clear_caches()
     model = fit(X, y, history=True)
     use(model, X)
     use(model, jax.device_put(X[:1]))
     assert not compilations
 
 
+@each_other
+def test_nor_does_it_for_any_other_model(fit, cold, compilations):
+    X, y = classification(701, 13, 3)
+    model = fit(X, y, 3)
+    use(model, X)
+    use(model, jax.device_put(X[:1]))
+    assert not compilations
+
+
+def test_nor_does_a_study_of_one(cold, compilations):
+    X, y = classification(703, 7)
+    table = pd.DataFrame(X).assign(text=np.where(y, "a", None))
+    fit = jaxml.chain(features.encode, features.standardize, functools.partial(pca.fit, k=4), logistic.fit)
+    for metric in "log_loss", "roc_auc", "f1":
+        selection.cross_validate(fit, table, y, grid={"l2": [0.1, 1, 10]}, metric=metric).model.predict(table[:9])
+    assert kmeans.sweep(X, range(2, 5)).best > 1
+    assert mixture.fit(X, 2, restarts=2, tol=0.01).sample(0, 11).shape == (11, 7)
+    assert anomaly.fit(X).calibrate(X, y).with_threshold(3).predict(X).shape == (703,)
+    assert len(ratings(X, y).split(0.2)[1]) > 100
+    assert not compilations
+
+
+@pytest.mark.parametrize("form", [np.asarray, jax.device_put])
+@pytest.mark.parametrize("m", [209, 20_009])
+def test_a_metric_of_concrete_values_compiles_nothing(m, form, cold, compilations):
+    rng = np.random.default_rng(0)
+    p, y, guess = form(rng.random(m, np.float32)), form(rng.integers(0, 2, m)), form(rng.integers(0, 2, m))
+    for name in "accuracy", "precision", "recall", "f1", "confusion_matrix", "adjusted_rand":
+        getattr(metrics, name)(y, guess, sample_weight=p)
+    for name in "log_loss", "roc_auc", "average_precision", "rmse", "r2":
+        getattr(metrics, name)(y, p)
+    metrics.silhouette(rng.random((209, 2)), np.arange(209) % 3)
+    assert not compilations
+
+
+ROW_COUNTS = np.geomspace(60, 30_000, 60).astype(int)
+
+
 @pytest.mark.parametrize("n", [13, 100])
 @each_fit
-def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, compilations):
+def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, cold, compilations):
     X, y = classification(30_000, n, classes)
-    jax.clear_caches()
-    for m in np.geomspace(60, 30_000, 60).astype(int):
+    for m in ROW_COUNTS:
         use(fit(X[:m], y[:m], l2=1.0), X[:m])
     assert 0 < len(compilations) <= 24
+
+
+@each_other
+def test_so_do_they_for_any_other_model(fit, cold, compilations):
+    X, y = classification(30_000, 13, 3)
+    for m in ROW_COUNTS:
+        use(fit(X[:m], y[:m], 3), X[:m])
+    assert len(compilations) <= 24
 
 
 @pytest.mark.parametrize("form", [np.asarray, jax.device_put, jaxml.stream, scipy.sparse.csr_array])
@@ -57,6 +159,27 @@ def test_more_rows_a_new_fold_and_new_settings_compile_nothing(fit, classes, for
         model = fit(form(X[:m]), y[:m], l2=m / 1e4, sample_weight=np.arange(m) % 5 > 0, tol=2e-4, max_steps=m)
         use(model, form(X[:m]))
     assert not compilations
+
+
+@each_other
+def test_a_new_k_a_new_fold_and_a_new_batch_compile_nothing(fit, compilations):
+    X, y = classification(26_000, 13, 3)
+    use(fit(X[:25_000], y[:25_000], 3), X[:25_000])
+    compilations.clear()
+    use(fit(X, y, 4, sample_weight=np.arange(len(X)) % 5 > 0), X[:24_003])
+    assert not compilations
+
+
+def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, cold, long_table):
+    def held_after(columns):
+        for n in columns:
+            features.standardize(np.ones((20, n)))
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    monkeypatch.setattr(host, "_MOST_TRACES", 6)
+    before = held_after([])
+    assert before < held_after(range(1, 3)) and held_after(range(3, 12)) <= before + 8
 
 
 def test_an_optimizer_and_a_cost_do_not_recompile_for_one_more_row(compilations):
@@ -84,6 +207,31 @@ def test_a_traced_fit_keeps_to_its_budget_of_primitives(name):
     fit, classes = FITS[name]
     X, y = classification(700, 13, classes)
     assert primitives(jax.make_jaxpr(lambda X: fit(X, y))(X).jaxpr) <= BUDGETS[name]
+
+
+OTHER_BUDGETS = {
+    "gaussian-full": 1000,
+    "gaussian-diag": 300,
+    "gda-shared": 1050,
+    "gda-full": 1600,
+    "gda-diag": 350,
+    "kmeans-euclidean": 2200,
+    "kmeans-cosine": 1100,
+    "cofi": 2050,
+    "mixture-full": 2050,
+    "mixture-spherical": 800,
+    "naive_bayes": 650,
+    "anomaly": 1150,
+    "pca": 1100,
+    "quantize": 850,
+    "svm-linear": 1600,
+    "svm-rbf": 1100,
+}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.name not in FITS], ids=lambda case: case.name)
+def test_so_does_a_traced_fit_of_any_other_model(case):
+    assert primitives(jax.make_jaxpr(case.fit)(case.X).jaxpr) <= OTHER_BUDGETS[case.name]
 
 
 def test_the_gradient_of_a_small_ridge_fit_in_its_penalty_is_a_small_program():

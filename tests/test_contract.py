@@ -14,7 +14,7 @@ import pytest
 import scipy.sparse
 
 import jaxml
-from tests.cases import CASES, M
+from tests.cases import CASES, LARGE_CASES, M
 from tests.support import assert_close
 
 WEIGHTS = np.random.default_rng(1).integers(0, 3, (3, M)).astype(np.float32)
@@ -146,7 +146,7 @@ def test_weights_equal_repeats_in_any_order(case):
 
 
 @every
-def test_new_settings_do_not_recompile(case, compilations):
+def test_new_settings_do_not_recompile(case, compilations, long_table):
     case.fit()
     compilations.clear()
     case.fit(value=case.values[1], tol=1e-3, max_steps=777)
@@ -189,6 +189,29 @@ def test_a_stream_gives_the_result_of_an_array(case, small_pages):
     X = np.where(WEIGHTS[0][:, None] > 0, case.X.astype(float), np.nan)
     model, expected = case.fit(jaxml.stream(X), w=WEIGHTS[0]), case.result(case.fit(w=WEIGHTS[0]))
     assert_close((case.output(model, jaxml.stream(case.X)), model.info.cost), expected, 1e-4)
+
+
+@every
+def test_the_route_of_a_long_table_gives_the_result_of_a_short_one(case, request):
+    X = np.where(WEIGHTS[0][:, None] > 0, case.X, np.nan)
+    expected = case.result(case.fit(X, w=WEIGHTS[0]))
+    request.getfixturevalue("long_table")
+    model = case.fit(X, w=WEIGHTS[0])
+    assert model.info.converged
+    assert_close(case.result(model), expected, 1e-3)
+    assert_close(model.info.cost, case.call("cost", model.params, WEIGHTS[0]), 1e-5)
+
+
+@over(LARGE_CASES)
+def test_the_solvers_of_large_tables_keep_the_contract(case):
+    w, X = np.resize([1, 1, 1, 0, 2, 1], len(case.X)), case.X.copy()
+    X[w == 0] = np.nan
+    repeated = np.random.default_rng(0).permutation(np.repeat(np.arange(len(w)), w))
+    model = case.fit(X, w=w)
+    assert model.info.converged
+    assert {leaf.dtype for leaf in jax.tree.leaves(model.params)} == {np.dtype("float32")}
+    assert_close(model.info.cost, case.call("cost", model.params, w), 1e-4)
+    assert_close(case.result(model), case.result(case.fit(X[repeated], case.y[repeated])), 2e-3)
 
 
 @over([case for case in CASES if case.sparse])

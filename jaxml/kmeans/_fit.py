@@ -135,7 +135,7 @@ class Job:
     progress: bool | None = static(default=None)
 
     def points(self, rows: AnyRows) -> Points:
-        points = Points(rows.sized_for(self.k, many_passes=True, threaded=True), self.cosine)
+        points = Points(rows.sized_for(self.k, many_passes=True), self.cosine)
         return dataclasses.replace(points, centre=_seeding.centre(points))
 
 

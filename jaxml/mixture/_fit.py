@@ -83,7 +83,7 @@ def fit(
 
     job = _Job(key, budget, init, k, restarts, form, progress)
     rows = inputs.placed(data, job, fitting=True, in_one_array=optimizer is not None)
-    model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True, threaded=True), job, optimizer)
+    model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, optimizer)
     driver.report("mixture.fit", model.info, budget)
     return dataclasses.replace(model, feature_names=data.names)
 

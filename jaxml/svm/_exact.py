@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml._core import platform
 from jaxml._core.data import ladder
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
@@ -22,9 +23,6 @@ from jaxml.svm._kernels import Kernel
 from jaxml.svm._objective import Loss, primal
 from jaxml.svm._scores import KernelParams
 
-# NumPy solves a pair of classes whole, and the machines of this many rows in all, sooner than XLA compiles.
-_LARGEST_ON_HOST, _MOST_ON_HOST = 2048, 2**14
-
 
 def solve(
     rows: AnyRows, loss: Loss, kernel: Kernel, classes: int, budget: driver.Budget, progress: bool | None
@@ -35,7 +33,9 @@ def solve(
     if isinstance(rows, Rows):
         problem = OneVsOne(rows, loss, kernel, classes, size)
         return _finish(problem, *_solve(problem, budget, progress))
-    if kernel.runs_on_host and size <= _LARGEST_ON_HOST and rows.m * (classes - 1) <= _MOST_ON_HOST:
+    # NumPy solves each pair whole. On a CPU it takes pairs of 2,048 rows, and 16,384 rows over all the pairs.
+    most = 16 * platform.current().on_host
+    if kernel.runs_on_host and size**2 <= most and 256 * rows.m * (classes - 1) <= most:
         problem = OneVsOne(Rows(rows.whole(), rows.weight), loss, kernel, classes, size)
         return _finish(problem, *_solve(problem, budget, progress))
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxml._core import platform
 from jaxml._core.data import ladder
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
@@ -19,7 +20,6 @@ from jaxml._core.tracing import at_index
 from jaxml.svm._kernels import Kernel
 
 QUERIES = 512  # rows in a block that meets all the support vectors
-_FEW_VALUES = 2**24  # of the kernel, which NumPy computes sooner than XLA compiles
 
 
 @saved_as("svm.KernelParams")
@@ -41,7 +41,8 @@ def over_scores(
     """The `"sum"` or the `"map"` of `function(*arguments, z, *labels, w)`, where `z` are the scores of a block: `[q]`,
     `[q, K]`, or for one-vs-one machines `[q, K, K]`, each class against each other."""
     width, counts = max(2 * QUERIES, params.intercept.size), None
-    if xp.on_host and kernel.runs_on_host and rows.m * len(params.dual_coef) <= _FEW_VALUES:
+    # NumPy computes some millions of the kernel's values sooner than XLA compiles.
+    if xp.on_host and kernel.runs_on_host and rows.m * len(params.dual_coef) <= 64 * platform.current().on_host:
         rows = Rows(rows.whole(), rows.weight)
     elif xp.on_host:
         rows, (params, counts) = rows.sized_for(width), _packed(params)

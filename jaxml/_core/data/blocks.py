@@ -99,16 +99,14 @@ class Blocks:
         step, size, _ = self._layout
         return self.m * (self.n + self._width) <= most and self.m <= (step if self.is_in_parts else size)
 
-    def sized_for(
-        self, width: int, *, many_passes: bool = False, threaded: bool = False, matvecs: bool = False
-    ) -> Self:
-        """The same rows, for functions that hold `width` numbers for each. For `many_passes`, what has to be copied of
-        an array in memory is kept after the first. If these are `threaded`, which suits passes of many small kernels,
-        each core takes pages of its own. If they are `matvecs`, NumPy is as quick as XLA, up to a larger size."""
+    def sized_for(self, width: int, *, many_passes: bool = False, matvecs: bool = False) -> Self:
+        """The same rows, for functions that hold `width` numbers for each.
+
+        For `many_passes` over an array in memory, what has to be copied is kept after the first, and each core takes
+        pages of its own. If the passes are `matvecs`, NumPy is as quick as XLA, and takes a larger table.
+        """
         keeps, on_cpu = many_passes and not self.is_in_parts, platform.current().shares_memory
-        return self._replace(
-            _width=width, _keeps=keeps, _threaded=threaded and keeps and on_cpu, _matvecs=matvecs and on_cpu
-        )
+        return self._replace(_width=width, _keeps=keeps, _threaded=keeps and on_cpu, _matvecs=matvecs and on_cpu)
 
     def with_vectors(self, *vectors: Any) -> Self:
         return self._replace(vectors=vectors)

@@ -30,6 +30,7 @@ from jaxml._core.solve.lbfgs import LBFGS
 from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import check_optimizer, descend
 from jaxml._core.solve.status import Info, Status, closed_form, first_status
+from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
 
 T = TypeVar("T")
@@ -168,7 +169,8 @@ def _fit(job: _Job) -> Fitted:
     if is_brief and is_traced(fixed):
         return _staged_fit(job)
     # A pass over sparse rows can be quicker than a step of Python, so their loop is compiled.
-    with on_host(not is_traced(fixed) and (_is_direct(job) or not job.rows.is_sparse)):
+    is_long = job.rows.is_on_host and not job.rows.sized_for(4 * job.scores).is_small
+    with on_host(not is_traced(fixed) and (_is_direct(job) or not job.rows.is_sparse)), without_blas_threads(is_long):
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
     with on_host(not is_traced(job)):
         return _finish(*((_on_host(job), _on_host(outcome)) if xp.on_host else (job, outcome)))
