@@ -1,4 +1,4 @@
-"""Three whole studies, each as a script for jaxml and one for its peer. A script reads `FILE`, and prints its result."""
+"""Three whole studies, as scripts for jaxml and for its peer. Each reads `FILE`, and prints its result."""
 
 from typing import NamedTuple
 

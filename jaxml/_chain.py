@@ -92,14 +92,14 @@ def _worst(codes: list[Array]) -> Array:
     return functools.reduce(xp.maximum, codes)
 
 
-def ignores_weights(fit: Callable[..., Any], m: int) -> bool:
-    """Whether `fit(sample_weight=...)` succeeds when none of `m` rows has weight, as no fit that uses them can."""
+def ignores_weights(fit: Callable[..., Any], m: int, model: Any) -> bool:
+    """Whether `fit(sample_weight=...)`, which gave `model`, gives it again when none of its `m` rows has weight."""
     try:
         with np.errstate(all="ignore"):
-            fit(sample_weight=np.zeros(m, np.float32))
+            other = fit(sample_weight=np.zeros(m, np.float32))
     except ValueError:
         return False
-    return True
+    return is_traced(model) or all(map(np.array_equal, jax.tree.leaves(model), jax.tree.leaves(other)))
 
 
 def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weights: dict[str, Any]) -> tuple[Any, Any]:
@@ -115,7 +115,7 @@ def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weigh
         raise TypeError(f"Step {place} of the chain gives a {type(step).__name__}, which has no transform.")
     ignored = not weighted or (is_traced(weights) and not is_traced(step))
     if weights and IS_TRIAL.get() and not ignored:
-        ignored = ignores_weights(functools.partial(prepare, X), len(weights["sample_weight"]))
+        ignored = ignores_weights(functools.partial(prepare, X), len(weights["sample_weight"]), step)
     if weights and ignored:
         raise TypeError(
             f"Step {place} of the chain does not use sample_weight, so it would learn from rows that are held out. "

@@ -82,7 +82,7 @@ def use(model, X):
 @pytest.fixture
 def cold(monkeypatch):
     """None of the library's programs has been compiled."""
-    monkeypatch.setattr(host, "_PROGRAMS", host._Programs())
+    monkeypatch.setattr(host, "_PROGRAMS", host.Programs())
 
 
 @each_fit

@@ -23,6 +23,12 @@ FOLDS = list(model_selection.StratifiedKFold(3).split(X, Y))
 PENALTIES = [0.1, 10.0, 300.0]
 
 
+@pytest.fixture
+def mapped(monkeypatch):
+    """Call it, and a search of any size runs under `vmap`."""
+    return lambda: monkeypatch.setattr(selection._cross_validate, "_is_worth_mapping", lambda *given: True)
+
+
 def searched(estimator, grid, X, y, scoring):
     search = model_selection.GridSearchCV(estimator, grid, scoring=scoring, cv=FOLDS).fit(X, y)
     return np.transpose([search.cv_results_[f"split{i}_test_score"] for i in range(3)]), search.best_index_
@@ -59,7 +65,7 @@ def test_nothing_leaks_through_a_chain():
     assert_close(result.scores, scores, 1e-4)
 
 
-def test_a_grid_of_looped_and_mapped_settings_keeps_its_order_in_any_chunks(monkeypatch):
+def test_a_grid_of_looped_and_mapped_settings_keeps_its_order_in_any_chunks(monkeypatch, mapped):
     grid = {"shrinkage": [0.0, 0.3, 0.9], "covariance": ["diag", "full"]}
     options = {"grid": grid, "folds": FOLDS, "metric": "log_loss"}
     whole = selection.cross_validate(gda.fit, X, LABELS, **options)
@@ -74,6 +80,7 @@ def test_a_grid_of_looped_and_mapped_settings_keeps_its_order_in_any_chunks(monk
         lanes.append(1)
         return gda.fit(X, y, sample_weight=sample_weight, **settings)
 
+    mapped()
     monkeypatch.setattr(platform, "CPU", platform.CPU._replace(lanes=1))
     assert_close(selection.cross_validate(fit, X, LABELS, **options).scores, whole.scores, 1e-4)
     assert len(lanes) > whole.scores.size
@@ -193,3 +200,27 @@ def test_bootstrap_draws_weights_as_repeats():
     assert (means.mean(), means.std()) == pytest.approx((0.25, np.sqrt(0.25 * 0.75 / 400)), rel=0.08)
     with pytest.raises(ValueError, match="fewer resamples"):
         selection.bootstrap(gaussian.fit, X, resamples=10**12)
+
+
+def test_a_fit_may_add_rows_of_its_own():
+    X, y = classification(80, 3)
+
+    def with_prior(X, y, sample_weight):
+        rows, labels = np.vstack([X, np.zeros((2, 3))]), np.append(y, [0, 1])
+        return logistic.fit(rows, labels, sample_weight=np.append(sample_weight, [1, 1]))
+
+    plain = selection.cross_validate(logistic.fit, X, y, metric="log_loss", sample_weight=np.ones(80))
+    result = selection.cross_validate(with_prior, X, y, metric="log_loss", sample_weight=np.ones(80))
+    assert_close(result.scores, plain.scores, 0.05)
+
+
+@pytest.mark.parametrize(
+    "metric", ["log_loss", "roc_auc", "f1", lambda model, X, y, w: w @ model.decision_function(X)[:, 0]]
+)
+def test_a_search_under_vmap_gives_the_scores_of_a_loop(metric, mapped):
+    fit, options = jaxml.chain(features.standardize, gda.fit), {"grid": {"shrinkage": [0.0, 0.9]}, "metric": metric}
+    looped = selection.cross_validate(fit, X, LABELS, **options)
+    mapped()
+    result = selection.cross_validate(fit, X, LABELS, **options)
+    assert_close(result.scores, looped.scores, 1e-4)
+    assert result.best == looped.best

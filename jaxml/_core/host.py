@@ -12,7 +12,7 @@ import math
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ import numpy as np
 
 from jaxml._core import compat, platform
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 # A compiled program holds tens of memory maps, and Linux allows a process 65,530.
@@ -90,8 +89,8 @@ def to_device(tree: T, dtype: np.dtype) -> T:
         return jax.device_put(jax.tree.map(convert, tree))
 
 
-class _Programs:
-    """Every jitted function of the package. After `_MOST_TRACES` new shapes all are dropped, which frees their code."""
+class Programs:
+    """Jitted functions. After `_MOST_TRACES` new shapes all are dropped, which frees their code."""
 
     def __init__(self) -> None:
         self.jitted: dict[Any, Callable[..., Any]] = {}
@@ -111,8 +110,11 @@ class _Programs:
         program.__name__ = function.__name__
         return self.jitted.setdefault((function, fixed), jax.jit(program))
 
+    def jit(self, function: Callable[..., T]) -> Callable[..., T]:
+        return lambda *arguments: self.get(function, (...,) * len(arguments))(*arguments)
 
-_PROGRAMS = _Programs()
+
+_PROGRAMS = Programs()  # all of the package's, but for the loops of optimizers
 
 
 def _is_static(value: Any) -> bool:
@@ -136,7 +138,13 @@ def dispatch(function: Callable[..., T], *arguments: Any) -> T:
         xp.on_host = before
 
 
-def compiled_unless(runs_on_host: Callable[[Any], bool]) -> Callable[[F], F]:
+class _Decorator(Protocol):
+    """The function that it gives takes NumPy's arrays as well as JAX's."""
+
+    def __call__(self, function: Callable[..., T]) -> Callable[..., T]: ...
+
+
+def compiled_unless(runs_on_host: Callable[[Any], bool]) -> _Decorator:
     """A decorator that compiles a function, as `dispatch` does. Inside `on_host` the function gives NumPy arrays, and
     is not compiled if `runs_on_host(arguments)`."""
 
@@ -169,7 +177,7 @@ compiled_if_on_device = compiled_unless(_are_on_host)
 compiled_if_traced = compiled_unless(lambda arguments: True)
 
 
-def numpy_if_concrete(function: F) -> F:
+def numpy_if_concrete(function: Callable[..., T]) -> Callable[..., T]:
     """Compile `function`, but run concrete arrays on a CPU through NumPy, so that a new shape compiles nothing."""
 
     @functools.wraps(function)
@@ -179,4 +187,4 @@ def numpy_if_concrete(function: F) -> F:
         with on_host():
             return jax.device_put(function(*to_host(arguments)))
 
-    return cast(F, call)
+    return call

@@ -51,7 +51,7 @@ class _WithoutBlasThreads(contextlib.AbstractContextManager[None]):
     def __enter__(self) -> None:
         import threadpoolctl
 
-        # Once glibc has freed a block this large it keeps smaller ones, so NumPy's temporaries stop causing page faults.
+        # Once glibc has freed a block this large it keeps smaller ones, so NumPy's temporaries cause no page faults.
         np.empty(30 * 2**20, np.uint8)
         with self.lock:
             self.controller = self.controller or threadpoolctl.ThreadpoolController()

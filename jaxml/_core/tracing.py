@@ -121,7 +121,7 @@ def stacked(items: list[T]) -> T:
 
 def unstacked(batch: T) -> list[T]:
     leaves, structure = jax.tree.flatten(batch)
-    return [structure.unflatten(parts) for parts in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, parts) for parts in zip(*leaves, strict=True)]
 
 
 def at_index(batch: T, index: Any) -> T:

@@ -126,7 +126,7 @@ class _Concentration:
     def start(self) -> tuple[_Fit, tuple[Array, Array]]:
         rows, size = self.rows, max(1500, 10 * self.rows.n)
         share, floor = _share(rows), 1e-6 * _overall_variances(rows)
-        given = *rows.sample(size, key=fold_in(self.key, 0)).whole(), fold_in(self.key, 1), share, floor, self.form
+        given: Any = *rows.sample(size, key=fold_in(self.key, 0)).whole(), fold_in(self.key, 1), share, floor, self.form
         return rows.call(_best_start, *given) if rows.m >= size else _best_start(*given), (share, floor)
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
@@ -163,5 +163,7 @@ def _reweighted(rows: AnyRows, raw: _Fit, info: Info, form: str) -> tuple[Info, 
     degenerate = plain.singular | xp.any(plain.constant)
     normal, factors, cost = when(degenerate, widened, (plain.params, plain.factors, plain.info.cost))
     scale = _KEPT / float(scipy.special.chdtr(n + 2, limit))
-    *arrays, cost = driver.nan_if_invalid(info, (normal.means[0], scale * normal.cov[0], factors[0] / scale**0.5, cost))
-    return info._ended(cost), *arrays
+    mean, cov, factor, cost = driver.nan_if_invalid(
+        info, (normal.means[0], scale * normal.cov[0], factors[0] / scale**0.5, cost)
+    )
+    return info._ended(cost), mean, cov, factor

@@ -98,7 +98,7 @@ def fit(
             "Lower l2.",
             UserWarning,
         )
-    rated = evaluate(lambda _, *given: rated_from(*given, items), rows, by_user, *pairs[1:])
+    rated = evaluate(lambda _, *given: rated_from(*given), rows, by_user, pairs[1], pairs[2], items)
     return CoFi(info, ratings._users, ratings._items, params, jax.device_put(loss), rated)
 
 
@@ -130,7 +130,7 @@ def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
     first, sizes = _first(rows, job), (job.users, job.items)
     if xp.on_host and not is_small(rows.m, job.rank):  # so that a few more users or items compile nothing
         first = _resized(first, *(ladder.round_up(size, 256) for size in sizes))
-    method = Alternation(problem, *lists, first)
+    method = Alternation(problem, lists[0], lists[1], first)
     params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
     return _finish(problem, _resized(params, *sizes) if xp.on_host else params, info, _cost_of(method, params))
 

@@ -102,7 +102,7 @@ class DeviceChunks(NamedTuple):
             return wide
 
         given = is_loss, widened(own), widened(table), terms
-        total = functools.reduce(np.add, in_threads(lambda part: dispatch(Chunks.sum, part, *given), self.parts))
+        total = functools.reduce(np.add, in_threads(lambda part: dispatch(Chunks.sum, part, *given), self.parts))  # type: ignore[arg-type]
         return total if is_loss else total[:, : own.shape[1]]
 
     def by_owner(self, amounts: Callable[[Chunks], Array], count: int) -> Float[Array, "owners"]:
@@ -112,7 +112,7 @@ class DeviceChunks(NamedTuple):
 @pytree
 class ShardedChunks:
     """Each device has the `Chunks` of its own ratings. The sums of each owner go to one device, so the users and the
-    items are dealt out too, and each device solves for its share of them."""
+    items are divided too, and each device solves for its share of them."""
 
     chunks: Chunks
     shards: Shards = static()

@@ -37,7 +37,7 @@ class Rated(NamedTuple):
             rows = np.repeat(np.arange(len(users)), counts)
             items = self.items[origins[rows] + np.arange(len(rows))]
             cells = (rows * scores.shape[1] + items)[items < scores.shape[1]]
-            np.put(scores, cells, -np.inf)
+            np.put(scores, cells, -np.inf)  # type: ignore[arg-type]
             return scores
 
         def mask(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -47,7 +47,7 @@ class Rated(NamedTuple):
             places = origins.at[rows].get(mode="clip") + done + xp.arange(size, dtype=np.int32)
             return done + size, scores.at[rows, self.items.at[places].get(mode="clip")].set(-np.inf, mode="drop")
 
-        return lax.while_loop(lambda state: any_lane(state[0] < ends[-1]), mask, (np.int32(0), scores))[1]
+        return lax.while_loop(lambda state: any_lane(state[0] < ends[-1]), mask, (np.int32(0), scores))[1]  # type: ignore[arg-type]
 
 
 def best(
@@ -91,7 +91,7 @@ def _top(scores: Float[Array, "b items"], n: int) -> tuple[Array, Array]:
     rows, groups = len(scores), scores.shape[1] // _GROUP
     if groups < 4 * n:
         return top_k(scores, n)
-    _, leaders = top_k(optimization_barrier(xp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
-    places = (leaders[:, :, None] + groups * xp.arange(_GROUP, dtype=np.int32)).reshape(rows, -1)
+    _, best_groups = top_k(optimization_barrier(xp.max(scores.reshape(rows, _GROUP, groups), axis=1)), n)
+    places = (best_groups[:, :, None] + groups * xp.arange(_GROUP, dtype=np.int32)).reshape(rows, -1)
     top, among = top_k(optimization_barrier(xp.take_along_axis(scores, places, 1)), n)
     return top, xp.take_along_axis(places, among, 1)

@@ -137,8 +137,8 @@ class Ratings(Shardable):
         return jax.tree.map(lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), own)
 
     def _rows(self, sample_weight: Any, *others: Any, counts: bool) -> Rows:
-        """Rows `(value, item, user, w)`. `others` are as in `inputs.placed`. Of `counts`, a negative one is refused, and
-        0 is the same as no entry."""
+        """Rows `(value, item, user, w)`. `others` are as in `inputs.placed`. Of `counts`, a negative one is
+        refused, and 0 is the same as no entry."""
         shards = self._shards
         with together(None if shards is None or is_traced(self) else shards.mesh):
             own = self if shards is None else jax.tree.map(lambda a: a if is_traced(a) else shards.own(a), self)

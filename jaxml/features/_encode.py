@@ -139,7 +139,7 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
         X: a pandas or Polars frame, or a 2-D array or list of any type.
         drop_first: leave out each column's first level, as a `summary` without a penalty needs.
         max_levels: a column with more levels, such as one of names or ids, is an error.
-        sample_weight: `[m]`; rows of weight 0 have no say in the medians, and their levels count as unseen.
+        sample_weight: `[m]`; rows of weight 0 are left out of the medians, and their levels count as unseen.
     """
     drop_first, max_levels = settings.flag("drop_first", drop_first), settings.count("max_levels", max_levels)
     table = opened(X, None)

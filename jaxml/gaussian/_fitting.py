@@ -81,7 +81,7 @@ def checked(name: str, params: Normals, priors: str = "priors") -> Normals:
     if not is_traced(params.priors) and (np.asarray(params.priors) < 0).any():
         raise ValueError(f"{name}: {priors} must not be negative.")
     with on_host():
-        if not is_traced(params.cov) and not np.isfinite(density.factorise(np.asarray(params.cov))[0]).all():
+        if not is_traced(params.cov) and not np.isfinite(density.factorise(np.asarray(params.cov))[0]).all():  # type: ignore[arg-type]
             raise ValueError(f"{name}: cov must be positive definite, with every variance above 0.")
     return params
 
@@ -130,7 +130,8 @@ def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str,
             magnified, lambda: _refined(rows, form, exact, cov, factors, shrinkage), (factors, cost, singular)
         )
     info = closed_form(cost, history, xp.isfinite(shrinkage) & rows.valid)
-    return Fitted(*driver.nan_if_invalid(info, (params, factors)), constant, singular, info)
+    params, factors = driver.nan_if_invalid(info, (params, factors))
+    return Fitted(params, factors, constant, singular, info)
 
 
 _factorise = compiled_if_large(density.factorise)
@@ -165,8 +166,8 @@ def warn_of_outliers(name: str, rows: AnyRows, singular: Array, names: Names) ->
     if len(columns) > 1:
         warn(
             f"{name}: extreme values in columns {listed([names[j] for j in columns] if names else columns)} hide the "
-            f"other rows' variation in {rows.dtype}, so the covariance is singular. Look for a code such as 9999999 for "
-            "a missing value, and drop those rows or give them sample_weight 0.",
+            f"other rows' variation in {rows.dtype}, so the covariance is singular. Look for a code such as 9999999 "
+            "for a missing value, and drop those rows or give them sample_weight 0.",
             PrecisionWarning,
         )
 

@@ -161,8 +161,9 @@ def solve(rows: AnyRows, job: Job, starts: Array | None = None, optimizer: Any =
     return _finish(points, _best(runs), runs, info, np.ones(job.k, bool))
 
 
-def by_lloyd(points: Points, starts: Array, k: np.int32, job: Job) -> Solution:
+def by_lloyd(points: Points, starts: Array, k: Any, job: Job) -> Solution:
     """From the first `k` centroids of each of `starts`. The others are not in use."""
+    active: Any
     budget, active = job.budget.given(points.rows.valid), np.arange(starts.shape[1]) < k
     loosest: Any = np.asarray(ROUGH_TOL * job.refine, points.rows.dtype)
     each, info = driver.best_of(Lloyd(points, active, loosest), starts, budget, job.progress)

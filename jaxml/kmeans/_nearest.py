@@ -24,7 +24,7 @@ class Search(NamedTuple):
     Attributes:
         mask: 0, or infinity for a centroid that is not in use.
         crowded: whether two centroids are so close, for their distance from `centre`, that the rounding of
-            `‖c‖² - 2x·c` would blur the boundary between them.
+            `‖c‖² - 2x·c` would move the boundary between them.
     """
 
     centroids: Float[Array, "k n"]
@@ -37,7 +37,7 @@ def prepare(centroids: Array, centre: Array, active: Array) -> Search:
     """`centroids` may be a batch."""
     (k, n), mask = centroids.shape[-2:], xp.where(active, 0, np.inf).astype(centroids.dtype)
     if n <= FEW_COLUMNS:
-        return Search(centroids, mask, centre, np.True_)
+        return Search(centroids, mask, centre, np.True_)  # type: ignore[arg-type]
     if centroids.ndim > 2:
         crowded = vmap(lambda centroids: prepare(centroids, centre, active).crowded)(centroids)
         return Search(centroids, mask, centre, xp.any(crowded))
@@ -76,7 +76,7 @@ def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array,
     reads `d` once, and leaves two plain `min`s a sixteenth of the work.
     """
     if xp.on_host:
-        return np.argmin(d + bias[:, None], axis=0).astype(np.int32)
+        return np.argmin(d + bias[:, None], axis=0).astype(np.int32)  # type: ignore[return-value]
     k = len(d)
     size = -(-k // _GROUPS)
     bias = optimization_barrier(bias)[:, None]

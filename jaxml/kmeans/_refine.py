@@ -49,7 +49,7 @@ class Refine:
 
     def start(self) -> tuple[Run, _State]:
         run, zero = Run.at(self._padded(self.first)), np.int32(0)
-        return run, _State(run, zero, xp.minimum(self.k, self._spares), run.cost, zero)
+        return run, _State(run, zero, xp.minimum(self.k, self._spares), run.cost, zero)  # type: ignore[arg-type]
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         points, best, k = self.points, at.params, self.k

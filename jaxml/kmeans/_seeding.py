@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -46,7 +47,7 @@ def seeds(points: Points, key: Array, k: int, restarts: int, init: str) -> Float
     return for_each(greedy, positions, at_once=min(restarts, 16))
 
 
-def _greedy(x: Array, w: Array, mean: Array, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
+def _greedy(x: Array, w: Array, mean: Any, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
     """Greedy k-means++: draw a few rows by their squared distance, and keep the one that lowers the cost most."""
     centred = x - mean
     norms, columns = squared_norms(centred), xp.asarray(centred.T, order="C") if xp.on_host else centred.T

@@ -7,7 +7,6 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.labels import as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.validation import IN_MEMORY
@@ -29,7 +28,7 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     return evaluate(_silhouette, inputs.placed(data), len(known))
 
 
-def _silhouette(rows: AnyRows, clusters: int) -> Array:
+def _silhouette(rows: Any, clusters: int) -> Array:
     rows = Rows(rows.whole(), rows.weight) if xp.on_host else rows
     return nan_unless(rows.valid, mean_silhouette(rows, clusters))
 

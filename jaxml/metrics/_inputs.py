@@ -27,7 +27,7 @@ def measure(
     if not is_concrete(columns, w):
         return _traced(inputs.assemble(columns[0], columns[1:], w, *flagged), formula, *arguments)
     with on_host():
-        return to_device(formula(Rows.of(*map(np.asarray, columns), w.astype(np.float64)), *arguments), w.dtype)
+        return to_device(formula(Rows.of(*map(np.asarray, columns), w.astype(np.float64)), *arguments), w.dtype)  # type: ignore[arg-type]
 
 
 @compiled

@@ -105,7 +105,7 @@ def _rate(
 def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: str | None) -> Array:
     true, predicted, w = rows.columns[0][:, 0], *rows.vectors
     pairs = (predicted, w * (true == predicted)), (true, w), (predicted, w)
-    hits, true, predicted = (weight_by_label(*pair, classes) for pair in pairs)
+    hits, true, predicted = (weight_by_label(labels, amounts, classes) for labels, amounts in pairs)
     tries = of_true * true + (1 - of_true) * predicted
     if average is None:
         result = safe_divide(hits, tries)

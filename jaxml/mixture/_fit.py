@@ -28,7 +28,7 @@ from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
 from jaxml._core.solve.status import Info, PrecisionWarning, warn
 from jaxml._core.tracing import Scalar, at_index, pytree, static, stop_gradient, when
 from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
-from jaxml.mixture._floor import survey
+from jaxml.mixture._floor import moments_and_floor
 from jaxml.mixture._model import Mixture
 from jaxml.mixture._objective import FORMS, Components, Params, as_params, by_component, factorised, mean_cost, public
 from jaxml.mixture._starts import starts
@@ -102,7 +102,7 @@ class _Job:
 
 
 def _solve(rows: AnyRows, job: _Job, optimizer: Any) -> Mixture:
-    columns = survey(rows, job.form)
+    columns = moments_and_floor(rows, job.form)
     first = (
         _only_start(job.init, job.form) if job.init else starts(rows, columns, job.key, job.k, job.restarts, job.form)
     )
@@ -159,8 +159,8 @@ def _finish(em: EM, points: Point, costs: Array, info: Info) -> Mixture:
         return jax.vmap(lambda mixture: mean_cost(inputs[0], mixture, len(costs)))(inputs[1])
 
     costs = with_gradient_of(set_at(costs, best, cost), each_cost, (rows, points.mixture))
-    cost, costs, *arrays = driver.nan_if_invalid(info, (cost, costs, weights, means, public(cov, em.form), factors))
-    return Mixture(info._ended(cost), None, em.form, *arrays[:3], costs, arrays[3])
+    cost, *arrays = driver.nan_if_invalid(info, (cost, weights, means, public(cov, em.form), costs, factors))
+    return Mixture(info._ended(cost), None, em.form, *arrays)
 
 
 def _warn_if_thickened(em: EM, model: Mixture) -> None:
@@ -170,6 +170,7 @@ def _warn_if_thickened(em: EM, model: Mixture) -> None:
     condition = np.sum(mixture.factors**2, axis=1) * density.variances(fit.cov)
     if not np.max(condition) * MARGIN * eps(em.rows.dtype) * math.sqrt(n) > 1 / (2 * n):
         return
+    white: Any
     _, counts, _, white = em.stats(at_first(mixture))
     rows = counts / em.rows.weight * np.count_nonzero(em.rows.w)
     if em.form == "shared":

@@ -32,7 +32,7 @@ class Floor(NamedTuple):
 
 
 @compiled_if_traced
-def survey(rows: AnyRows, form: str) -> tuple[Float[Array, "n"], Float[Array, "n"], Floor]:
+def moments_and_floor(rows: AnyRows, form: str) -> tuple[Float[Array, "n"], Float[Array, "n"], Floor]:
     """Each column's mean and variance, and the floor."""
     rows, is_full = stop_gradient(rows), form in ("full", "shared")
     fit = moments.estimate(rows, 1, "shared" if is_full else "diag")

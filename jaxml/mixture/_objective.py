@@ -59,12 +59,14 @@ def as_params(name: str, params: Any, data: inputs.Checked, k: int | str, covari
     means = settings.parameter(f"{name}: means", means, data.dtype, (len(weights), data.n))
     cov, form = _fitting.as_covariance(name, cov, data, len(weights), covariance, FORMS)
     _fitting.checked(
-        name, Normals(weights, means, by_component(cov if is_traced(cov) else np.asarray(cov), form, data.n)), "weights"
+        name,
+        Normals(weights, means, by_component(cov if is_traced(cov) else np.asarray(cov), form, data.n)),
+        "weights",
     )
     return Params(weights, means, cov), form
 
 
-def by_component(cov: Array, form: str, n: int) -> Array:
+def by_component(cov: Any, form: str, n: int) -> Array:
     """`cov` in the shapes of `Components.factors`."""
     return cov[None] if form == "shared" else cov[:, None].repeat(n, axis=1) if form == "spherical" else cov
 

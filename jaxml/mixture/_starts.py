@@ -40,9 +40,9 @@ def _importance(mean: Array, variances: Array, x: Array, w: Array) -> Array:
 
 @compiled_if_traced
 def starts(
-    rows: AnyRows, survey: tuple[Array, Array, Floor], key: Array, k: int, restarts: int, form: str
+    rows: AnyRows, columns: tuple[Array, Array, Floor], key: Array, k: int, restarts: int, form: str
 ) -> Components:
-    rows, (mean, variances, (least, _)) = stop_gradient((rows, survey))
+    rows, (mean, variances, (least, _)) = stop_gradient((rows, columns))
     if form == "spherical":
         variances, least = (xp.full_like(a, xp.mean(a)) for a in (variances, least))
     x, w = rows.sample(max(8192, 128 * k), rows.map(_importance, mean, variances), fold_in(key, 0)).whole()

@@ -43,7 +43,7 @@ def decompose(rows: AnyRows, k: int, retain: Array | None) -> Spectrum:
 def count_to_keep(values: Float[Array, "k"], rest: Array, retain: Array | None) -> Array:
     """The fewest of `values` that leave at most `1 - retain` of the variance."""
     if retain is None:
-        return np.int32(len(values))
+        return np.int32(len(values))  # type: ignore[return-value]
     lost = rest + xp.cumsum(values[::-1])[::-1]  # summed from the small end, where the digits are
     return 1 + xp.sum(lost[1:] > (1 - retain) * lost[0] * (1 + 8 * eps(rest.dtype)), dtype=np.int32)
 

@@ -192,7 +192,9 @@ def _finish(rows: AnyRows, spectrum: Spectrum, retain: Array | None, info: Info,
     invalid = FALSE if retain is None else ~(retain > 0)
     info = info._ended(cost, first_status((invalid, Status.INVALID_INPUT), otherwise=info._code))
     shares = safe_divide(values, xp.sum(variances))
-    cost, axes, mean, values, shares = driver.nan_if_invalid(info, (cost, axes, rows.origin + shift, values, shares))
+    cost, axes, mean, values, shares = driver.nan_if_invalid(
+        info, (cost, axes, xp.asarray(rows.origin) + shift, values, shares)
+    )
     return PCA(info._ended(cost), None, whiten, axes, mean, values, shares, count)
 
 

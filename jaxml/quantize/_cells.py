@@ -24,7 +24,7 @@ def nearest(levels: Float[Array, "k"], x: Array) -> Int[Array, "..."]:
     """The index of the nearest of the sorted `levels`; the lower if tied."""
     edges = boundaries(levels)
     if xp.on_host:
-        return np.searchsorted(edges, x)
+        return np.searchsorted(edges, x)  # type: ignore[return-value]
     if len(edges) < 16:
         return sum(((x > edge).astype(np.int32) for edge in edges), xp.zeros(x.shape, np.int32))
     depth = len(edges).bit_length()

@@ -92,8 +92,8 @@ def cross_validate(
         looped = [name for name in grid if name not in mapped]
         lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
         results = []
-        for place, others in enumerate(_combinations(grid, looped)):
-            like = job.first_fit({name: grid[name][0] for name in mapped} | others) if place else like
+        for turn, others in enumerate(_combinations(grid, looped)):
+            like = job.first_fit({name: grid[name][0] for name in mapped} | others) if turn else like
             results.append(
                 _at_once(
                     job,
@@ -211,7 +211,7 @@ def _at_once(
             for i, j in np.argwhere(code == Status.INVALID_INPUT)[:1]:  # outside vmap, the cause is named
                 job(w[i], {name: column[j] for name, column in chosen.items()} | others)
             if not isinstance(scoring, Scoring):
-                each = zip(result, places, w_test, strict=True)
-                result = [[_own_metric(scoring, job, one, *test) for one in row] for row, *test in each]
+                tests = zip(result, places, w_test, strict=True)
+                result = [[_own_metric(scoring, job, one, *test) for one in row] for row, *test in tests]
             scores[np.ix_(which, some)] = np.asarray(result).T
     return scores, codes

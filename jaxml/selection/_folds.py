@@ -39,15 +39,15 @@ def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array) -
     if hasattr(folds, "split") and not isinstance(folds, str):
         raise TypeError("folds must be a count or (train, test) pairs. For a splitter, pass splitter.split(X, y).")
     if not np.iterable(folds) or isinstance(folds, str):
-        return _dealt(settings.count("folds", folds, least=2), w, strata, key)
+        return _stratified(settings.count("folds", folds, least=2), w, strata, key)
     found = [_given(place, pair, w) for place, pair in enumerate(folds)]
     if not found:
         raise ValueError("folds is empty. A splitter's split(...) can be gone through only once.")
     return found
 
 
-def _dealt(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
-    """Shuffled, sorted by stratum and given to the folds in turn, so that sizes and shares differ by at most one row."""
+def _stratified(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
+    """Shuffled, sorted by stratum and given to the folds in turn, so that their shares differ by at most a row."""
     order = np.flatnonzero(w)
     with on_host():
         order = order[np.argsort(sampling.random_bits(on_the_host(key), order.shape))]

@@ -79,7 +79,7 @@ class Job:
         """A fit of all the rows, which shows what kind of model it gives, and names any fault in the data."""
         with trials():
             model = self(self.w, setting)
-            if ignores_weights(lambda sample_weight: self(sample_weight, setting), self.m):
+            if ignores_weights(lambda sample_weight: self(sample_weight, setting), self.m, model):
                 raise TypeError("fit takes sample_weight and does not use it, so it would see every row. Pass it on.")
         return model
 

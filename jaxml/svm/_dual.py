@@ -119,7 +119,7 @@ class Decomposition:
         problem, dtype = self.problem, self.problem.rows.dtype
         zero, table = xp.zeros((), dtype), xp.zeros(problem.classes * problem.rows.m, dtype)
         working = xp.arange(_working_size(problem.size), dtype=np.int32)
-        each = _Machine(first_status(), zero, zero, working, zero, np.True_, np.int32(-1), np.int32(0))
+        each = _Machine(first_status(), zero, zero, working, zero, np.True_, np.int32(-1), np.int32(0))  # type: ignore[arg-type]
         each = jax.tree.map(lambda a: xp.broadcast_to(a, (len(problem.pairs), *a.shape)), each)
         return (table, each.intercept), (table, each, problem.grouping())
 

@@ -106,7 +106,7 @@ class Features:
             return Linear(p.coef + _whitened(landmarks, coef), intercept + (total == 0) * p.intercept)
 
         if self.head is not None:
-            form = of_sparse_rows(self.rows, curvature[None], self.head, pack(jnp.ones((1, n), dtype), 0), True)
+            form = of_sparse_rows(self.rows, curvature[None], self.head, pack(jnp.ones((1, n), dtype), 0), True)  # type: ignore[arg-type]
 
             def with_intercept(g: Linear) -> Linear:
                 step = unpack(form.matvec(form.rmatvec(pack(*g))))

@@ -100,7 +100,7 @@ def fit(
 
     n, points = (data.n, None) if landmarks is None else _as_landmarks(landmarks, data)
     init = (
-        Linear(np.zeros((n, *shape), data.dtype), np.zeros(shape, data.dtype))
+        Linear(np.zeros((n, *shape), data.dtype), np.zeros(shape, data.dtype))  # type: ignore[arg-type]
         if init is None
         else as_linear("init", init, data, shape)
     )  # type: ignore[arg-type]

@@ -50,8 +50,8 @@ class KernelSVM(Scorer):
         return self._kernel.gamma
 
     def decision_function(self, X: Any) -> Array:
-        """`[m]` scores of `classes[1]`, or `[m, K]`. With one-vs-one machines, a class scores the number of pairs that it
-        wins, and less than a third of a point for its margins, which breaks ties."""
+        """`[m]` scores of `classes[1]`, or `[m, K]`. With one-vs-one machines, a class scores the number of pairs
+        that it wins, and less than a third of a point for its margins, which breaks ties."""
         return self._by_row(_decision, X, (self.params, self._kernel), results=len(self._labels))
 
     def _sizes(self) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Linear machines, by Newton's method on an augmented Lagrangian.
 
 A row's multiplier is the share `u = clip(u₀ + shortfall / width, 0, 1)` of its bound `C·w`. This smooths the hinge's
-corner over a range of margins, the smoothing width. The cost is then piecewise quadratic, and only the rows in that range
-have curvature. Near its minimum the estimate `u₀` takes the value of `u` and the width shrinks, until `u` no longer
-changes, which is the hinge's own optimum. The squared hinge is the same with no upper bound, and a width that ends at
-½, where `u₀ = 0`.
+corner over a range of margins, the smoothing width. The cost is then piecewise quadratic, and only the rows in that
+range have curvature. Near its minimum the estimate `u₀` takes the value of `u` and the width shrinks, until `u` no
+longer changes, which is the hinge's own optimum. The squared hinge is the same with no upper bound, and a width that
+ends at ½, where `u₀ = 0`.
 
 The curvature is `C·w / width`. Under a large C the width starts large, so that this does not swamp the penalty's; if
 the classes can be separated, the multipliers settle long before it is small.

@@ -90,7 +90,7 @@ def _finish(features: Features, loss: Loss, params: Linear, u: Array, info: Info
     if len(u) > 1:
         intercept = xp.where(xp.any((y > 0) & (rows.w > 0), axis=1), intercept, _ABSENT)
     result: Any = driver.nan_if_invalid(info, shaped_like(like, Linear(coef, intercept)))
-    kernel = features.landmarks and features.landmarks.kernel
+    kernel = None if features.landmarks is None else features.landmarks.kernel
     if features.landmarks is not None:
         result = KernelParams(features.landmarks.points, *result)
     cost = stop_gradient(primal(rows.with_origin(None), result, loss, kernel))

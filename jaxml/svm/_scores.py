@@ -26,8 +26,8 @@ QUERIES = 512  # rows in a block that meets all the support vectors
 class KernelParams(NamedTuple):
     """For two classes, or with an `intercept [K]`, scores are `k(X, support_vectors) @ dual_coef + intercept`.
 
-    An `intercept [K, K]` means one-vs-one machines. A support vector's `dual_coef` then has, for each other class, minus its
-    multiplier in that pair's machine, and for its own class the sum of them. `intercept[c, d]` favours class c over d.
+    An `intercept [K, K]` means one-vs-one machines. A support vector's `dual_coef` then has, for each other class,
+    minus its multiplier against that class, and for its own class their sum. `intercept[c, d]` favours c over d.
     """
 
     support_vectors: Float[Array, "s n"]

@@ -131,9 +131,6 @@ class Blocks:
     def densified(self) -> Self:
         return self
 
-    def stop_gradient(self) -> Self:
-        return self
-
     def typical_row(self) -> Any:
         x, *_, w = self.sample(sampling.MEDIAN_ROWS).whole()
         return sampling.weighted_medians(x, w)

@@ -1,4 +1,4 @@
-"""What a public call owes to rows that are streamed or sharded."""
+"""The wrapper of each public call that takes streamed or sharded rows."""
 
 import functools
 from collections.abc import Callable

@@ -230,6 +230,8 @@ def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, shards: Sha
     if shards is not None:  # every process must run the same program, whatever its own rows hold
         flagged = tuple(np.zeros(shards.own_rows, bool) if rows is None else rows for rows in flagged)
     X, labels, w, flagged = jax.tree.map(lambda a: on_devices(a, shards), (X, labels, w, flagged))
+    weight: Any
+    valid: Any
     if shards is not None or is_traced(X, labels, w, flagged):
         w, weight, valid = _total_weight(w, [rows for rows in flagged if rows is not None], shards)
     else:

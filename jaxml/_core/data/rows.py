@@ -35,7 +35,7 @@ class Rows:
         weight: the sum of `w`.
         origin: a point that is subtracted from each block of `X`, or `None`.
         differentiable: the places in `columns` of those in which gradients may be asked for.
-        shards: how the columns are dealt out among devices, or `None`. The columns, and the results of `map`, then
+        shards: how the columns are divided among devices, or `None`. The columns, and the results of `map`, then
             have places beyond `m`, which are padding of weight 0.
         valid: whether every traced input was valid.
     """
@@ -85,10 +85,6 @@ class Rows:
     def of(cls, *columns: Array, shards: Shards | None = None) -> "Rows":
         """Rows of arrays that the library made itself, the last being the weights."""
         return cls(columns, xp.sum(columns[-1]), None, tuple(range(len(columns))), shards)
-
-    def stop_gradient(self) -> "Rows":
-        """The same rows, with no gradient."""
-        return stop_gradient(self)
 
     def with_vectors(self, *vectors: Array) -> "Rows":
         return dataclasses.replace(self, columns=(self.columns[0], *vectors))
@@ -227,7 +223,7 @@ class Rows:
             return sampling.priority_sample(importance, count, key)
 
         def of_device(relative: Array) -> tuple[Array, ...]:
-            priority, index, relative = sampling.leaders(relative, shards.positions(), count, key)
+            priority, index, relative = sampling.top_priorities(relative, shards.positions(), count, key)
             device = lax.axis_index(AXIS)
             own = (jnp.arange(len(shards.counts)) == device)[:, None]
             return lax.psum(
@@ -271,7 +267,7 @@ _whole = compiled(Rows.whole)
 
 @compiled
 def _origin(rows: Rows) -> Array:
-    rows = rows.stop_gradient()
+    rows = stop_gradient(rows)
     return rows.of_filled_columns(lambda rows: _typical_row(Rows.of(rows.columns[0], rows.w, shards=rows.shards)), 0)
 
 

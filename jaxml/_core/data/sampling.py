@@ -27,20 +27,20 @@ def priority_sample(importance: Array, count: int, key: Array | None = None) -> 
     if count >= m:
         return xp.arange(m), xp.ones_like(importance)
     relative = importance / optimization_barrier(xp.max(importance))
-    return best_of(*leaders(relative, xp.arange(m, dtype=np.int32), count, key), count)
+    return best_of(*top_priorities(relative, xp.arange(m, dtype=np.int32), count, key), count)
 
 
-def leaders(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
-    """The highest priorities, their indices and their importances. A row's luck depends only on its position, so the
-    draw does not depend on how the rows are split up."""
-    luck = _golden(positions) if key is None else 1 - _fraction(_hashed(key, positions))
-    priority = xp.where(positions < 0, -1, relative.astype(np.float32) / luck)
+def top_priorities(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
+    """The highest priorities, their indices and their importances. A row's draw depends only on its position, so the
+    sample does not depend on how the rows are split up."""
+    draws = _golden(positions) if key is None else 1 - _fraction(_hashed(key, positions))
+    priority = xp.where(positions < 0, -1, relative.astype(np.float32) / draws)
     priority, index = top_k(priority, min(count + 1, len(priority)))
     return priority, index, relative[index]
 
 
 def best_of(priority: Array, index: Array, relative: Array, count: int) -> tuple[Array, Array]:
-    """The result of `priority_sample` from `leaders`, highest first."""
+    """The result of `priority_sample` from `top_priorities`, highest first."""
     return index[:count], xp.where(relative[:count] > 0, xp.maximum(1, priority[count] / relative[:count]), 0)
 
 

@@ -169,8 +169,8 @@ def _cut(column: Any, start: Array | int, size: int) -> Any:
 
 
 def _add_compensated(total: tuple[T, T], term: T) -> tuple[T, T]:
-    """Kahan's sum: the pair holds the total and the rounding error that it owes."""
-    old, owed = total
-    term = jax.tree.map(jnp.subtract, term, owed)
+    """Kahan's sum: the pair holds the total and the compensation for its rounding."""
+    old, compensation = total
+    term = jax.tree.map(jnp.subtract, term, compensation)
     new = jax.tree.map(jnp.add, old, term)
     return new, jax.tree.map(lambda new, old, term: lax.stop_gradient((new - old) - term), new, old, term)

@@ -71,7 +71,7 @@ class Sharded(arrays.StandIn):
 
 
 def shard(*arrays: Any, mesh: Any = None) -> Any:
-    """Deal the rows of `X`, `y`, weights or `cofi.Ratings` out among devices, for a fit, a cost or a model's methods.
+    """Divide the rows of `X`, `y`, weights or `cofi.Ratings` among devices, for a fit, a cost or a model's methods.
 
     It gives a stand-in for each array: a tuple of them, or for one array the stand-in itself. `mesh` defaults to all
     devices. With several processes, each passes its own rows, and all make the same calls in the same order.
@@ -129,7 +129,7 @@ def _stand_in(name: str, values: Any, names: Names, shards: Shards) -> Any:
     else:
         whole = is_column and values.dtype.kind in "biu"
         kind = "whole" if whole and values.min(initial=0) >= -(2**31) and values.max(initial=0) < 2**31 else "real"
-    # A process with no rows has no say in their type.
+    # The type is that of the processes that have rows.
     reports = shards.agree((values.shape[1:], names, (kind, values.dtype) if len(values) else None))
     if any(report[:2] != reports[0][:2] for report in reports):
         raise ValueError(f"{name} must have the same columns, in the same order, in every process.")

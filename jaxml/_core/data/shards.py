@@ -1,4 +1,4 @@
-"""How rows are dealt out among devices, and what their processes tell each other."""
+"""How rows are divided among devices, and what their processes tell each other."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ class Shards:
 
     @classmethod
     def of(cls, mesh: Mesh, own: int) -> "Shards":
-        """Deal out this process's `own` rows, and the other processes' theirs."""
+        """Divide this process's `own` rows, and the other processes' theirs."""
         counts = []
         processes = [device.process_index for device in mesh.devices]
         for process, rows in zip(sorted(set(processes)), exchange(mesh, own), strict=True):

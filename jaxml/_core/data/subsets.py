@@ -83,5 +83,5 @@ def with_weight(rows: AnyRows, width: int, most: int) -> tuple[Any, Any, Any]:
         some = rows if 2 * len(index) > rows.m else rows.subset(index, 1, many_passes=True)
         return some, some if stride == 1 else rows.subset(index[::stride], 1), stride
     subset, size = Subset.of(rows.w > 0), max(platform.block_rows(4 * (rows.n + width)), 128)
-    few, stride = subset.subsample(most)
-    return _SomeRows(rows, subset, size), _SomeRows(rows, few, size), stride
+    few, each = subset.subsample(most)
+    return _SomeRows(rows, subset, size), _SomeRows(rows, few, size), each

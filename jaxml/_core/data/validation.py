@@ -100,8 +100,8 @@ def first_with_weight(flagged: np.ndarray | np.bool_, w: Any) -> int | None:
     """The first flagged row that is known to have weight."""
     if is_traced(w):
         return None
-    guilty = flagged & (w > 0)
-    return int(np.argmax(guilty)) if guilty.any() else None
+    counted = flagged & (w > 0)
+    return int(np.argmax(counted)) if counted.any() else None
 
 
 def values_in(X: Any, columns: np.ndarray) -> list[np.ndarray]:

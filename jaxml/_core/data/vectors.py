@@ -102,8 +102,8 @@ def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards:
         settings.choice("class_weight", class_weight, ["balanced"])
     elif isinstance(class_weight, Mapping):
         known = labels.values.tolist()
-        if strangers := [label for label in class_weight if label not in known]:
-            raise ValueError(f"class_weight names {listed(strangers)}, not among the classes {labels}.")
+        if unknown := [label for label in class_weight if label not in known]:
+            raise ValueError(f"class_weight names {listed(unknown)}, not among the classes {labels}.")
         factors = [settings.number(f"class_weight[{k!r}]", class_weight.get(k, 1), w.dtype) for k in known]
     else:
         raise TypeError(f"class_weight must be 'balanced' or a mapping from label to weight, not {class_weight!r}.")

@@ -20,9 +20,6 @@ class PublicCost:
 
     problem: Problem
 
-    def stop_gradient(self) -> "PublicCost":
-        return PublicCost(self.problem.stop_gradient())
-
     def _packed(self, params: Linear) -> Array:
         coef, intercept = by_class(params)
         return pack(coef, intercept if self.problem.fit_intercept else 0)

@@ -49,11 +49,11 @@ def spread(
         z = a @ centred
         return (a, block.y - expit(z), expit(z) * expit(-z)) if is_logistic else (a, block.y - z, np.ones_like(z))
 
-    factor, pull, squares, raw = np.diag(ridge), -(ridge**2) * centred, 0.0, np.zeros(p)
+    factor, rhs, squares, raw = np.diag(ridge), -(ridge**2) * centred, 0.0, np.zeros(p)
     for block in blocks():
         (a, residual, curvature), weight = terms(block), block.w * block.c
         factor = np.asarray(np.linalg.qr(np.vstack([factor, np.sqrt(weight * curvature)[:, None] * a]), "r"))
-        pull, squares = pull + (weight * residual) @ a, squares + weight @ residual**2
+        rhs, squares = rhs + (weight * residual) @ a, squares + weight @ residual**2
         raw += (weight * curvature) @ (a + centre) ** 2
 
     # As in the fit, columns are collinear if they are dependent to within their own rounding.
@@ -65,7 +65,7 @@ def spread(
     root, null = axes[sizes > 1].T / sizes[sizes > 1] / unit[:, None], axes[sizes <= 1].T / unit[:, None]
     loose = np.linalg.norm(back @ null * unit[:, None], axis=1) > 1e-3
 
-    gain = np.sum((pull @ root) ** 2)  # twice what a Newton step would take off the cost
+    gain = np.sum((rhs @ root) ** 2)  # twice what a Newton step would take off the cost
     total = m if is_logistic else squares + l2 * np.sum(estimate[ones:] ** 2)
     rounding = 0 if is_logistic else (8 * epsilon) ** 2 * (y_squares + raw @ estimate**2)
     at_optimum = gain <= 1e-4 * total + rounding

@@ -70,9 +70,6 @@ class _Job:
     fit_intercept: bool = static()
     progress: bool | None = static()
 
-    def stop_gradient(self) -> "_Job":
-        return dataclasses.replace(stop_gradient(self), rows=self.rows.stop_gradient())
-
     @property
     def scores(self) -> int:
         return max(self.classes, default=1)
@@ -111,7 +108,7 @@ def fit(
     budget = dataclasses.replace(budget, valid=rows.valid)
     job = _Job(rows, family, penalty, init, budget, classes, fit_intercept, progress)
     if optimizer is not None:
-        fitted = _finish(job, _descend(job.stop_gradient(), optimizer))
+        fitted = _finish(job, _descend(stop_gradient(job), optimizer))
     elif _is_direct(job):
         least_squares.require_memory(rows)
         budget = dataclasses.replace(budget, tol=np.ones((), rows.dtype))  # `tol=0` must not silence its warning
@@ -165,7 +162,7 @@ def _fit(job: _Job) -> Fitted:
     is_brief = isinstance(job.rows, Rows) and driver.is_brief(job.rows, 4 * job.scores, job.budget, job.progress)
     if compat.is_staging():
         return _staged_fit(job)
-    fixed = job.stop_gradient()
+    fixed = stop_gradient(job)
     if is_brief and is_traced(fixed):
         return _staged_fit(job)
     # A pass over sparse rows can be quicker than a step of Python, so their loop is compiled.
@@ -178,7 +175,7 @@ def _fit(job: _Job) -> Fitted:
 
 @compiled
 def _staged_fit(job: _Job) -> Fitted:
-    return _finish(job, _solve(job.stop_gradient()))
+    return _finish(job, _solve(stop_gradient(job)))
 
 
 def _on_host(tree: T) -> T:

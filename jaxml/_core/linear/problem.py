@@ -29,7 +29,7 @@ from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Point
 from jaxml._core.solve.status import first_status
-from jaxml._core.tracing import FALSE, pytree, static, stop_gradient, when
+from jaxml._core.tracing import FALSE, pytree, static, when
 
 
 @pytree
@@ -59,12 +59,9 @@ class Problem:
             origin, label_origin = _origins(rows, family.is_quadratic)
             rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
         rows = rows.sized_for(4 * scores, many_passes=True)
-        classes = family.margins and separation.survey_classes(*rows.vectors, fit_intercept)
+        classes = family.margins and separation.count_classes(rows.vectors[0], rows.w, fit_intercept)
         columns: Any = measure_columns(rows) if measure else None
         return cls(rows, family, penalty, columns, classes, fit_intercept)
-
-    def stop_gradient(self) -> "Problem":
-        return dataclasses.replace(stop_gradient(self), rows=self.rows.stop_gradient())
 
     @property
     def l1(self) -> Any:

@@ -4,7 +4,6 @@ The model has the Hessian of a working set, which is all the coefficients unless
 columns there is no working set, and products with the rows stand in for the Hessian.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -249,9 +248,6 @@ class OnSupport:
     @classmethod
     def at(cls, solution: Array, problem: Problem) -> "OnSupport":
         return cls(problem, (solution != 0) | (problem.l1 == 0))
-
-    def stop_gradient(self) -> "OnSupport":
-        return dataclasses.replace(self, problem=self.problem.stop_gradient())
 
     def gradient(self, theta: Array) -> Array:
         return self._masked(self.problem.gradient(self._masked(theta)))

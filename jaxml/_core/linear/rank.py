@@ -81,7 +81,7 @@ def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_col
 
     Returns the factor of the others, the same made orthogonal to the null space, the projector on that space, two
     directions to try on the rows, how much more the second factor amplifies `noise`, and whether `y` depends on a
-    direction that the arithmetic blurs.
+    direction that is lost in the rounding of the arithmetic.
     """
     shares, vectors = eigh(row_products(factor * noise.total, factor))
     directions, signal = matmul(vectors, factor), xp.maximum(1 - shares, 0.05)

@@ -35,7 +35,7 @@ class Classes(NamedTuple):
 
 
 @compiled_if_on_device
-def survey_classes(y: Array, w: Array, fit_intercept: bool) -> Classes:
+def count_classes(y: Array, w: Array, fit_intercept: bool) -> Classes:
     only_one = xp.max(xp.where(w > 0, y, -1)) == xp.min(xp.where(w > 0, y, 2**30))
     lightest = xp.min(xp.where(w > 0, w, np.inf)) / xp.sum(w)
     return Classes(only_one & fit_intercept, math.log(2) * xp.maximum(lightest, 1e-12))

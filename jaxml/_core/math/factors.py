@@ -27,7 +27,7 @@ def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         identity = np.eye(lower.shape[-1], dtype=lower.dtype)
         if not (np.isfinite(lower).all() and diagonal(lower).all()):
             return lower * np.nan
-        return np.linalg.solve(lower.mT, identity).mT  # with an upper triangle, elimination swaps no rows
+        return np.linalg.solve(lower.mT, identity).mT  # with an upper triangle, elimination swaps no rows  # type: ignore[return-value]
 
     def substitute(j: Array, inverse: Array) -> Array:
         row = (jnp.arange(lower.shape[-1]) == j) - matmul(lower[:, j, None], inverse)[:, 0]

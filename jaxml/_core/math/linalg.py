@@ -91,12 +91,12 @@ def optimization_barrier(value: T) -> T:
     return value if xp.on_host else lax.optimization_barrier(value)
 
 
-def top_k(values: Array, k: int) -> tuple[Array, Array]:
+def top_k(values: Any, k: int) -> tuple[Array, Array]:
     """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
     if xp.on_host:
         index: Any = np.argpartition(-values, k - 1)[..., :k]
         index = np.take_along_axis(index, np.lexsort((index, -np.take_along_axis(values, index, -1))), -1)
-        return np.take_along_axis(values, index, -1), index
+        return np.take_along_axis(values, index, -1), index  # type: ignore[return-value]
     best, index = lax.top_k(values, k)
     return optimization_barrier(best), optimization_barrier(index)
 
@@ -115,7 +115,7 @@ def take_or(table: Any, index: Any, fill: Any) -> Array:
         return jnp.copy(table).at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
     rows = np.take(table, np.ravel(index), axis=0, mode="clip")
     rows[np.ravel((index < 0) | (index >= len(table)))] = fill
-    return rows.reshape(*np.shape(index), *table.shape[1:])
+    return rows.reshape(*np.shape(index), *table.shape[1:])  # type: ignore[return-value]
 
 
 def segment_sum(values: Any, index: Any, count: int) -> Array:
@@ -125,7 +125,7 @@ def segment_sum(values: Any, index: Any, count: int) -> Array:
         return add_at(jnp.zeros((count, *values.shape[1:]), values.dtype), index, values)
     width = math.prod(values.shape[1:])
     cells = index if values.ndim == 1 else (index.astype(np.intp)[:, None] * width + np.arange(width)).ravel()
-    return np.bincount(cells, values.ravel(), count * width).astype(values.dtype).reshape(count, *values.shape[1:])
+    return np.bincount(cells, values.ravel(), count * width).astype(values.dtype).reshape(count, *values.shape[1:])  # type: ignore[return-value]
 
 
 def add_at(sums: Array, index: Array, values: Array) -> Array:

@@ -43,7 +43,7 @@ def class_sums(values: Float[Array, "m n"], vectors: tuple[Array, ...], classes:
 def class_weights(rows: AnyRows, classes: int) -> Float[Array, "K"]:
     if len(rows.vectors) == 1:
         return xp.reshape(rows.weight, 1)
-    return weight_by_label(*rows.vectors, classes, rows.shards)
+    return weight_by_label(rows.vectors[0], rows.w, classes, rows.shards)
 
 
 def own(values: Array, labels: list[Array]) -> Array:

@@ -15,7 +15,7 @@ _BLOCK = 512
 @compiled_if_traced
 def silhouette(rows: Rows, clusters: int) -> Array:
     """For rows `(x, label, w)`. NaN unless two clusters have weight."""
-    sizes = weight_by_label(*rows.vectors, clusters)
+    sizes = weight_by_label(rows.vectors[0], rows.w, clusters)
 
     def of_block(x: Array, labels: Array, w: Array) -> Array:
         def distances(k: Array, members: Array, weights: Array) -> Array:
@@ -39,4 +39,4 @@ def silhouette(rows: Rows, clusters: int) -> Array:
 
 def _root(squares: Array, is_real: Array) -> Array:
     """The square root where `is_real`, else 0. NumPy needs no care for the gradient at 0."""
-    return np.sqrt(squares * is_real) if xp.on_host else safe_sqrt(jnp.where(is_real, squares, 0))
+    return np.sqrt(squares * is_real) if xp.on_host else safe_sqrt(jnp.where(is_real, squares, 0))  # type: ignore[return-value]

@@ -85,5 +85,5 @@ def _iterate(
     start = Solved(jax.tree.map(xp.zeros_like, b), b, initial, xp.zeros((), initial.dtype))
     state = np.int32(0), initial > 0, first, start, start if keep_best else None
     *_, last, best = while_loop(lambda state: (state[0] < most) & any_lane(state[1]), step, state)
-    found = best if keep_best else last
+    found: Any = best if keep_best else last
     return found._replace(left=safe_divide(found.left, initial))

@@ -117,6 +117,9 @@ class BestOf:
             live = context.live & _wanted(old.status, context.tol)
             return _held(live, self.method.update(old, stats, context._replace(live=live)), old)
 
+        params: Any
+        costs: Any
+        codes: Any
         if xp.on_host:
             params, state = self._on_host(at.params, update, context.tol), None
             costs, codes = np.array([lane.cost for lane in params]), np.array([lane.status for lane in params])
@@ -238,10 +241,10 @@ def _recorded(history: Any, index: Array, cost: Array) -> Array:
     return history
 
 
-Programs = tuple[Callable[..., _Run], Callable[..., tuple[_Run, Info, Array]]]
+Loop = tuple[Callable[..., _Run], Callable[..., tuple[_Run, Info, Array]]]
 
 
-def compile_loop(make: Callable[[Any], Method], jit: Callable[[Any], Any]) -> Programs:
+def compile_loop(make: Callable[[Any], Method], jit: Callable[[Any], Any]) -> Loop:
     """`start` and `advance` for the method that `make` builds from a pytree. No gradient enters them."""
 
     def program(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -258,7 +261,7 @@ def compile_loop(make: Callable[[Any], Method], jit: Callable[[Any], Any]) -> Pr
 _COMPILED = compile_loop(lambda method: method, compiled)
 
 
-def solve(method: Any, budget: Budget, progress: bool | None, programs: Programs = _COMPILED) -> tuple[Any, Info]:
+def solve(method: Any, budget: Budget, progress: bool | None, programs: Loop = _COMPILED) -> tuple[Any, Info]:
     """Run `method` to its end and return its `params` and outcome, neither with a gradient.
 
     Between runs of steps, Python can draw the bar and raise KeyboardInterrupt.

@@ -103,12 +103,12 @@ def first_order_only(value: T, condition: Array) -> T:
 
 @first_order_only.defjvp
 def _first_order_only_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    spoilt = jnp.where(primals[1], jnp.nan, 1)
-    return first_order_only(*primals), jax.tree.map(lambda tangent: tangent * spoilt, tangents[0])
+    factor = jnp.where(primals[1], jnp.nan, 1)
+    return first_order_only(*primals), jax.tree.map(lambda tangent: tangent * factor, tangents[0])
 
 
 def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
-    """`solution`, differentiable in `inputs`, where `step(solution, inputs)` stays put and draws nearby points in.
+    """`solution`, differentiable in `inputs`, where `step(solution, inputs)` is an attracting fixed point.
 
     With J the derivative of the step, the solution moves by `(I + J + J² + ...) ∂step`.
     """

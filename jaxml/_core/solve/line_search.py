@@ -1,4 +1,4 @@
-"""Line searches. `backtrack` is folded into the solver's loop: each step evaluates one point, and keeps it or backtracks.
+"""Line searches. `backtrack` is part of the solver's loop: a step evaluates one point, and keeps it or backtracks.
 
 optax's line searches loop inside a step. Under `vmap` every lane then pays for the slowest, and they take their last
 point even when the search has failed.
@@ -32,7 +32,7 @@ def backtrack(
 
 
 def root_of_slope(derivatives: Callable[[Array], tuple[Array, Array]], decrement: Array) -> Array:
-    """About the minimum of a convex cost along a line, for costs that can be evaluated there with no pass over the rows.
+    """About the minimum of a convex cost along a line, if it can be evaluated there with no pass over the rows.
 
     `derivatives(t)` gives the slope, which rises from `-decrement` at 0, and the curvature. This is Newton's method,
     safeguarded by bisection, for each entry of `decrement` on its own.

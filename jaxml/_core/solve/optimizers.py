@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxml._core.host import Programs
 from jaxml._core.math.linalg import add_scaled, inner
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget, Iterate, StepContext
@@ -39,14 +40,14 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def descend(objective: Objective, init: Any, optimizer: Any, budget: Budget, progress: bool | None) -> tuple[Any, Info]:
-    return driver.solve(_Job(objective, init, False), budget, progress, _programs(optimizer))
+    return driver.solve(_Job(objective, init, False), budget, progress, _loop(optimizer))
 
 
 def descend_from_each(
     objective: Objective, inits: Any, optimizer: Any, budget: Budget, progress: bool | None
 ) -> tuple[Any, Info]:
     """Descend from a batch of starts at once. Returns where each ended, and the outcome of the best."""
-    each, info = driver.solve(_Job(objective, inits, True), budget, progress, _programs(optimizer))
+    each, info = driver.solve(_Job(objective, inits, True), budget, progress, _loop(optimizer))
     return each.params, info
 
 
@@ -114,10 +115,10 @@ class _Descents(NamedTuple):
         return _Descent(self.objective, None, self.optimizer).step(at, context)
 
 
-_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, driver.Programs]] = weakref.WeakKeyDictionary()
+_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, driver.Loop]] = weakref.WeakKeyDictionary()
 
 
-def _programs(optimizer: Any) -> driver.Programs:
+def _loop(optimizer: Any) -> driver.Loop:
     """The compiled loop for one optimizer, kept exactly as long as the optimizer is.
 
     An optimizer is a pair of closures that may hold tracers. As a static argument it would leak them, and fill
@@ -134,6 +135,6 @@ def _programs(optimizer: Any) -> driver.Programs:
             return driver.BestOf(_Descents(job.objective, optimizer), job.init)
         return _Descent(job.objective, job.init, optimizer)
 
-    programs = driver.compile_loop(method, jax.jit)
+    programs = driver.compile_loop(method, Programs().jit)
     _CACHE[update] = references[0], programs
     return programs

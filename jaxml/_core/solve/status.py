@@ -125,7 +125,7 @@ class Info:
         return Info(self._code if code is None else code, self.steps, cost, history)
 
 
-def closed_form(cost: Array, history: int | None, valid: Array | bool = True) -> Info:
+def closed_form(cost: Array, history: int | None, valid: Any = True) -> Info:
     """The outcome of a fit that takes no steps."""
     status = first_status((~(xp.isfinite(cost) & valid), Status.INVALID_INPUT), otherwise=Status.CONVERGED)
     return Info(status, xp.asarray(0, np.int32), cost, None if history is None else xp.full(history, cost))
