@@ -22,8 +22,8 @@ from jaxml._core import compat, platform
 
 T = TypeVar("T")
 
-# A compiled program holds tens of memory maps, and Linux allows a process 65,530.
-_MOST_TRACES = 1000
+# A compiled program holds up to about 50 memory maps for each trace, and Linux allows a process 65,530.
+_MOST_TRACES = 500
 
 
 class _Namespace(threading.local):

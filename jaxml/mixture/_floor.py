@@ -11,13 +11,10 @@ from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals
 from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import matmul
+from jaxml._core.math.linalg import eps, matmul
 from jaxml._core.tracing import stop_gradient, when
 
 _HEADROOM = 32  # a component may be this many times wider than the data and still be stored exactly
-
-
-_NARROWEST = 1e-13  # of a column's variance: a few spacings of float32 at its spread, squared
 
 
 class Floor(NamedTuple):
@@ -38,7 +35,9 @@ def moments_and_floor(rows: AnyRows, form: str) -> tuple[Float[Array, "n"], Floa
     fit = moments.estimate(rows, 1, "shared" if is_full else "diag")
     variances = density.variances(fit.cov)
     (floored,), constant = covariance.floored(fit._replace(cov=variances))
-    least = xp.where(constant, floored, xp.maximum(_NARROWEST * floored, 1e3 * np.finfo(rows.dtype).tiny))
+    # A few spacings of float32 at the column's size, but no more than 1e-5 of its spread.
+    narrowest = xp.minimum((8 * eps(np.float32)) ** 2 * (floored + fit.means[0] ** 2), 1e-10 * floored)
+    least = xp.where(constant, floored, xp.maximum(narrowest, 1e3 * np.finfo(rows.dtype).tiny))
     return fit.means[0], variances[0], Floor(least, _thickness(rows, fit) if is_full else None)
 
 
