@@ -316,7 +316,7 @@ def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> b
     if progress is not None and settings.flag("progress", progress):
         return False
     small = not (rows.is_sparse or rows.is_in_parts) and rows.m * rows.n * width <= _BRIEF_SIZE
-    stops_early = is_traced(budget.tol) or budget.tol > 0
+    stops_early = is_traced(budget.tol) or budget.tol > 10 * eps(rows.dtype)
     return small and not is_traced(budget.max_steps) and bool(budget.max_steps <= _BRIEF_STEPS and stops_early)
 
 
