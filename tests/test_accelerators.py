@@ -7,18 +7,17 @@ from jax.experimental.sparse import BCOO
 
 import jaxml
 from jaxml import anomaly, cofi, gaussian, kmeans, linear, logistic, mixture, pca, softmax, svm
-from jaxml._core import platform
+from jaxml._core import host, platform
 from tests.cases import CASES
 from tests.support import assert_close, classification
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _accelerator_layouts():
-    jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(platform, "current", lambda: platform.ACCELERATOR)
+        patch.setattr(host, "_PROGRAMS", host.Programs())  # those that were traced for the CPU must not be used
         yield
-    jax.clear_caches()
 
 
 def assert_lowers_at_full_precision(function, *arguments):
@@ -63,3 +62,11 @@ def test_their_layouts_give_the_same_numbers():
     cov, d = np.cov(X.T.astype(float), bias=True), X[:5] - X.mean(axis=0, dtype=float)
     assert_close(model.cov, cov, 1e-5)
     assert_close(model.mahalanobis(X[:5]), np.sum(d * np.linalg.solve(cov, d.T).T, axis=1), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gda-full", "kmeans-euclidean", "mixture-full", "cofi", "svm-linear", "pca"])
+def test_so_do_the_passes_of_a_concrete_fit(name, monkeypatch):
+    (case,) = (case for case in CASES if case.name == name)
+    expected = case.result(case.fit())
+    monkeypatch.setattr(platform, "ACCELERATOR", platform.ACCELERATOR._replace(on_host=0))
+    assert_close(case.result(case.fit()), expected, 1e-3)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data.sampling import draw, fold_in, uniform
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled, compiled_if_traced, xp
 from jaxml._core.math.linalg import matmul, matvec, safe_divide, squared_norms
 from jaxml._core.tracing import for_each, scan, select, stop_gradient
 from jaxml.kmeans._lloyd import distances_to
@@ -43,8 +43,12 @@ def seeds(points: Points, key: Array, k: int, restarts: int, init: str) -> Float
     x, w = pool.whole()
     positions = uniform(fold_in(key, 1), (restarts, k, 2 + int(math.log(k))), x.dtype)
     positions = xp.where(xp.arange(k)[:, None] == 0, positions[..., :1], positions)  # the first is drawn once
-    greedy = functools.partial(_greedy, points.project(x), w, points.centre)
-    return for_each(greedy, positions, at_once=min(restarts, 16))
+    is_long = restarts * k * len(x) * (x.shape[1] + 8) > 2**28  # enough to repay compiling for this k
+    return (compiled(_each_greedy) if is_long else _each_greedy)(points.project(x), w, points.centre, positions)
+
+
+def _each_greedy(x: Array, w: Array, mean: Any, positions: Float[Array, "restarts k trials"]) -> Array:
+    return for_each(functools.partial(_greedy, x, w, mean), positions, at_once=min(len(positions), 16))
 
 
 def _greedy(x: Array, w: Array, mean: Any, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:

@@ -88,9 +88,8 @@ class Job:
         steps = [step for step in getattr(model, "steps", [model]) if isinstance(step, Model)]
         n, m = max(step._sizes().get("features", 1) for step in steps), self.m
         # Lanes share X, unless something before the last step transforms it with the weights.
-        is_plain = getattr(getattr(self.fit, "func", self.fit), "__module__", "").startswith(
-            "jaxml."
-        ) and not isinstance(model, Chain)
+        module = getattr(getattr(self.fit, "func", self.fit), "__module__", None) or ""
+        is_plain = module.startswith("jaxml.") and not isinstance(model, Chain)
         copies = 1 / 8 if is_plain and model._GAINS_FROM_VMAP else 3 * len(getattr(model, "steps", [model]))
         sizes = steps[-1]._sizes()
         per_row = 16 * max(len(sizes.get("classes", ())) // 2, sizes.get("rank", 0) // 4, 1) + copies * n
