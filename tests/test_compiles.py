@@ -170,16 +170,21 @@ def test_a_new_k_a_new_fold_and_a_new_batch_compile_nothing(fit, compilations):
     assert not compilations
 
 
-def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, cold, long_table):
+def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, long_table, compilations):
     def held_after(columns):
         for n in columns:
             features.standardize(np.ones((20, n)))
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
 
-    monkeypatch.setattr(host, "_MOST_TRACES", 6)
+    monkeypatch.setattr(host, "_MOST_PROGRAMS", 6)
+    monkeypatch.setattr(host, "_PROGRAMS", host.Programs())
     before = held_after([])
-    assert before < held_after(range(1, 3)) and held_after(range(3, 12)) <= before + 8
+    assert before < held_after(range(1, 3))
+    assert held_after(range(3, 12)) <= before + 6
+    compilations.clear()
+    held_after([10, 11])
+    assert not compilations
 
 
 def test_an_optimizer_and_a_cost_do_not_recompile_for_one_more_row(compilations):

@@ -202,6 +202,12 @@ def test_the_route_of_a_long_table_gives_the_result_of_a_short_one(case, request
     assert_close(model.info.cost, case.call("cost", model.params, WEIGHTS[0]), 1e-5)
 
 
+@every
+def test_float32_stays_float32_while_x64_is_on(case, x64):
+    model = case.fit()
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((model, case.result(model)))} <= {"float32", "int32", "bool"}
+
+
 @over(LARGE_CASES)
 def test_the_solvers_of_large_tables_keep_the_contract(case):
     w, X = np.resize([1, 1, 1, 0, 2, 1], len(case.X)), case.X.copy()

@@ -22,8 +22,8 @@ from jaxml._core import compat, platform
 
 T = TypeVar("T")
 
-# A compiled program holds up to about 50 memory maps for each trace, and Linux allows a process 65,530.
-_MOST_TRACES = 500
+# A compiled program holds tens of memory maps, and Linux allows a process 65,530.
+_MOST_PROGRAMS = 500
 
 
 class _Namespace(threading.local):
@@ -90,28 +90,29 @@ def to_device(tree: T, dtype: np.dtype) -> T:
 
 
 class Programs:
-    """Jitted functions. After `_MOST_TRACES` new shapes all are dropped, which frees their code."""
+    """A jitted function for each shape. Past `_MOST_PROGRAMS`, the least recently used one is freed."""
 
     def __init__(self) -> None:
-        self.jitted: dict[Any, Callable[..., Any]] = {}
-        self.traces = 0
+        self._jitted, self._lock = functools.lru_cache(_MOST_PROGRAMS)(_jitted), threading.Lock()
 
-    def get(self, function: Callable[..., T], fixed: tuple[Any, ...]) -> Callable[..., T]:
-        """`function` with the `fixed` arguments, where they are not `...`, and the others traced."""
-        if self.traces > _MOST_TRACES:
-            self.jitted, self.traces = {}, 0
-        if (found := self.jitted.get((function, fixed))) is not None:
-            return found
-
-        def program(*arguments: Any) -> T:
-            self.traces += 1
-            return function(*(given if own is ... else own for own, given in zip(fixed, arguments, strict=True)))
-
-        program.__name__ = function.__name__
-        return self.jitted.setdefault((function, fixed), jax.jit(program))
+    def run(self, function: Callable[..., T], fixed: tuple[Any, ...], arguments: tuple[Any, ...]) -> T:
+        """`function` of the `fixed` arguments where they are not `...`, and elsewhere of the traced `arguments`."""
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = structure, *(getattr(leaf, "shape", ()) for leaf in leaves)
+        with self._lock:  # so that two threads share one program
+            program = self._jitted(function, fixed, shapes)
+        return program(*arguments)
 
     def jit(self, function: Callable[..., T]) -> Callable[..., T]:
-        return lambda *arguments: self.get(function, (...,) * len(arguments))(*arguments)
+        return lambda *arguments: self.run(function, (...,) * len(arguments), arguments)
+
+
+def _jitted(function: Callable[..., Any], fixed: tuple[Any, ...], shapes: Any) -> Callable[..., Any]:
+    def program(*arguments: Any) -> Any:
+        return function(*(given if own is ... else own for own, given in zip(fixed, arguments, strict=True)))
+
+    program.__name__ = function.__name__
+    return jax.jit(program)
 
 
 _PROGRAMS = Programs()  # all of the package's, but for the loops of optimizers
@@ -130,10 +131,10 @@ def dispatch(function: Callable[..., T], *arguments: Any) -> T:
     not recompile as an `np.int32`.
     """
     fixed = tuple(value if _is_static(value) else ... for value in arguments)
-    traced = (value if own is ... else None for own, value in zip(fixed, arguments, strict=True))
+    traced = tuple(value if own is ... else None for own, value in zip(fixed, arguments, strict=True))
     before, xp.on_host = xp.on_host, False
     try:
-        return _PROGRAMS.get(function, fixed)(*traced)
+        return _PROGRAMS.run(function, fixed, traced)
     finally:
         xp.on_host = before
 

@@ -154,11 +154,8 @@ class Ratings(Shardable):
             w = shards.real().astype(dtype)
         else:
             w = as_weights(sample_weight, len(self), dtype, "ratings", shards)
-        w = (
-            w
-            if self._present is None
-            else w * (self._present if is_traced(self._present) else np.asarray(self._present))
-        )
+        if self._present is not None:
+            w = w * (self._present if is_traced(self._present) else np.asarray(self._present))
         values = self.values if is_traced(self.values) else np.asarray(self.values)
         values, unusable = validation.features(values[:, None], None, w)
         negative = values[:, 0] < 0 if counts else None

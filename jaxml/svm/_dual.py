@@ -64,8 +64,7 @@ class Pair(NamedTuple):
 @pytree
 class OneVsOne:
     """A machine for each pair of classes, the later class being +1. No pair has more than `size` rows. Rows
-    of padding come last, and have the label `classes`.
-    """
+    of padding come last, and have the label `classes`."""
 
     rows: Rows
     loss: Loss

@@ -9,30 +9,20 @@ import copy
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 
 from jaxml._core import host, platform
-from jaxml._core.data import ladder, sampling, scan
+from jaxml._core.data import ladder, paging, sampling, scan
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.stream import Stream
 from jaxml._core.threads import in_threads
 
 T = TypeVar("T")
 _IN_FLIGHT = 2  # pages that have been sent to the device, and whose results are still to come
-
-
-class _Page(NamedTuple):
-    """The rows at `span`, which start at `offset` in `flat`, and their vectors. All are padded."""
-
-    span: range
-    flat: Any
-    offset: Any
-    vectors: tuple[Any, ...]
 
 
 @dataclasses.dataclass
@@ -225,9 +215,9 @@ class Blocks:
         array, size = X.source if isinstance(X, Stream) else X, ladder.page_rows(width)
         step = size
         if self._threaded:  # as many pages for each core
-            count, tile = platform.cores() * -(-self.m // (platform.cores() * size)), _largest_tile(size)
+            count, tile = platform.cores() * -(-self.m // (platform.cores() * size)), paging.largest_tile(size)
             step = -(-self.m // (count * tile)) * tile
-        if self._index is None and self.m > size + 2 * scan.MARGIN and _can_read_in_place(array, self.dtype):
+        if self._index is None and self.m > size + 2 * scan.MARGIN and paging.can_read_in_place(array, self.dtype):
             return step, size, array
         if isinstance(X, Stream) and self._index is None and X.page < self.m:
             return X.page, ladder.power_of_two(2 * X.page - 1), None
@@ -239,7 +229,7 @@ class Blocks:
         step, _, in_place = self._layout
         first = last = 0
         if in_place is not None:
-            first, margin = _largest_tile(self._layout[1]), -(-scan.MARGIN // self.n)
+            first, margin = paging.largest_tile(self._layout[1]), -(-scan.MARGIN // self.n)
             last = self.m - margin - (self.m - margin) % first
         edges = [0, *range(first, last, step), *range(last, self.m, step), self.m]
         return (range(start, stop) for start, stop in itertools.pairwise(edges) if stop > start)
@@ -275,7 +265,7 @@ class Blocks:
         return self._copies["block"], *self.vectors
 
     def _windows(self) -> Iterator[tuple[range, Any, Any]]:
-        """The first three fields of each `_Page`."""
+        """The first three fields of each `paging.Page`."""
         _, size, in_place = self._layout
         length = size * self.n + scan.MARGIN
         # The system gives no memory to the part of a buffer that is never written. A buffer is used again only once
@@ -283,8 +273,8 @@ class Blocks:
         fresh = (host.aligned((length,), self.dtype, zeros=True) for _ in itertools.count())
         buffers = fresh if self._keeps else itertools.cycle(itertools.islice(fresh, _IN_FLIGHT))
         for span, x, unchanged in self._read():
-            as_it_lies = unchanged and len(span) % _largest_tile(self._layout[1]) == 0
-            window = _window(in_place, span, length) if in_place is not None and as_it_lies else None
+            as_it_lies = unchanged and len(span) % paging.largest_tile(self._layout[1]) == 0
+            window = paging.window(in_place, span, length) if in_place is not None and as_it_lies else None
             if window is None:
                 window = next(buffers), 0
                 out = window[0][: x.size].reshape(x.shape)
@@ -294,29 +284,29 @@ class Blocks:
                     out[...] = x
             yield span, window[0], np.int32(window[1])
 
-    def _pages(self, windows: Any) -> Iterator[_Page]:
+    def _pages(self, windows: Any) -> Iterator[paging.Page]:
         for span, *window in windows:
-            yield _Page(span, *_placed((*window, self._padded_vectors(span, self._layout[1]))))
+            yield paging.Page(span, *paging.placed((*window, self._padded_vectors(span, self._layout[1]))))
 
     @functools.cached_property
-    def _kept_pages(self) -> list[_Page]:
+    def _kept_pages(self) -> list[paging.Page]:
         """On the device, which spares each later call the conversion of its arguments."""
         if "windows" not in self._copies:
             self._copies["windows"] = [(span, *jax.device_put(window)) for span, *window in self._windows()]
-        return [_Page(span, *jax.device_put(page)) for span, *page in self._pages(self._copies["windows"])]
+        return [paging.Page(span, *jax.device_put(page)) for span, *page in self._pages(self._copies["windows"])]
 
     def _pass(self, function: Any, gives: scan.Gives, arguments: Any, width: int, at_least: int) -> tuple[Any, Any]:
         runs_on_host = getattr(function, "runs_on_host", lambda arguments: True)
         if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
-        tile = min(ladder.tile_rows(self.m, self.n + width, at_least), _largest_tile(self._layout[1]))
-        origin, arguments = _placed((None if self._layout[2] is None else self.origin, arguments))
+        tile = min(ladder.tile_rows(self.m, self.n + width, at_least), paging.largest_tile(self._layout[1]))
+        origin, arguments = paging.placed((None if self._layout[2] is None else self.origin, arguments))
 
-        def start(page: _Page) -> Any:
+        def start(page: paging.Page) -> Any:
             given = function, gives, tile, origin, *page[1:], np.int32(len(page.span)), *arguments
             return host.dispatch(scan.over_page, *given)
 
-        results = _Results(self.m)
+        results = paging.Results(self.m)
         if self._threaded and len(self._kept_pages) > 1:
             for page, result in zip(self._kept_pages, in_threads(start, self._kept_pages), strict=True):
                 results.add(page.span, result)
@@ -345,54 +335,3 @@ def rows_of(x: Any, *vectors: Any) -> AnyRows:
 # For a function of rows that needs more than one call of theirs: Python runs it on `Blocks`, and it is compiled whole
 # for `Rows`, which may be sharded.
 compiled_unless_blocks = host.compiled_unless(lambda arguments: isinstance(arguments[0], Blocks))
-
-
-def _largest_tile(page: int) -> int:
-    return max(min(page // 4, platform.current().most_rows // 2), 16)
-
-
-def _placed(tree: T) -> T:
-    """A CPU reads NumPy's arrays in place."""
-    if platform.current().shares_memory:
-        return tree
-    return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
-
-
-def _can_read_in_place(X: Any, dtype: np.dtype) -> bool:
-    plain = type(X) in (np.ndarray, np.memmap) and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned
-    return plain and platform.current().shares_memory
-
-
-def _window(X: np.ndarray, span: range, length: int) -> tuple[np.ndarray, int] | None:
-    """`length` values of `X` that hold the rows at `span`, and where those start, if there are such. A CPU reads in
-    place only what starts on a 64-byte boundary."""
-    flat, start, stop = np.asarray(X).reshape(-1), span.start * X.shape[1], span.stop * X.shape[1]
-    first = min(start, flat.size - length)
-    first -= (flat.ctypes.data + first * X.itemsize) % 64 // X.itemsize
-    return (flat[first : first + length], start - first) if first >= 0 and stop <= first + length else None
-
-
-class _Results:
-    """What the pages of a pass have given: sums, which are added in float64, and results for each of `m` rows."""
-
-    def __init__(self, m: int) -> None:
-        self.m = m
-        self.dtypes: Any = None
-        self.sums: Any = None
-        self.rows: Any = None
-
-    def add(self, span: range, result: tuple[Any, Any]) -> None:
-        term, rows = jax.tree.map(np.asarray, result)
-        if span.start == 0:
-            self.dtypes, self.sums = (
-                jax.tree.map(lambda a: a.dtype, term),
-                jax.tree.map(lambda a: a.astype(np.float64), term),
-            )
-            self.rows = jax.tree.map(lambda a: host.aligned((self.m, *a.shape[1:]), a.dtype), rows)
-        else:
-            self.sums = jax.tree.map(operator.iadd, self.sums, term)
-        for whole, part in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows), strict=True):
-            whole[span.start : span.stop] = part[: len(span)]
-
-    def total(self) -> Any:
-        return jax.tree.map(lambda a, dtype: a.astype(dtype, copy=False), self.sums, self.dtypes)
