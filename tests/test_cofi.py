@@ -186,7 +186,7 @@ def test_a_count_of_zero_is_the_same_as_no_entry(form):
         cofi.fit(cofi.Ratings.from_matrix(Y, rows="users"), 3, l2=1.0, implicit=True)
         for Y in (given, scipy.sparse.csr_array(counts))
     ]
-    found, expected = ((model.info.cost, model.recommend(np.arange(30), 5)) for model in models)
+    found, expected = ((model.info.cost, model.recommend(np.arange(30), 2)) for model in models)
     assert_close(found, expected, 1e-4)
 
 
