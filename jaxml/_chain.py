@@ -1,10 +1,11 @@
 """Transforms and a last model as one fit."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,12 @@ import numpy as np
 from jax import Array
 
 from jaxml import features
-from jaxml._core.data import frames
+from jaxml._core.data import frames, inputs
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.settings import takes
 from jaxml._core.data.sharded import Sharded, shard
-from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.host import numpy_if_concrete, with_value, xp
 from jaxml._core.model import Model, Scorer, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import IS_TRIAL
@@ -55,7 +56,8 @@ def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         steps, names = [], None
         for place, each in enumerate(fits[:-1]):
-            step, X = _fitted(place, each, X, names, weights)
+            with _in_step(place, each), with_value(inputs.STEP_INPUT, inputs.Named(X, names)):
+                step, X = _fitted(place, each, X, names, weights)
             steps.append(step)
             names = getattr(step, "output_names", None)
         return Prepared(tuple(steps), X, names, functools.partial(fits[-1], X), weights)
@@ -79,12 +81,34 @@ class Prepared(NamedTuple):
     weights: dict[str, Any]
 
     def fit(self, *arguments: Any, **keywords: Any) -> "Chain":
-        last = self.last_fit(*arguments, **self.weights, **keywords)
+        with with_value(inputs.STEP_INPUT, inputs.Named(self.X, self.names)):
+            last = self.last_fit(*arguments, **self.weights, **keywords)
         if not isinstance(last, Model):
             raise TypeError(f"The last step of a chain must give a model, not {type(last).__name__}.")
         steps = *self.steps, *(last.steps if isinstance(last, Chain) else [_named(last, self.names)])
         code = _worst([step.info._code for step in steps if isinstance(step, Model)])
         return Chain(dataclasses.replace(last.info, _code=code), steps)
+
+
+class UntraceableStepError(TypeError):
+    """A step of a chain needs the values of a table that is traced."""
+
+
+@contextlib.contextmanager
+def _in_step(place: int, step: Any) -> Iterator[None]:
+    """Name the step in an error."""
+    function = getattr(step, "func", step)
+    title = f"Step {place} of the chain, {getattr(function, '__name__', function)},"
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise UntraceableStepError(
+            f"{title} needs the values of its table, which are traced here, as they are in a bootstrap and under jit, "
+            "vmap or grad. Write it with jax.numpy in place of NumPy, or make it the first step."
+        ) from error
+    except Exception as error:
+        error.add_note(f"{title} raised this.")
+        raise
 
 
 @numpy_if_concrete
@@ -190,7 +214,10 @@ class Chain(Model):
 
     def _prepared(self, X: Any, sample_weight: Any) -> Any:
         """`X` as the last model sees it."""
-        return functools.reduce(lambda X, step: _through(step, X, sample_weight), self.steps[:-1], X)
+        for place, step in enumerate(self.steps[:-1]):
+            with _in_step(place, step if isinstance(step, Function) else type(step)):
+                X = _through(step, X, sample_weight)
+        return X
 
     def _of_rows(self, method: str, X: Any, *arguments: Any, **keywords: Any) -> Any:
         last = self.steps[-1]

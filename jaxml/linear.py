@@ -145,7 +145,7 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    data = inputs.check_values(X, y, sample_weight, fitting=True, tags=SPARSE)
+    data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
     penalty = verbs.as_penalty(l2, l1, data.dtype)
     options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
     params, info, loss = fitting.fit("linear.fit", _FAMILY, data, penalty, options)

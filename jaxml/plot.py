@@ -16,8 +16,9 @@ import numpy as np
 from jaxml import features, metrics, pca
 from jaxml._chain import Chain
 from jaxml._core.data import arrays, inputs
-from jaxml._core.data.frames import listed, names_or_numbers
+from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.labels import as_vector, complete, distinct
+from jaxml._core.data.text import listed
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.data.vectors import as_weights, check_length, label_indices, match
 
@@ -173,8 +174,9 @@ def precision_recall(
     check_length("scores", scores, len(y_true), "y_true")
     w = as_weights(sample_weight, len(y_true), np.dtype(float), "y_true")
     known, index, _ = label_indices(y_true, None, w, "y_true")
-    positive = known.values[-1] if positive is None else positive
+    positive = known.values[-1] if positive is None and len(known) > 1 else positive
     area = metrics.average_precision(y_true, scores, positive=positive, sample_weight=sample_weight)
+    positive = known.values[0] if positive is None else positive
     place = known.values.tolist().index(np.asarray(positive).item())
     scores = scores.reshape(len(w), -1)[:, place if scores.size > len(w) else 0]
     _, rank = np.unique(-scores[w > 0], return_inverse=True)

@@ -73,9 +73,7 @@ def test_labels_of_any_type_and_the_positive_class():
     assert metrics.roc_auc(y, [0.1, 0.2, np.inf], positive="ham") == 0
 
 
-def test_undefined_cases():
-    assert metrics.f1([0, 1], [0, 0]) == metrics.precision([0, 1], [0, 0]) == metrics.f1([0, 0], [0, 0]) == 0
-    assert (metrics.r2([2, 2], [2, 2]), metrics.r2([2, 2], [2, 3])) == (1, 0)
+def test_edge_cases():
     assert np.isfinite(metrics.log_loss([0, 1], [1.0, 0.0]))
     assert metrics.rmse([1, np.nan], [3, 0], sample_weight=[1, 0]) == 2
     assert np.isnan(jax.jit(metrics.f1)(np.array([0, 2]), np.array([0, 1])))
@@ -125,7 +123,6 @@ def test_adjusted_rand_agrees_with_scikit_learn():
         )
         weighted = jax.jit(lambda *pair: metrics.adjusted_rand(*pair, sample_weight=w))(first, second)
         assert weighted == pytest.approx(reference.adjusted_rand_score(first.repeat(w), second.repeat(w)), abs=1e-5)
-    assert metrics.adjusted_rand([0, 0], [1, 1]) == metrics.adjusted_rand([0, 1], [1, 0]) == 1
 
 
 def test_extreme_labels_and_values():
@@ -138,3 +135,47 @@ def test_extreme_labels_and_values():
     for unit in 1e-25, 1e20:
         assert metrics.rmse([3 * unit, 0], [0, 4 * unit]) == pytest.approx(12.5**0.5 * unit, rel=1e-6, abs=0)
         assert metrics.r2([unit, 3 * unit], [unit, 2 * unit]) == pytest.approx(0.5)
+
+
+LEVELS = ["low", "mid", "high"]
+
+
+@pytest.mark.parametrize(
+    ("call", "value", "message"),
+    [
+        (lambda: metrics.precision([0, 1], [0, 0]), 0, "precision is undefined.*never predicted"),
+        (lambda: metrics.recall([0, 0], [0, 1]), 0, "recall is undefined.*not in y_true"),
+        (lambda: metrics.f1([0, 0], [0, 0]), 0, "f1 is undefined"),
+        (lambda: metrics.f1([0, 1], [0, 1], sample_weight=[1, 0]), 0, "f1 is undefined"),
+        (lambda: metrics.f1(["ham"] * 2, ["ham"] * 2), 1, r"only class is \['ham'\].*positive="),
+        (lambda: metrics.f1(["ham"] * 2, ["ham"] * 2, positive="spam"), 0, "f1 is undefined"),
+        (lambda: metrics.average_precision(["ham"] * 2, [0.1, 0.2]), 1, "only class"),
+        (lambda: metrics.precision([0, 1, 2], [0, 1, 1], average="macro"), 0.5, "precision is undefined for a class"),
+        (lambda: metrics.f1([0, 1], [0, 1], average=None, classes=3), [1, 1, 0], "f1 is undefined for a class"),
+        (lambda: metrics.confusion_matrix(["ham"], ["ham"]), [[1]], "1 × 1"),
+        (lambda: metrics.r2([2, 2], [2, 2]), 1, "r2 is undefined"),
+        (lambda: metrics.r2([2, 2], [2, 3]), 0, "r2 is undefined"),
+        (lambda: metrics.adjusted_rand([0, 0], [1, 1]), 1, "adjusted_rand is undefined"),
+        (lambda: metrics.adjusted_rand([0, 1, 2], [1, 0, 2]), 1, "adjusted_rand is undefined"),
+        (lambda: metrics.silhouette([[0], [1], [3]], [0, 1, 2]), 0, "silhouette is undefined"),
+        (lambda: metrics.silhouette([[0], [1], [3]], [0, 0, 0], classes=2), np.nan, "silhouette is undefined"),
+        (lambda: metrics.log_loss([1, 2], np.full((2, 3), 1 / 3)), np.log(3), "among 0 to 2"),
+        (lambda: metrics.log_loss(LEVELS, 0.05 + 0.85 * np.eye(3), classes=LEVELS), -np.log(0.05), "sorted order"),
+        (lambda: metrics.confusion_matrix(LEVELS, LEVELS, classes=LEVELS), np.eye(3), "sorted order"),
+        (lambda: metrics.roc_auc(["b", "a"], [1, 0], classes=["b", "a"]), 1, "sorted order"),
+    ],
+)
+def test_a_score_that_is_undefined_or_ambiguous_warns(call, value, message):
+    with pytest.warns(UserWarning, match=message):
+        np.testing.assert_allclose(call(), value, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_score_that_is_defined_is_quiet():
+    assert metrics.f1([0, 1], [0, 0]) == 0
+    assert metrics.f1([1, 1], [1, 1]) == metrics.f1(LEVELS, LEVELS, average="macro", classes=LEVELS) == 1
+    assert metrics.adjusted_rand([0, 0, 1], [1, 1, 0]) == 1
+    for label, expected in (0, [[2, 0], [0, 0]]), (True, [[0, 0], [0, 2]]):
+        y = np.full(2, label)
+        assert metrics.confusion_matrix(y, y).tolist() == jax.jit(metrics.confusion_matrix)(y, y).tolist() == expected
+    assert metrics.log_loss([0, 1], [1 - 1e-10, 1]) == pytest.approx(-np.log(1e-10) / 2)

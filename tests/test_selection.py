@@ -224,3 +224,23 @@ def test_a_search_under_vmap_gives_the_scores_of_a_loop(metric, mapped):
     result = selection.cross_validate(fit, X, LABELS, **options)
     assert_close(result.scores, looped.scores, 1e-4)
     assert result.best == looped.best
+
+
+@pytest.mark.parametrize("settings", [1, 60], ids=["in turn", "mapped"])
+def test_undefined_scores_are_reported_once(settings):
+    X, y = np.random.default_rng(0).normal(size=(40, 2)), np.arange(40) < 3
+    search = functools.partial(selection.cross_validate, logistic.fit, X, y, grid={"l2": 1e3 + np.arange(settings)})
+    with pytest.warns(
+        UserWarning, match=rf"{2 * settings} of {5 * settings} scores of recall.*not in y_true"
+    ) as caught:
+        search(metric="recall")
+    assert len(caught) == 1
+
+
+def test_a_setting_whose_score_is_nan_is_reported():
+    def metric(model, X, y, sample_weight):
+        return np.nan if model.coef[0] < 0.5 else 1.0
+
+    with pytest.warns(UserWarning, match="2 of 4 scores of metric.*NaN"):
+        x = np.arange(8.0)
+        assert selection.cross_validate(linear.fit, x[:, None], x, grid={"l2": [1e6, 0]}, folds=2, metric=metric).best

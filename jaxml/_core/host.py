@@ -6,6 +6,7 @@ passes over the rows and its large products. The rest runs in NumPy, from the sa
 """
 
 import contextlib
+import contextvars
 import enum
 import functools
 import math
@@ -57,6 +58,15 @@ def on_host(enabled: bool = True) -> Iterator[None]:
             yield
     finally:
         xp.on_host = before
+
+
+@contextlib.contextmanager
+def with_value(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def to_host(tree: T) -> T:

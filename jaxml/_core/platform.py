@@ -1,10 +1,15 @@
 """Everything that depends on the machine: block sizes, layouts and the memory limit."""
 
+import functools
 import math
 import os
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
+
+MOST_COUNTED = 2 * 10**9  # what 32-bit indices reach, with room for padding
 
 
 class Platform(NamedTuple):
@@ -91,23 +96,36 @@ def block_rows(width: int) -> int:
 
 
 def _memory_limit() -> float:
+    """The bytes that the device has or, under a cap on the process, that are left."""
     if jax.default_backend() != "cpu":
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return math.inf
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limit = _machine_memory()
+    for cap, field in (resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5):
+        if (most := resource.getrlimit(cap)[0]) != resource.RLIM_INFINITY and sys.platform == "linux":
+            limit = min(limit, most - int(Path("/proc/self/statm").read_text().split()[field]) * resource.getpagesize())
+    return limit
+
+
+@functools.cache
+def _machine_memory() -> int:
+    """A container's limit, if it has one."""
+    files = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    caps = [int(cap) for file in files if os.access(file, os.R_OK) and (cap := file.read_text().strip()).isdigit()]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *caps])
 
 
 def require_memory(size: float, job: str, cure: str) -> None:
     """Refuse a job of `size` bytes that the device cannot hold."""
     limit = _memory_limit()
     if size > limit:
-        raise ValueError(
-            f"{job} needs about {size / 1e9:,.1f} GB of memory, and the device has {limit / 1e9:,.1f} GB. {cure}"
-        )
+        needs = f"{job} needs about {min(size, 1e30) / 1e9:,.1f} GB of memory"
+        raise ValueError(f"{needs}, and the device has {limit / 1e9:,.1f} GB for it. {cure}")
 
 
 def require_countable(count: int, what: str, cure: str) -> None:
-    """Refuse more of `what` than 32-bit indices reach, with room for padding."""
-    if count > 2 * 10**9:
-        raise ValueError(f"There are {count:,} {what}, and the limit is 2,000,000,000. {cure}")
+    if count > MOST_COUNTED:
+        raise ValueError(f"There are {count:,} {what}, and the limit is {MOST_COUNTED:,}. {cure}")

@@ -151,6 +151,8 @@ def fit(
     data = inputs.check_rows(X, sample_weight)
     rate, seed = settings.number("false_alarm_rate", false_alarm_rate, data.dtype, high=1), settings.as_seed(key)
     density: gaussian.Gaussian | mixture.Mixture
+    if components > data.m:
+        raise ValueError(f"components is {components:,}, but X has only {data.m:,} rows. Ask for fewer.")
     if components > 1:
         options = {"key": key, "max_steps": max_steps, "tol": tol, "progress": progress}
         density = mixture.fit(data, components, covariance=covariance, **options)
@@ -159,10 +161,11 @@ def fit(
     else:
         form, budget = as_form(covariance), driver.as_budget(max_steps, tol, False, data.dtype, (1e-3, 1e-6))
         _fitting.require_memory(data, 1, form)
-        rows = inputs.placed(data, seed, budget, fitting=True)
+        rows = inputs.placed(data, seed, budget)
         info, *arrays = evaluate(_robust.solve, rows, seed, form, budget, progress)
         driver.report("anomaly.fit", info, budget)
         density = gaussian.Gaussian(info, data.names, *arrays)
+    data = data._replace(tags=data.tags._replace(warns=False))
     info, threshold = evaluate(_at_rate, inputs.placed(data, density, rate), density, rate)
     return Detector(info, data.names, density, threshold)
 

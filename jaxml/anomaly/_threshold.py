@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jaxml._core.data import arrays, validation
 from jaxml._core.data.labels import Labels, as_vector
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.vectors import as_weights, check_length, label_indices
 from jaxml._core.host import compiled, on_host, xp
 from jaxml._core.math.linalg import eps, nan_unless
@@ -35,6 +36,7 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
     scores = as_vector("scores", arrays.as_numbers("scores", scores)[0])
     anomalous, w, unknown = anomaly_labels(y, sample_weight, len(scores), "scores")
     if is_traced(scores, anomalous, w):
+        warn_if_wiped_out("scores", scores, arrays.float_dtype(scores.dtype), w)
         scores = jnp.asarray(scores, arrays.float_dtype(scores.dtype))
         return compiled(best_cut)((anomalous, w, unknown), scores)
     scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)

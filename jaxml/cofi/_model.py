@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxml._core import compat, platform
 from jaxml._core.data import settings
-from jaxml._core.data.frames import is_frame
+from jaxml._core.data.frames import is_frame, plain
 from jaxml._core.data.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced, on_host, to_device, to_host, xp
@@ -100,8 +100,8 @@ class CoFi(Model):
         return self._items.decode(places, gaps=True), scores
 
     def _places(self, queries: Any, n: int) -> int:
-        n = settings.count("n", n)
-        platform.require_memory(24 * queries.size * n, f"{queries.size:,} lists of {n:,} items", "Lower n.")
+        n = settings.count("n", n, most=platform.MOST_COUNTED)
+        platform.require_memory(24 * queries.size * n, f"{queries.size:,} lists of n={n:,} items", "Lower n.")
         return n
 
     def fold_in(self, ratings: Ratings, *, sample_weight: Any = None) -> Self:
@@ -154,7 +154,7 @@ def _find(name: str, known: Labels, ids: Any) -> Any:
     if isinstance(ids, compat.Tracer):
         return jnp.where(*known.find(name, ids)[::-1], -1)
     ids = list(ids) if isinstance(ids, set | frozenset) else ids
-    ids = as_vector(name, ids) if is_frame(ids) else ids
+    ids = as_vector(name, ids) if is_frame(ids) else plain(ids)
     shape = np.shape(ids)
     index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else exact(ids).ravel())))
     return np.where(found, index, -1).reshape(shape)

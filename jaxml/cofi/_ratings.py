@@ -11,11 +11,13 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.data import arrays, inputs, sampling, settings, sparse_formats, validation
-from jaxml._core.data.frames import is_frame, listed
+from jaxml._core.data.frames import is_frame
 from jaxml._core.data.labels import Labels, as_vector, complete, distinct
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shardable, Shards, together
+from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length, check_vector, on_devices
 from jaxml._core.host import on_host, xp
 from jaxml._core.math.linalg import segment_sum
@@ -157,7 +159,7 @@ class Ratings(Shardable):
         if self._present is not None:
             w = w * (self._present if is_traced(self._present) else np.asarray(self._present))
         values = self.values if is_traced(self.values) else np.asarray(self.values)
-        values, unusable = validation.features(values[:, None], None, w)
+        values, unusable = validation.features(values[:, None], None, w, tags=validation.InputTags(warns=False))
         negative = values[:, 0] < 0 if counts else None
         if counts and not is_traced(values) and (row := validation.first_with_weight(negative, w)) is not None:  # type: ignore
             raise ValueError(
@@ -212,6 +214,7 @@ def _checked(ratings: Ratings) -> Ratings:
             fault, _ = arrays.describe_unusable(float(ratings.values[np.argmax(bad)]), dtype)
             row = np.argmax(bad)
             raise ValueError(f"values holds {fault} in row {row}, for {_pair(ratings, row)}. Drop that rating.")
+    warn_if_wiped_out("values", ratings.values, dtype)
     return dataclasses.replace(ratings, values=ratings.values.astype(dtype))  # a copy
 
 

@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import frames, inputs, settings
+from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.categories import Table, codes, levels_in, opened
+from jaxml._core.data.categories import Table, opened
 from jaxml._core.data.frames import Names, names_or_numbers
-from jaxml._core.data.labels import Labels, split_missing
+from jaxml._core.data.labels import Labels
 from jaxml._core.data.validation import InputTags
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import nan_unless, safe_divide, set_at
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.model import TableModel
@@ -26,7 +27,7 @@ from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import straight_through
 from jaxml._core.solve.status import Info, closed_form
 from jaxml._core.tracing import for_each, is_traced, pytree, static, stop_gradient, vmap
-from jaxml.features._text import Column
+from jaxml.features import _columns
 
 _TAGS = InputTags(parts=False, missing=True)
 _NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
@@ -70,7 +71,7 @@ class Encoder(TableModel):
 
     @property
     def categories(self) -> list[np.ndarray | None]:
-        """The sorted levels of each column, or `None` for a numeric one."""
+        """The levels of each column, in the order of the outputs, or `None` for a numeric one."""
         return [None if levels is None else levels.values for levels in self._layout.levels]
 
     @property
@@ -102,7 +103,7 @@ class Encoder(TableModel):
             raise ValueError("X must be a table, even for one row, such as frame.iloc[[0]] or X[:1].")
         table = opened(X, self.feature_names)
         inputs.check_columns(table.n, len(self._layout.levels))
-        return inputs.Named(_numbered(table, _columns(table), self._layout.levels), table.names)
+        return inputs.Named(_numbered(table, self._layout.levels), table.names)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": len(self._layout.levels), "outputs": len(self._layout.outputs)}
@@ -129,11 +130,14 @@ def _encoded(layout: Layout, medians: Array, seen: Array, x: Array, w: Array) ->
     return xp.where(code == _NUMBER, xp.where(xp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
 
 
+@names_our_keywords
 def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_weight: Any = None) -> Encoder:
     """Learn to fill the gaps in numeric columns with their medians, and to make the other columns one-hot.
 
     Text and categorical columns get an output for each level, and one for missing values if the fit has any. Missing
     means null, NaN, or text such as `"NA"` and `""`. Numbers that were read as text because of those are numbers.
+    A column of a categorical type is taken as declared: all its values are levels, in their order if they have one.
+    It warns of text that may be misread, such as amounts with a unit, or two spellings of a level.
 
     Args:
         X: a pandas or Polars frame, or a 2-D array or list of any type.
@@ -145,46 +149,24 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
     table = opened(X, None)
     if table.n == 0:
         raise ValueError("X has no columns.")
-    columns, m = _columns(table), len(table.column(0))
-    w = as_weights(sample_weight, m, np.float64 if jax.enable_x64.value else np.float32)
-    counted = slice(None) if is_traced(w) else w > 0
-    declared = frames.declared_categories(X) if frames.is_frame(X) else [False] * table.n
-    misread = any(column.is_misread for column, is_declared in zip(columns, declared, strict=False) if not is_declared)
-    misread &= all(column.words for column in columns)  # the whole file was read as text
-    levels: list[Labels | None] = [None] * table.n
-    gaps = [False] * table.n
-    for j, column in enumerate(columns):
-        if declared[j] or not column.is_numeric(misread):
-            levels[j] = found = levels_in(column.title, column.values[counted])
-            gaps[j] = split_missing(column.title, column.values[counted], allow_all=True)[1] is not None
-            if len(found) > max_levels:
-                raise ValueError(
-                    f"{column.title} has {len(found):,} levels, and max_levels is {max_levels:,}. "
-                    "Drop it if it holds names or ids, or raise max_levels."
-                )
-    layout = Layout(tuple(levels), tuple(gaps), drop_first)
-    values = inputs.Named(_numbered(table, columns, layout.levels), table.names)
-    rows = inputs.placed(inputs.check_rows(values, sample_weight, tags=_TAGS), fitting=True)
+    w = as_weights(sample_weight, len(table.column(0)), np.float64 if jax.enable_x64.value else np.float32)
+    levels, gaps = zip(*_columns.levels_in(table, slice(None) if is_traced(w) else w > 0, max_levels), strict=True)
+    layout = Layout(levels, gaps, drop_first)
+    values = inputs.Named(_numbered(table, levels), table.names)
+    rows = inputs.placed(inputs.check_rows(values, sample_weight, tags=_TAGS))
     info, medians, seen = evaluate(_fit, rows.sized_for(len(layout.outputs)), layout)
     return Encoder(info, table.names, layout, medians, seen)
 
 
-def _columns(table: Table) -> list[Column]:
-    """None for an array of numbers, which needs no reading."""
-    return [Column.of(table.title(j), table.column(j)) for j in range(table.n) if table.numbers is None]
-
-
-def _numbered(table: Table, columns: list[Column], levels: tuple[Labels | None, ...]) -> Any:
+def _numbered(table: Table, levels: tuple[Labels | None, ...]) -> Any:
     """The numbers, and the codes of the levels, with NaN for what is missing."""
-    if table.numbers is not None:
-        if all(known is None for known in levels):
-            return table.numbers
-        if is_traced(table.numbers):
-            raise TypeError("X is traced, so its categories cannot be looked up. Pass the table itself.")
-        columns = [Column.of(table.title(j), table.column(j)) for j in range(table.n)]
-    values = np.empty((len(columns[0].values), table.n), order="F")
-    for j, (column, known) in enumerate(zip(columns, levels, strict=True)):
-        values[:, j] = column.as_numbers() if known is None else codes(column.title, column.like(known), known, _UNSEEN)
+    if table.numbers is not None and all(known is None for known in levels):
+        return table.numbers
+    if is_traced(table.numbers):
+        raise TypeError("X is traced, so its categories cannot be looked up. Pass the table itself.")
+    values = np.empty((len(table.column(0)), table.n), order="F")
+    for j, known in enumerate(levels):
+        values[:, j] = _columns.as_numbers(table, j) if known is None else table.categorical(j).codes(known, _UNSEEN)
     return values
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.frames import Names, names_or_numbers
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.host import is_traced, numpy_if_concrete, xp
 from jaxml._core.saved import saved_as
@@ -50,6 +51,7 @@ class Products:
                 f"degree is {degree:,} for {n:,} columns, and the limits are {_HIGHEST} and {_MOST_COLUMNS:,} "
                 "products. Lower it, or use svm.fit with a kernel."
             )
+        warn_if_wiped_out("X", X, arrays.float_dtype(X.dtype), names=names)
         return cls(degree, n, names)
 
     @property

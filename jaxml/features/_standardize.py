@@ -70,7 +70,7 @@ def standardize(X: Any, *, sample_weight: Any = None) -> Standardizer:
     [[2.0, 1.0]]
     """
     data = inputs.check_rows(X, sample_weight)
-    return dataclasses.replace(evaluate(_fit, inputs.placed(data, fitting=True)), feature_names=data.names)
+    return dataclasses.replace(evaluate(_fit, inputs.placed(data)), feature_names=data.names)
 
 
 @compiled_if_traced

@@ -9,8 +9,9 @@ from jax import Array
 from jaxml._core import platform
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.frames import Names, listed
+from jaxml._core.data.frames import Names
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.text import listed
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_large, compiled_if_traced, on_host, xp
 from jaxml._core.linear.columns import measure_columns
@@ -103,7 +104,7 @@ def fit(name: str, data: inputs.Checked, classes: int, form: str, options: Optio
     shrinkage = settings.number("shrinkage", options.shrinkage, data.dtype, high=1)
     budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     require_memory(data, classes, form)
-    rows = inputs.placed(data, shrinkage, init, budget, fitting=True, in_one_array=optimizer is not None)
+    rows = inputs.placed(data, shrinkage, init, budget, in_one_array=optimizer is not None)
     best = evaluate(maximum_likelihood, rows, shrinkage, classes, form, budget.history)
     if optimizer is not None:
         target = _objective.Unconstrained(best.params)

@@ -96,7 +96,7 @@ class Gaussian(TableModel):
 
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows. `key` is a JAX key or an integer seed."""
-        m = settings.count("m", m, least=0)
+        m = settings.draws(m, self.mean.shape[-1], self.info.cost)
         return self._apply(_sample, settings.as_seed(key), (self.mean, self._factor), m)
 
     def _sizes(self) -> dict[str, Any]:

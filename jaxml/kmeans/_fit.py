@@ -8,7 +8,6 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
@@ -103,15 +102,14 @@ def fit(
     budget = driver.as_budget(max_steps, tol, history, data.dtype, TOLS)
     starts = None
     if isinstance(init, str):
-        size = 8 * restarts * k * data.n * data.dtype.itemsize
-        platform.require_memory(size, f"{restarts:,} restarts of {k:,} centroids", "Use fewer restarts.")
+        restarts = settings.restarts(restarts, numbers_per_start(data, k), data.dtype)
         settings.choice("init", init, ["kmeans++", "random"])
     else:
         starts = settings.parameter("init", init, data.dtype, (k, data.n), ("restarts", k, data.n))
         restarts, init = starts.size // (k * data.n), "given"
 
     job = Job(key, budget, k, restarts, init, refine, cosine, progress)
-    rows = inputs.placed(data, job, starts, fitting=True, in_one_array=optimizer is not None)
+    rows = inputs.placed(data, job, starts, in_one_array=optimizer is not None)
     with without_blas_threads(rows.is_on_host and not rows.sized_for(k).is_small):
         centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, optimizer)
     driver.report("kmeans.fit", info, budget)
@@ -119,6 +117,11 @@ def fit(
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
         warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
     return KMeans(info, data.names, metric, centroids, restart_costs)
+
+
+def numbers_per_start(data: inputs.Checked, k: int) -> int:
+    """Its centroids, padded to the ladder, and its share of the work on a block."""
+    return 8 * max(k, 8) * data.n + 2048
 
 
 @pytree

@@ -1,6 +1,7 @@
 """Choosing k. Every k runs in the programs of the largest, with the unused centroids masked."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core import platform
 from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
@@ -19,9 +21,10 @@ from jaxml._core.math.linalg import nan_unless, set_at
 from jaxml._core.math.silhouette import silhouette
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import Scalar, is_traced, pytree, static, stop_gradient
 from jaxml.kmeans import _seeding, _verbs
-from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd
+from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd, numbers_per_start
 from jaxml.kmeans._nearest import Search, nearest
 from jaxml.kmeans._points import Points
 
@@ -88,21 +91,33 @@ def sweep(
     settings.choice("criterion", criterion, ["silhouette", "bic", "aic"])
     if not np.iterable(ks):
         raise TypeError(f"ks must be several numbers of clusters, such as range(2, 21), not {ks!r}.")
-    ks = sorted({settings.count("each of ks", k) for k in ks})
-    if not ks:
-        raise ValueError("ks is empty.")
-    restarts, key, cosine = settings.count("restarts", restarts), settings.as_seed(key), _verbs.is_cosine(metric)
-    refine = settings.flag("refine", refine) and ks[-1] > 1
+    key, cosine = settings.as_seed(key), _verbs.is_cosine(metric)
     data = inputs.check_rows(X, sample_weight, tags=InputTags(zero_rows=not cosine))
-    if ks[-1] > data.m:
-        raise ValueError(f"ks goes up to {ks[-1]:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
+    ks = _as_ks(ks, data)
+    restarts = settings.restarts(restarts, numbers_per_start(data, ks[-1]), data.dtype)
+    refine = settings.flag("refine", refine) and ks[-1] > 1
+    if criterion == "silhouette" and ks[0] == 1:
+        warn("The silhouette is undefined at k=1, and counts as 0. To compare k=1, use criterion='bic'.", UserWarning)
     budget = driver.as_budget(max_steps, tol, False, data.dtype, TOLS)
     job = Job(key, budget, ks[-1], restarts, "kmeans++", refine, cosine, progress)
-    costs, scores, solutions = evaluate(_solve, inputs.placed(data, job, fitting=True), job, ks, criterion)
+    costs, scores, solutions = evaluate(_solve, inputs.placed(data, job), job, ks, criterion)
     for k, solution in zip(ks, solutions, strict=True):
         driver.report(f"kmeans.sweep at k={k}", solution.info, budget)
     models = (KMeans(each.info, data.names, metric, each.centroids, each.restart_costs) for each in solutions)
     return Sweep(criterion, tuple(ks), costs, scores, tuple(models))
+
+
+def _as_ks(given: Any, data: inputs.Checked) -> list[int]:
+    ks = set()
+    for each in itertools.chain(given[-1:], given) if isinstance(given, range) else given:
+        if (k := settings.count("each of ks", each)) > data.m:
+            raise ValueError(f"ks goes up to {k:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
+        ks.add(k)
+    if not ks:
+        raise ValueError("ks is empty.")
+    size = 2 * len(ks) * max(ks) * data.n * data.dtype.itemsize
+    platform.require_memory(size, f"Keeping a model for each of {len(ks):,} ks", "Try fewer.")
+    return sorted(ks)
 
 
 def _solve(rows: AnyRows, job: Job, ks: list[int], criterion: str) -> tuple[Array, Array, list[Solution]]:

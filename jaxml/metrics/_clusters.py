@@ -11,11 +11,12 @@ from jaxml._core.data.labels import as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import nan_unless
+from jaxml._core.host import on_host, xp
+from jaxml._core.math.linalg import eps, nan_unless
 from jaxml._core.math.silhouette import silhouette as mean_silhouette
 from jaxml._core.tracing import is_traced
 from jaxml.metrics import _inputs
+from jaxml.metrics._undefined import note
 
 
 def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any = None) -> Float[Array, ""]:
@@ -25,6 +26,10 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     alone scores 0. Traced labels need `classes`, a count or the labels.
     """
     data, known = inputs.check_labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
+    with on_host(not is_traced(data.labels, data.w)):
+        sizes = weight_by_label(xp.asarray(data.labels[0]), xp.asarray(data.w), len(known))
+        note(xp.count_nonzero(sizes) < 2, "silhouette is undefined, since only one cluster has rows. It is NaN.")
+        note(xp.all(sizes <= 1), "silhouette is undefined, since no cluster weighs more than one row.")
     return evaluate(_silhouette, inputs.placed(data), len(known))
 
 
@@ -42,10 +47,11 @@ def adjusted_rand(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Flo
     w = _inputs.weights(y_true, y_pred, sample_weight)
     (first, a), (second, b) = _inputs.labels("y_true", y_true, w), _inputs.labels("y_pred", y_pred, w)
     first, second = (y if is_traced(y) else np.unique(y, return_inverse=True)[1] for y in (first, second))
-    return _inputs.measure(_rand, (first[:, None], second), w, [a, b])
+    unless = "adjusted_rand is undefined, since both have one cluster, or one for each row. It counts as 1."
+    return _inputs.measure(_rand, (first[:, None], second), w, [a, b], unless=unless)
 
 
-def _rand(rows: Rows) -> Array:
+def _rand(rows: Rows) -> tuple[Array, Array]:
     (first, second, w), total = (rows.columns[0][:, 0], *rows.vectors), rows.weight
 
     def together(*labels: Any) -> Any:
@@ -58,4 +64,6 @@ def _rand(rows: Rows) -> Array:
     both, one, other, pairs = (a - itself for a in (together(first, second), together(first), together(second), 1))
     spread = one * (pairs - other) + other * (pairs - one)
     same = (both == one) & (both == other)
-    return xp.where(same, 1, 2 * (both * pairs - one * other) / xp.where(same, 1, spread))
+    return xp.where(same, 1, 2 * (both * pairs - one * other) / xp.where(same, 1, spread)), same & (
+        abs(spread) <= 4 * eps(w.dtype) * pairs
+    )

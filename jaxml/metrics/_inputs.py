@@ -3,37 +3,50 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.data import arrays, inputs, validation
-from jaxml._core.data.frames import listed
+from jaxml._core.data import arrays, inputs, text, validation
 from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.host import compiled, is_concrete, on_host, to_device, xp
 from jaxml._core.math.linalg import nan_unless
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import is_traced
+from jaxml.metrics._undefined import note
 
 
 def measure(
-    formula: Callable[..., Array], columns: tuple[Any, ...], w: Any, flagged: list[Any], *arguments: Any
+    formula: Callable[..., Any], columns: tuple[Any, ...], w: Any, flagged: list[Any], *arguments: Any, unless: str = ""
 ) -> Array:
     """`formula(rows, *arguments)` for rows `(*columns, w)`, of which those that are `flagged` must have no weight.
 
-    NumPy computes it in float64, unless something is traced.
+    NumPy computes it in float64, unless something is traced. If there is a warning `unless`, the formula also gives
+    whether it is undefined.
     """
     if not is_concrete(columns, w):
-        return _traced(inputs.assemble(columns[0], columns[1:], w, *flagged), formula, *arguments)
-    with on_host():
-        return to_device(formula(Rows.of(*map(np.asarray, columns), w.astype(np.float64)), *arguments), w.dtype)  # type: ignore[arg-type]
+        result = _traced(inputs.assemble(columns[0], columns[1:], w, *flagged), formula, *arguments)
+    else:
+        with on_host():
+            result = formula(Rows.of(*map(np.asarray, columns), w.astype(np.float64)), *arguments)  # type: ignore[arg-type]
+    if unless:
+        result, is_undefined = result
+        note(is_undefined, unless)
+    return result if is_traced(result) else to_device(result, w.dtype)
 
 
 @compiled
-def _traced(rows: Rows, formula: Callable[..., Array], *arguments: Any) -> Array:
-    result = formula(rows, *arguments)
-    return jnp.where(rows.valid, result, -1) if result.dtype.kind == "i" else nan_unless(rows.valid, result)
+def _traced(rows: Rows, formula: Callable[..., Any], *arguments: Any) -> Any:
+    def checked(result: Array) -> Array:
+        if result.dtype.kind == "b":
+            return result
+        return jnp.where(rows.valid, result, -1) if result.dtype.kind == "i" else nan_unless(rows.valid, result)
+
+    return jax.tree.map(checked, formula(rows, *arguments))
 
 
 def weights(y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
@@ -66,24 +79,36 @@ def label_pair(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, 
             raise TypeError(f"JAX cannot hold the labels in {name} exactly, to match them with traced ones.")
     if not is_traced(y_pred) and y_pred.dtype.kind == "f" and y_true.dtype.kind != "f" and (y_pred % 1).any():
         raise ValueError("y_pred looks continuous, and this metric needs labels.")
+    if y_true.dtype.kind == y_pred.dtype.kind == "U":
+        words = (set(y[y_true != y_pred].tolist()) for y in (y_true, y_pred))
+        if pair := text.two_spellings(sorted(set.union(*words))):
+            warn(f"The labels {pair} count as different classes. Spell them alike.", UserWarning)
+    if not is_traced(y_true, y_pred):
+        y_true, y_pred = comparable(y_true, y_pred)
     return y_true, y_pred, w, [a, b]
 
 
-def find_classes(classes: Any, traced_default: int | None, *vectors: Any) -> Labels:
-    """The classes that were given, or else those that occur."""
+def find_classes(classes: Any, traced_default: int | None, *vectors: Any, in_order: bool) -> Labels:
+    """The classes that were given, or else those that occur. `in_order` says that their order affects the result."""
     if classes is None and not is_traced(vectors):
         return distinct(np.concatenate(comparable(*vectors)))[0]
     if classes is None and traced_default is None:
         raise ValueError(
             "The labels are traced, so their classes cannot be found. Pass classes=, a count or the labels."
         )
-    return as_classes(traced_default if classes is None else classes)
+    return as_classes(traced_default if classes is None else classes, in_order=in_order)
 
 
 def positive_index(known: Labels, positive: Any) -> int:
     """Where the positive class is among `known`: by default last, and `len(known)` if it does not occur."""
     values = known.values.tolist()
     if positive is None:
+        if len(values) == 1 and values[0] not in (-1, 0, 1):
+            note(
+                True,
+                f"The only class is {known}, so which is positive is undefined, and it is taken to be that one. "
+                "Pass positive= or classes=.",
+            )
         # A batch of nothing but 0 has no positives. It is not one in which 0 has become the positive class.
         return len(values) if values in ([0], [-1]) else len(values) - 1
     positive = np.asarray(positive).item()

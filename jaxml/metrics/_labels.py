@@ -12,10 +12,20 @@ from jaxml._core.data.labels import Labels
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
 from jaxml._core.host import xp
+from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import safe_divide, segment_sum
 from jaxml.metrics import _inputs
+from jaxml.metrics._undefined import note
+
+# For each metric, the share of the true count in its denominator, and what leaves that at 0.
+_RATES = {
+    "precision": (0.0, "is never predicted"),
+    "recall": (1.0, "is not in y_true"),
+    "f1": (0.5, "is in neither y_true nor y_pred"),
+}
 
 
+@names_our_keywords
 def accuracy(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The share of rows whose label is predicted."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
@@ -26,12 +36,18 @@ def _share(rows: Rows) -> Array:
     return rows.sum(lambda hit, w: xp.sum(w * hit[:, 0])) / rows.weight
 
 
+@names_our_keywords
 def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Array:
     """`[K, K]` counts, a row for each true class and a column for each predicted one, in sorted order.
 
-    They are integers, or sums of `sample_weight`. Traced labels are taken to be 0 and 1 without `classes`.
+    They are integers, or sums of `sample_weight`. Without `classes`, labels that are traced, or all 0, or all 1, are
+    taken to be 0 and 1.
     """
-    given, known = _indexed(y_true, y_pred, classes, 2, sample_weight)
+    given, known = _indexed(y_true, y_pred, classes, 2, sample_weight, in_order=True)
+    if classes is None and len(known) == 1:
+        if known.values[0] in (0, 1):
+            return confusion_matrix(y_true, y_pred, classes=2, sample_weight=sample_weight)
+        note(True, f"The only class is {known}, so the confusion matrix is 1 × 1. Pass all of them in classes=.")
     platform.require_memory(16 * len(known) ** 2, f"A confusion matrix of {len(known):,} classes", "Use f1 instead.")
     return _inputs.measure(_confusion, *given, len(known), sample_weight is None)
 
@@ -43,6 +59,7 @@ def _confusion(rows: Rows, classes: int, whole: bool) -> Array:
     return counts.reshape(classes, classes)
 
 
+@names_our_keywords
 def precision(
     y_true: Any,
     y_pred: Any,
@@ -52,10 +69,11 @@ def precision(
     classes: Any = None,
     sample_weight: Any = None,
 ) -> Array:
-    """The share of predicted positives that are right; 0 if there are none. See `f1` for the arguments."""
-    return _rate(0.0, y_true, y_pred, positive, average, classes, sample_weight)
+    """The share of predicted positives that are right; 0, with a warning, if there are none. See `f1`."""
+    return _rate("precision", y_true, y_pred, positive, average, classes, sample_weight)
 
 
+@names_our_keywords
 def recall(
     y_true: Any,
     y_pred: Any,
@@ -65,10 +83,11 @@ def recall(
     classes: Any = None,
     sample_weight: Any = None,
 ) -> Array:
-    """The share of true positives that are found; 0 if there are none. See `f1` for the arguments."""
-    return _rate(1.0, y_true, y_pred, positive, average, classes, sample_weight)
+    """The share of true positives that are found; 0, with a warning, if there are none. See `f1`."""
+    return _rate("recall", y_true, y_pred, positive, average, classes, sample_weight)
 
 
+@names_our_keywords
 def f1(
     y_true: Any,
     y_pred: Any,
@@ -78,7 +97,7 @@ def f1(
     classes: Any = None,
     sample_weight: Any = None,
 ) -> Array:
-    """`2PR / (P + R)`, from precision and recall; 0 if undefined.
+    """`2PR / (P + R)`, from precision and recall. If the class occurs nowhere, it is 0, with a warning.
 
     Args:
         positive: the class to score against the rest; by default the last in sorted order.
@@ -86,42 +105,45 @@ def f1(
             each class's true count), `"micro"` (of the pooled counts), or `None` for one score per class.
         classes: a count or the labels. Traced labels are taken to be 0 and 1 if `average` is `"binary"`.
     """
-    return _rate(0.5, y_true, y_pred, positive, average, classes, sample_weight)
+    return _rate("f1", y_true, y_pred, positive, average, classes, sample_weight)
 
 
 def _rate(
-    of_true: float, y_true: Any, y_pred: Any, positive: Any, average: str | None, classes: Any, sample_weight: Any
+    name: str, y_true: Any, y_pred: Any, positive: Any, average: str | None, classes: Any, sample_weight: Any
 ) -> Array:
     """Hits over a blend of the true and predicted counts, which is each of the three metrics."""
     if average is not None:
         settings.choice("average", average, ["binary", "macro", "weighted", "micro"])
     if positive is not None and average != "binary":
         raise ValueError(f"positive picks one class, and average={average!r} uses all. Pass only one of them.")
-    given, known = _indexed(y_true, y_pred, classes, 2 if average == "binary" else None, sample_weight)
-    chosen = _inputs.positive_index(known, positive)
-    return _inputs.measure(_averaged, *given, of_true, chosen, len(known), average)
+    is_binary, (of_true, cause) = average == "binary", _RATES[name]
+    in_order = average is None or (is_binary and positive is None)
+    given, known = _indexed(y_true, y_pred, classes, 2 if is_binary else None, sample_weight, in_order)
+    chosen = _inputs.positive_index(known, positive) if is_binary else 0
+    unless = f"{name} is undefined for {'the positive' if is_binary else 'a'} class, which {cause}. It counts as 0."
+    return _inputs.measure(_averaged, *given, of_true, chosen, len(known), average, unless=unless)
 
 
-def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: str | None) -> Array:
+def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: str | None) -> tuple[Array, Array]:
     true, predicted, w = rows.columns[0][:, 0], *rows.vectors
     pairs = (predicted, w * (true == predicted)), (true, w), (predicted, w)
     hits, true, predicted = (weight_by_label(labels, amounts, classes) for labels, amounts in pairs)
     tries = of_true * true + (1 - of_true) * predicted
     if average is None:
-        result = safe_divide(hits, tries)
-    elif average == "micro":
-        result = xp.sum(hits) / xp.sum(tries)
-    else:
-        shares = {"binary": xp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[average]
-        result = safe_divide(xp.sum(shares * safe_divide(hits, tries)), xp.sum(shares, dtype=hits.dtype))
-    return result
+        return safe_divide(hits, tries), xp.any(tries == 0)
+    if average == "micro":
+        return xp.sum(hits) / xp.sum(tries), xp.sum(tries) == 0
+    shares = {"binary": xp.arange(classes) == positive, "macro": true + predicted > 0, "weighted": true}[average]
+    shares = shares.astype(hits.dtype)
+    is_undefined = xp.any((shares > 0) & (tries == 0)) | (xp.sum(shares) == 0)
+    return safe_divide(xp.sum(shares * safe_divide(hits, tries)), xp.sum(shares)), is_undefined
 
 
 def _indexed(
-    y_true: Any, y_pred: Any, classes: Any, traced_default: int | None, sample_weight: Any
+    y_true: Any, y_pred: Any, classes: Any, traced_default: int | None, sample_weight: Any, in_order: bool
 ) -> tuple[tuple[Any, Any, Any], Labels]:
     """For `measure`, with the class indices `(true, predicted)` as the columns."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
-    known = _inputs.find_classes(classes, traced_default, y_true, y_pred)
+    known = _inputs.find_classes(classes, traced_default, y_true, y_pred, in_order=in_order)
     (true, a), (predicted, b) = (match("y_true", y_true, known, w), match("y_pred", y_pred, known, w))
     return ((true[:, None], predicted), w, [*flagged, a, b]), known

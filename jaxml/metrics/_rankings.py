@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import arrays, settings
+from jaxml._core.data import arrays, frames, settings
 from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.host import to_device
 from jaxml._core.tracing import is_traced
@@ -28,7 +28,7 @@ def ndcg_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_we
     The arguments are those of `recall_at_k`.
     """
     hits, relevant, w = _hits(relevant_id_lists, recommended_ids, k, sample_weight)
-    most = np.clip(relevant, 1, k)
+    most = np.clip(relevant, 1, min(k, relevant.max()))
     gains = 1 / np.log2(2 + np.arange(max(most.max(), hits.shape[1])))
     return _mean(hits @ gains[: hits.shape[1]] / np.cumsum(gains)[most - 1], relevant, w)
 
@@ -66,7 +66,8 @@ def _lists(name: str, lists: Any) -> list[list[Any]]:
         raise TypeError(f"{name} is traced, and ids are matched on the host. Call this outside jit and vmap.")
     if isinstance(lists, tuple) and any(getattr(part, "ndim", 1) > 1 for part in lists):
         raise TypeError(f"{name} must be the ids alone, not (ids, scores).")
+    lists = lists if (series := frames.as_series(lists)) is None else series.to_list()
     lists = np.asarray(lists) if hasattr(lists, "__array__") else lists
     if isinstance(lists, dict) or any(isinstance(ids, str) or not np.iterable(ids) for ids in lists):
         raise TypeError(f"{name} must hold a list of ids for each user, in order.")
-    return [np.asarray(ids).tolist() if hasattr(ids, "__array__") else list(ids) for ids in lists]
+    return [np.asarray(frames.plain(ids)).tolist() if hasattr(ids, "__array__") else list(ids) for ids in lists]

@@ -11,21 +11,28 @@ from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
 from jaxml._core.host import is_concrete, xp
+from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import eps, safe_divide
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import for_each, is_traced
 from jaxml.metrics import _inputs
 
 
+@names_our_keywords
 def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Float[Array, ""]:
-    """The mean of `-log p(true class)`, where a probability counts as at least the dtype's epsilon.
+    """The mean of `-log p(true class)`, where a probability counts as at least the epsilon of its dtype.
 
     `y_pred` is `[m, K]` probabilities in the order of the sorted classes, or `[m]` of the last of two. If
     `y_true` lacks a class and its labels are not 0..K-1, pass `classes`.
     """
     y_true, p, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=False)
     count = max(p.shape[1], 2)
-    known = _inputs.find_classes(classes, count, y_true)
+    known = _inputs.find_classes(classes, count, y_true, in_order=True)
     if classes is None and len(known) < count and set(known.values.tolist()) <= set(range(count)):
+        if count > 2 and 0 not in known.values:
+            warn(
+                f"y_true holds only {known}, taken to be among 0 to {count - 1}. Pass classes= to be sure.", UserWarning
+            )
         known = Labels(np.arange(count))
     if len(known) != count:
         raise ValueError(f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=.")
@@ -33,7 +40,8 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     if not is_traced(p) and (row := validation.first_with_weight(wrong, w)) is not None:
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = match("y_true", y_true, known, w)
-    return _inputs.measure(_log_loss, (p.astype(w.dtype), index), w, [*flagged, wrong, unknown])
+    p = p if p.dtype == np.float64 and is_concrete(p, index, w) else p.astype(w.dtype)
+    return _inputs.measure(_log_loss, (p, index), w, [*flagged, wrong, unknown])
 
 
 def _log_loss(rows: Rows) -> Array:
@@ -46,6 +54,7 @@ def _log_loss(rows: Rows) -> Array:
     return rows.sum(loss) / rows.weight
 
 
+@names_our_keywords
 def roc_auc(
     y_true: Any, y_pred: Any, *, positive: Any = None, classes: Any = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -57,6 +66,7 @@ def roc_auc(
     return _ranked(_roc_auc, y_true, y_pred, positive, classes, sample_weight)
 
 
+@names_our_keywords
 def average_precision(
     y_true: Any, y_pred: Any, *, positive: Any = None, classes: Any = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -78,7 +88,7 @@ def _scored(y_true: Any, y_pred: Any, sample_weight: Any, infinite: bool) -> tup
 def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, sample_weight: Any) -> Array:
     y_true, scores, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=True)
     columns = scores.shape[1]
-    known = _inputs.find_classes(classes, max(columns, 2), y_true)
+    known = _inputs.find_classes(classes, max(columns, 2), y_true, in_order=columns > 1 or positive is None)
     index, unknown = match("y_true", y_true, known, w)
     if columns > 1 and columns != len(known):
         raise ValueError(f"y_pred has {columns} columns, but the classes are {known}. Each needs one, and rows.")

@@ -11,11 +11,14 @@ from jaxtyping import Float
 
 from jaxml._core.data import arrays
 from jaxml._core.data.labels import as_vector
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import is_concrete, xp
 from jaxml._core.math.linalg import safe_divide, safe_sqrt
 from jaxml._core.tracing import is_traced, stop_gradient
 from jaxml.metrics import _inputs
+
+_CONSTANT = "r2 is undefined, since y_true is constant. It counts as 1 if that is hit exactly, else as 0. Use rmse."
 
 
 def rmse(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
@@ -24,22 +27,27 @@ def rmse(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array,
 
 
 def r2(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
-    """`1 - mean squared error / variance of y_true`. For a constant `y_true`: 1 if it is hit exactly, else 0."""
-    return _measure(_r2, y_true, y_pred, sample_weight)
+    """`1 - mean squared error / variance of y_true`.
+
+    For a constant `y_true` it warns, and is 1 if that is hit exactly, else 0.
+    """
+    return _measure(_r2, y_true, y_pred, sample_weight, _CONSTANT)
 
 
-def _measure(formula: Callable[[Rows], Array], y_true: Any, y_pred: Any, sample_weight: Any) -> Array:
+def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_weight: Any, unless: str = "") -> Array:
     """Of rows `(y_true less one of its values, error, w)`. Concrete ones are subtracted before they are rounded."""
     y_true = as_vector("y_true", arrays.as_numbers("y_true", y_true)[0])
     y_pred = as_vector("y_pred", arrays.as_numbers("y_pred", y_pred)[0])
     w = _inputs.weights(y_true, y_pred, sample_weight)
     (y_true, a), (y_pred, b) = _inputs.numbers("y_true", y_true, w), _inputs.numbers("y_pred", y_pred, w)
     wide = w.dtype if is_traced(y_true, y_pred) else np.float64
+    for name, values in ("y_true", y_true), ("y_pred", y_pred):
+        warn_if_wiped_out(name, values, wide, w)
     y_true, y_pred = y_true.astype(wide), y_pred.astype(wide)
     base = jnp.asarray(y_true)[jnp.argmax(w)] if is_traced(w) else y_true[np.argmax(w)]
     columns = (y_true - base)[:, None], y_pred - y_true
     columns = columns if is_concrete(columns, w) else jax.tree.map(lambda a: a.astype(w.dtype), columns)
-    return _inputs.measure(formula, columns, w, [a, b])
+    return _inputs.measure(formula, columns, w, [a, b], unless=unless)
 
 
 def _root_mean_square(rows: Rows, values: Float[Array, "m"]) -> Array:
@@ -53,7 +61,7 @@ def _rmse(rows: Rows) -> Array:
     return _root_mean_square(rows, rows.columns[1])
 
 
-def _r2(rows: Rows) -> Array:
+def _r2(rows: Rows) -> tuple[Array, Array]:
     mean = rows.sum(lambda y, error, w: xp.sum(w * y[:, 0])) / rows.weight
     spread, error = _root_mean_square(rows, rows.columns[0][:, 0] - mean), _rmse(rows)
-    return xp.where(spread == 0, error == 0, 1 - safe_divide(error, spread) ** 2)
+    return xp.where(spread == 0, error == 0, 1 - safe_divide(error, spread) ** 2), spread == 0

@@ -76,13 +76,14 @@ def fit(
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
     budget = driver.as_budget(max_steps, tol, history, data.dtype, _TOLS)
-    if form in ("full", "shared"):
-        size = 20 * restarts * k * data.n**2 * data.dtype.itemsize
-        platform.require_memory(size, f"{k:,} full covariances of {data.n:,} columns", "Use covariance='diag'.")
+    numbers = 20 * k * data.n ** (1 + (is_full := form in ("full", "shared")))
+    cure = "Use covariance='diag'." if is_full else "Lower k."
+    platform.require_memory(numbers * data.dtype.itemsize, f"{k:,} {form} covariances of {data.n:,} columns", cure)
+    restarts = settings.restarts(restarts, numbers + 2048, data.dtype) if init is None else 1
     init = None if init is None else as_params("init", init, data, k, form)[0]
 
     job = _Job(key, budget, init, k, restarts, form, progress)
-    rows = inputs.placed(data, job, fitting=True, in_one_array=optimizer is not None)
+    rows = inputs.placed(data, job, in_one_array=optimizer is not None)
     model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, optimizer)
     driver.report("mixture.fit", model.info, budget)
     return dataclasses.replace(model, feature_names=data.names)

@@ -70,7 +70,7 @@ class Mixture(TableModel):
 
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows, in random order. `key` is a JAX key or an integer seed."""
-        m = settings.count("m", m, least=0)
+        m = settings.draws(m, self.means.shape[-1], self.info.cost)
         return self._apply(_sample, settings.as_seed(key), self._components, m)
 
     def aic(self, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:

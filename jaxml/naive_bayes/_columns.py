@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core.data import arrays, inputs, settings, validation
-from jaxml._core.data.categories import Table, codes, levels_in, opened
+from jaxml._core.data import arrays, inputs, settings, text, validation
+from jaxml._core.data.categories import Categorical, Table, opened
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels, as_classes
 from jaxml._core.data.validation import SPARSE, InputTags
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import is_traced
 
 KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
@@ -37,7 +38,8 @@ class Layout:
     @property
     def tags(self) -> InputTags:
         counts = self.places("multinomial")
-        return InputTags(sparse=True, missing=True, counts=counts if len(counts) else None)
+        warns = self.kind not in ("bernoulli", "multinomial")  # counts have no offset to lose digits to
+        return InputTags(sparse=True, missing=True, counts=counts if len(counts) else None, warns=warns)
 
     def places(self, kind: str) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))
@@ -76,15 +78,15 @@ def read(
         X, names = inputs.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
     in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
-    table = column, names, n, numbers = (_whole if in_place else opened)(X, wanted)
+    table = column, names, n, numbers, _ = (_whole if in_place else opened)(X, wanted)
     layout = _layout(n, kind, fitted)
     places = layout.places("categorical")
     titles = [table.title(j) for j in places]
     if categories is None:
         if is_traced(X):
             raise ValueError("X is traced, so its categories cannot be found. Pass categories=, a count or the values.")
-        seen = validation.values_in(numbers, places) if in_place else map(column, places)
-        levels = tuple(_found(title, values) for title, values in zip(titles, seen, strict=True))
+        seen = map(Categorical.of, titles, validation.values_in(numbers, places)) if in_place else None
+        levels = tuple(map(_found, seen or map(table.categorical, places)))
     else:
         each = [categories] * len(places) if isinstance(categories, int | np.integer) else list(categories)
         if len(each) != len(places):
@@ -111,7 +113,7 @@ def read(
     for j in np.setdiff1d(np.arange(n), places[todo]):
         out[:, j] = arrays.as_numbers(table.title(j), column(j))[0]
     for i in todo:
-        out[:, places[i]] = codes(titles[i], column(places[i]), levels[i])
+        out[:, places[i]] = table.categorical(places[i]).codes(levels[i], strict=True)
     return out, names, layout
 
 
@@ -132,8 +134,14 @@ def is_codes(levels: Labels) -> bool:
     return levels.values.dtype.kind in "iu" and np.array_equal(levels.values, np.arange(len(levels)))
 
 
-def _found(title: str, values: np.ndarray) -> Labels:
-    levels = levels_in(title, values)
+def _found(column: Categorical) -> Labels:
+    if column.declared is None and (marks := sorted(text.MISSING.intersection(column.words))):
+        warn(
+            f"{column.title} holds the text {marks[0]!r}, which counts as a category. If it means missing, make it a "
+            "null (null_values= in Polars). If not, give the column a categorical type.",
+            UserWarning,
+        )
+    levels = column._replace(declared=column.declared and []).levels()  # sorted
     found = levels.values
     if found.dtype.kind in "biuf" and ((found >= 0) & (found < _CODES) & (found % 1 == 0)).all():
         return Labels(np.arange(int(found.max(initial=0)) + 1))

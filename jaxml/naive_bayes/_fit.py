@@ -208,9 +208,7 @@ def fit(
     size = 10 * len(labels) * (data.n + int(layout.sizes.sum())) * data.dtype.itemsize
     platform.require_memory(size, f"A model of {len(labels):,} classes", "Use fewer columns, categories or classes.")
     smoothing = settings.number("smoothing", smoothing, data.dtype)
-    rows = inputs.placed(
-        data, smoothing, fitting=layout.kind not in ("bernoulli", "multinomial")
-    )  # counts lose no digits
+    rows = inputs.placed(data, smoothing, fitting=layout.tags.warns)
     params, constant, info = evaluate(_fit, rows, smoothing, layout, len(labels))
     return NaiveBayes(info, names, labels, dataclasses.replace(layout, coded=True), params, constant)
 

@@ -139,7 +139,7 @@ def fit(
             "Pass a small k, which with retain is a bound.",
         )
 
-    rows = inputs.placed(data, share, key, budget, fitting=True)
+    rows = inputs.placed(data, share, key, budget)
     if iterative:
         model = evaluate(_fit_iteratively, rows, share, k, whiten, key, budget, progress)
     else:

@@ -15,6 +15,7 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import nan_unless, take_or
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
@@ -51,7 +52,7 @@ def _rows(x: Any, sample_weight: Any, *others: Any) -> Rows:
             raise ValueError(f"sample_weight has shape {list(sample_weight.shape)}, but x has {list(x.shape)}.")
         sample_weight = sample_weight.reshape(-1)
     w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
-    x, unusable = validation.features(_column(x), None, w, False, "x")
+    x, unusable = validation.features(_column(x), None, w, name="x")
     return inputs.in_memory(x, (), w, unusable, others=others)
 
 
@@ -87,9 +88,8 @@ class Quantizer(Model):
         x, _ = arrays.as_numbers("x", x)
         values = _column(x)
         if not is_traced(x) and x.size:
-            values, _ = validation.features(
-                values, None, np.broadcast_to(self.codebook.dtype.type(1), x.size), False, "x"
-            )
+            ones = np.broadcast_to(self.codebook.dtype.type(1), x.size)
+            values, _ = validation.features(values, None, ones, name="x", tags=validation.InputTags(warns=False))
         return self._apply(_encode, values, self.codebook, x.shape)
 
     def decode(self, codes: Any) -> Array:
@@ -123,6 +123,7 @@ def _decode(codes: Array, codebook: Array) -> Array:
     return take_or(codebook, codes.astype(np.int32), np.nan)
 
 
+@names_our_keywords
 def fit(
     x: Any,
     levels: int,

@@ -1,17 +1,21 @@
 """Cross-validation over a grid of settings."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxml._chain import UntraceableStepError
 from jaxml._core.data import settings
-from jaxml._core.solve.status import Status
+from jaxml._core.data.text import listed
+from jaxml._core.keywords import names_our_keywords
+from jaxml._core.solve.status import Status, warn
 from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import Job, chunks, report, trials
@@ -50,6 +54,7 @@ class CrossValidation:
         return f"CrossValidation(best={self.best}, {self.metric}={own.mean():.4g} ± {own.std():.2g}, folds={len(own)})"
 
 
+@names_our_keywords
 def cross_validate(
     fit: Callable[..., Any],
     X: Any,
@@ -88,30 +93,17 @@ def cross_validate(
     drawn = as_folds(folds, job.w, strata(job, like), settings.as_seed(key))
     scoring = metric if callable(metric) else Scoring(metric, job, like)
     mapped = [name for name, values in grid.items() if name in _TRACED and all(map(_is_number, values))]
+    results = None
     if _is_worth_mapping(like, job.m, len(drawn) * math.prod(len(grid[name]) for name in mapped)):
-        looped = [name for name in grid if name not in mapped]
-        lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
-        results = []
-        for turn, others in enumerate(_combinations(grid, looped)):
-            like = job.first_fit({name: grid[name][0] for name in mapped} | others) if turn else like
-            results.append(
-                _at_once(
-                    job,
-                    drawn,
-                    dict(zip(mapped, lanes.T, strict=True)),
-                    len(lanes),
-                    others,
-                    scoring,
-                    job.most_at_once(like),
-                )
-            )
-    else:
-        mapped, looped = [], list(grid)
-        results = [_in_turn(job, drawn, _combinations(grid, looped), scoring)]
+        with contextlib.suppress(UntraceableStepError):
+            results = _mapped_over(job, drawn, grid, mapped, scoring, like)
+    if results is None:
+        mapped, results = [], [_in_turn(job, drawn, _combinations(grid, list(grid)), scoring)]
 
+    looped = [name for name in grid if name not in mapped]
     order = [(looped + mapped).index(name) for name in grid]
     shape = [len(grid[name]) for name in looped + mapped]
-    scores, codes = (np.reshape(a, (*shape, -1)).transpose(*order, -1) for a in zip(*results, strict=True))
+    scores, undefined, codes = (np.reshape(a, (*shape, -1)).transpose(*order, -1) for a in zip(*results, strict=True))
     report("cross_validate", codes, (getattr(fit, "keywords", {}) | keywords).get("tol"))
     name = scoring.name if isinstance(scoring, Scoring) else getattr(metric, "__name__", "metric")
     merit = scores.mean(axis=-1) * (-1 if getattr(scoring, "lower_is_better", False) else 1)
@@ -120,9 +112,18 @@ def cross_validate(
         raise ValueError(
             f"The metric {name} is NaN in fold {fold}, whose rows may all have one y. Use fewer folds, or another."
         )
+    _warn_of_undefined(name, np.isnan(scores), undefined, getattr(scoring, "causes", ()))
     place = tuple(map(int, np.unravel_index(np.nanargmax(merit), merit.shape)))
     best = {setting: values[i] for (setting, values), i in zip(grid.items(), place, strict=True)}
     return CrossValidation(scores, best, job(sample_weight, best), codes == Status.CONVERGED, grid, name, place)
+
+
+def _warn_of_undefined(name: str, is_nan: np.ndarray, undefined: np.ndarray, causes: Iterable[str]) -> None:
+    for flags, verdict in (is_nan, "NaN, so their settings cannot be best"), (undefined & ~is_nan, "undefined"):
+        if flags.any():
+            folds = listed(np.flatnonzero(flags.reshape(-1, flags.shape[-1]).any(axis=0)))
+            scope = f"{flags.sum():,} of {flags.size:,} scores of {name}, in fold {folds}, are {verdict}."
+            warn(" ".join([f"cross_validate: {scope}", *causes, "Use fewer folds, or another metric."]), UserWarning)
 
 
 def _combinations(grid: dict[str, list[Any]], names: list[str]) -> list[dict[str, Any]]:
@@ -148,6 +149,8 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
             raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r}.")
         if name in keywords or name == "sample_weight":
             raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
+        if values[_MOST_FITS:] if isinstance(values, range) else isinstance(values, Sized) and len(values) > _MOST_FITS:
+            raise ValueError(f"grid[{name!r}] has over {_MOST_FITS:,} values, which is the limit. Try fewer.")
         is_vector = getattr(values, "ndim", 0) == 1 and not is_traced(values)
         found[name] = np.asarray(values).tolist() if is_vector else list(values)
         if not found[name]:
@@ -157,11 +160,21 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
     return found
 
 
-def _in_turn(
-    job: Job, folds: list[Fold], combinations: list[dict[str, Any]], scoring: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """The scores and the status codes, `[combinations, folds]`, from concrete fits."""
-    scores, codes = (np.empty((len(combinations), len(folds)), dtype) for dtype in (float, np.int32))
+class _Results(NamedTuple):
+    """Each fit's score, whether that is undefined, and its status: `[combinations, folds]`."""
+
+    scores: np.ndarray
+    undefined: np.ndarray
+    codes: np.ndarray
+
+    @classmethod
+    def empty(cls, *shape: int) -> "_Results":
+        return cls(np.empty(shape), np.zeros(shape, bool), np.empty(shape, np.int32))
+
+
+def _in_turn(job: Job, folds: list[Fold], combinations: list[dict[str, Any]], scoring: Any) -> _Results:
+    """From concrete fits."""
+    scores, undefined, codes = results = _Results.empty(len(combinations), len(folds))
     for i, fold in enumerate(folds):
         held_out = fold.held_out(job.w, len(fold.test))
         with trials():
@@ -170,9 +183,11 @@ def _in_turn(
             with trials():
                 model = fit(setting)
             codes[j, i] = model.info._code
-            named = isinstance(scoring, Scoring)
-            scores[j, i] = scoring(model, prepared, *held_out) if named else _own_metric(scoring, job, model, *held_out)
-    return scores, codes
+            if isinstance(scoring, Scoring):
+                scores[j, i], undefined[j, i] = scoring(model, prepared, *held_out)
+            else:
+                scores[j, i] = _own_metric(scoring, job, model, *held_out)
+    return results
 
 
 def _own_metric(metric: Callable[..., Any], job: Job, model: Any, places: np.ndarray, w: np.ndarray) -> Any:
@@ -182,15 +197,27 @@ def _own_metric(metric: Callable[..., Any], job: Job, model: Any, places: np.nda
     return score
 
 
+def _mapped_over(
+    job: Job, folds: list[Fold], grid: dict[str, list[Any]], mapped: list[str], scoring: Any, like: Any
+) -> list[_Results]:
+    """`_at_once` for the `mapped` settings, at each combination of the others."""
+    lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
+    numeric, results = dict(zip(mapped, lanes.T, strict=True)), []
+    for turn, others in enumerate(_combinations(grid, [name for name in grid if name not in mapped])):
+        like = job.first_fit({name: grid[name][0] for name in mapped} | others) if turn else like
+        results.append(_at_once(job, folds, numeric, len(lanes), others, scoring, job.most_at_once(like)))
+    return results
+
+
 def _at_once(
     job: Job, folds: list[Fold], numeric: dict[str, Any], count: int, others: dict[str, Any], scoring: Any, most: int
-) -> tuple[np.ndarray, np.ndarray]:
+) -> _Results:
     """As `_in_turn`, under `vmap`, for `count` values of each of the `numeric` settings.
 
     Settings are mapped inside folds, so that what depends on the fold alone, such as a transform, is done once.
     """
     size = max(len(fold.test) for fold in folds)
-    scores, codes = np.empty((count, len(folds))), np.empty((count, len(folds)), np.int32)
+    scores, undefined, codes = results = _Results.empty(count, len(folds))
 
     def of_fold(chosen: dict[str, Any], w: Any, places: Any, w_test: Any) -> tuple[Any, Any]:
         fit, prepared = job.on(w)
@@ -210,8 +237,10 @@ def _at_once(
             codes[np.ix_(which, some)] = (code := np.asarray(code)).T
             for i, j in np.argwhere(code == Status.INVALID_INPUT)[:1]:  # outside vmap, the cause is named
                 job(w[i], {name: column[j] for name, column in chosen.items()} | others)
-            if not isinstance(scoring, Scoring):
+            if isinstance(scoring, Scoring):
+                result, undefined[np.ix_(which, some)] = result[0], np.asarray(result[1]).T
+            else:
                 tests = zip(result, places, w_test, strict=True)
                 result = [[_own_metric(scoring, job, one, *test) for one in row] for row, *test in tests]
             scores[np.ix_(which, some)] = np.asarray(result).T
-    return scores, codes
+    return results

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jaxml._core import platform
 from jaxml._core.data import frames, settings
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.vectors import as_weights, check_length
-from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.host import numpy_if_concrete, with_value, xp
 from jaxml._core.model import Model
 from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, warn
 from jaxml._core.tracing import is_traced
@@ -55,7 +55,7 @@ class Job:
         self.w = as_weights(sample_weight, self.m, self.dtype)
         self.data = (X,) if y is None or not _takes_y(fit, {*keywords, *varied}) else (X, y)
         if len(self.data) == 1 and y is not None:
-            if np.ndim(y) == 0:
+            if np.ndim(frames.plain(y)) == 0:
                 raise TypeError(f"y is {y!r}, and this fit takes no y. Give a size as a keyword, such as k={y!r}.")
             check_length("y", y, self.m, "X")
 
@@ -98,14 +98,9 @@ class Job:
         return max(int(platform.current().lanes // (numbers * model.info.cost.dtype.itemsize)), 1)
 
 
-@contextlib.contextmanager
-def trials() -> Iterator[None]:
+def trials() -> contextlib.AbstractContextManager[None]:
     """Around concrete fits that must not warn, since `report` speaks for them all."""
-    token = IS_TRIAL.set(True)
-    try:
-        yield
-    finally:
-        IS_TRIAL.reset(token)
+    return with_value(IS_TRIAL, True)
 
 
 def _takes_y(fit: Callable[..., Any], keywords: set[str]) -> bool:

@@ -1,6 +1,8 @@
 """The metrics that cross-validation knows by name: what each asks of a model, and which way is better."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.vectors import check_length, label_indices
 from jaxml._core.host import is_traced, on_host, xp
 from jaxml._core.model import Classifier, Scorer
+from jaxml.metrics import _undefined
 from jaxml.selection._job import Job
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
@@ -61,6 +64,7 @@ class Scoring:
         if unsuited or not hasattr(last, self.method):
             raise ValueError(f"metric={name!r} does not suit a {type(last).__name__}.")
         self.truth: Any = None
+        self.causes: dict[str, None] = {}  # of undefined scores
         if isinstance(last, cofi.CoFi):
             self.truth = np.asarray(job.X.values)
         elif job.y is None and name not in ("silhouette", "log_prob"):
@@ -71,8 +75,15 @@ class Scoring:
             known, self.truth = _indexed(job, _classes_of(last))
             self.classes = len(known)
 
-    def __call__(self, model: Any, prepared: Prepared | None, places: Array, w: Array) -> Array:
-        """The metric on the rows at `places`, whose weights are `w`. `prepared` has the first steps of a chain."""
+    def __call__(self, model: Any, prepared: Prepared | None, places: Any, w: Any) -> tuple[Array, Any]:
+        """The metric on the rows at `places`, whose weights are `w`, and whether it is undefined there. `prepared` has
+        the first steps of a chain."""
+        with _undefined.collected() as notes:
+            score = self._score(model, prepared, places, w)
+        self.causes |= {message: None for flag, message in notes if is_traced(flag) or flag}
+        return score, functools.reduce(operator.or_, (flag for flag, _ in notes), np.False_)
+
+    def _score(self, model: Any, prepared: Prepared | None, places: Array, w: Array) -> Array:
         X, name, last = self.job.X, self.name, last_of(model)
         if isinstance(model, cofi.CoFi):
             output = model._at(_at(X.users, places), _at(X.items, places))

@@ -1,17 +1,30 @@
 """What all the estimators share: scikit-learn's checks of the data, and the way to a model and back."""
 
 import contextlib
+import numbers
 from typing import Any, Self
 
 import jax
 import numpy as np
 import scipy
+from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from jaxml._core.data.vectors import as_weights
+from jaxml._core.host import with_value
+from jaxml._core.solve import status
+
+
+class ConvergenceWarning(status.ConvergenceWarning, exceptions.ConvergenceWarning):
+    """A filter on either library's warning catches it."""
+
+
+def weights(sample_weight: Any, m: int) -> Any:
+    """scikit-learn takes one number for all the rows."""
+    return np.full(m, sample_weight) if isinstance(sample_weight, numbers.Number) else sample_weight
 
 
 class Estimator(BaseEstimator):
@@ -48,7 +61,8 @@ class Estimator(BaseEstimator):
         return data
 
     def _keep(self, X: Any, *y: Any, sample_weight: Any) -> Self:
-        with _precision(X.dtype):
+        sample_weight = weights(sample_weight, X.shape[0])
+        with _precision(X.dtype), with_value(status.CONVERGENCE, ConvergenceWarning):
             # NumPy arrays, since JAX's would lose their float64 in a pickle.
             self.model_ = jax.device_get(self._fit(X, *y, sample_weight=sample_weight))
             self.n_iter_ = max(int(self.model_.info.steps), 1)
@@ -76,7 +90,7 @@ class Regressor(RegressorMixin, Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Fit to `X` and one column `y`."""
         X, y = self._checked(X, y, y_numeric=True)
-        return self._keep(X, y, sample_weight=as_weights(sample_weight, len(y), np.dtype(np.float64)))
+        return self._keep(X, y, sample_weight=as_weights(weights(sample_weight, len(y)), len(y), np.dtype(np.float64)))
 
     def predict(self, X: Any) -> np.ndarray:
         return self._apply("predict", X)

@@ -9,7 +9,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, DensityM
 from jaxml import anomaly, kmeans, mixture, pca
 from jaxml._core.data import settings
 from jaxml._core.data.vectors import as_weights
-from jaxml.sklearn._base import Estimator
+from jaxml.sklearn._base import Estimator, weights
 
 
 class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
@@ -63,7 +63,9 @@ class KMeans(ClusterMixin, _Transformer):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the sum of squared distances from the nearest centres."""
         distances = self._apply("transform", X).min(axis=1)
-        return -float(as_weights(sample_weight, len(distances), np.dtype(float)) @ distances**2)
+        return -float(
+            as_weights(weights(sample_weight, len(distances)), len(distances), np.dtype(float)) @ distances**2
+        )
 
 
 class PCA(_Transformer):

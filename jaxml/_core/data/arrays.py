@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core import platform
-from jaxml._core.data.frames import Names, frame_values, is_frame, listed
+from jaxml._core.data import frames, text
+from jaxml._core.data.frames import Names
+from jaxml._core.data.precision import warn_if_wiped_out
+from jaxml._core.data.text import listed
 from jaxml._core.host import aligned, dispatch, to_host
-from jaxml._core.solve.status import PrecisionWarning, warn
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import is_traced
 
 _CHUNK = 2**17
@@ -42,16 +45,12 @@ def is_on_host(X: Any) -> bool:
 
 def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
     """`data` as a NumPy or JAX array of real numbers, not copied if it is one, with its column names."""
-    names = None
     if is_sparse(data):
         raise TypeError(f"{name} is sparse, and this needs dense rows. Convert it with .todense().")
     if isinstance(data, StandIn):
         raise TypeError(f"{name} is {data!r}, and this needs a plain array in memory.")
-    if is_frame(data):
-        data, names = frame_values(name, data, wanted)
-    elif isinstance(data, np.ma.MaskedArray):
-        data = np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
-    elif isinstance(data, list | tuple) and data and is_traced(data[0], data[-1]):
+    data, names = _of_frame(name, data, wanted) if frames.is_frame(data) else (frames.plain(data), None)
+    if isinstance(data, list | tuple) and data and is_traced(data[0], data[-1]):
         data = jnp.asarray(data)
     elif not isinstance(data, jax.Array):
         try:
@@ -60,16 +59,67 @@ def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
             raise ValueError(f"{name} has rows of different lengths.") from None
     if data.dtype.kind in "OUST":
         data = _from_objects(name, data)
+    if data.dtype.kind == "m":
+        data = _from_durations(name, data)
     if not any(jnp.issubdtype(data.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must hold real numbers, not {data.dtype}.")
     return data, names
 
 
+def _of_frame(name: str, frame: Any, wanted: Names) -> tuple[np.ndarray, Names]:
+    """The columns of `frames.lined_up` as one array, with NaN for a null, and their names."""
+    import narwhals.stable.v2 as nw
+
+    table, names = frames.lined_up(name, frame, wanted)
+    schema = list(table.schema.values())
+    if schema and all(dtype == schema[0] and dtype.is_float() for dtype in schema):
+        values = table.to_numpy()
+        if values.dtype.kind == "f":
+            return values, names
+    values = np.empty(table.shape, order="F")
+    for i, (title, dtype) in enumerate(zip(table.columns, schema, strict=True)):
+        column = frames.series_values(table[:, i])
+        if column.dtype.kind == "c" and not column.imag.any():
+            column = column.real
+        try:
+            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
+                raise TypeError
+            values[:, i] = as_numbers(f"{name} column {title!r}", column)[0]
+        except (TypeError, ValueError):
+            words = list(dict.fromkeys(value for value in column[:10_000].flat if isinstance(value, str)))
+            kind = "text" if words else "complex" if column.dtype.kind == "c" else "other"
+            cure = "Encode it as numbers, as features.encode does, or drop it."
+            raise TypeError(
+                f"{name} column {title!r} is not numeric: it holds {kind} values ({dtype}). "
+                f"{text.likely_cause(title, words, len(column)) or cure}"
+            ) from None
+        if column.dtype.kind in "iu" and np.abs(values[:, i]).max(initial=0) >= 2**53:
+            warn_if_wiped_out(name, column, np.float64, names=(title,))
+    return values, names
+
+
+def _from_durations(name: str, data: np.ndarray) -> np.ndarray:
+    unit = np.datetime_data(data.dtype)[0]
+    warn(
+        f"{name} holds durations, which are read as counts of their unit, {unit!r}. A model does not keep the unit, so "
+        "durations in another would give wrong results. Divide them by np.timedelta64(1, 's') first.",
+        UserWarning,
+    )
+    return np.where(np.isnat(data), np.nan, data.astype(np.int64))
+
+
 def _from_objects(name: str, data: np.ndarray) -> np.ndarray:
     if data.ndim == 0:
         raise TypeError(f"{name} must be an array, a list or a data frame, not {type(data.item()).__name__}.")
+    kinds = set(map(type, data.flat)) if data.dtype == object else set()
+    if kinds - {type(None)} == {np.timedelta64}:
+        return data.astype("timedelta64")
+    if unreal := [kind for kind in kinds if issubclass(kind, np.complexfloating | np.timedelta64 | np.datetime64)]:
+        raise TypeError(f"{name} must hold real numbers, not {unreal[0].__name__}.")
     try:
         return data.astype(np.float64)
+    except OverflowError:
+        raise ValueError(f"{name} holds an integer that is too large for a float. Rescale it.") from None
     except (TypeError, ValueError):
         pass
     for place, value in np.ndenumerate(data):
@@ -147,35 +197,3 @@ def describe_unusable(value: Any, dtype: np.dtype) -> tuple[str, str]:
     if np.isinf(value):
         return "infinity", "Replace it, drop the row, or give the row sample_weight 0."
     return f"{value:g}, too large to square in {dtype}", "Rescale the column."
-
-
-def warn_if_wiped_out(name: str, X: Any, names: Names, w: np.ndarray | None) -> None:
-    """Warn about columns of the concrete `X` whose variation float32 cannot hold."""
-    if isinstance(X, jax.Array) and X.dtype.itemsize <= 4 and not jnp.issubdtype(X.dtype, jnp.integer):
-        return
-    if not (len(X) if w is None else w.any()):  # another process has the rows that count
-        return
-    X = np.asarray(X)
-    live = slice(None) if w is None else np.flatnonzero(w)
-    stride = -(-(len(X) if w is None else np.count_nonzero(w)) // 128)
-    few = X[::stride] if isinstance(live, slice) else X[live[::stride]]
-    with np.errstate(all="ignore"):
-        low, high = few.min(axis=0).astype(np.float64), few.max(axis=0).astype(np.float64)
-        size = np.maximum(-low, high)
-        narrow = (high - low < 1e-5 * size) & (not np.can_cast(X.dtype, np.float32))
-        lost = [j for j in np.flatnonzero(narrow | ((size > 0) & (size < 1e-12))) if _is_wiped_out(X[live, j])]
-    if lost:
-        place = f" column {listed([names[j] for j in lost] if names else lost)}" if name == "X" else ""
-        warn(
-            f"float32 cannot hold the variation of {name}{place}. "
-            "Subtract its offset or rescale it first, or turn on jax_enable_x64 and pass float64.",
-            PrecisionWarning,
-        )
-
-
-def _is_wiped_out(column: np.ndarray) -> bool:
-    column = column.astype(np.float64)
-    spread = np.std(column - column[0])
-    if spread <= 1e-14 * abs(column[0]):  # constant, but for float64's own rounding
-        return False
-    return bool(spread < 1e-15 or np.std(column.astype(np.float32) - column) > 0.05 * spread)

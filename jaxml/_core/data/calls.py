@@ -9,6 +9,7 @@ import jax
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.shards import Shardable, local, within
 from jaxml._core.data.stream import Reader, Stream
+from jaxml._core.keywords import names_our_keywords
 from jaxml._core.tracing import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +32,7 @@ def on_any_rows(function: F) -> F:
                     return local(function(*map(_off_any_mesh, arguments), **keywords))
         return function(*arguments, **keywords)
 
-    return cast(F, call)
+    return names_our_keywords(cast(F, call))
 
 
 def _off_any_mesh(argument: Any) -> Any:

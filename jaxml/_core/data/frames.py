@@ -1,8 +1,12 @@
-"""Data frames: their numbers, their names, and lining them up by name."""
+"""Data frames and their columns, from pandas, Polars or Arrow: their values, their names, and lining them up."""
 
+import sys
 from typing import Any
 
 import numpy as np
+
+from jaxml._core.data import text
+from jaxml._core.data.text import listed
 
 Names = tuple[Any, ...] | None
 
@@ -13,7 +17,7 @@ def is_frame(data: Any) -> bool:
 
 def lined_up(name: str, frame: Any, wanted: Names = None) -> tuple[Any, Names]:
     """The frame as a narwhals table, with its column names. `wanted` picks and orders them."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     try:
         table = nw.from_native(frame, eager_only=True)
@@ -33,55 +37,68 @@ def order_of(name: str, names: Names, wanted: Names) -> list[int] | None:
         return None
     place = {column: i for i, column in enumerate(names)}
     if missing := [column for column in wanted if column not in place]:
-        raise ValueError(f"{name} lacks columns that the model was fitted on: {listed(missing)}.")
+        hint = text.unsplit(names[0]) if len(names) == 1 else None
+        if pair := text.two_spellings([*missing, *(set(names) - set(wanted))]):
+            hint = f"The names {pair} differ only in capitals or spaces."
+        raise ValueError(f"{name} lacks columns that the model was fitted on: {listed(missing)}. {hint or ''}".strip())
     return [place[column] for column in wanted]
 
 
-def column_values(table: Any, place: int) -> np.ndarray:
-    """One column of a table in its own type, missing values as NaN or `None`."""
-    column = table[:, int(place)]
-    if column.dtype.is_numeric() and not column.null_count():
-        return column.to_numpy()
-    return np.where(column.is_null().to_numpy(), None, np.array(column.to_list(), object))  # type: ignore[call-overload]
+def as_series(values: Any) -> Any:
+    """A narwhals series, or `None` if `values` is not one column of pandas', Polars' or Arrow's."""
+    if not (hasattr(values, "to_numpy") and hasattr(values, "__len__")) or is_frame(values):
+        return None
+    import narwhals.stable.v2 as nw
+
+    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    if pandas and isinstance(values, pandas.Index | pandas.api.extensions.ExtensionArray):
+        values = pandas.Series(values.to_flat_index() if isinstance(values, pandas.Index) else values)
+    elif arrow and isinstance(values, arrow.Array):
+        values = arrow.chunked_array([values])
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    return series if isinstance(series, nw.Series) else None
 
 
-def declared_categories(frame: Any, wanted: Names = None) -> list[bool]:
-    """Which columns of `lined_up` have a categorical type."""
-    import narwhals as nw
+def plain(values: Any) -> Any:
+    """A series or a masked array as `series_values` gives it, and anything else as it is."""
+    if isinstance(values, np.ma.MaskedArray):
+        return _with_gaps(values.compressed(), np.ma.getmaskarray(values)) if np.ma.is_masked(values) else values.data
+    return values if (series := as_series(values)) is None else series_values(series)
 
-    return [dtype in (nw.Categorical, nw.Enum) for dtype in lined_up("X", frame, wanted)[0].schema.values()]
+
+def series_values(series: Any) -> np.ndarray:
+    """The values in their own type. A null is NaN among floats, NaT among times, and else `None` among objects."""
+    import narwhals.stable.v2 as nw
+
+    # The nulls are taken out first. Beside them, a library would round integers or fill in a category.
+    present = series.drop_nulls() if series.null_count() else series
+    if series.dtype in (nw.Int128, nw.UInt128, nw.Object) and series.implementation.is_polars():
+        values = np.fromiter(present.to_list(), object, len(present))
+    else:
+        values = np.asarray(present.to_native())
+    return values if present is series else _with_gaps(values, series.is_null().to_numpy())
 
 
-def frame_values(name: str, frame: Any, wanted: Names = None) -> tuple[np.ndarray, Names]:
-    """The columns of `lined_up` as an array of numbers, missing values as NaN, with their names."""
-    import narwhals as nw
+def _with_gaps(present: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    blank = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT"}.get(present.dtype.kind)
+    values = np.full((*missing.shape, *present.shape[1:]), blank, object if blank is None else present.dtype)
+    values[~missing] = present
+    return values
 
-    table, names = lined_up(name, frame, wanted)
-    schema = list(table.schema.values())
-    if schema and all(dtype == schema[0] and dtype.is_float() for dtype in schema):
-        values = table.to_numpy()
-        if values.dtype.kind == "f":
-            return values, names
-    values = np.empty(table.shape, order="F")
-    for i, (column, dtype) in enumerate(zip(table.columns, schema, strict=True)):
-        try:
-            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
-                raise TypeError
-            values[:, i] = table[:, i].cast(nw.Float64).to_numpy()
-        except (TypeError, ValueError):
-            kind = "text" if dtype in (nw.String, nw.Object, nw.Categorical, nw.Enum) else "other"
-            raise TypeError(
-                f"{name} column {column!r} is not numeric: it holds {kind} values ({dtype}). "
-                "Encode it as numbers, as features.encode does, or drop it."
-            ) from None
-    return values, names
+
+def declared_order(series: Any) -> list[Any] | None:
+    """The categories of an ordered categorical series, `[]` for an unordered one, and `None` for any other type."""
+    import narwhals.stable.v2 as nw
+
+    if series.dtype not in (nw.Categorical, nw.Enum):
+        return None
+    is_ordered = series.dtype == nw.Enum or (
+        not series.implementation.is_polars() and nw.is_ordered_categorical(series)
+    )
+    if not is_ordered:
+        return []
+    return list(series.dtype.categories) if series.dtype == nw.Enum else series.cat.get_categories().to_list()
 
 
 def names_or_numbers(names: Names, n: int) -> tuple[Any, ...]:
     return tuple(f"x{j}" for j in range(n)) if names is None else names
-
-
-def listed(items: Any, most: int = 6) -> str:
-    """A few of `items`, for a message."""
-    shown = [repr(item.item() if isinstance(item, np.generic) else item) for item in items[:most]]
-    return ", ".join(shown) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -5,6 +5,7 @@ decided in compiled code, which sets `Rows.valid`. Of sharded rows, each process
 """
 
 import contextlib
+import contextvars
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,10 @@ class Named(NamedTuple):
 
     values: Any
     names: Names
+
+
+# The table that a step of a chain is given, with the names that the step before has for its columns.
+STEP_INPUT: contextvars.ContextVar[Named | None] = contextvars.ContextVar("step_input", default=None)
 
 
 class Checked(NamedTuple):
@@ -68,7 +73,10 @@ def as_matrix(X: Any, wanted: Names = None, tags: InputTags = DENSE) -> tuple[An
     elif tags.sparse and arrays.is_sparse(X):
         X, names = sparse_formats.checked(X), None
     else:
+        step = STEP_INPUT.get()
+        of_step = step.names if step is not None and step.values is X else None
         X, names = arrays.as_numbers("X", X, wanted)
+        names = names or of_step
     if X.ndim != 2:
         cure = " Use X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row." if X.ndim == 1 else ""
         raise ValueError(f"X must be 2-D, with shape [m, n] and a row per example, not {list(X.shape)}.{cure}")
@@ -95,13 +103,13 @@ def checking(X: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def check_rows(X: Any, sample_weight: Any, *, tags: InputTags = DENSE, dtype: Any = None) -> Checked:
-    """Rows `(x, w)`."""
+    """Rows `(x, w)`. `dtype` is that of the fitted model, if they are for one."""
     if isinstance(X, Checked):  # from a model that is built on another
         return X
     X, names = as_matrix(X, None, tags)
     with checking(X):
         w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype) if dtype is None else dtype)
-    return Checked(X, names, (), w, (), tags)
+    return Checked(X, names, (), w, (), tags if dtype is None else tags._replace(warns=False))
 
 
 def check_labelled(
@@ -120,7 +128,7 @@ def check_labelled(
     `assumed` is the number of classes of a traced `y`, if `classes` does not say.
     """
     X, names = as_matrix(X, None, tags)
-    shards, labels = shards_of(X), None if classes is None else as_classes(classes)
+    shards, labels = shards_of(X), None if classes is None else as_classes(classes, in_order=name == "y")
     coded = y._labels if isinstance(y, Sharded) and is_traced(y) else None
     with checking(X):
         w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
@@ -139,27 +147,27 @@ def check_labelled(
     return Checked(X, names, (index,), w, (unknown,), tags), labels
 
 
-def check_values(X: Any, y: Any, sample_weight: Any, *, fitting: bool = False, tags: InputTags = DENSE) -> Checked:
+def check_values(X: Any, y: Any, sample_weight: Any, *, tags: InputTags = DENSE) -> Checked:
     """Rows `(x, y, w)` for a real-valued `y`."""
     X, names = as_matrix(X, None, tags)
     with checking(X):
         w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
         y = check_vector("y", y, X.shape[0], "X", shards_of(X), numbers=True)
-        y, unusable = features(y[:, None], None, w, fitting, "y")
+        y, unusable = features(y[:, None], None, w, name="y", tags=InputTags(warns=tags.warns))
     return Checked(X, names, (y[:, 0],), w, (unusable,), tags)
 
 
 def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: bool = False) -> Rows | Blocks:
     """The rows in the form that suits the call. `others` are its other arguments, which may be traced.
 
-    `fitting` warns about columns that float32 wipes out. Dense rows of a concrete call become `Blocks`, unless a
+    `fitting` lays sparse rows out for many passes. Dense rows of a concrete call become `Blocks`, unless a
     compiled loop needs them `in_one_array`. Any others are copied to the device and, if they are concrete, padded to a
     size from the ladder.
     """
     X, names, labels, w, flagged, tags = data
     shards = shards_of(X)
     if is_concrete(others) and _is_on_host(data):
-        if not in_one_array and (blocks := as_blocks(data, fitting)):
+        if not in_one_array and (blocks := as_blocks(data)):
             return blocks
         padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
         X = np.asarray(X) if isinstance(X, jax.Array) else X
@@ -169,12 +177,12 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
     return assemble(X, labels, w, unusable, *flagged, shards=shards)
 
 
-def as_blocks(data: Checked, fitting: bool = False) -> Blocks | None:
+def as_blocks(data: Checked) -> Blocks | None:
     """The rows as `Blocks`, if they are concrete and dense."""
     if not _is_on_host(data) or arrays.is_sparse(data.X):
         return None
     X = data.X if isinstance(data.X, Reader) else np.asarray(data.X)
-    return Blocks(X, block_check(X, data.names, data.w, fitting, data.tags), (*data.labels, data.w))
+    return Blocks(X, block_check(X, data.names, data.w, data.tags), (*data.labels, data.w))
 
 
 def _is_on_host(data: Checked) -> bool:

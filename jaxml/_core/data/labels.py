@@ -1,5 +1,8 @@
 """Labels and ids. They stay on the host, and compiled code sees their indices."""
 
+import datetime
+import numbers
+import operator
 from typing import Any
 
 import jax
@@ -8,13 +11,18 @@ import numpy as np
 from jax import Array
 
 from jaxml._core import compat
-from jaxml._core.data.frames import is_frame, listed
+from jaxml._core.data import frames
+from jaxml._core.data.text import listed
 from jaxml._core.host import compiled, numpy_if_concrete, xp
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import is_traced, refuse_gradient
+
+MOST_CLASSES = 10**7
 
 
 class Labels:
-    """Sorted distinct values of any type, hashable so that a pytree can carry them as metadata."""
+    """Distinct values of any type, hashable so that a pytree can carry them as metadata. They are sorted, as `find`
+    needs, but for the levels of an ordered category in an encoder."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = np.array(values)
@@ -87,7 +95,14 @@ def comparable(*vectors: np.ndarray) -> tuple[np.ndarray, ...]:
     if all(v.dtype.kind in "iu" for v in vectors) and np.result_type(*vectors).kind == "f":
         common = np.uint64 if all(v.min(initial=0) >= 0 for v in vectors) else object
         return tuple(v.astype(common) for v in vectors)
+    if (times := {v.dtype.kind for v in vectors} & {"M", "m"}) and any(v.dtype == object for v in vectors):
+        return tuple(np.array(list(map(_in_utc, v)), f"{min(times)}8[us]") if v.dtype == object else v for v in vectors)
     return vectors
+
+
+def _in_utc(time: Any) -> Any:
+    """As Polars and Arrow give a time with a zone to NumPy."""
+    return time.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(time, "tzinfo", None) else time
 
 
 @compiled
@@ -100,30 +115,37 @@ def _find_traced(known: Array, values: Array) -> tuple[Array, Array]:
 
 
 def check_same_kind(name: str, values: Any, expected: Any) -> None:
-    """Refuse text in place of numbers or the reverse, since `"196"` and `196` would silently never match."""
-    given, wanted = ("text" if a.dtype.kind in "US" else "numbers" for a in (values, expected))
-    if values.size and given != wanted:
+    """Refuse text in place of numbers and the like, since `"196"` and `196` would silently never match."""
+    if values.size and expected.size and (given := _kind(values)) != (wanted := _kind(expected)):
         raise TypeError(f"{name} is of the wrong type: it holds {given}, but is matched with {wanted}. Convert it.")
 
 
+def _kind(values: Any) -> str:
+    if values.dtype != object:
+        return {"U": "text", "S": "text", "M": "dates", "m": "durations"}.get(values.dtype.kind, "numbers")
+    first = values.flat[0]
+    kinds = {datetime.date: "dates", datetime.timedelta: "durations", numbers.Number: "numbers"}
+    return next((name for kind, name in kinds.items() if isinstance(first, kind)), f"{type(first).__name__} objects")
+
+
 def exact(values: Any) -> np.ndarray:
-    """`np.asarray`, except that a list of whole numbers on both sides of 2⁶³ is not rounded to floats."""
+    """`np.asarray`, except that the large integers of a list are not rounded to floats."""
     array = np.asarray(values)
-    if isinstance(values, list | tuple) and array.dtype.kind == "f" and array.max(initial=0) >= 2**63:
+    if isinstance(values, list | tuple) and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
         items = np.asarray(values, object)
-        if all(isinstance(item, int | np.integer) for item in items.flat):
-            return items.astype(np.uint64) if items.min() >= 0 else items
+        whole = [isinstance(item, int | np.integer) for item in items.flat]
+        if any(whole):
+            return items.astype(np.uint64) if all(whole) and items.min() >= 0 else items
     return array
 
 
 def as_vector(name: str, values: Any) -> Any:
     """`[m]` or `[m, 1]` values of any type as a `[m]` NumPy array, or a tracer."""
-    if is_frame(values):
-        values = values.to_numpy() if hasattr(values, "to_numpy") else values
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        values = np.where(values.mask, None, values.data.astype(object))  # type: ignore[call-overload]
+    if frames.is_frame(values):
+        table = frames.lined_up(name, values)[0]
+        values = frames.series_values(table[:, 0]) if table.shape[1] == 1 else np.broadcast_to(0, table.shape)
     if not isinstance(values, compat.Tracer):
-        given, values = values, exact(values)
+        given, values = values, exact(frames.plain(values))
         if isinstance(given, list | tuple) and values.dtype.kind == "U":
             values = np.asarray(given, dtype=object)  # NumPy would turn a NaN among strings into "nan"
     if values.ndim == 2 and values.shape[1] == 1:
@@ -134,6 +156,11 @@ def as_vector(name: str, values: Any) -> Any:
     return values
 
 
+def is_missing(value: Any) -> bool:
+    # Only a missing value fails to equal itself; pandas' NA answers with itself.
+    return value is None or type(value == value) not in (bool, np.bool_) or value != value
+
+
 def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
     """`values` in a plain dtype, a present value standing in for each missing one, and where those are."""
     if values.dtype.kind == "c":
@@ -142,8 +169,7 @@ def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> 
         return values, None
     if values.dtype.kind in "OT":
         values = values.astype(object)
-        # Only a missing value fails to equal itself; pandas' NA answers with itself.
-        missing = np.array([v is None or type(v == v) not in (bool, np.bool_) or v != v for v in values], bool)
+        missing = np.fromiter(map(is_missing, values), bool, len(values))
     else:
         missing = ~np.isfinite(values)
     if missing.any():
@@ -160,6 +186,12 @@ def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> 
         if kinds & {tuple, list}:
             raise TypeError(f"{name} holds tuples or lists. Join each into one string or number.")
         values = exact(values.tolist())
+    if values.dtype.kind == "f" and np.abs(values).max(initial=0) >= 2 ** (np.finfo(values.dtype).nmant + 1):
+        warn(
+            f"{name} holds labels or ids as {values.dtype}, and some are so large that neighbours may have merged. "
+            "Read them as integers or text; pandas makes floats of an integer column with gaps.",
+            UserWarning,
+        )
     return values, missing if missing.any() else None
 
 
@@ -181,16 +213,26 @@ def distinct(values: np.ndarray) -> tuple[Labels, np.ndarray]:
     return Labels(found), index.astype(np.int32)
 
 
-def as_classes(classes: Any, name: str = "classes") -> Labels:
-    """The `classes` argument, a count or the labels."""
+def as_classes(classes: Any, name: str = "classes", *, in_order: bool = False) -> Labels:
+    """The `classes` argument, a count or the labels. `in_order` says that the result depends on their order."""
     if is_traced(classes):
         raise TypeError(f"{name} fixes a shape, so it cannot be traced. Close over it or make it static.")
-    values = np.asarray(sorted(classes) if isinstance(classes, set | frozenset) else classes)
-    if values.ndim == 0:
-        if values.dtype.kind not in "iu":
+    if isinstance(classes, str | bytes) or not np.iterable(classes):
+        if isinstance(classes, bool) or not hasattr(classes, "__index__") or np.asarray(classes).dtype.kind in "fb":
             raise TypeError(f"{name} must be a count or the labels, not {classes!r}.")
-        return Labels(np.arange(int(values)))
-    labels, _ = distinct(complete(name, as_vector(name, values)))
+        classes = range(operator.index(classes))  # type: ignore[arg-type]
+    if isinstance(classes, range) and classes[MOST_CLASSES:]:
+        raise ValueError(f"{name} goes up to {classes.stop:,}, and the limit is {MOST_CLASSES:,}.")
+    if isinstance(classes, range):
+        classes = np.arange(classes.start, classes.stop, classes.step)
+    values = complete(name, as_vector(name, sorted(classes) if isinstance(classes, set | frozenset) else classes))
+    labels, index = distinct(values)
     if len(labels) < len(values):
         raise ValueError(f"{name} holds a label twice.")
+    if in_order and (np.diff(index) < 0).any():
+        warn(
+            f"{name} is [{listed(values)}], but classes are always taken in sorted order, {labels}: that is the order "
+            f"of all columns and rows, and the last is the positive class. Pass {name} sorted, and arrays to match.",
+            UserWarning,
+        )
     return labels

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat
-from jaxml._core.host import compiled
+from jaxml._core import compat, platform
+from jaxml._core.data import sampling
+from jaxml._core.host import compiled, numpy_if_concrete
 from jaxml._core.tracing import is_traced
 
 
@@ -48,7 +49,7 @@ def _nan_outside(value: Array, low: float, high: float) -> Array:
     return jnp.where((value >= low) & (value <= high), value, jnp.nan)
 
 
-def count(name: str, value: Any, *, least: int = 1, traced: bool = False) -> Any:
+def count(name: str, value: Any, *, least: int = 1, most: float = math.inf, traced: bool = False) -> Any:
     """A whole number. It must be concrete unless `traced` is set, since it fixes a shape."""
     if isinstance(value, compat.Tracer):
         if not traced:
@@ -62,7 +63,24 @@ def count(name: str, value: Any, *, least: int = 1, traced: bool = False) -> Any
         raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
     if whole < least:
         raise ValueError(f"{name} must be at least {least}, not {whole}.")
+    if whole > most:
+        raise ValueError(f"{name} is {whole:,}, and the limit is {most:,}.")
     return whole
+
+
+def restarts(value: Any, numbers: int, dtype: np.dtype) -> int:
+    """A count of starts that run side by side, each of which holds `numbers`."""
+    restarts = count("restarts", value, most=10**6)
+    platform.require_memory(restarts * numbers * dtype.itemsize, f"A fit with restarts={restarts:,}", "Use fewer.")
+    return restarts
+
+
+def draws(m: Any, n: int, cost: Array) -> int:
+    """How many rows of `n` columns to sample, from each model of the batch that has `cost`."""
+    m = count("m", m, least=0, most=platform.MOST_COUNTED // n)
+    size = 8 * m * n * cost.size * cost.dtype.itemsize
+    platform.require_memory(size, f"A sample of m={m:,} rows", "Draw fewer at a time.")
+    return m
 
 
 def flag(name: str, value: Any) -> bool:
@@ -86,22 +104,32 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
-def _as_key(key: Any) -> Array:
-    """A typed key from a key of either style or an integer seed."""
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.shape == ():
-        return key
-    if dtype == jnp.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(jnp.asarray(key))
-    if isinstance(key, int) or (dtype is not None and jnp.issubdtype(dtype, jnp.integer) and key.shape == ()):
-        return jax.random.key(key)
-    raise TypeError(f"key must be one JAX key or an integer seed, not {key!r}. To try many, use jax.vmap.")
-
-
 def as_seed(key: Any) -> Any:
-    """The data of a JAX key or of an integer seed, for `sampling`."""
-    small = isinstance(key, int | np.integer) and 0 <= key < 2**31
-    return np.array([0, key], np.uint32) if small else jax.random.key_data(_as_key(key))
+    """Two 32-bit words for `sampling`, from an integer seed or from a JAX key of any style and generator."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        key = jax.random.key_data(key)
+        dtype, shape = key.dtype, key.shape
+    if dtype == np.uint32 and shape in ((1,), (2,), (4,)):
+        return key if shape == (2,) else _two_words(key)
+    if not (isinstance(key, int) or (dtype is not None and jnp.issubdtype(dtype, jnp.integer) and shape == ())):
+        raise TypeError(f"key must be one JAX key or an integer seed, not {key!r}. To try many, use jax.vmap.")
+    if is_traced(key):
+        return _halves(key)
+    if not -(2**63) <= int(key) < 2**64:
+        raise ValueError(f"key must fit in 64 bits, and {key} does not.")
+    return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
+
+
+@numpy_if_concrete
+def _two_words(words: Array) -> Array:
+    return sampling.fold_in(words, 0)
+
+
+@compiled
+def _halves(seed: Array) -> Array:
+    seed = seed.astype(np.dtype(f"{seed.dtype.kind}{max(seed.dtype.itemsize, 4)}"))
+    return jnp.stack([(seed >> 16 >> 16).astype(np.uint32), seed.astype(np.uint32)])
 
 
 def parameter(name: str, value: Any, dtype: Any, *shapes: tuple[int | str, ...]) -> Any:

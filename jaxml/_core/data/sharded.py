@@ -10,9 +10,11 @@ from jax import Array
 
 from jaxml._core import platform
 from jaxml._core.data import arrays
-from jaxml._core.data.frames import Names, is_frame, listed
+from jaxml._core.data.frames import Names, is_frame, plain
 from jaxml._core.data.labels import Labels, as_vector, comparable, distinct, split_missing
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.shards import Shardable, Shards, as_mesh, together, within
+from jaxml._core.data.text import listed
 from jaxml._core.tracing import is_traced, pytree, static
 
 
@@ -100,6 +102,7 @@ def _opened(name: str, data: Any) -> tuple[Any, Names]:
         return data, None
     if isinstance(data, jax.Array) and not is_traced(data) and not data.is_fully_addressable:
         raise TypeError(f"{name} lies on several processes. Each must pass its own rows.")
+    data = plain(data)
     try:
         if arrays.is_sparse(data) or isinstance(data, arrays.StandIn) or np.ndim(data) != 1:
             values, names = arrays.as_numbers(name, data)
@@ -164,8 +167,8 @@ def _real(name: str, values: np.ndarray, names: Names, dtype: np.dtype, shards: 
         return converted.reshape(piece.shape)
 
     array = shards.spread(values, convert)
-    if dtype == np.float32 and values.ndim == 2:
-        arrays.warn_if_wiped_out("X", values, names, None)
+    if values.ndim == 2:
+        warn_if_wiped_out("X", values, dtype, names=names)
     return Sharded(array, shards, names, _usable=all(shards.agree(all(usable))))
 
 

@@ -13,6 +13,7 @@ from jax import Array
 from jaxml._core import platform
 from jaxml._core.data import arrays, sparse, sparse_formats
 from jaxml._core.data.frames import Names
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.stream import Reader
 from jaxml._core.host import compiled
@@ -28,6 +29,8 @@ class InputTags(NamedTuple):
         missing: NaN.
         zero_rows: rows that are all zeros.
         counts: the columns that must not be negative.
+        warns: whether to warn of columns whose variation the cast to a float wipes out. A model's methods need not:
+            what is lost there is small beside the variation in the fit, or else the fit has warned.
     """
 
     sparse: bool = False
@@ -35,6 +38,7 @@ class InputTags(NamedTuple):
     missing: bool = False
     zero_rows: bool = True
     counts: np.ndarray | None = None
+    warns: bool = True
 
 
 DENSE, SPARSE, IN_MEMORY = InputTags(), InputTags(sparse=True), InputTags(parts=False)
@@ -45,10 +49,10 @@ def features(
 ) -> tuple[Any, Any]:
     """A copy of `X` in the dtype of `w` with unusable values set to 0, and the rows that held one, if undecided.
 
-    A matrix on the host is padded to the length of `w`.
+    A matrix on the host is padded to the length of `w`. `fitting` lays a sparse one out for many passes.
     """
     if isinstance(X, Reader):
-        return _of_stream(X, w, fitting, tags)
+        return _of_stream(X, w, tags)
     if isinstance(X, Sharded):
         return _of_shards(X, names, w, tags)
     if arrays.is_sparse(X):
@@ -58,16 +62,16 @@ def features(
     _require_memory(name, X, w)
     X = np.asarray(X) if arrays.is_on_host(X) else X
     converted, unusable = _of_dense(X, names, w, tags, name, length=len(w))
-    if fitting:
-        _warn_of_lost_digits(name, X, names, w)
+    if tags.warns:
+        warn_if_wiped_out(name, X, w.dtype, w, names)
     return converted, unusable
 
 
-def block_check(X: Any, names: Names, w: np.ndarray, fitting: bool, tags: InputTags) -> Callable[..., Any]:
+def block_check(X: Any, names: Names, w: np.ndarray, tags: InputTags) -> Callable[..., Any]:
     """The `check` of `Blocks`, for an array or a stream. Rows that need no cleaning come back as they are."""
     _require_memory("X", X, w)
-    if fitting:
-        _warn_of_lost_digits("X", X, names, w)
+    if tags.warns:
+        _warn_of_lost_digits(X, names, w)
     only_finite = tags.zero_rows and tags.counts is None
 
     def check(rows: Any, first: int | None) -> Any:
@@ -86,14 +90,13 @@ def _require_memory(name: str, X: Any, w: Any) -> None:
         platform.require_memory(size, f"{name}, of {len(X):,} rows,", "Use jaxml.stream or jaxml.shard.")
 
 
-def _warn_of_lost_digits(name: str, X: Any, names: Names, w: Any) -> None:
-    if w.dtype != np.float32:
-        return
-    w = None if is_traced(w) or w.all() else w
-    if isinstance(X, Reader):
-        live: Any = range(len(X)) if w is None else np.flatnonzero(w)
-        X, w = arrays.as_numbers(name, X.gather(np.array(live[:: -(-len(live) // 32)])))[0], None
-    arrays.warn_if_wiped_out(name, X, names, w)
+def _warn_of_lost_digits(X: Any, names: Names, w: Any) -> None:
+    """Of a stream, a few rows are read."""
+    if not isinstance(X, Reader):
+        warn_if_wiped_out("X", X, w.dtype, w, names)
+    elif w.dtype == np.float32:
+        live: Any = range(len(X)) if is_traced(w) or w.all() else np.flatnonzero(w)
+        warn_if_wiped_out("X", arrays.as_numbers("X", X.gather(np.array(live[:: -(-len(live) // 32)])))[0], w.dtype)
 
 
 def first_with_weight(flagged: np.ndarray | np.bool_, w: Any) -> int | None:
@@ -179,7 +182,7 @@ def _cleaned(X: Array, dtype: Any, missing: bool, zero_rows: bool) -> tuple[Arra
     return jnp.where(cells, 0, X), jnp.any(cells, axis=1) | (False if zero_rows else ~jnp.any(X != 0, axis=1))
 
 
-def _of_stream(X: Reader, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any]:
+def _of_stream(X: Reader, w: Any, tags: InputTags) -> tuple[Any, Any]:
     """Each page is checked whenever it is read, so checking takes no pass of its own unless `w` is traced."""
     dtype, counted = w.dtype, None if is_traced(w) else w > 0
 
@@ -191,8 +194,8 @@ def _of_stream(X: Reader, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, 
         rows, unusable = checked(rows, None)
         return np.zeros(len(rows), bool) if unusable is None else unusable
 
-    if fitting:
-        _warn_of_lost_digits("X", X, None, w)
+    if tags.warns:
+        _warn_of_lost_digits(X, None, w)
     unusable = np.concatenate([flagged(rows) for rows in X.pages()]) if counted is None else None
     checks = pickle.dumps((tags, None if counted is None else np.packbits(counted)))
     return X.paged(lambda rows, first: checked(rows, first)[0], dtype, checks), unusable
@@ -241,12 +244,14 @@ def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any
         _, entry, place = fault(np.flatnonzero((values < 0) & np.isin(given.indices, tags.counts)))
         if entry is not None:
             _refuse_negative(place)
-    matrix = sparse_formats.from_csr(values, given.indices, given.indptr, (len(w), X.shape[1]), part_dense=fitting)
-    if fitting and w.dtype == np.float32 and given.dtype != w.dtype and matrix.dense.size:
-        columns = np.asarray(matrix.dense_columns)
-        live = None if is_traced(w) or w.all() else w
-        arrays.warn_if_wiped_out("X", given[:, columns].toarray(), tuple(columns), live)
-    return matrix, unusable
+    if tags.warns and given.dtype != w.dtype:
+        # Only a column with an entry in every row that counts can be far from 0 and still vary little.
+        live = X.shape[0] if is_traced(w) else np.count_nonzero(w)
+        columns = np.flatnonzero(np.bincount(given.indices) >= max(live, X.shape[0] // 16))
+        if len(columns):
+            warn_if_wiped_out("X", given[:, columns].toarray(), w.dtype, w, tuple(columns))
+    shape = len(w), X.shape[1]
+    return sparse_formats.from_csr(values, given.indices, given.indptr, shape, part_dense=fitting), unusable
 
 
 @compiled

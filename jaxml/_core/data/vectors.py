@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.data import arrays, settings
-from jaxml._core.data.frames import listed
+from jaxml._core.data import arrays, settings, text
 from jaxml._core.data.labels import Labels, as_vector, distinct, split_missing
 from jaxml._core.data.rows import weight_by_label
 from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shards
+from jaxml._core.data.text import listed
 from jaxml._core.data.validation import first_with_weight
 from jaxml._core.host import compiled
 from jaxml._core.math.linalg import safe_divide
+from jaxml._core.solve.status import warn
 from jaxml._core.tracing import is_traced
 
 
@@ -83,9 +84,20 @@ def label_indices(
                 f"{name} looks continuous ({listed(fractions, 3)}), and labels are needed. "
                 "If these are its labels, name them in classes=."
             )
+        if labels.values.dtype.kind == "U":
+            _warn_of_misread_classes(name, labels.values.tolist())
         return labels, index, missing
     index, unknown = match(name, y, labels, w)
     return labels, index, unknown if missing is None else unknown | missing
+
+
+def _warn_of_misread_classes(name: str, words: list[str]) -> None:
+    keep = "If these are the classes, name them in classes=."
+    if pair := text.two_spellings(words):
+        warn(f"{name} holds {pair}, which count as different classes. Spell them alike. {keep}", UserWarning)
+    if marks := sorted(text.MISSING.intersection(words)):
+        cure = "If it means missing, drop those rows."
+        warn(f"{name} holds the text {marks[0]!r}, which counts as a class. {cure} {keep}", UserWarning)
 
 
 def match(name: str, values: Any, labels: Labels, w: Any) -> tuple[Any, Any]:

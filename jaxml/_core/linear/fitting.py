@@ -57,6 +57,15 @@ class Fitted(NamedTuple):
     loss: Array
 
 
+class _Finished(NamedTuple):
+    """`Fitted`, and the `separation.divergence` of a concrete fit of separable classes."""
+
+    params: Linear
+    info: Info
+    loss: Array
+    diverging: Array | None
+
+
 @pytree
 class _Job:
     """Checked arguments. `classes` is the shape of the intercept."""
@@ -114,11 +123,16 @@ def fit(
         budget = dataclasses.replace(budget, tol=np.ones((), rows.dtype))  # `tol=0` must not silence its warning
         fitted = _fit(job)
     else:
-        fitted = Fitted(
+        fitted = _Finished(
             *on_used_columns(lambda rows, init: _fit(dataclasses.replace(job, rows=rows, init=init)), rows, init)
         )
-    driver.report(name, fitted.info, budget)
-    return fitted if is_traced(fitted) else jax.device_put(fitted)
+    detail = ""
+    if fitted.diverging is not None:
+        used = compacted(job.rows.columns[0])[1] if rows.is_sparse else range(rows.n)  # type: ignore[union-attr]
+        detail = separation.blame(fitted.diverging, data.names or used)
+    driver.report(name, fitted.info, budget, detail)
+    result = Fitted(fitted.params, fitted.info, fitted.loss)
+    return result if is_traced(result) else jax.device_put(result)
 
 
 def _is_direct(job: _Job) -> bool:
@@ -157,7 +171,7 @@ def _in_all_columns(params: Linear, info: Info, used: Array, n: int) -> Linear:
     return params._replace(coef=set_at(driver.nan_if_invalid(info, zeros), used, params.coef))
 
 
-def _fit(job: _Job) -> Fitted:
+def _fit(job: _Job) -> _Finished:
     """Under `jit`, and for a brief fit under `vmap`, it is one program. A concrete fit runs on the host."""
     is_brief = isinstance(job.rows, Rows) and driver.is_brief(job.rows, 4 * job.scores, job.budget, job.progress)
     if compat.is_staging():
@@ -174,7 +188,7 @@ def _fit(job: _Job) -> Fitted:
 
 
 @compiled
-def _staged_fit(job: _Job) -> Fitted:
+def _staged_fit(job: _Job) -> _Finished:
     return _finish(job, _solve(stop_gradient(job)))
 
 
@@ -234,7 +248,7 @@ def _descend(job: _Job, optimizer: Any) -> _Outcome:
 
 
 @compiled_if_traced
-def _finish(job: _Job, outcome: _Outcome) -> Fitted:
+def _finish(job: _Job, outcome: _Outcome) -> _Finished:
     """The public parameters, with the gradients of the minimum in whatever `job` is traced in."""
     fixed, solution, info = outcome.problem, outcome.solution, outcome.info
     public = fixed.uncentred(solution.params) if outcome.public is None else outcome.public
@@ -246,7 +260,10 @@ def _finish(job: _Job, outcome: _Outcome) -> Fitted:
         loss = with_gradient_of(loss, lambda given: mean_loss(*given), (problem.family, theta, problem.rows))
         cost = straight_through(cost, loss + problem.penalty.value(theta[:, :-1]) / problem.rows.weight)
     params, loss, cost = driver.nan_if_invalid(info, (as_public(public, job.classes), loss, cost))
-    return Fitted(params, info._ended(cost, _final_status(outcome)), loss)
+    status, diverging = _final_status(outcome), None
+    if xp.on_host and status == Status.SEPARABLE.value:
+        diverging = separation.divergence(fixed.rows, fixed.family, fixed.columns, solution.params, solution.step)
+    return _Finished(params, info._ended(cost, status), loss, diverging)
 
 
 def _differentiable(problem: Problem, theta: Array, inverse: Pseudoinverse | None) -> Array:

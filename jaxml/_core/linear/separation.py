@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.sparse import entrywise, row_sums, squared
+from jaxml._core.data.text import listed
 from jaxml._core.host import compiled_if_on_device, xp
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
@@ -50,6 +51,20 @@ def is_separable(rows: AnyRows, family: Family, theta: Array, step: Array, statu
     widening, narrowing, total, wrong = rows.sum(_margin_changes, family, theta, step, **sizes_for(len(theta)))
     drifting = xp.any((widening > 1e-3 * total) & (narrowing < 0.05 * widening))
     return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
+
+
+def divergence(rows: AnyRows, family: Family, columns: Columns, theta: Array, step: Array) -> Array:
+    """How much each column adds to the direction in which separable classes send the scores."""
+    wrong = rows.sum(_margin_changes, family, theta, step, **sizes_for(len(theta)))[3]
+    direction = theta if wrong == 0 else step
+    return xp.max(abs(direction[:, :-1]), axis=0) * xp.sqrt(columns.mean_square)
+
+
+def blame(diverging: Any, names: Any) -> str:
+    """A sentence that names the columns with the largest `divergence`."""
+    order = np.argsort(-diverging)
+    blamed = [names[j] for j in order[diverging[order] >= 0.3 * diverging.max()]]
+    return f" The classes are separated mainly by X column {listed(blamed)}."
 
 
 def _margins(family: Family, z: Array, y: Array) -> Array:

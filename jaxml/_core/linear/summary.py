@@ -11,9 +11,10 @@ from jax import Array
 
 from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
-from jaxml._core.data.frames import listed, names_or_numbers
+from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.stream import Reader
+from jaxml._core.data.text import listed
 from jaxml._core.data.validation import SPARSE, features
 from jaxml._core.data.vectors import as_weights, check_vector
 from jaxml._core.linear.errors import Block, spread
@@ -151,18 +152,18 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
     if n > _MOST_COLUMNS:
         raise ValueError(f"summary takes up to {_MOST_COLUMNS:,} columns, not {n:,}. Use selection.bootstrap.")
     platform.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
-    w, c = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m)
+    w, c, tags = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m), SPARSE._replace(warns=False)
     if hasattr(model, "classes"):
-        data, _ = inputs.check_labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=SPARSE)
+        data, _ = inputs.check_labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=tags)
         (y,) = data.labels
         if recipe.balanced:
             c = w.sum() / 2 / np.bincount(y, w, 2)[y].clip(1e-300)
         elif recipe.class_weight is not None:
             c = np.array(recipe.class_weight, np.float64)[y]
     else:
-        data = inputs.check_values(inputs.Named(X, names), y, sample_weight, tags=SPARSE)
+        data = inputs.check_values(inputs.Named(X, names), y, sample_weight, tags=tags)
         y = np.asarray(check_vector("y", y, m, "X", None, numbers=True))
-    features(X, names, data.w, tags=SPARSE)
+    features(X, names, data.w, tags=tags)
     X = sparse_formats.as_csr(X) if arrays.is_sparse(X) else X if isinstance(X, Reader) else np.asarray(X)
     size = max(2**18 // n, 4 * n)
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import compat
+from jaxml._core import compat, platform
 from jaxml._core.data import settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
@@ -173,6 +173,9 @@ def as_budget(max_steps: Scalar, tol: Scalar | None, history: bool, dtype: Any, 
     steps = settings.count("max_steps", max_steps, least=0, traced=True)
     if settings.flag("history", history) and is_traced(steps):
         raise TypeError("history=True needs a concrete max_steps, which is the length of the history.")
+    if history:
+        settings.count("With history=True, max_steps", steps, least=0, most=10**8)
+        platform.require_memory(64 * steps, f"A history of max_steps={steps:,} costs", "Lower it.")
     default = tols[np.dtype(dtype) == np.float64]
     limit: Any = steps if is_traced(steps) else np.int32(min(steps, _FOREVER))
     return Budget(limit, settings.number("tol", default if tol is None else tol, dtype), steps if history else None)
@@ -343,9 +346,9 @@ def nan_if_invalid(info: Info, params: Any) -> Any:
     return nan_unless(info._code != Status.INVALID_INPUT.value, params)
 
 
-def report(name: str, info: Info, budget: Budget) -> None:
+def report(name: str, info: Info, budget: Budget, detail: str = "") -> None:
     """Warn if a concrete fit did not converge, unless `tol=0` asked for a fixed number of steps."""
     if is_traced(info._code, budget.tol) or info.converged:
         return
     if float(budget.tol) > 0 or info.status in (Status.DIVERGED, Status.INVALID_INPUT):
-        warn(f"{name} did not converge in {int(info.steps)} steps. {info.message}", ConvergenceWarning)
+        warn(f"{name} did not converge in {int(info.steps)} steps. {info.message}{detail}", ConvergenceWarning)

@@ -21,12 +21,16 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 IS_TRIAL = contextvars.ContextVar("is_trial", default=False)
 
 
+# The class that `warn` gives in place of `ConvergenceWarning`. `jaxml.sklearn` has one that is scikit-learn's too.
+CONVERGENCE: contextvars.ContextVar[type[Warning] | None] = contextvars.ContextVar("convergence", default=None)
+
+
 class ConvergenceWarning(UserWarning):
     """A fit ended without reaching a proper optimum."""
 
 
 class PrecisionWarning(UserWarning):
-    """float32 cannot hold the variation of a column."""
+    """The fit's float type cannot hold the variation of a column."""
 
 
 class Status(enum.IntEnum):
@@ -148,6 +152,7 @@ def warn(message: str, category: type[Warning]) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
+    category = (category is ConvergenceWarning and CONVERGENCE.get()) or category
     warnings.warn(message, category, stacklevel=level)
 
 

@@ -1,0 +1,155 @@
+"""Which columns hold numbers and which categories, whatever type a file's reader has guessed for them."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._core.data import arrays, text
+from jaxml._core.data.categories import Categorical, Table
+from jaxml._core.data.labels import Labels
+from jaxml._core.data.precision import warn_if_wiped_out
+from jaxml._core.data.text import listed
+from jaxml._core.solve.status import warn
+
+_FEW = 20  # distinct integers, which may be codes
+_CODE = re.compile("[A-Z]{2,5}")  # as for a region
+_NO_VALUE = re.compile(r"\W+|n\.?[ad]\.?|n/a|nan|nil|none|null|missing|unknown|#.*[!?]", re.IGNORECASE)
+_DECLARE = "If these are its levels, give the column a categorical type."
+
+
+class _Text(NamedTuple):
+    """A column with text in it. `marks` are the words that stand for a missing value, which `column` has as nulls."""
+
+    name: Any
+    column: Categorical
+    marks: list[str]
+    had_nulls: bool
+
+    @classmethod
+    def of(cls, name: Any, given: Categorical) -> "_Text":
+        marks = sorted(word for word in given.words if word.strip() in text.MISSING)
+        return cls(name, given.without(lambda value: isinstance(value, str) and value in marks), marks, given.has_nulls)
+
+    @property
+    def strays(self) -> list[str]:
+        """The words that are not numbers."""
+        return sorted(word for word in self.column.words if not text.NUMBER.fullmatch(word.strip()))
+
+    @property
+    def is_misread(self) -> bool:
+        """Whether it holds numbers or booleans as text that cannot be meant as codes."""
+        words = self.column.words
+        has_cause = any(map(str.strip, self.marks)) or any(word != word.strip() for word in words)
+        if words and all(word.strip().lower() in text.BOOLEANS for word in words):
+            return has_cause
+        return bool(words) and not self.strays and (has_cause or any("." in word for word in words))
+
+    @property
+    def cause(self) -> str | None:
+        return text.likely_cause(self.name, self.column.words, len(self.column.index))
+
+    def is_numeric(self, all_are_text: bool) -> bool:
+        words, strays = self.column.words, self.strays
+        fractions = sum("." in word for word in words) - sum("." in word for word in strays)
+        mostly_numbers = fractions > len(strays) or (len(strays) <= 3 and len(words) > _FEW)
+        if strays and mostly_numbers and not any(word.isdigit() for word in strays):
+            cause = text.amounts(strays, len(strays)) or (
+                "If that means missing, name it when reading the file (na_values= or null_values=). "
+                "If the numbers are categories, make the column so."
+            )
+            raise ValueError(f"{self.column.title} holds numbers as text, and also {listed(strays)}. {cause}")
+        return not words or self.is_misread or (all_are_text and not strays and len(words) > _FEW)
+
+    def doubt(self, all_are_text: bool) -> str | None:
+        """A reason to think that its words are not meant as levels."""
+        words, strays, rows = self.column.words, self.strays, np.count_nonzero(self.column.index >= 0)
+        if cause := self.cause:
+            return cause
+        if len(words) > max(_FEW, 0.8 * rows):
+            return (
+                f"Nearly every row has its own, such as {words[0]!r}. Drop names and ids, and turn dates into numbers."
+            )
+        if strays and len(words) > len(strays) + 1 and all(_NO_VALUE.fullmatch(word.strip()) for word in strays):
+            return (
+                f"It holds numbers and {listed(strays)}. If that means missing, name it (na_values= or null_values=)."
+            )
+        if all_are_text and not strays:
+            return "It holds whole numbers, in a table that was read as text. If they are amounts, convert them."
+        return None
+
+    def warn_of_marks(self, of_numbers: set[str]) -> None:
+        """`of_numbers` are the words that stand for a missing value in the numeric columns of the table."""
+        marks = [mark for mark in self.marks if mark.strip()]
+        beside_nulls = self.had_nulls or len(marks) < len(self.marks)
+        is_code = "NA" in set(marks) - of_numbers and all(map(_CODE.fullmatch, self.column.words))
+        if marks and (beside_nulls or is_code):
+            warn(
+                f"{self.column.title} holds the text {listed(marks)}, which is taken as missing"
+                f"{', like its nulls' * beside_nulls}. If it is a level, as NA may be for a region, give the column a "
+                "categorical type.",
+                UserWarning,
+            )
+
+
+def _categories_in(table: Table) -> tuple[dict[int, Categorical], dict[int, str | None]]:
+    """The columns of a fit that hold categories, and any doubt of that, by their place."""
+    found, texts = {}, {}
+    for j in range(table.n) if table.numbers is None else ():
+        if table.declared(j) is not None:
+            found[j] = table.categorical(j)
+        elif (values := table.column(j)).dtype.kind in "OUT":
+            texts[j] = _Text.of(table.name(j), Categorical.of(table.title(j), values))
+    has_words = [each.column.words for each in texts.values()] + [each.words for each in found.values()]
+    all_are_text = sum(map(bool, has_words)) == table.n and any(each.is_misread for each in texts.values())
+    numeric = {j for j, each in texts.items() if each.is_numeric(all_are_text)}
+    for j in sorted(texts.keys() - numeric):
+        texts[j].warn_of_marks({mark for i in numeric for mark in texts[i].marks})
+        found[j] = texts[j].column
+    return dict(sorted(found.items())), {j: texts[j].doubt(all_are_text) for j in texts.keys() - numeric}
+
+
+def levels_in(table: Table, rows: Any, most: int) -> list[tuple[Labels | None, bool]]:
+    """For each column, its levels in `rows` and whether it has missing values there, or `(None, False)` for numbers."""
+    categories, doubts = _categories_in(table)
+    found: list[tuple[Labels | None, bool]] = [(None, False)] * table.n
+    for j, column in categories.items():
+        levels, doubt = column.levels(rows), doubts.get(j)
+        if len(levels) > most:
+            cure = doubt or "Drop it if it holds names or ids."
+            raise ValueError(
+                f"{column.title} has {len(levels):,} levels, and max_levels is {most:,}. {cure} Or raise max_levels."
+            )
+        if doubt:
+            warn(f"{column.title} is taken as a category of {len(levels):,} levels. {doubt} {_DECLARE}", UserWarning)
+        found[j] = levels, bool((column.index[rows] < 0).any())
+    return found
+
+
+def as_numbers(table: Table, j: int) -> np.ndarray:
+    """A numeric column, with NaN for what is missing."""
+    title, values = table.title(j), table.column(j)
+    if values.dtype.kind in "iu":
+        warn_if_wiped_out("X", values, np.float64, names=(table.name(j),))
+    if values.dtype.kind in "biuf":
+        return values
+    column = Categorical.of(title, values)
+    numbers = [_number(value) if isinstance(value, str) else value for value in column.values]
+    if strays := [value for value in numbers if isinstance(value, str)]:
+        cause = text.likely_cause(table.name(j), strays, len(strays)) or "If that means missing, make it a null."
+        raise TypeError(f"{title} held numbers in the fit, and now holds text: {listed(strays)}. {cause}")
+    try:
+        return column.by_row(arrays.as_numbers(title, np.fromiter(numbers, object))[0], np.nan)
+    except TypeError:
+        raise TypeError(
+            f"{title} holds neither numbers nor text, but {listed(numbers, 1)}. Turn dates and durations into numbers, "
+            "such as days since the first, or drop the column."
+        ) from None
+
+
+def _number(word: str) -> Any:
+    """`word` itself, if it is no number."""
+    try:
+        return np.nan if word.strip() in text.PERHAPS_MISSING else float(word)
+    except ValueError:
+        return text.BOOLEANS.get(word.strip().lower(), word)

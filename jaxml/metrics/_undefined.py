@@ -1,0 +1,27 @@
+"""How a metric says that it has no meaning on the rows at hand."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+from jaxml._core.host import is_traced, with_value
+from jaxml._core.solve.status import warn
+
+_NOTES: contextvars.ContextVar[list[tuple[Any, str]] | None] = contextvars.ContextVar("notes", default=None)
+
+
+def note(is_undefined: Any, message: str) -> None:
+    """Warn if `is_undefined`. A traced flag cannot warn, but `collected` passes it on."""
+    if (notes := _NOTES.get()) is not None:
+        notes.append((is_undefined, message))
+    elif not is_traced(is_undefined) and is_undefined:
+        warn(message, UserWarning)
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[list[tuple[Any, str]]]:
+    """The arguments of each `note` inside, in place of its warning."""
+    notes: list[tuple[Any, str]] = []
+    with with_value(_NOTES, notes):
+        yield notes
