@@ -2,6 +2,7 @@ import datetime
 import json
 import os
 import pickle
+import uuid
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 import jaxml
-from jaxml import gaussian, gda, linear, svm
+from jaxml import cofi, gaussian, gda, linear, svm
 from jaxml._core.saved import BY_NAME
 from jaxml._saving._file import _checksum
 from tests import saved
@@ -115,8 +116,8 @@ def test_cut_damaged_and_foreign_files_are_named(file):
 
 
 def test_a_newer_file_asks_for_an_upgrade(file):
-    rewrite(file, format_version="2")
-    with pytest.raises(ValueError, match=r"model\.safetensors has format version 2.*Upgrade"):
+    rewrite(file, format_version="3")
+    with pytest.raises(ValueError, match=r"model\.safetensors has format version 3.*Upgrade"):
         jaxml.load(file)
 
 
@@ -124,3 +125,13 @@ def test_a_file_cannot_name_code_to_run(file):
     rewrite(file, model=json.dumps({"type": "builtins.print", "fields": {"end": "ran"}}))
     with pytest.raises(ValueError, match="does not describe a model"):
         jaxml.load(file)
+
+
+def test_ids_that_are_objects_take_no_room_in_the_header(file):
+    users = [uuid.UUID(int=i) for i in range(3000)]
+    model = cofi.fit(
+        cofi.Ratings.from_triples(users, np.arange(3000) % 7, np.arange(3000) % 5), 1, l2=0.1, max_steps=1, tol=0
+    )
+    jaxml.save(file, model)
+    assert len(metadata(file)["model"]) < 2000
+    assert jaxml.load(file).user_ids.tolist() == users

@@ -19,7 +19,7 @@ from jaxml._core.tracing import is_traced
 from jaxml._saving._tree import Tensors, described, rebuilt
 from jaxml.kmeans import Sweep
 
-_VERSION = 1
+_VERSION = 2
 
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
@@ -97,7 +97,7 @@ def _read(path: Path) -> tuple[str, Tensors]:
             version = metadata.get("format_version", "")
             if metadata.get("format") != "jaxml" or not version.isdecimal():
                 raise ValueError(f"{path} is a safetensors file, but jaxml.save did not write it.")
-            if version != str(_VERSION):
+            if not 1 <= int(version) <= _VERSION:
                 raise ValueError(
                     f"{path} has format version {version}, and this jaxml reads up to {_VERSION}. "
                     "Upgrade jaxml to open a newer file."

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import decimal
+import json
 import uuid
 from typing import Any
 
@@ -43,7 +44,9 @@ def described(value: Any, path: str, tensors: Tensors) -> Any:
         return {"array": path}
     if isinstance(value, Labels):
         if value.values.dtype == object:
-            return {"objects": [inner(item, "label") for item in value.values]}
+            items = [_scalar(item.item() if isinstance(item, np.generic) else item, path) for item in value.values]
+            tensors[path] = np.frombuffer(json.dumps(items, separators=(",", ":")).encode(), np.uint8)
+            return {"objects": path}  # not in the header, which safetensors limits to 100 MB
         tensors[path] = np.frombuffer(value.values.tobytes(), np.uint8)
         return {"labels": path, "dtype": value.values.dtype.str}
     for name, known in BY_NAME.items():
@@ -84,6 +87,7 @@ def rebuilt(node: Any, tensors: Tensors) -> Any:
         case {"labels": name, "dtype": dtype}:
             return Labels(np.frombuffer(tensors[name].tobytes(), np.dtype(dtype)))
         case {"objects": items}:
+            items = items if isinstance(items, list) else json.loads(tensors[items].tobytes())  # a list in version 1
             return Labels(np.fromiter(rebuilt(items, tensors), object))
         case {"function": name}:
             return BY_NAME[name]

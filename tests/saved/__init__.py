@@ -16,6 +16,7 @@ from jaxml import cofi, features
 _ROWS = np.arange(24)
 X = pd.DataFrame({"a": np.cos(_ROWS) + _ROWS % 3, "b": np.sin(2 * _ROWS) + _ROWS % 2, "größe": _ROWS % 5 * 10.0})
 TABLE = X.assign(a=X.a.mask(_ROWS == 3), kind=np.array(["p", "q", None])[_ROWS % 3])
+DOSES = pd.DataFrame({"dose": pd.Categorical(["high", "NA", "low", None], ["NA", "low", "high"], ordered=True)})
 TWO, THREE = np.array(["no", "yes"])[_ROWS % 2], 2**40 + _ROWS % 3
 DAYS = [datetime.date(2020, 1, 1 + i % 3) for i in _ROWS]
 USERS, ITEMS = np.array(list("uvwxyz"))[_ROWS % 6], 2**41 + (_ROWS // 6 + _ROWS % 6) % 7
@@ -68,6 +69,7 @@ MODELS = {
     "cofi": (lambda: cofi.fit(_ratings(), 2, l2=1.0), _recommended),
     "cofi-implicit": (lambda: cofi.fit(_ratings(), 2, l2=1.0, implicit=True), _recommended),
     "chain": (lambda: _CHAIN(TABLE, TWO), lambda m: (*_classified(m, TABLE), m.steps[-1].feature_names)),
+    "encoder": (lambda: features.encode(DOSES, drop_first=True), lambda m: (m.transform(DOSES), m.output_names)),
     "batch": (lambda: jax.vmap(lambda l2: jaxml.softmax.fit(X, DAYS, l2=l2))(np.array([1.0, 9.0])), _classified),
 }
 
