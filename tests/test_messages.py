@@ -26,6 +26,7 @@ CASTS = {
     "quantize.fit": lambda x: quantize.fit(x, 2),
     "quantize.cost": lambda x: quantize.cost([0.0], x),
     "kmeans.step": lambda x: kmeans.step(x[:2], x),
+    "kmeans.assign": lambda x: kmeans.assign(x[:2], x),
     "kmeans.cost": lambda x: kmeans.cost(x[:2], x),
     "linear.cost": lambda x: linear.cost(([1.0], 0.0), x, HALVES),
     "its y": lambda x: linear.cost(([1.0], 0.0), HALVES[:, None], x),

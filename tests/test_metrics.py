@@ -162,6 +162,8 @@ LEVELS = ["low", "mid", "high"]
         (lambda: metrics.log_loss([1, 2], np.full((2, 3), 1 / 3)), np.log(3), "among 0 to 2"),
         (lambda: metrics.log_loss(LEVELS, 0.05 + 0.85 * np.eye(3), classes=LEVELS), -np.log(0.05), "sorted order"),
         (lambda: metrics.confusion_matrix(LEVELS, LEVELS, classes=LEVELS), np.eye(3), "sorted order"),
+        (lambda: metrics.log_loss(pd.Categorical(LEVELS, LEVELS, True), np.full((3, 3), 1 / 3)), np.log(3), "sorted"),
+        (lambda: metrics.log_loss(LEVELS, pd.DataFrame(1 / 3, range(3), LEVELS)), np.log(3), "y_pred's columns"),
         (lambda: metrics.roc_auc(["b", "a"], [1, 0], classes=["b", "a"]), 1, "sorted order"),
     ],
 )
@@ -175,6 +177,7 @@ def test_a_score_that_is_defined_is_quiet():
     assert metrics.f1([0, 1], [0, 0]) == 0
     assert metrics.f1([1, 1], [1, 1]) == metrics.f1(LEVELS, LEVELS, average="macro", classes=LEVELS) == 1
     assert metrics.adjusted_rand([0, 0, 1], [1, 1, 0]) == 1
+    assert metrics.silhouette([[0], [0], [5], [5]], [0, 0, 1, 1], classes=10**6, sample_weight=[0.25] * 4) == 1
     for label, expected in (0, [[2, 0], [0, 0]]), (True, [[0, 0], [0, 2]]):
         y = np.full(2, label)
         assert metrics.confusion_matrix(y, y).tolist() == jax.jit(metrics.confusion_matrix)(y, y).tolist() == expected

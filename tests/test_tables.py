@@ -54,9 +54,7 @@ def test_amounts_as_text_are_named(frame, form, rows):
         ["0-17", "18-64", "65+"],
         [f"C{i}" for i in range(30)],
         [f"{i:05}" for i in range(30)],
-        ["a", "A"],
         ["Smith, J", "Jones, K"],
-        ["male", "female", "NA"],
         ["None", "mild", "severe"],
     ],
     ids=lambda levels: levels[0],
@@ -112,7 +110,7 @@ def test_a_declared_category_keeps_na_as_a_level(library, tmp_path):
 
 
 @FRAMES
-@pytest.mark.parametrize("values", [["Europe", "NA", None], ["EU", "NA", "APAC"]], ids=str)
+@pytest.mark.parametrize("values", [["Europe", "NA", None], ["Europe", "NA", "Asia"]], ids=str)
 def test_na_in_plain_text_is_named_where_it_may_be_a_level(frame, values):
     with pytest.warns(UserWarning, match="'region' holds the text 'NA', which is taken as missing"):
         features.encode(frame({"region": values}))
@@ -144,6 +142,20 @@ def test_a_readers_guess_at_a_type_changes_nothing(first, second):
     assert encoder.transform(READERS[second](header + later)).tolist() == expected
 
 
+def test_columns_that_arrow_holds_for_pandas_or_polars():
+    ordered = declared("arrow", ["b", "a", None], ["b", "a"]).to_pandas(types_mapper=pd.ArrowDtype)
+    assert features.encode(ordered).output_names == ("c=b", "c=a", "c is missing")
+    assert features.encode(pa.table(pl.DataFrame({"c": ["a", None]}))).output_names == ("c=a", "c is missing")
+    with pytest.raises(TypeError, match="column 'c' holds lists"):
+        features.encode(pl.DataFrame({"c": [{"a": 1}, {"a": 2}]}))
+
+
+def test_columns_that_a_trailing_separator_has_shifted_are_named():
+    encoder = features.encode(READERS["pandas"]("a,b\n" + "1,2\n" * 30))
+    with pytest.warns(UserWarning, match="'b' is missing in all 30 rows"):
+        encoder.transform(READERS["pandas"]("a,b\n" + "1,2,\n" * 30))
+
+
 def test_numbers_and_text_match_as_levels_both_ways():
     encoder = features.encode(pd.DataFrame({"c": pd.Categorical([1, 2, 3])}))
     assert encoder.transform(pl.DataFrame({"c": ["2", "NA", "3"]})).tolist() == [[0, 1, 0], [0, 0, 0], [0, 0, 1]]
@@ -157,8 +169,14 @@ def test_numbers_and_text_match_as_levels_both_ways():
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [(["1", "2", "3", "?"], r"numbers and '\?'"), ([f"2020-01-{day:02}" for day in range(1, 31)], "Nearly every row")],
-    ids=["gaps", "dates"],
+    [
+        (["1", "2", "3", "?"], r"numbers and '\?'"),
+        ([f"2020-01-{day:02}" for day in range(1, 31)], "dates or times"),
+        ([f"{i} year{'s' * (i > 1)}" for i in range(30)] * 2, "amounts"),
+        ([f"Rs. {i}" for i in range(30)] * 2, "amounts"),
+        ([f"u{i}" for i in range(30)], "Nearly every row"),
+    ],
+    ids=["gaps", "dates", "two units", "prefix", "ids"],
 )
 def test_doubtful_levels_are_named(column, message):
     with pytest.warns(UserWarning, match=f"column 'c' is taken as a category.*{message}"):
@@ -178,6 +196,8 @@ def _each_cell(change, kinds):
 
 SAVED = {
     "NA for gaps": lambda table: table.to_csv(index=False, na_rep="NA"),
+    "all cells quoted": lambda table: table.convert_dtypes().to_csv(index=False, quoting=1),
+    "spaces for gaps": lambda table: table.convert_dtypes().to_csv(index=False, na_rep=" "),
     "? for gaps": lambda table: table.to_csv(index=False, na_rep="?"),
     "semicolons": lambda table: table.to_csv(index=False, sep=";"),
     "decimal commas": lambda table: table.to_csv(index=False, decimal=","),

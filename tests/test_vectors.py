@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxml
+import jaxml.sklearn
 from jaxml import cofi, features, gda, linear, metrics, selection
 from tests.support import assert_close
 
@@ -76,6 +77,7 @@ def test_the_nulls_of_a_category_in_parquet_are_missing():
         lambda: gda.fit(X, table["y"]),
         lambda: gda.fit(*jaxml.shard(X, table["y"])),
         lambda: metrics.f1(table, list("aaabbbb")),
+        lambda: jaxml.sklearn.LogisticRegression().fit(X, table["y"]),
         lambda: model.predict(table["y"], 0),
         lambda: selection.cross_validate(gda.fit, X, table["y"], folds=2),
     ):
@@ -145,7 +147,6 @@ def test_classes_that_look_misread_are_named():
     with pytest.warns(UserWarning, match="y holds the text 'NA'"):
         gda.fit(X, list("aaabb") + ["NA"] * 2)
     gda.fit(X, list("aaabb") + ["NA"] * 2, classes=["NA", "a", "b"])
-    gda.fit(X, list("aaaAAAA"))
     with pytest.warns(UserWarning, match="'yes' and 'yes '"):
         metrics.accuracy(["no", "yes"], ["no", "yes "])
 
@@ -154,3 +155,5 @@ def test_rankings_take_columns_of_lists():
     relevant, recommended = [[2**53 + 1], [3, 4]], [[2**53, 5], [4, 3]]
     for column in pl.Series, pa.array, pd.Series:
         assert metrics.recall_at_k(column(relevant), column(recommended), 2) == 0.5
+    with pytest.raises(ValueError, match="missing value in row 0"):
+        metrics.recall_at_k([[1, None]], [[1, 2]], 2)

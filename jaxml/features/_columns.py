@@ -9,11 +9,10 @@ from jaxml._core.data import arrays, text
 from jaxml._core.data.categories import Categorical, Table
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.text import listed
+from jaxml._core.data.text import FEW, listed
 from jaxml._core.solve.status import warn
 
-_FEW = 20  # distinct integers, which may be codes
-_CODE = re.compile("[A-Z]{2,5}")  # as for a region
+_ENOUGH_ROWS = 30  # to expect a value in one of them
 _NO_VALUE = re.compile(r"\W+|n\.?[ad]\.?|n/a|nan|nil|none|null|missing|unknown|#.*[!?]", re.IGNORECASE)
 _DECLARE = "If these are its levels, give the column a categorical type."
 
@@ -52,21 +51,21 @@ class _Text(NamedTuple):
     def is_numeric(self, all_are_text: bool) -> bool:
         words, strays = self.column.words, self.strays
         fractions = sum("." in word for word in words) - sum("." in word for word in strays)
-        mostly_numbers = fractions > len(strays) or (len(strays) <= 3 and len(words) > _FEW)
+        mostly_numbers = fractions > len(strays) or (len(strays) <= 3 and len(words) > FEW)
         if strays and mostly_numbers and not any(word.isdigit() for word in strays):
             cause = text.amounts(strays, len(strays)) or (
                 "If that means missing, name it when reading the file (na_values= or null_values=). "
                 "If the numbers are categories, make the column so."
             )
             raise ValueError(f"{self.column.title} holds numbers as text, and also {listed(strays)}. {cause}")
-        return not words or self.is_misread or (all_are_text and not strays and len(words) > _FEW)
+        return not words or self.is_misread or (all_are_text and not strays and len(words) > FEW)
 
     def doubt(self, all_are_text: bool) -> str | None:
         """A reason to think that its words are not meant as levels."""
         words, strays, rows = self.column.words, self.strays, np.count_nonzero(self.column.index >= 0)
         if cause := self.cause:
             return cause
-        if len(words) > max(_FEW, 0.8 * rows):
+        if len(words) > max(FEW, 0.8 * rows):
             return (
                 f"Nearly every row has its own, such as {words[0]!r}. Drop names and ids, and turn dates into numbers."
             )
@@ -74,16 +73,18 @@ class _Text(NamedTuple):
             return (
                 f"It holds numbers and {listed(strays)}. If that means missing, name it (na_values= or null_values=)."
             )
-        if all_are_text and not strays:
-            return "It holds whole numbers, in a table that was read as text. If they are amounts, convert them."
+        if not strays and (all_are_text or self.marks):
+            cause = "beside blank cells" if self.marks else "like the rest of the table"
+            return f"It holds whole numbers that were read as text, {cause}. If they are amounts, convert them."
+        if self.marks and all(word.lower() in text.BOOLEANS for word in words):
+            return "It holds booleans that were read as text, beside blank cells. Convert them."
         return None
 
     def warn_of_marks(self, of_numbers: set[str]) -> None:
         """`of_numbers` are the words that stand for a missing value in the numeric columns of the table."""
         marks = [mark for mark in self.marks if mark.strip()]
         beside_nulls = self.had_nulls or len(marks) < len(self.marks)
-        is_code = "NA" in set(marks) - of_numbers and all(map(_CODE.fullmatch, self.column.words))
-        if marks and (beside_nulls or is_code):
+        if marks and (beside_nulls or "NA" in set(marks) - of_numbers):
             warn(
                 f"{self.column.title} holds the text {listed(marks)}, which is taken as missing"
                 f"{', like its nulls' * beside_nulls}. If it is a level, as NA may be for a region, give the column a "
@@ -128,6 +129,14 @@ def levels_in(table: Table, rows: Any, most: int) -> list[tuple[Labels | None, b
 
 def as_numbers(table: Table, j: int) -> np.ndarray:
     """A numeric column, with NaN for what is missing."""
+    values = _numbers(table, j)
+    if len(values) >= _ENOUGH_ROWS and np.isnan(values).all():
+        cause = "Check the file's separators, since one too many at the end of each line shifts the columns."
+        warn(f"{table.title(j)} is missing in all {len(values):,} rows. {cause}", UserWarning)
+    return values
+
+
+def _numbers(table: Table, j: int) -> np.ndarray:
     title, values = table.title(j), table.column(j)
     if values.dtype.kind in "iu":
         warn_if_wiped_out("X", values, np.float64, names=(table.name(j),))
@@ -136,7 +145,9 @@ def as_numbers(table: Table, j: int) -> np.ndarray:
     column = Categorical.of(title, values)
     numbers = [_number(value) if isinstance(value, str) else value for value in column.values]
     if strays := [value for value in numbers if isinstance(value, str)]:
-        cause = text.likely_cause(table.name(j), strays, len(strays)) or "If that means missing, make it a null."
+        cause = text.likely_cause(table.name(j), strays, len(strays)) or (
+            "If that means missing, make it a null. If the column is a category, give it that type in the fit."
+        )
         raise TypeError(f"{title} held numbers in the fit, and now holds text: {listed(strays)}. {cause}")
     try:
         return column.by_row(arrays.as_numbers(title, np.fromiter(numbers, object))[0], np.nan)

@@ -14,6 +14,7 @@ from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.text import listed
 from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, xp
@@ -103,6 +104,8 @@ def sweep(
     costs, scores, solutions = evaluate(_solve, inputs.placed(data, job), job, ks, criterion)
     for k, solution in zip(ks, solutions, strict=True):
         driver.report(f"kmeans.sweep at k={k}", solution.info, budget)
+    if not is_traced(scores) and (undefined := np.array(ks)[~np.isfinite(np.asarray(scores))]).size:
+        warn(f"{criterion} is undefined at k={listed(undefined)}, since X has too few distinct rows.", UserWarning)
     models = (KMeans(each.info, data.names, metric, each.centroids, each.restart_costs) for each in solutions)
     return Sweep(criterion, tuple(ks), costs, scores, tuple(models))
 

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.validation import DENSE
 from jaxml._core.evaluation import evaluate, evaluate_gradient
 from jaxml._core.host import compiled_if_traced, xp
@@ -39,6 +40,8 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
         raise ValueError("X must have shape [..., n], not be one number.")
     dtype = arrays.float_dtype(X.dtype)
     centroids = settings.parameter("centroids", centroids, dtype, ("k", X.shape[-1]))
+    if X.size:
+        warn_if_wiped_out("X", _flat(X), dtype)
     rows = inputs.to_predict(_flat(X), None, dtype, DENSE, centroids, in_one_array=False)
     return evaluate(_assign, rows.sized_for(len(centroids)), centroids, is_cosine(metric), X.shape[:-1])
 

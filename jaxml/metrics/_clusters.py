@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs
-from jaxml._core.data.labels import as_vector
+from jaxml._core.data.labels import as_vector, distinct
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
@@ -26,11 +26,16 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     alone scores 0. Traced labels need `classes`, a count or the labels.
     """
     data, known = inputs.check_labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
-    with on_host(not is_traced(data.labels, data.w)):
-        sizes = weight_by_label(xp.asarray(data.labels[0]), xp.asarray(data.w), len(known))
+    (index,), clusters = data.labels, len(known)
+    if not is_traced(index):  # `classes` may name many that do not occur
+        present, index = distinct(index)
+        data, clusters = data._replace(labels=(index,)), len(present)
+    with on_host(not is_traced(index, data.w)):
+        w = xp.asarray(data.w)
+        sizes = weight_by_label(xp.asarray(index), xp.where(w > 1, 2, xp.sign(w)), clusters)
         note(xp.count_nonzero(sizes) < 2, "silhouette is undefined, since only one cluster has rows. It is NaN.")
-        note(xp.all(sizes <= 1), "silhouette is undefined, since no cluster weighs more than one row.")
-    return evaluate(_silhouette, inputs.placed(data), len(known))
+        note(xp.all(sizes <= 1), "silhouette is undefined, since each row is alone in its cluster. It counts as 0.")
+    return evaluate(_silhouette, inputs.placed(data), clusters)
 
 
 def _silhouette(rows: Any, clusters: int) -> Array:

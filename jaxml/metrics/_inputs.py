@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.data import arrays, inputs, text, validation
+from jaxml._core.data import arrays, frames, inputs, text, validation
 from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
@@ -81,7 +81,7 @@ def label_pair(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, 
         raise ValueError("y_pred looks continuous, and this metric needs labels.")
     if y_true.dtype.kind == y_pred.dtype.kind == "U":
         words = (set(y[y_true != y_pred].tolist()) for y in (y_true, y_pred))
-        if pair := text.two_spellings(sorted(set.union(*words))):
+        if pair := text.two_spellings(sorted(word for word in set.union(*words) if len(word) > 1)):
             warn(f"The labels {pair} count as different classes. Spell them alike.", UserWarning)
     if not is_traced(y_true, y_pred):
         y_true, y_pred = comparable(y_true, y_pred)
@@ -97,6 +97,18 @@ def find_classes(classes: Any, traced_default: int | None, *vectors: Any, in_ord
             "The labels are traced, so their classes cannot be found. Pass classes=, a count or the labels."
         )
     return as_classes(traced_default if classes is None else classes, in_order=in_order)
+
+
+def warn_of_another_order(y_true: Any, y_pred: Any, classes: Any) -> None:
+    """Where the order of the classes matters: an ordered category or a frame's names may suggest another."""
+    if classes is not None:
+        return
+    if (series := frames.as_series(y_true)) is not None and (order := frames.declared_order(series)):
+        as_classes(order, "The order of y_true's categories", in_order=True)
+    elif frames.is_frame(y_pred) and not is_traced(y_true):
+        names = frames.lined_up("y_pred", y_pred)[1] or ()
+        if set(names) >= set(as_vector("y_true", y_true).tolist()):
+            as_classes(names, "The order of y_pred's columns", in_order=True)
 
 
 def positive_index(known: Labels, positive: Any) -> int:

@@ -143,6 +143,8 @@ def _indexed(
     y_true: Any, y_pred: Any, classes: Any, traced_default: int | None, sample_weight: Any, in_order: bool
 ) -> tuple[tuple[Any, Any, Any], Labels]:
     """For `measure`, with the class indices `(true, predicted)` as the columns."""
+    if in_order:
+        _inputs.warn_of_another_order(y_true, None, classes)
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
     known = _inputs.find_classes(classes, traced_default, y_true, y_pred, in_order=in_order)
     (true, a), (predicted, b) = (match("y_true", y_true, known, w), match("y_pred", y_pred, known, w))

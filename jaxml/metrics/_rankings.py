@@ -49,6 +49,8 @@ def _hits(
     relevant = [set(ids) for ids in _lists("relevant_id_lists", relevant_id_lists)]
     recommended = [ids[:k] for ids in _lists("recommended_ids", recommended_ids)]
     check_length("recommended_ids", recommended, len(relevant), "relevant_id_lists")
+    if gaps := [user for user, ids in enumerate(relevant) if any(map(frames.is_missing, ids))]:
+        raise ValueError(f"relevant_id_lists holds a missing value in row {gaps[0]}. Drop it.")
     if not any(relevant):
         raise ValueError("No user has a relevant id.")
     if len({isinstance(next(iter(ids)), str) for ids in (*relevant, *recommended) if ids}) > 1:

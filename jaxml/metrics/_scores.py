@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data import arrays, validation
+from jaxml._core.data import arrays, frames, validation
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
@@ -25,6 +25,7 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     `y_pred` is `[m, K]` probabilities in the order of the sorted classes, or `[m]` of the last of two. If
     `y_true` lacks a class and its labels are not 0..K-1, pass `classes`.
     """
+    _inputs.warn_of_another_order(y_true, y_pred, classes)
     y_true, p, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=False)
     count = max(p.shape[1], 2)
     known = _inputs.find_classes(classes, count, y_true, in_order=True)
@@ -86,6 +87,8 @@ def _scored(y_true: Any, y_pred: Any, sample_weight: Any, infinite: bool) -> tup
 
 
 def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, sample_weight: Any) -> Array:
+    if positive is None or frames.is_frame(y_pred) or np.ndim(y_pred) > 1:
+        _inputs.warn_of_another_order(y_true, y_pred, classes)
     y_true, scores, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=True)
     columns = scores.shape[1]
     known = _inputs.find_classes(classes, max(columns, 2), y_true, in_order=columns > 1 or positive is None)

@@ -17,6 +17,7 @@ from jaxml._core.host import is_concrete, xp
 from jaxml._core.math.linalg import safe_divide, safe_sqrt
 from jaxml._core.tracing import is_traced, stop_gradient
 from jaxml.metrics import _inputs
+from jaxml.metrics._undefined import note
 
 _CONSTANT = "r2 is undefined, since y_true is constant. It counts as 1 if that is hit exactly, else as 0. Use rmse."
 
@@ -45,6 +46,8 @@ def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_we
         warn_if_wiped_out(name, values, wide, w)
     y_true, y_pred = y_true.astype(wide), y_pred.astype(wide)
     base = jnp.asarray(y_true)[jnp.argmax(w)] if is_traced(w) else y_true[np.argmax(w)]
+    if unless and is_concrete(y_true, w) and 0 < np.ptp(y_true[w > 0]) <= 4 * np.spacing(abs(base)):
+        note(True, "r2 is undefined, since y_true is constant but for rounding. Use rmse.")
     columns = (y_true - base)[:, None], y_pred - y_true
     columns = columns if is_concrete(columns, w) else jax.tree.map(lambda a: a.astype(w.dtype), columns)
     return _inputs.measure(formula, columns, w, [a, b], unless=unless)

@@ -141,6 +141,8 @@ def _found(column: Categorical) -> Labels:
             "null (null_values= in Polars). If not, give the column a categorical type.",
             UserWarning,
         )
+    if column.declared is None and (cause := text.likely_cause(None, column.words, len(column.index))):
+        warn(f"{column.title} is taken as a category. {cause} Or give it a categorical type.", UserWarning)
     levels = column._replace(declared=column.declared and []).levels()  # sorted
     found = levels.values
     if found.dtype.kind in "biuf" and ((found >= 0) & (found < _CODES) & (found % 1 == 0)).all():

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -149,14 +149,12 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
             raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r}.")
         if name in keywords or name == "sample_weight":
             raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
-        if values[_MOST_FITS:] if isinstance(values, range) else isinstance(values, Sized) and len(values) > _MOST_FITS:
-            raise ValueError(f"grid[{name!r}] has over {_MOST_FITS:,} values, which is the limit. Try fewer.")
         is_vector = getattr(values, "ndim", 0) == 1 and not is_traced(values)
-        found[name] = np.asarray(values).tolist() if is_vector else list(values)
+        found[name] = np.asarray(values).tolist() if is_vector else list(itertools.islice(values, _MOST_FITS + 1))
         if not found[name]:
             raise ValueError(f"grid[{name!r}] is empty.")
-    if (size := math.prod(map(len, found.values()))) > _MOST_FITS:
-        raise ValueError(f"grid has {size:,} combinations, and the limit is {_MOST_FITS:,}. Try fewer values.")
+    if math.prod(map(len, found.values())) > _MOST_FITS:
+        raise ValueError(f"grid has over {_MOST_FITS:,} combinations, which is the limit. Try fewer values.")
     return found
 
 

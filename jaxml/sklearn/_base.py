@@ -13,6 +13,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
+from jaxml._core.data import frames
+from jaxml._core.data.labels import complete
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.host import with_value
 from jaxml._core.solve import status
@@ -82,6 +84,16 @@ class Estimator(BaseEstimator):
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
 
+def _read(y: Any) -> Any:
+    """A column as jaxml reads it. scikit-learn would fill in an Arrow category's nulls, and round large integers."""
+    if frames.as_series(y) is None:
+        return y
+    y = frames.plain(y)
+    if y.dtype.kind != "f":  # scikit-learn finds a NaN itself
+        complete("y", y)
+    return y
+
+
 def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(bool(dtype == np.float64))
 
@@ -89,7 +101,7 @@ def _precision(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
 class Regressor(RegressorMixin, Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Fit to `X` and one column `y`."""
-        X, y = self._checked(X, y, y_numeric=True)
+        X, y = self._checked(X, _read(y), y_numeric=True)
         return self._keep(X, y, sample_weight=as_weights(weights(sample_weight, len(y)), len(y), np.dtype(np.float64)))
 
     def predict(self, X: Any) -> np.ndarray:
@@ -101,7 +113,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:  # type: ignore[override]
         """Fit to `X` and the labels `y`."""
-        X, y = self._checked(X, y)
+        X, y = self._checked(X, _read(y))
         check_classification_targets(y)
         self.classes_, index = np.unique(y, return_inverse=True)
         return self._keep(X, index, sample_weight=sample_weight)

@@ -1,6 +1,7 @@
 """Turning what users hold into float arrays, on the host, in one pass."""
 
 import concurrent.futures
+import contextlib
 import sys
 from typing import Any
 
@@ -87,8 +88,9 @@ def _of_frame(name: str, frame: Any, wanted: Names) -> tuple[np.ndarray, Names]:
             values[:, i] = as_numbers(f"{name} column {title!r}", column)[0]
         except (TypeError, ValueError):
             words = list(dict.fromkeys(value for value in column[:10_000].flat if isinstance(value, str)))
-            kind = "text" if words else "complex" if column.dtype.kind == "c" else "other"
-            cure = "Encode it as numbers, as features.encode does, or drop it."
+            kind = "text" if words else {"c": "complex", "m": "time", "M": "time"}.get(column.dtype.kind, "other")
+            is_level = words or dtype in (nw.Categorical, nw.Enum)
+            cure = f"Turn it into real numbers{', as features.encode does' * bool(is_level)}, or drop it."
             raise TypeError(
                 f"{name} column {title!r} is not numeric: it holds {kind} values ({dtype}). "
                 f"{text.likely_cause(title, words, len(column)) or cure}"
@@ -122,9 +124,13 @@ def _from_objects(name: str, data: np.ndarray) -> np.ndarray:
         raise ValueError(f"{name} holds an integer that is too large for a float. Rescale it.") from None
     except (TypeError, ValueError):
         pass
+    if data.dtype == object and (missing := np.vectorize(frames.is_missing, otypes=[bool])(data)).any():
+        data = np.where(missing, np.nan, data)
+        with contextlib.suppress(TypeError, ValueError):
+            return data.astype(np.float64)
     for place, value in np.ndenumerate(data):
         try:
-            float(np.nan if value is None else value)
+            float(value)
         except (TypeError, ValueError):
             column = f", column {place[-1]}" if data.ndim > 1 else ""
             kind = "text" if isinstance(value, str | bytes) else "a value that is not numeric"

@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._core import compat
 from jaxml._core.data import frames, inputs, text
 from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels, check_same_kind, complete, distinct, is_missing, split_missing
+from jaxml._core.data.labels import Labels, check_same_kind, complete, distinct, split_missing
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.solve.status import warn
@@ -78,7 +78,7 @@ class Categorical(NamedTuple):
             except TypeError:
                 raise TypeError(f"{title} holds lists or the like. Join each into one string or number.") from None
             found = cls(title, list(map(_as_level, places)), index, declared and list(map(_as_level, declared)))
-            return found.without(is_missing)
+            return found.without(frames.is_missing)
         column, missing = split_missing(title, column, allow_all=True)
         labels, index = distinct(column)
         in_ns = labels.values.dtype.str.endswith("[ns]")  # which Python's times cannot hold
@@ -164,7 +164,7 @@ class Categorical(NamedTuple):
         known, words = levels.values.tolist(), [value for value in unseen if isinstance(value, str)]
         forms = {text.normal_form(level): level for level in known if words and isinstance(level, str)}
         for word in words:
-            level = forms.get(text.normal_form(word), forms.get(text.normal_form(word).swapcase()))
+            level = forms.get(text.normal_form(word))
             if level is not None:
                 message = f"{self.title} is spelt two ways, {text.spellings(level, word)}: one in the fit and one now"
                 return warn(f"{message}, which counts as a level that was not seen. Spell them alike.", UserWarning)

@@ -67,16 +67,21 @@ def plain(values: Any) -> Any:
 
 
 def series_values(series: Any) -> np.ndarray:
-    """The values in their own type. A null is NaN among floats, NaT among times, and else `None` among objects."""
+    """The values in their own type. A null is NaN among floats, NaT among times, or an object that `is_missing`."""
     import narwhals.stable.v2 as nw
 
+    is_wide = series.dtype in (nw.Int128, nw.UInt128)
+    if is_wide or series.dtype in (nw.String, nw.Binary, nw.Object, nw.List, nw.Array, nw.Struct):
+        return np.fromiter(series.to_list(), object, len(series))
     # The nulls are taken out first. Beside them, a library would round integers or fill in a category.
     present = series.drop_nulls() if series.null_count() else series
-    if series.dtype in (nw.Int128, nw.UInt128, nw.Object) and series.implementation.is_polars():
-        values = np.fromiter(present.to_list(), object, len(present))
-    else:
-        values = np.asarray(present.to_native())
+    values = np.asarray(present.to_native())
     return values if present is series else _with_gaps(values, series.is_null().to_numpy())
+
+
+def is_missing(value: Any) -> bool:
+    # Only a missing value fails to equal itself; pandas' NA answers with itself.
+    return value is None or type(value == value) not in (bool, np.bool_) or value != value
 
 
 def _with_gaps(present: np.ndarray, missing: np.ndarray) -> np.ndarray:
@@ -92,12 +97,14 @@ def declared_order(series: Any) -> list[Any] | None:
 
     if series.dtype not in (nw.Categorical, nw.Enum):
         return None
-    is_ordered = series.dtype == nw.Enum or (
-        not series.implementation.is_polars() and nw.is_ordered_categorical(series)
-    )
-    if not is_ordered:
+    if series.dtype == nw.Enum:
+        return list(series.dtype.categories)
+    native = series.to_native()
+    arrow_type = native.type if series.implementation.is_pyarrow() else getattr(native.dtype, "pyarrow_dtype", None)
+    if not getattr(arrow_type, "ordered", False):
         return []
-    return list(series.dtype.categories) if series.dtype == nw.Enum else series.cat.get_categories().to_list()
+    column = series.to_arrow()
+    return (column.combine_chunks() if hasattr(column, "chunks") else column).dictionary.to_pylist()
 
 
 def names_or_numbers(names: Names, n: int) -> tuple[Any, ...]:

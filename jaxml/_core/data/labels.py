@@ -122,7 +122,7 @@ def check_same_kind(name: str, values: Any, expected: Any) -> None:
 
 def _kind(values: Any) -> str:
     if values.dtype != object:
-        return {"U": "text", "S": "text", "M": "dates", "m": "durations"}.get(values.dtype.kind, "numbers")
+        return {"U": "text", "S": "bytes", "M": "dates", "m": "durations"}.get(values.dtype.kind, "numbers")
     first = values.flat[0]
     kinds = {datetime.date: "dates", datetime.timedelta: "durations", numbers.Number: "numbers"}
     return next((name for kind, name in kinds.items() if isinstance(first, kind)), f"{type(first).__name__} objects")
@@ -156,11 +156,6 @@ def as_vector(name: str, values: Any) -> Any:
     return values
 
 
-def is_missing(value: Any) -> bool:
-    # Only a missing value fails to equal itself; pandas' NA answers with itself.
-    return value is None or type(value == value) not in (bool, np.bool_) or value != value
-
-
 def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> tuple[np.ndarray, np.ndarray | None]:
     """`values` in a plain dtype, a present value standing in for each missing one, and where those are."""
     if values.dtype.kind == "c":
@@ -169,7 +164,7 @@ def split_missing(name: str, values: np.ndarray, *, allow_all: bool = False) -> 
         return values, None
     if values.dtype.kind in "OT":
         values = values.astype(object)
-        missing = np.fromiter(map(is_missing, values), bool, len(values))
+        missing = np.fromiter(map(frames.is_missing, values), bool, len(values))
     else:
         missing = ~np.isfinite(values)
     if missing.any():
@@ -222,7 +217,7 @@ def as_classes(classes: Any, name: str = "classes", *, in_order: bool = False) -
             raise TypeError(f"{name} must be a count or the labels, not {classes!r}.")
         classes = range(operator.index(classes))  # type: ignore[arg-type]
     if isinstance(classes, range) and classes[MOST_CLASSES:]:
-        raise ValueError(f"{name} goes up to {classes.stop:,}, and the limit is {MOST_CLASSES:,}.")
+        raise ValueError(f"{name} goes up to {max(classes.start, classes.stop):,}, and the limit is {MOST_CLASSES:,}.")
     if isinstance(classes, range):
         classes = np.arange(classes.start, classes.stop, classes.step)
     values = complete(name, as_vector(name, sorted(classes) if isinstance(classes, set | frozenset) else classes))
@@ -232,7 +227,7 @@ def as_classes(classes: Any, name: str = "classes", *, in_order: bool = False) -
     if in_order and (np.diff(index) < 0).any():
         warn(
             f"{name} is [{listed(values)}], but classes are always taken in sorted order, {labels}: that is the order "
-            f"of all columns and rows, and the last is the positive class. Pass {name} sorted, and arrays to match.",
+            f"of all columns and rows, and the last is the positive class. Pass classes= sorted, and arrays to match.",
             UserWarning,
         )
     return labels

@@ -21,6 +21,8 @@ _AMOUNT = re.compile(
     r"(?P<digits>[0-9]+([.,'’_\s][0-9]+)*)"
     rf"(?P<after>[-) ]*|\s*[^\W\d_]{{0,12}}[%‰°²³/.\"' {_CURRENCY}]*[^\W\d_]{{0,4}}[23]?)"
 )
+_STARTS_WITH_NUMBER = re.compile(r"(\D{1,4}\s|\W*)[0-9]")
+FEW = 20  # distinct values, which may be codes
 _FEW_AMOUNTS = 5  # such as doses, which may well be meant as levels
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
 
@@ -32,11 +34,9 @@ def listed(items: Any, most: int = 6) -> str:
 
 
 def normal_form(word: str) -> str:
-    """What is left of `word` without its capitals, stray spaces, full stop or Unicode form. A single letter keeps its
-    case."""
+    """`word` without its capitals, stray spaces, full stop or Unicode form."""
     word = "".join(c for c in unicodedata.normalize("NFKC", word) if unicodedata.category(c) != "Cf")
-    word = " ".join(word.split()).removesuffix(".")
-    return word.casefold() if len(word) > 1 else word
+    return " ".join(word.split()).removesuffix(".").casefold()
 
 
 def two_spellings(words: Iterable[Any]) -> str | None:
@@ -74,6 +74,14 @@ def amounts(words: Sequence[str], rows: int) -> str | None:
     )
 
 
+def _numbers_with_text(words: Sequence[str]) -> str | None:
+    found = [word for word in words if _STARTS_WITH_NUMBER.match(word)]
+    mixed = [word for word in found if not word.strip().isdigit()]
+    if len(words) <= FEW or len(found) < 0.8 * len(words) or not mixed:
+        return None
+    return f"It looks like amounts with a unit or separator, or dates or times: {mixed[0]!r}. Make it numbers."
+
+
 def unsplit(name: Any, words: Sequence[str] = ()) -> str | None:
     """A sentence that says so, if a column's name, or else each of its values, is a line that was not split."""
     for separator, called in _SEPARATORS.items():
@@ -90,4 +98,4 @@ def unsplit(name: Any, words: Sequence[str] = ()) -> str | None:
 def likely_cause(name: Any, words: Sequence[str], rows: int) -> str | None:
     """Why a column that should be numbers, or several columns, was read as text."""
     is_split = words and isinstance(name, str) and not any(s in name and s in words[0] for s in _SEPARATORS)
-    return unsplit(None if is_split else name, words) or amounts(words, rows)
+    return unsplit(None if is_split else name, words) or amounts(words, rows) or _numbers_with_text(words)
