@@ -98,7 +98,7 @@ def recommended(lists, item_factors, user_factors, users, items, values):
 
 
 def hinge(coef, intercept, X, y, C=1.0):
-    coef = np.asarray(coef, float)
+    coef, intercept = np.asarray(coef, float), np.asarray(intercept, float)
     return C * np.maximum(1 - (2 * y - 1) * (X.astype(float) @ coef + intercept), 0).sum() + coef @ coef / 2
 
 

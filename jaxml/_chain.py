@@ -158,7 +158,7 @@ def _through(step: Any, X: Any, sample_weight: Any) -> Any:
     if isinstance(step, Chain):
         return _through(step.steps[-1], step._prepared(X, sample_weight), sample_weight)
     Z = step.transform(step._counted(X, sample_weight) if hasattr(step, "_counted") else X)
-    return shard(Z, mesh=X.mesh) if isinstance(X, Sharded) else Z
+    return shard(Z, mesh=X._shards.peers) if isinstance(X, Sharded) else Z
 
 
 @pytree
@@ -197,8 +197,8 @@ class Chain(Model):
         found = getattr(self.steps[-1], name)
         if name in _OF_ROWS:
             return functools.wraps(found)(functools.partial(self._of_rows, name))
-        if name == "with_threshold":
-            return lambda t: self._ending_in(found(t))
+        if name in ("with_threshold", "with_params"):
+            return lambda *given, **named: self._ending_in(found(*given, **named))
         if name in ("inverse_transform", "sample"):
             inverses = [step.inverse_transform for step in self.steps[-2::-1]]
             return lambda *given, **options: functools.reduce(

@@ -10,7 +10,8 @@ A `"shared"` covariance gives linear boundaries (LDA), and `"full"` or `"diag"` 
 ([[8.0], [1.0]], ['low', 'high'])
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import optax
@@ -19,7 +20,7 @@ from jaxtyping import Float
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.math import density
@@ -130,11 +131,20 @@ class GDA(Classifier):
     def params(self) -> Params:
         return Params(self.priors, self.means, self.cov)
 
+    @method_of_rows
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, less a term that all classes share."""
         scores = _linear_scores if self.covariance == "shared" else _quadratic_scores
         model = self.priors, self.means, self._factors, self._constant
         return self._by_row(scores, X, model, results=len(self._labels))
+
+    def _check_params(self, params: Any) -> None:
+        cov = params.cov.reshape(-1, *self._factors.shape[len(self.batch_shape) + 1 :])
+        _fitting.checked("params", Normals(params.priors, params.means, cov))
+
+    def _with_params(self, params: Params) -> Self:
+        factors, _ = density.factorise(params.cov.reshape(self._factors.shape))
+        return dataclasses.replace(self, **params._asdict(), _factors=factors)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.means.shape[-1], "classes": self._labels, "covariance": self.covariance}
@@ -179,6 +189,9 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    key: Any = 0,
+    unroll: bool = False,
 ) -> GDA:
     """The maximum-likelihood priors, means and covariance.
 
@@ -195,6 +208,6 @@ def fit(
     settings.choice("covariance", covariance, _FORMS)
     data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes)
     init = None if init is None else _as_normals("init", init, data, len(labels), covariance)[0]
-    options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress)
+    options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll)
     params, factors, constant, _, info = _fitting.fit("gda.fit", data, len(labels), covariance, options)
     return GDA(info, data.names, labels, covariance, *_public(params, covariance), factors, constant)

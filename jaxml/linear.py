@@ -18,7 +18,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import SPARSE
 from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.linear import fitting, verbs
@@ -26,7 +26,7 @@ from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import linear_scores
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Summary, summarise
-from jaxml._core.model import TableModel
+from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, is_traced, pytree
 
@@ -79,7 +79,7 @@ def _doubled(loss: Array) -> Array:
 
 @saved_as("linear.LinearRegression")
 @pytree
-class LinearRegression(TableModel):
+class LinearRegression(TableModel, Parametric):
     """A fitted regression, with `coef [n]`, `intercept` and `noise_variance`, the mean squared residual."""
 
     coef: Array
@@ -93,6 +93,7 @@ class LinearRegression(TableModel):
     def params(self) -> Linear:
         return Linear(self.coef, self.intercept)
 
+    @method_of_rows
     def predict(self, X: Any) -> Float[Array, "m"]:
         """`X @ coef + intercept`."""
         return linear_scores(self, self.params, X)
@@ -132,6 +133,9 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    key: Any = 0,
+    unroll: bool = False,
 ) -> LinearRegression:
     """Minimise `cost`. The columns need no scaling, and collinear ones get the coefficients of least norm.
 
@@ -147,6 +151,8 @@ def fit(
     """
     data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
     penalty = verbs.as_penalty(l2, l1, data.dtype)
-    options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
+    options = fitting.Options(
+        fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
+    )
     params, info, loss = fitting.fit("linear.fit", _FAMILY, data, penalty, options)
     return LinearRegression(info, data.names, *params, _doubled(loss), Recipe.of(penalty, fit_intercept))

@@ -16,7 +16,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import SPARSE
 from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.linear import fitting, verbs
@@ -97,10 +97,12 @@ class Logistic(LinearClassifier):
 
     _recipe: Recipe
 
+    @method_of_rows
     def predict_proba(self, X: Any) -> Float[Array, "m 2"]:
         """The probability of each class, in the order of `classes`."""
         return _both_probabilities(self.decision_function(X))
 
+    @method_of_rows
     def predict(self, X: Any, threshold: Scalar = 0.5) -> Any:
         """`classes[1]` where its probability is at least `threshold`, else `classes[0]`."""
         threshold = settings.number("threshold", threshold, self.coef.dtype, high=1)
@@ -147,6 +149,9 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    key: Any = 0,
+    unroll: bool = False,
 ) -> Logistic:
     """Minimise `cost`. The columns need no scaling.
 
@@ -166,11 +171,16 @@ def fit(
         tol: converged means `√(gᵀH⁻¹g / cost) ≤ tol`; 1e-4 in float32, 1e-9 in float64. 0 runs all `max_steps`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: with `optimizer`, each step sees this many rows, in an order that `key` shuffles for each epoch.
+        key: a JAX key or an integer seed.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
     data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE, assumed=2)
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
     penalty = verbs.as_penalty(l2, l1, data.dtype)
-    options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
+    options = fitting.Options(
+        fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
+    )
     params, info, _ = fitting.fit("logistic.fit", _FAMILY, data, penalty, options)
     return Logistic(info, data.names, labels, *params, Recipe.of(penalty, fit_intercept, class_weight, labels.values))

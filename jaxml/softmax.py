@@ -122,6 +122,9 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    key: Any = 0,
+    unroll: bool = False,
 ) -> Softmax:
     """Minimise `cost`. The columns need no scaling.
 
@@ -130,6 +133,8 @@ def fit(
     """
     data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
     penalty = verbs.as_penalty(l2, l1, data.dtype)
-    options = fitting.Options(fit_intercept, optimizer, init, max_steps, tol, history, progress)
+    options = fitting.Options(
+        fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
+    )
     params, info, _ = fitting.fit("softmax.fit", _FAMILY, data, penalty, options, (len(labels),))
     return Softmax(info, data.names, labels, *params)

@@ -137,7 +137,8 @@ def _naive_bayes():
 
 def _anomaly():
     def margin(model, X):
-        return model.anomaly_score(X) - model.threshold[..., None]
+        scores = model.anomaly_score(X)
+        return (scores.T - model.threshold.reshape((1,) * (scores.ndim - model.threshold.ndim) + model.batch_shape)).T
 
     options = {"setting": ("false_alarm_rate", 0.137, 0.213), "iterative": False}
     return _unsupervised("anomaly", anomaly, classification(M, 5)[0], margin, **options)

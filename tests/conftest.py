@@ -9,11 +9,15 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.datasets import MissingData
-from jaxml._core import platform
+from jaxml._core import host, platform
 
 # Neither changes a compiled program. Under pytest's deep stacks and large heap, they save much of the time of tracing.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000, 50, 100)
+
+# As many research codebases have them.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -46,6 +50,13 @@ def small_pages(monkeypatch):
 def long_table(monkeypatch):
     """A small table takes the route of a long one: compiled passes over several pages, on several cores."""
     monkeypatch.setattr(platform, "CPU", platform.CPU._replace(on_host=0, update_on_host=0, most_rows=4))
+
+
+@pytest.fixture
+def standard_modes():
+    """For private functions, which a public call runs in these modes."""
+    with host.standard_modes():
+        yield
 
 
 @pytest.fixture

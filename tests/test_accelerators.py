@@ -6,10 +6,19 @@ import pytest
 from jax.experimental.sparse import BCOO
 
 import jaxml
-from jaxml import anomaly, cofi, gaussian, kmeans, linear, logistic, mixture, pca, softmax, svm
+from jaxml import anomaly, cofi, features, gaussian, kmeans, linear, logistic, metrics, mixture, pca, softmax, svm
 from jaxml._core import host, platform
 from tests.cases import CASES
 from tests.support import assert_close, classification
+
+CURRENT = platform.current
+
+
+class GPU:
+    platform = "gpu"
+
+    def memory_stats(self):
+        return {"bytes_limit": 10}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,6 +41,30 @@ def assert_lowers_at_full_precision(function, *arguments):
 @pytest.mark.parametrize("model", CASES, ids=lambda case: case.name)
 def test_each_fit_lowers(model):
     assert_lowers_at_full_precision(lambda X: model.result(model.fit(X)), model.X)
+
+
+@pytest.mark.parametrize("name", ["anomaly", "cofi", "naive_bayes", "quantize", "logistic"])
+def test_float64_is_never_cast_bit_for_bit_which_a_tpu_cannot_do(name, x64):
+    (case,) = (case for case in CASES if case.name == name)
+
+    def study(X):
+        return case.result(case.fit(X)), features.encode(X).medians, metrics.roc_auc(np.arange(60) % 2, X[:, 0])
+
+    text = jax.export.export(jax.jit(study), platforms=["tpu"])(case.X.astype(float)).mlir_module()
+    assert [line for line in text.splitlines() if "bitcast_convert" in line and "64>" in line] == []
+
+
+def test_the_platform_is_that_of_the_arrays(monkeypatch):
+    """The default device is made to look like a GPU, while the array is on the CPU."""
+    monkeypatch.setattr(platform, "current", CURRENT)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [GPU()])
+    assert (platform.current(), platform._memory_limit()) == (platform.ACCELERATOR, 10)
+    X = jax.device_put(classification(20, 2)[0], jax.devices("cpu")[0])
+    with platform.beside(X):
+        assert platform.current() is platform.CPU
+    assert gaussian.fit(X).info.converged
+    with pytest.raises(ValueError, match="the device has"):
+        gaussian.fit(np.asarray(X))
 
 
 Y = np.arange(3000) % 3

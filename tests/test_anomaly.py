@@ -59,7 +59,7 @@ def test_a_robust_fit_ignores_a_third_of_the_rows():
     assert model.anomaly_score(dirty[:601]).min() > model.anomaly_score(dirty[601:]).max()
     assert_close(anomaly.fit(X, robust=True).density.cov, np.cov(X.T), 0.05)
     units = np.float32([1e3, 1, 1e-3])
-    assert_close(anomaly.fit(dirty * units, robust=True).density.cov / units / units[:, None], model.density.cov, 1e-3)
+    assert_close(anomaly.fit(dirty * units, robust=True).density.cov / np.outer(units, units), model.density.cov, 1e-3)
 
     def mean(X, w):
         return anomaly.fit(X, robust=True, sample_weight=w).density.mean[0]

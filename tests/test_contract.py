@@ -250,6 +250,58 @@ def test_data_as_users_hold_it(case):
     assert len(case.output(model, case.X[:0])) == 0
 
 
+@tables
+def test_methods_take_any_leading_axes_and_can_be_exported(case):
+    model, X = case.fit(), case.X
+    expected = np.asarray(case.output(model, X))
+    assert_close(case.output(model, X.reshape(4, 15, -1)), expected.reshape(4, 15, *expected.shape[1:]), 1e-6)
+    assert_close(case.output(model, X[3].tolist()), expected[3], 1e-5)
+    assert_close(jax.vmap(lambda x: case.output(model, x))(X), expected, 1e-5)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {X.shape[1]}"), X.dtype)
+    exported = jax.export.export(jax.jit(lambda X: case.output(model, X)))(shape)
+    assert_close(jax.export.deserialize(exported.serialize()).call(X[:7]), expected[:7], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda X: jaxml.kmeans.assign(np.eye(3), X), lambda X: jaxml.features.polynomial(X, 2)]
+)
+def test_functions_take_leading_axes_and_symbolic_batches(function):
+    X = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32)
+    expected = np.stack([function(table) for table in X])
+    assert_close(function(X), expected, 0)
+    for dimensions, index in ("b, t, 3", ()), ("b, 3", 0):
+        exported = jax.export.export(jax.jit(function))(
+            jax.ShapeDtypeStruct(jax.export.symbolic_shape(dimensions), "f4")
+        )
+        assert_close(exported.call(X[index]), expected[index], 1e-6)
+
+
+@every
+def test_with_params_gives_the_model_of_those_params(case):
+    model, other = case.fit(), case.fit(w=WEIGHTS[0], value=case.values[0])
+    if case.name == "svm-rbf":  # whose support vectors differ in number
+        other = dataclasses.replace(model, params=jax.tree.map(lambda a: 2 * a, model.params))
+    other = other.with_threshold(model.threshold) if case.name == "anomaly" else other
+    params = tuple(other.params) if isinstance(other.params, tuple) else other.params
+    for replaced in model.with_params(params), jax.jit(model.with_params)(params):
+        assert_close(replaced.params, other.params, 0)
+        assert_close(case.result(replaced), (case.result(other)[0], model.info.cost), 1e-4)
+    slopes = jax.grad(lambda params: case.output(model.with_params(params), case.X).sum())(params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes))
+    with pytest.raises(ValueError, match=r"params.* must have shape"):
+        model.with_params(jax.tree.map(lambda a: np.stack([a, a]), params))
+
+
+@models
+def test_device_arrays_need_no_transfer_by_the_caller(case):
+    X, y, w = jax.device_put((case.X, case.y, WEIGHTS[0]))
+    with jax.transfer_guard("disallow"):
+        model = case.fit(*((X, y) if case.name != "cofi" else ()), w=w)
+        assert model.info.converged and repr(model)
+        output = model.anomaly_score(X) if case.name == "anomaly" else case.output(model, X)
+    assert np.isfinite(output).all()
+
+
 def spoilt(X, value):
     X = X.astype(float)
     X[7, 2] = value

@@ -95,13 +95,13 @@ def hinge(model, X, y, w):
 
 def kernel_margins(model, X, y, w):
     """The duality gap is small."""
-    vectors, coef = model.support_vectors.astype(float), model.dual_coef.astype(float)
+    vectors, coef = np.asarray(model.support_vectors, float), np.asarray(model.dual_coef, float)
     gamma = 1 / (np.average((X - np.average(X.mean(axis=1), weights=w)) ** 2, axis=0, weights=w).sum())
 
     def expansion(rows):
         return np.exp(-gamma * np.sum((rows[:, None] - vectors) ** 2, axis=2)) @ coef
 
-    losses = np.maximum(1 - (2 * (y % 2) - 1) * (expansion(X) + model.intercept), 0)
+    losses = np.maximum(1 - (2 * (y % 2) - 1) * (expansion(X) + float(model.intercept)), 0)
     assert abs(w @ losses + coef @ expansion(vectors) - np.abs(coef).sum()) <= 2e-3 * w.sum()
 
 
@@ -127,7 +127,7 @@ def mixed(model, X, y, w):
 
 def flags(model, X, y, w):
     assert np.isfinite(model.anomaly_score(X)).all()
-    assert w @ model.predict(X) <= 0.1 * w.sum() + 1e-6
+    assert w @ np.asarray(model.predict(X)) <= 0.1 * w.sum() + 1e-6
 
 
 def centroids(model, X, y, w):

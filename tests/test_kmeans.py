@@ -136,3 +136,28 @@ def test_refusals():
         jax.jit(kmeans.fit)(X, 3)
     with pytest.raises(ValueError, match="k must be at least 1"):
         kmeans.fit(X, 0)
+
+
+def test_an_update_over_a_mapped_axis_is_that_of_the_whole_batch():
+    X = np.random.default_rng(0).standard_normal((4, 10, 3), np.float32)
+    centroids, counts = X[0, :3], np.float32([1, 0, 5])
+    each = jax.vmap(lambda x: kmeans.update(centroids, counts, x, 0.9, axis_name="part"), axis_name="part")(X)
+    for part in range(4):
+        assert_close(jax.tree.map(lambda a: a[part], each), kmeans.update(centroids, counts, X, 0.9), 1e-5)  # noqa: B023
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_dead_centroids_restart_at_distinct_rows_of_the_batch(mapped):
+    X = np.random.default_rng(0).standard_normal((2, 10, 3), np.float32)
+    centroids, w = np.float32([[0, 0, 0], [99, 0, 0], [0, 99, 0], [0, 0, 99]]), np.tile(np.arange(10) < 1, (2, 1))
+
+    def update(X, w, key=0, **axis):
+        return kmeans.update(centroids, np.zeros(4), X, sample_weight=w, min_count=0.5, key=key, **axis)
+
+    if mapped:
+        found, counts = jax.vmap(lambda X, w: update(X, w, axis_name="i"), axis_name="i")(X, w)
+        assert_close(found[0], found[1], 0)
+    found, counts = (found[0], counts[0]) if mapped else update(X, w)
+    assert counts.tolist() == [2, 0.5, 0.5, 0]  # only two rows have weight
+    assert sorted(found[1:3].tolist()) == sorted(X[:, 0].tolist()) and found[3].tolist() == [0, 0, 99]
+    assert len({float(update(X, None, key)[0][1, 0]) for key in range(8)}) > 4

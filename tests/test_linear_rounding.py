@@ -115,11 +115,11 @@ FITS = {
 @pytest.mark.parametrize(("fit", "options"), FITS.values(), ids=FITS)
 def test_gradients_at_columns_that_do_not_vary(fit, options):
     X, y = classification(40, 4)
-    column, spike, first = np.arange(4) == 0, np.arange(40)[:, None] == 0, np.arange(40) == 0
+    column, first = np.float32([np.arange(4) == 0]), np.float32(np.arange(40) == 0)
     paths = {
         "all columns": lambda t: (t * X, None),
-        "one column": lambda t: (X * ~column + column * (7 + t * X), None),
-        "a row that alone fills a column": lambda t: (X * ~column + column * spike, t * first + ~first),
+        "one column": lambda t: (X * (1 - column) + column * (7 + t * X), None),
+        "a row that alone fills a column": lambda t: (X * (1 - column) + column * first[:, None], 1 + (t - 1) * first),
     }
     for path in paths.values():
 

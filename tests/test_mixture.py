@@ -30,8 +30,9 @@ def test_steps_and_methods_agree_with_scikit_learn(form):
     np.testing.assert_array_equal(model.predict(X), theirs.predict(X))
 
     drawn = np.asarray(model.sample(0, 40_000), float)
-    within = {"full": model.cov, "shared": model.cov * np.ones((3, 1, 1))}.get(form)
-    within = np.eye(4) * np.reshape(model.cov, (3, -1, 1)) if within is None else within
+    cov = np.asarray(model.cov)
+    within = {"full": cov, "shared": cov * np.ones((3, 1, 1))}.get(form)
+    within = np.eye(4) * cov.reshape(3, -1, 1) if within is None else within
     spread = np.tensordot(model.weights, within, 1) + np.cov(model.means.T, aweights=model.weights, bias=True)
     assert_close((drawn.mean(axis=0), np.cov(drawn.T)), (X.mean(axis=0), spread), 0.02)
 

@@ -82,6 +82,10 @@ def test_examples_in_the_docs(page):
     exec(example, {"__name__": __name__})
 
 
+def test_examples_on_four_devices():
+    assert run("-c", examples(ROOT / "docs" / "jax.md") + "print(jax.device_count())").strip() == "4"
+
+
 def test_readme_example_runs_from_a_built_wheel(tmp_path):
     run("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path))
     (wheel,) = tmp_path.glob("jaxml_learn-*.whl")

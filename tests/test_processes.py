@@ -1,4 +1,4 @@
-"""Rows in two real processes, which meet on the loopback address."""
+"""Rows in two real processes, of one device and of two, which meet on the loopback address."""
 
 import pickle
 import socket
@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxml import softmax
 from tests import two_processes
-from tests.support import assert_close
+from tests.support import assert_close, classification
 
 
 def launch(job, folder):
@@ -29,6 +30,7 @@ def test_unequal_shares_give_the_fit_of_all_the_rows(tmp_path):
     assert launch("fit", tmp_path) == [0, 0]
     first, second = (pickle.loads((tmp_path / name).read_bytes()) for name in "01")
     expected = two_processes.fits(slice(None), lambda *arrays: arrays)
+    expected["numbers"].append(softmax.fit(*classification(99, 3, 3)).params)
     assert first["classes"].tolist() == second["classes"].tolist() == ["a", "b", "c"]
     assert_close(first["numbers"], second["numbers"], 0)
     assert_close(first["numbers"], expected["numbers"], 1e-3)

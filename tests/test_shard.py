@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-import re
 
 import jax
 import numpy as np
@@ -13,21 +11,11 @@ import pytest
 import jaxml
 from jaxml import cofi, features, gaussian, gda, kmeans, linear, logistic, naive_bayes, pca, quantize, svm
 from tests.cases import CASES, M
-from tests.devices import on_four_devices
+from tests.devices import exchanges, on_four_devices
 from tests.support import assert_close, classification
 
 NAMED = {case.name: case for case in CASES}
 COPIES = 3000
-
-
-def exchanges(compiled):
-    """The kind and the largest operand of each operation between devices."""
-    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
-    sizes = [
-        [math.prod(map(int, re.findall(r"\d+", s))) for s in re.findall(r"\[(.*?)\]", shapes)] for shapes, _ in found
-    ]
-    return [(kind, max(each)) for (_, kind), each in zip(found, sizes, strict=True)]
 
 
 @on_four_devices

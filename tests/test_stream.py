@@ -149,3 +149,10 @@ def test_bad_input_names_its_cause():
             call()
     with pytest.warns(jaxml.PrecisionWarning, match="column 4"):
         gaussian.fit(jaxml.stream(X + np.array([0, 0, 0, 0, 1e10])))
+
+
+def test_float64_reaches_a_callback_whose_thread_does_not_have_x64_on():
+    X = 1 + 1e-9 * np.random.default_rng(0).standard_normal((300_000, 16))
+    with jax.enable_x64(True):
+        variances = jax.jit(lambda X: jaxml.gaussian.fit(X, covariance="diag").cov)(jaxml.stream(X))
+        np.testing.assert_allclose(variances, X.var(axis=0), rtol=1e-6)

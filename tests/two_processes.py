@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 import jaxml
@@ -55,7 +56,7 @@ def fits(own, spread):
 
 def main(job, port, process, file):
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", 1 + int(process))
     address, process = f"127.0.0.1:{port}", int(process)
     # Left alone, gloo listens on the address of the host's name.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
@@ -75,6 +76,9 @@ def main(job, port, process, file):
             jax.monitoring.register_event_duration_secs_listener(_die_soon)
         softmax.fit(X, y, tol=0, max_steps=10**9)
     results = fits(own, jaxml.shard)
+    rows = NamedSharding(jax.make_mesh((3,), ("data",)), PartitionSpec("data"))
+    whole = (jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in classification(99, 3, 3))
+    results["numbers"].append(softmax.fit(*whole).params)
     X[3, 1] = np.nan if process else 0
     jobs = {
         "error": lambda: softmax.fit(*jaxml.shard(X, y)),

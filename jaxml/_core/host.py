@@ -69,6 +69,14 @@ def with_value(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
+@contextlib.contextmanager
+def standard_modes() -> Iterator[None]:
+    """JAX's default modes, whatever the caller has set. The formulas here are NumPy's too, so they broadcast and mix
+    types as NumPy does, and a fit sends its settings to the device."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.transfer_guard("allow"):
+        yield
+
+
 def to_host(tree: T) -> T:
     """`tree` with NumPy arrays, which on a CPU copies nothing. Sharded ones, and large ones on a GPU, stay."""
     most = platform.current().largest_transfer
@@ -111,7 +119,8 @@ class Programs:
         shapes = structure, *(getattr(leaf, "shape", ()) for leaf in leaves)
         with self._lock:  # so that two threads share one program
             program = self._jitted(function, fixed, shapes)
-        return program(*arguments)
+        with standard_modes():
+            return program(*arguments)
 
     def jit(self, function: Callable[..., T]) -> Callable[..., T]:
         return lambda *arguments: self.run(function, (...,) * len(arguments), arguments)
@@ -182,6 +191,10 @@ def _are_on_host(arguments: Any) -> bool:
     return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments))
 
 
+def _are_sharded(arguments: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) and not leaf.is_fully_replicated for leaf in jax.tree.leaves(arguments))
+
+
 compiled = compiled_unless(lambda arguments: False)
 compiled_if_large = compiled_unless(_are_small)
 compiled_if_on_device = compiled_unless(_are_on_host)
@@ -193,7 +206,7 @@ def numpy_if_concrete(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if not (platform.current().shares_memory and is_concrete(arguments)):
+        if not (platform.current().shares_memory and is_concrete(arguments)) or _are_sharded(arguments):
             return dispatch(function, *arguments)
         with on_host():
             return jax.device_put(function(*to_host(arguments)))

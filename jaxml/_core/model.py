@@ -1,5 +1,6 @@
 """What every fitted model shares: batching, column names and `repr`."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -11,10 +12,10 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import platform
-from jaxml._core.data import inputs
+from jaxml._core.data import inputs, meshes, settings
 from jaxml._core.data.arrays import StandIn
 from jaxml._core.data.blocks import AnyRows, Blocks
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.validation import DENSE
@@ -89,6 +90,33 @@ class Model:
         return numpy_if_concrete(function)(shared, params, *options)
 
 
+@pytree
+class Parametric(Model):
+    """A model with `params`."""
+
+    @on_any_rows
+    def with_params(self, params: Any) -> Self:
+        """The same model with other `params`, in the same shapes. They may be traced, to be trained or sampled.
+
+        `info`, and whatever else describes the fit, stays as it is.
+        """
+        params = settings.shaped_like("params", params, self.params)  # type: ignore[attr-defined]
+        if not is_traced(params):
+            self._check_params(jax.device_get(params))
+        return self._apply(_with_params, None, (self, params))
+
+    def _check_params(self, params: Any) -> None:
+        """Refuse concrete ones that describe no model."""
+
+    def _with_params(self, params: Any) -> Self:
+        """For one model. By default its fields are those of `params`."""
+        return dataclasses.replace(self, **params._asdict())
+
+
+def _with_params(_: None, given: tuple[Parametric, Any]) -> Parametric:
+    return given[0]._with_params(given[1])
+
+
 @numpy_if_concrete
 def _at(model: Any, places: Array, shape: tuple[int, ...]) -> Any:
     return at_index(model, xp.unravel_index(places, shape))
@@ -112,6 +140,10 @@ class TableModel(Model):
 
     _TAGS = DENSE
 
+    @property
+    def _columns(self) -> int:
+        return self._sizes()["features"]
+
     def _read(self, X: Any) -> inputs.Named:
         """`X` as numbers, with its columns in the order of the fit."""
         return inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS))
@@ -121,7 +153,7 @@ class TableModel(Model):
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         """`X` for a method, such that a row of weight 0 may hold anything."""
-        if sample_weight is None or isinstance(X, StandIn | inputs.Checked):
+        if sample_weight is None or isinstance(X, StandIn | inputs.Checked) or meshes.mesh_of(X):
             return X
         data = self._weighted(X, sample_weight)
         return data._replace(w=np.zeros(data.m, data.dtype)) if is_traced(data.w) else data
@@ -133,7 +165,6 @@ class TableModel(Model):
         (X, names), dtype = self._read(X), self.info.cost.dtype
         return inputs.to_predict(X, names, dtype, self._TAGS, params, in_one_array=in_one_array), X.shape[0]
 
-    @on_any_rows
     def _by_row(
         self, function: Callable[..., Any], X: Any, params: Any, *options: Any, results: int = 1, width: int = 0
     ) -> Array:
@@ -160,7 +191,7 @@ def _first_rows(result: Array, m: int, axis: int) -> Array:
 
 
 @pytree
-class Scorer(TableModel):
+class Scorer(TableModel, Parametric):
     """A model with a score for each class or, for two classes, perhaps one for the second."""
 
     _labels: Labels = static()
@@ -175,6 +206,7 @@ class Scorer(TableModel):
     def decision_function(self, X: Any) -> Array:
         raise NotImplementedError
 
+    @method_of_rows
     def predict(self, X: Any) -> Any:
         """The label of each row that has the highest score."""
         z = self.decision_function(X)
@@ -186,6 +218,7 @@ class Scorer(TableModel):
 class Classifier(Scorer):
     """A model whose score for a class is its log probability, up to a term that all classes share."""
 
+    @method_of_rows
     def predict_proba(self, X: Any) -> Float[Array, "m K"]:
         """The probability of each class, in the order of `classes`."""
         return _softmax(self.decision_function(X))

@@ -1,13 +1,16 @@
 """Everything that depends on the machine: block sizes, layouts and the memory limit."""
 
+import contextlib
 import functools
 import math
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+
+from jaxml._core import compat
 
 MOST_COUNTED = 2 * 10**9  # what 32-bit indices reach, with room for padding
 
@@ -81,8 +84,24 @@ ACCELERATOR = Platform(
 )
 
 
+def device() -> Any:
+    """Where a call runs: JAX's default device, which `beside` sets."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def beside(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
+    """Make the device of `arrays` the default one. On a host with a GPU, they may well be on its CPU."""
+    for array in arrays:
+        if isinstance(array, jax.Array) and not isinstance(array, compat.Tracer) and array.committed:
+            own: Any = array.sharding.addressable_devices
+            if own and device() not in own:
+                return jax.default_device(min(own, key=lambda each: each.id))
+    return contextlib.nullcontext()
+
+
 def current() -> Platform:
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    return CPU if device().platform == "cpu" else ACCELERATOR
 
 
 def cores() -> int:
@@ -97,8 +116,8 @@ def block_rows(width: int) -> int:
 
 def _memory_limit() -> float:
     """The bytes that the device has or, under a cap on the process, that are left."""
-    if jax.default_backend() != "cpu":
-        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    if device().platform != "cpu":
+        return (device().memory_stats() or {}).get("bytes_limit", math.inf)
     if sys.platform == "win32":
         return math.inf
     import resource

@@ -12,16 +12,17 @@ import jax
 import numpy as np
 
 from jaxml._core import platform
+from jaxml._core.host import standard_modes
 
 T = TypeVar("T")
 
 
 def in_threads(function: Callable[[Any], T], items: list[Any]) -> list[T]:
     """`function` of each item, on several cores at once. XLA shares out only the largest kernels of one call."""
-    x64, todo, results = jax.enable_x64.value, enumerate(items), list(items)
+    x64, device, todo, results = jax.enable_x64.value, jax.default_device.value, enumerate(items), list(items)
 
     def work() -> None:
-        with jax.enable_x64(x64):  # a setting of the caller's thread
+        with jax.enable_x64(x64), jax.default_device(device), standard_modes():  # the settings of the caller's thread
             for place, item in todo:
                 results[place] = jax.tree.map(np.asarray, function(item))
 

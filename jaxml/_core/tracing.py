@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from jaxml._core import compat
+from jaxml._core import compat, loops
 from jaxml._core.host import aligned, compiled, is_traced, xp
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ _any_lane_compiled, _select_compiled = compiled(lambda condition: _any_lane(cond
 def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond` or, if `condition` can be read, an `if`: the branch that is not taken is then never compiled."""
     if isinstance(condition, compat.Tracer):
-        return lax.cond(condition, if_true, if_false)
+        return loops.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 
@@ -101,7 +101,7 @@ def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
 def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     """`lax.while_loop` or, on the host, Python's."""
     if not xp.on_host:
-        return lax.while_loop(condition, body, state)
+        return loops.while_loop(condition, body, state)
     while condition(state):
         state = body(state)
     return state
@@ -143,7 +143,7 @@ def for_each(function: Callable[[Any], T], items: Any, at_once: int | None = Non
 def scan(function: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any) -> tuple[T, Any]:
     """`lax.scan` or, on the host, a Python loop."""
     if not xp.on_host:
-        return lax.scan(function, carry, items)
+        return loops.scan(function, carry, items)
     results = []
     for item in unstacked(items):
         carry, result = function(carry, item)

@@ -11,12 +11,12 @@ from jaxtyping import Float, Int
 from jaxml import gaussian, mixture
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
 from jaxml._core.math.linalg import matmul
-from jaxml._core.model import TableModel
+from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Info, Status, first_status
@@ -30,7 +30,7 @@ from jaxml.mixture._objective import Components, log_densities, log_joint, over_
 
 @saved_as("anomaly.Detector")
 @pytree
-class Detector(TableModel):
+class Detector(TableModel, Parametric):
     """A fitted `density`, which is a `Gaussian` or a `Mixture`, and the `threshold` at which a score is flagged."""
 
     density: gaussian.Gaussian | mixture.Mixture
@@ -42,19 +42,23 @@ class Detector(TableModel):
     def params(self) -> Any:
         return self.density.params
 
+    @method_of_rows
     def anomaly_score(self, X: Any) -> Float[Array, "m"]:
         """`-log p(x)` for each row; higher is odder."""
         return _negated(self.density.log_prob(X))
 
+    @method_of_rows
     def predict(self, X: Any) -> Int[Array, "m"]:
         """0 for a row whose score is below `threshold`, else 1, so that NaN never reads as normal."""
         return _flags(self.anomaly_score(X), self.threshold)
 
+    @method_of_rows
     def explain(self, X: Any) -> Float[Array, "m n"]:
         """How far each value is from what the row's other columns lead one to expect, in standard deviations,
         with its sign. A mixture answers for the row's most probable component."""
         return self._by_row(_explain, X, self.density, results=self._sizes()["features"], width=self._width)
 
+    @on_any_rows
     def with_threshold(self, t: Any) -> Self:
         """The same detector with another threshold: one number, or one for each model of a batch."""
         t = t if isinstance(t, jax.Array) else np.asarray(t)
@@ -64,6 +68,7 @@ class Detector(TableModel):
             raise ValueError(f"The threshold must be one number that is not NaN, not {t}.")
         return dataclasses.replace(self, threshold=_filled(t, self.threshold))
 
+    @on_any_rows
     def calibrate(self, X_val: Any, y_val: Any, *, sample_weight: Any = None) -> Self:
         """The same detector with the threshold that has the best F1 on labelled rows, 1 marking an anomaly."""
         if isinstance(X_val, Sharded):
@@ -76,6 +81,12 @@ class Detector(TableModel):
     def _width(self) -> int:
         """The numbers that scoring a row holds."""
         return self._sizes()["features"] * self._sizes().get("k", 1)
+
+    def _check_params(self, params: Any) -> None:
+        self.density._check_params(params)
+
+    def _with_params(self, params: Any) -> Self:
+        return dataclasses.replace(self, density=self.density._with_params(params))
 
     def _sizes(self) -> dict[str, Any]:
         return self.density._sizes()

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import arrays, validation
+from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.vectors import as_weights, check_length, label_indices
@@ -27,6 +28,7 @@ def at_rate(scores: Float[Array, "m"], w: Float[Array, "m"], rate: Array) -> Arr
     return xp.maximum(middle, last + 16 * eps(w.dtype) * (xp.abs(last) + 1)) + 0 * rate
 
 
+@on_any_rows
 def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple[Any, Any]:
     """The threshold with the best F1 for flagging `scores >= threshold`, and that F1. Every cut is tried.
 

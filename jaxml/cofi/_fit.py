@@ -17,10 +17,10 @@ from jaxml._core.host import compiled_if_traced, is_traced, xp
 from jaxml._core.math.linalg import segment_sum
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum, with_gradient_of
-from jaxml._core.solve.optimizers import check_optimizer, descend
+from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, warn
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import Scalar, pytree, static, stop_gradient
+from jaxml._core.tracing import Scalar, pytree, static
 from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import Grouping, grouped, in_chunks, is_small, on_each_device
 from jaxml.cofi._model import CoFi, rated_from
@@ -47,6 +47,8 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    unroll: bool = False,
 ) -> CoFi:
     """Minimise `cost`, to a local optimum.
 
@@ -66,12 +68,14 @@ def fit(
         tol: converged means `√(gᵀH⁻¹g / cost) ≤ tol`; 1e-3 in float32, 1e-7 in float64. 0 runs all `max_steps`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: with `optimizer`, each step sees this many ratings, shuffled by `key` for each epoch.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    check_optimizer(optimizer)
     loss = as_loss(ratings, l2, implicit, confidence)
     rank, bias, key = settings.count("rank", rank), settings.flag("bias", bias) and not implicit, settings.as_seed(key)
     dtype, users, items = ratings.values.dtype, len(ratings.user_ids), len(ratings.item_ids)
     budget = driver.as_budget(max_steps, tol, history, dtype, _TOLS)
+    descent = as_descent(optimizer, batch_size, key, unroll, budget, np.broadcast_to(0, len(ratings)))
     devices = 1 if ratings._shards is None else len(ratings._shards.counts)
     size = (16 * (users + items + rank) * rank + 16 * len(ratings) // devices) * dtype.itemsize
     platform.require_memory(size, f"Rank {rank:,} for {users:,} users and {items:,} items", "Lower the rank.")
@@ -84,13 +88,14 @@ def fit(
     pairs = pairs if rows.shards is None else local(pairs)
     refuse_shared_pairs(ratings, *pairs)
     by_user = grouped(pairs[0], users)
-    if optimizer is None:
+    if descent is None:
         with without_blas_threads(rows.is_on_host and not is_small(rows.m, rank)):
             params, info = evaluate(_by_als, rows, job, by_user)
     else:
         problem = Problem(jax.device_put(rows) if rows.is_on_host else rows, loss)
-        params, info = descend(problem, evaluate(_first, rows, job), optimizer, budget.given(rows.valid), progress)
-        params, info = _finish(problem, params, info, info.cost)
+        first = evaluate(_first, rows, job)
+        params, info = descend(problem, problem.rows, first, descent, budget.given(rows.valid), progress)
+        params, info = (params, info) if descent.unrolls else _finish(problem, params, info, info.cost)
     driver.report("cofi.fit", info, budget)
     if not is_traced(params, info, loss) and info.converged and loss.l2 > 0 and _is_negligible(params, info.cost):
         warn(
@@ -155,7 +160,7 @@ def _is_negligible(params: Params, cost: Array) -> bool:
 @compiled_if_traced
 def _first(rows: Rows, job: _Job) -> Params:
     """Fill in what `init` lacks: random factors on the scale of the ratings, and the mean rating."""
-    rows, init, users, items, rank, bias = stop_gradient(rows), job.init, job.users, job.items, job.rank, job.bias
+    init, users, items, rank, bias = job.init, job.users, job.items, job.rank, job.bias
     mean = bias * rows.sum(lambda values, i, u, w: xp.sum(w * values[:, 0])) / rows.weight
     if init is None:
         variance = rows.sum(lambda values, i, u, w: xp.sum(w * (values[:, 0] - mean) ** 2)) / rows.weight
@@ -171,7 +176,7 @@ def _first(rows: Rows, job: _Job) -> Params:
         init = Params(factors[:items], factors[items:])
     if bias and init.offsets is None:
         init = init._replace(offsets=Offsets(mean, xp.zeros(users, rows.dtype), xp.zeros(items, rows.dtype)))
-    return stop_gradient(init)
+    return init
 
 
 _cost_of = compiled_if_traced(Alternation.cost)

@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from jaxml._core import platform
 from jaxml._core.data import ladder
 from jaxml._core.data.rows import Rows
-from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
+from jaxml._core.data.shards import WHOLE, Shards
 from jaxml._core.host import aligned, compiled, dispatch, xp
 from jaxml._core.math.linalg import add_at, optimization_barrier, product, segment_sum, take
 from jaxml._core.threads import in_threads
@@ -121,18 +121,20 @@ class ShardedChunks:
         def of_device(chunks: Chunks, own: Array, table: Array) -> Array:
             total = chunks.sum(is_loss, own, table, terms)
             if is_loss:
-                return lax.psum(total, AXIS)
+                return lax.psum(total, self.shards.axes)
             return lax.psum_scatter(
-                jnp.pad(total, ((0, -len(own) % len(self.shards.counts)), (0, 0))), AXIS, tiled=True
+                jnp.pad(total, ((0, -len(own) % len(self.shards.counts)), (0, 0))), self.shards.axes, tiled=True
             )
 
-        total = self.shards.map(of_device, (BY_ROW, WHOLE, WHOLE), WHOLE if is_loss else BY_ROW)(
-            self.chunks, own, table
-        )
+        total = self.shards.map(
+            of_device, (self.shards.by_row, WHOLE, WHOLE), WHOLE if is_loss else self.shards.by_row
+        )(self.chunks, own, table)
         return total if is_loss else total[: len(own)]
 
     def by_owner(self, amounts: Callable[[Chunks], Array], count: int) -> Float[Array, "owners"]:
-        return self.shards.map(lambda own: lax.psum(own.by_owner(amounts, count), AXIS), (BY_ROW,), WHOLE)(self.chunks)
+        return self.shards.map(
+            lambda own: lax.psum(own.by_owner(amounts, count), self.shards.axes), (self.shards.by_row,), WHOLE
+        )(self.chunks)
 
 
 Lists = Chunks | DeviceChunks | ShardedChunks
@@ -149,7 +151,7 @@ def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[Shard
         )
 
     shards: Any = rows.shards
-    by_user, by_item = shards.map(of_device, BY_ROW, BY_ROW)(*stop_gradient(rows).columns)
+    by_user, by_item = shards.map(of_device, shards.by_row, shards.by_row)(*stop_gradient(rows).columns)
     return ShardedChunks(by_user, shards), ShardedChunks(by_item, shards)
 
 
@@ -204,15 +206,17 @@ def _in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     origins = ends - counts - length * (jnp.cumsum(chunks, dtype=jnp.int32) - chunks)
 
-    # Side by side, a rating's three numbers cost one cache miss.
-    bits = jnp.dtype(f"int{8 * w.dtype.itemsize}")
-    numbers = (lax.bitcast_convert_type(lax.stop_gradient(a), bits) for a in (values[:, 0], w))
-    packed = optimization_barrier(jnp.stack([others.astype(bits), *numbers], axis=1))
+    # Side by side, a rating's three numbers cost one cache miss. float64 holds an index exactly, and on a TPU it
+    # cannot be cast bit for bit.
+    numbers, is_wide = lax.stop_gradient([values[:, 0], w]), w.dtype == np.float64
+    if not is_wide:
+        numbers = [lax.bitcast_convert_type(a, jnp.int32) for a in numbers]
+    packed = optimization_barrier(jnp.stack([others.astype(numbers[0].dtype), *numbers], axis=1))
 
     def block(owners: Array, chunk: Array) -> Chunks:
         places = (origins[owners] + length * chunk)[:, None] + jnp.arange(length, dtype=jnp.int32)
         found = optimization_barrier(take(packed, take(order, jnp.minimum(places, len(order) - 1))))
-        value, weight = (lax.bitcast_convert_type(found[..., j], w.dtype) for j in (1, 2))
+        value, weight = (found[..., j] if is_wide else lax.bitcast_convert_type(found[..., j], w.dtype) for j in (1, 2))
         return Chunks(
             owners, found[..., 0].astype(jnp.int32), value, jnp.where(places < ends[owners][:, None], weight, 0)
         )

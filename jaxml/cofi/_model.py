@@ -10,12 +10,13 @@ from jaxtyping import Float
 
 from jaxml._core import compat, platform
 from jaxml._core.data import settings
+from jaxml._core.data.calls import on_any_rows, on_whole_rows
 from jaxml._core.data.frames import is_frame, plain
 from jaxml._core.data.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced, on_host, to_device, to_host, xp
 from jaxml._core.math.linalg import nan_unless, set_at, take_or, unit
-from jaxml._core.model import Model
+from jaxml._core.model import Parametric
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static
 from jaxml.cofi import _als, _lists
@@ -31,7 +32,7 @@ _NO_GRADIENT = (
 
 @saved_as("cofi.CoFi")
 @pytree
-class CoFi(Model):
+class CoFi(Parametric):
     """Fitted factors. Their rows follow `item_ids` and `user_ids`."""
 
     _users: Labels = static()
@@ -62,6 +63,7 @@ class CoFi(Model):
     def user_ids(self) -> np.ndarray:
         return self._users.values
 
+    @on_any_rows
     def predict(self, users: Any, items: Any) -> Array:
         """The predicted rating for each pair of ids; the two arguments broadcast against each other.
 
@@ -79,6 +81,7 @@ class CoFi(Model):
         """`predict`, for indices."""
         return self._apply(_predict, (users, items), self.params)
 
+    @on_any_rows
     def recommend(self, users: Any, n: int = 10, exclude_rated: bool = True) -> tuple[Any, Array]:
         """The ids of the `n` items with the highest predictions for each user, best first, and those predictions.
 
@@ -90,6 +93,7 @@ class CoFi(Model):
         places, scores = self._apply(_recommend, users, model, self._places(users, n))
         return self._items.decode(places, gaps=True), scores
 
+    @on_any_rows
     def similar_items(self, items: Any, n: int = 10) -> tuple[Any, Array]:
         """The ids of the `n` other items whose factors have the highest cosine with each item's, and the cosines.
 
@@ -104,6 +108,7 @@ class CoFi(Model):
         platform.require_memory(24 * queries.size * n, f"{queries.size:,} lists of n={n:,} items", "Lower n.")
         return n
 
+    @on_whole_rows
     def fold_in(self, ratings: Ratings, *, sample_weight: Any = None) -> Self:
         """A new model with the users who have `ratings` added or replaced, each fitted to those ratings alone.
 
@@ -136,6 +141,9 @@ class CoFi(Model):
             params, rated = self._each(_folded, (chunks, added, source), to_host(model) if xp.on_host else model)
         params, rated = to_device((params, rated), dtype) if rows.is_on_host else (params, rated)
         return dataclasses.replace(self, _users=ids, params=params, _rated=rated)
+
+    def _with_params(self, params: Params) -> Self:
+        return dataclasses.replace(self, params=params)
 
     def _sizes(self) -> dict[str, Any]:
         return {"users": len(self._users), "items": len(self._items), "rank": self.params.item_factors.shape[-1]}

@@ -189,8 +189,14 @@ class Problem:
         slope = Params(slope.item_factors + matmul(x, of_users), slope.user_factors + matmul(theta, of_items))
         return total + xp.sum(of_items * of_users) / 2, slope
 
+    def _of_ratings(self, params: Params) -> Array:
+        return self._sum_of_gradients(params, lambda *block: xp.sum(self._terms(params, *block)[0]))
+
     def cost(self, params: Params) -> Array:
-        total = self._sum_of_gradients(params, lambda *block: xp.sum(self._terms(params, *block)[0]))
+        return self._of_ratings(params) + self._of_all_pairs(params)[0]
+
+    def batch_cost(self, params: Params, batch: Rows) -> Array:
+        total = Problem(batch, self.loss)._of_ratings(params) * (self.rows.weight / batch.weight)
         return total + self._of_all_pairs(params)[0]
 
     def value_and_grad(self, params: Params) -> tuple[Array, Params]:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
+from jaxml._core import loops, platform
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import on_host, xp
 from jaxml._core.math.linalg import optimization_barrier, row_products, top_k
@@ -47,7 +47,7 @@ class Rated(NamedTuple):
             places = origins.at[rows].get(mode="clip") + done + xp.arange(size, dtype=np.int32)
             return done + size, scores.at[rows, self.items.at[places].get(mode="clip")].set(-np.inf, mode="drop")
 
-        return lax.while_loop(lambda state: any_lane(state[0] < ends[-1]), mask, (np.int32(0), scores))[1]  # type: ignore[arg-type]
+        return loops.while_loop(lambda state: any_lane(state[0] < ends[-1]), mask, (np.int32(0), scores))[1]  # type: ignore[arg-type]
 
 
 def best(

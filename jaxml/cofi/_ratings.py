@@ -10,7 +10,7 @@ import scipy
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.data import arrays, inputs, sampling, settings, sparse_formats, validation
+from jaxml._core.data import arrays, inputs, meshes, sampling, settings, sparse_formats, validation
 from jaxml._core.data.frames import is_frame
 from jaxml._core.data.labels import Labels, as_vector, complete, distinct
 from jaxml._core.data.precision import warn_if_wiped_out
@@ -19,7 +19,7 @@ from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shardable, Shards, together
 from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length, check_vector, on_devices
-from jaxml._core.host import on_host, xp
+from jaxml._core.host import on_host, standard_modes, xp
 from jaxml._core.math.linalg import segment_sum
 from jaxml._core.tracing import at_index, is_traced, pytree, static
 
@@ -59,6 +59,7 @@ class Ratings(Shardable):
         return f"Ratings({count}{len(self._users):,} users, {len(self._items):,} items)"
 
     @classmethod
+    @standard_modes()
     def from_triples(cls, users: Any, items: Any, values: Any, *, duplicates: str = "error") -> "Ratings":
         """Ratings from three columns of equal length, kept in their order. Ids are numbers, text or dates.
 
@@ -66,7 +67,7 @@ class Ratings(Shardable):
         The merged rating takes the place of the last one. Columns from `jaxml.shard` give sharded ratings.
         """
         if isinstance(values, Sharded) and not is_traced(values):
-            with together(values.mesh):
+            with together(values._shards.peers):
                 given = {"users": users, "items": items, "values": values}
                 own = [check_vector(name, a, len(values), "values", values._shards) for name, a in given.items()]
                 nothing = np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, values.dtype), None
@@ -79,15 +80,18 @@ class Ratings(Shardable):
         settings.choice("duplicates", duplicates, ["error", "last", "mean", "sum"])
         if is_traced(*(ids for ids in (users, items) if isinstance(ids, jax.Array))):
             raise TypeError("users and items fix the shapes, so they cannot be traced. Build Ratings outside jit.")
+        sharding = values.sharding if meshes.mesh_of(values) and not is_traced(values) and values.ndim == 1 else None
         values = as_vector("values", arrays.as_numbers("values", values)[0])
         users, items = as_vector("users", users), as_vector("items", items)
         check_length("items", items, len(users), "users")
         check_length("values", values, len(users), "users")
         (user_ids, users), (item_ids, items) = (distinct(complete("users", users)), distinct(complete("items", items)))
         ratings = _checked(Ratings(users, items, values, None, user_ids, item_ids))  # type: ignore[arg-type]
-        return _on_device(_merged(ratings, duplicates))
+        ratings = _on_device(_merged(ratings, duplicates))
+        return ratings if sharding is None or len(ratings) < len(users) else jax.device_put(ratings, sharding)
 
     @classmethod
+    @standard_modes()
     def from_matrix(cls, Y: Any, R: Any = None, *, rows: str) -> "Ratings":
         """Ratings from a dense or sparse matrix, whose `rows` are `"items"` or `"users"`.
 
@@ -109,6 +113,7 @@ class Ratings(Shardable):
         order = slice(None, None, 1 if by_user else -1)
         return _on_device(_checked(Ratings(*(down, across)[order], values, present, *ids[order])))  # type: ignore
 
+    @standard_modes()
     def split(self, fraction: float, key: Any = 0) -> tuple["Ratings", "Ratings"]:
         """`(train, test)`, where `test` is a random `fraction` of the ratings. Both keep all the ids."""
         self._require_whole("split")
@@ -142,7 +147,7 @@ class Ratings(Shardable):
         """Rows `(value, item, user, w)`. `others` are as in `inputs.placed`. Of `counts`, a negative one is
         refused, and 0 is the same as no entry."""
         shards = self._shards
-        with together(None if shards is None or is_traced(self) else shards.mesh):
+        with together(None if shards is None or is_traced(self) else shards.peers):
             own = self if shards is None else jax.tree.map(lambda a: a if is_traced(a) else shards.own(a), self)
             values, w, *flagged = own._checked_values(sample_weight, counts)
         if shards is None and arrays.is_on_host(self.values if not is_traced(self.values) else None):
@@ -187,7 +192,8 @@ def as_ratings(ratings: Any) -> Ratings:
 
 def refuse_shared_pairs(ratings: Ratings, users: Any, items: Any, w: Any) -> None:
     """Each process has merged its own repeats. These are the columns of them all."""
-    if ratings._shards is None or not ratings._shards.mesh.is_multi_process or is_traced(users, items, w):
+    peers = ratings._shards and ratings._shards.peers
+    if not (peers and peers.is_multi_process) or is_traced(users, items, w):
         return
     count = len(ratings.item_ids)
     pairs = np.sort((np.asarray(users, np.int64) * count + np.asarray(items))[np.asarray(w) > 0])

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.calls import method_of_rows, on_whole_rows
 from jaxml._core.data.categories import Table, opened
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.labels import Labels
@@ -18,7 +19,6 @@ from jaxml._core.data.validation import InputTags
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import nan_unless, safe_divide, set_at
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.model import TableModel
@@ -94,6 +94,7 @@ class Encoder(TableModel):
 
         return tuple(name(*output) for output in outputs)
 
+    @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m outputs"]:
         """The columns in their order, each as itself or one-hot. A level that the fit did not see gives zeros."""
         return self._by_row(_transform, X, (self.medians, self._seen), self._layout, results=len(self._layout.outputs))
@@ -130,7 +131,7 @@ def _encoded(layout: Layout, medians: Array, seen: Array, x: Array, w: Array) ->
     return xp.where(code == _NUMBER, xp.where(xp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
 
 
-@names_our_keywords
+@on_whole_rows
 def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_weight: Any = None) -> Encoder:
     """Learn to fill the gaps in numeric columns with their medians, and to make the other columns one-hot.
 

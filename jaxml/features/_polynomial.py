@@ -10,7 +10,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import platform
-from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data import arrays, inputs, meshes, settings
+from jaxml._core.data.calls import method_of_rows, on_each_row
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.validation import IN_MEMORY
@@ -22,7 +23,8 @@ _MOST_COLUMNS = 1_000_000
 _HIGHEST = 100
 
 
-def polynomial(X: Any, degree: int) -> Float[Array, "m terms"]:
+@on_each_row
+def polynomial(X: Any, degree: int) -> Float[Array, "... terms"]:
     """Every product of 1 to `degree` columns, lowest degree first: `a, b, a², ab, b², a³, ...`. None is constant.
 
     A NaN spoils the products that it is in. As a step of a chain, write `functools.partial(polynomial, degree=3)`.
@@ -30,7 +32,12 @@ def polynomial(X: Any, degree: int) -> Float[Array, "m terms"]:
     >>> polynomial([[2.0, 3.0]], 2).tolist()
     [[2.0, 3.0, 4.0, 6.0, 9.0]]
     """
-    return Products.of(X, degree).transform(X)
+    table = X
+    if getattr(X, "ndim", 0) > 1 and is_traced(X):  # whose number of rows may be symbolic
+        table = np.zeros((1, X.shape[-1]))
+    elif getattr(X, "ndim", 0) > 2:
+        table = X.reshape(-1, X.shape[-1])
+    return Products.of(table, degree).transform(X)
 
 
 @saved_as("features.Products")
@@ -60,13 +67,18 @@ class Products:
         powers = (collections.Counter(term).items() for d in range(self.degree) for term in _terms(self.n, d + 1))
         return tuple(" ".join(f"{names[j]}" + f"^{p}" * (p > 1) for j, p in term) for term in powers)
 
+    @property
+    def _columns(self) -> int:
+        return self.n
+
+    @method_of_rows
     def transform(self, X: Any) -> Array:
         X, _ = inputs.as_matrix(X, self.feature_names, IN_MEMORY)
         inputs.check_columns(X.shape[1], self.n)
         dtype, count = arrays.float_dtype(X.dtype), math.comb(self.n + self.degree, self.degree) - 1
         job = f"{count:,} products for each of {len(X):,} rows"
         platform.require_memory(2 * len(X) * count * dtype.itemsize, job, "Lower degree, or use svm.fit with a kernel.")
-        return _products((X if is_traced(X) else np.asarray(X)).astype(dtype), self.degree)
+        return _products((X if is_traced(X) or meshes.mesh_of(X) else np.asarray(X)).astype(dtype), self.degree)
 
     def __repr__(self) -> str:
         return f"polynomial(degree={self.degree})"

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.data.frames import Names
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
@@ -33,10 +33,12 @@ class Standardizer(TableModel):
         """The names of the columns of `transform`."""
         return self.feature_names
 
+    @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m n"]:
         """`(X - mean) / scale`."""
         return self._by_row(_transform, X, (self.mean, self.scale), results=self.mean.shape[-1])
 
+    @on_each_row
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
         """`Z·scale + mean`. A batch of models also takes its own `transform`."""
         Z, n = arrays.as_numbers("Z", Z, self.feature_names)[0], self.mean.shape[-1]

@@ -21,9 +21,9 @@ from jaxml._core.math.factors import with_ridge
 from jaxml._core.math.linalg import eps, matmul, nan_unless
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import straight_through
-from jaxml._core.solve.optimizers import check_optimizer, descend
+from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, PrecisionWarning, closed_form, warn
-from jaxml._core.tracing import FALSE, Scalar, is_traced, stop_gradient, when
+from jaxml._core.tracing import FALSE, Scalar, is_traced, when
 from jaxml.gaussian import _objective
 
 _TOLS = 1e-4, 1e-9
@@ -39,6 +39,9 @@ class Options(NamedTuple):
     tol: Scalar | None = None
     history: bool = False
     progress: bool | None = None
+    batch_size: int | None = None
+    key: Any = 0
+    unroll: bool = False
 
 
 class Fitted(NamedTuple):
@@ -99,17 +102,17 @@ def require_memory(data: inputs.Checked, classes: int, form: str) -> None:
 
 def fit(name: str, data: inputs.Checked, classes: int, form: str, options: Options) -> Fitted:
     """`name` is for warnings."""
-    optimizer, init = options.optimizer, options.init
-    check_optimizer(optimizer)
+    init = options.init
     shrinkage = settings.number("shrinkage", options.shrinkage, data.dtype, high=1)
     budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
+    descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     require_memory(data, classes, form)
-    rows = inputs.placed(data, shrinkage, init, budget, in_one_array=optimizer is not None)
+    rows: Any = inputs.placed(data, shrinkage, init, budget, in_one_array=descent is not None)
     best = evaluate(maximum_likelihood, rows, shrinkage, classes, form, budget.history)
-    if optimizer is not None:
-        target = _objective.Unconstrained(best.params)
-        free, info = descend(target, _first(best.params, init), optimizer, budget, options.progress)
-        best = _finish(rows, best, free, info, shrinkage, form)
+    if descent is not None:
+        target = _objective.Unconstrained(best.params, _estimate(rows, classes, form) if descent.batches else None)
+        free, info = descend(target, rows, _first(best.params, init), descent, budget, options.progress)
+        best = _finish(rows, best, free, info, shrinkage, form, descent.unrolls)
     driver.report(name, best.info, budget)
     warn_of_outliers(name, rows, best.singular, data.names)
     return best
@@ -135,6 +138,7 @@ def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str,
     return Fitted(params, factors, constant, singular, info)
 
 
+_estimate = compiled(moments.estimate)
 _factorise = compiled_if_large(density.factorise)
 
 
@@ -182,7 +186,7 @@ def _has_outliers(rows: AnyRows) -> Array:
 def _first(best: Normals, init: Normals | None) -> Any:
     """Without `init`: equal priors, and every class at the overall mean and variances."""
     if init is None:
-        priors, means, cov = best = stop_gradient(best)
+        priors, means, cov = best
         mean, variance = covariance.overall(best)
         cov = density.with_variances(jnp.zeros_like(cov), variance[None])
         init = Normals(jnp.full_like(priors, 1 / len(priors)), jnp.broadcast_to(mean, means.shape), cov)
@@ -190,11 +194,12 @@ def _first(best: Normals, init: Normals | None) -> Any:
 
 
 @compiled
-def _finish(rows: Rows, best: Fitted, free: Any, info: Info, shrinkage: Array, form: str) -> Fitted:
+def _finish(rows: Rows, best: Fitted, free: Any, info: Info, shrinkage: Array, form: str, unrolled: bool) -> Fitted:
     params, factors = _objective.constrained(free)
     reached = params._replace(cov=density.covariance_of(factors)), factors
-    # The optimizer aims at the closed form, so the result takes that one's gradients.
-    params, factors = driver.nan_if_invalid(info, straight_through(reached, (best.params, best.factors)))
+    if not unrolled:  # the optimizer aims at the closed form, so the result takes that one's gradients
+        reached = straight_through(reached, (best.params, best.factors))
+    params, factors = driver.nan_if_invalid(info, reached)
     return best._replace(
         params=params, factors=factors, info=info._ended(_objective.cost(rows, params, form, shrinkage))
     )

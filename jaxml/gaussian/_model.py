@@ -1,6 +1,7 @@
 """The cost, the model and the fit of one Gaussian."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import optax
@@ -9,13 +10,13 @@ from jaxtyping import Float
 
 from jaxml._core.data import inputs, sampling, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.host import numpy_if_concrete
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
-from jaxml._core.model import TableModel
+from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, at_index, pytree
 from jaxml.gaussian import _fitting, _objective
@@ -73,7 +74,7 @@ def _only(arrays: Any) -> Any:
 
 @saved_as("gaussian.Gaussian")
 @pytree
-class Gaussian(TableModel):
+class Gaussian(TableModel, Parametric):
     """A fitted Gaussian, with `mean [n]` and `cov`, which is `[n, n]`, or `[n]` if diagonal."""
 
     mean: Array
@@ -86,18 +87,28 @@ class Gaussian(TableModel):
     def params(self) -> Params:
         return Params(self.mean, self.cov)
 
+    @method_of_rows
     def mahalanobis(self, X: Any) -> Float[Array, "m"]:
         """The squared distance of each row from the mean, in standard deviations."""
         return self._by_row(_mahalanobis, X, (self.mean, self._factor))
 
+    @method_of_rows
     def log_prob(self, X: Any) -> Float[Array, "m"]:
         """The log density of each row."""
         return self._by_row(log_prob, X, (self.mean, self._factor))
 
+    @on_any_rows
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows. `key` is a JAX key or an integer seed."""
         m = settings.draws(m, self.mean.shape[-1], self.info.cost)
         return self._apply(_sample, settings.as_seed(key), (self.mean, self._factor), m)
+
+    def _check_params(self, params: Any) -> None:
+        cov = params.cov.reshape(-1, *self._factor.shape[len(self.batch_shape) :])
+        _fitting.checked("params", Normals(np.ones(1), params.mean, cov))  # type: ignore[arg-type]
+
+    def _with_params(self, params: Params) -> Self:
+        return dataclasses.replace(self, **params._asdict(), _factor=density.factorise(params.cov[None])[0][0])
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.mean.shape[-1], "covariance": "full" if self.cov.ndim > self.mean.ndim else "diag"}
@@ -130,6 +141,9 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    key: Any = 0,
+    unroll: bool = False,
 ) -> Gaussian:
     """The maximum-likelihood mean and covariance, which is divided by m, not m - 1.
 
@@ -147,10 +161,13 @@ def fit(
         tol: converged means that the gradient in the Fisher metric, per column, is at most `tol`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: with `optimizer`, each step sees this many rows, in an order that `key` shuffles for each epoch.
+        key: a JAX key or an integer seed.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
     form, data = as_form(covariance), inputs.check_rows(X, sample_weight)
     init = None if init is None else _as_normals("init", init, data, covariance)[0]
-    options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress)
+    options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll)
     return as_model(_fitting.fit("gaussian.fit", data, 1, form, options), data.names)
 
 

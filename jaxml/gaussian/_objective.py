@@ -76,17 +76,27 @@ def constrained(free: Any) -> tuple[Normals, Array]:
     factors = xp.exp(log_scales)
     if lower is not None:
         factors = (xp.tril(lower, -1) + xp.eye(means.shape[1], dtype=means.dtype)) * factors[:, None, :]
-    return Normals(jax.nn.softmax(logits), means, None), factors  # type: ignore[arg-type]
+    priors = jax.nn.softmax(logits) if len(logits) > 1 else xp.ones_like(logits)
+    return Normals(priors, means, None), factors  # type: ignore[arg-type]
 
 
 @pytree
 class Unconstrained:
-    """The cost for an optimizer. The moments are sufficient, so a step does not depend on the number of rows."""
+    """The cost for an optimizer. The moments are sufficient, so a step does not depend on the number of rows.
+
+    `target` has been shrunk and floored. Minibatches need the `exact` moments too.
+    """
 
     target: Normals
+    exact: Normals | None
 
     def cost(self, free: Any) -> Array:
         return cost_of_moments(*constrained(free), self.target)
+
+    def batch_cost(self, free: Any, batch: AnyRows) -> Array:
+        (params, factors), exact = constrained(free), self.exact or self.target
+        penalty = xp.sum(exact.priors * density.whitened_trace(factors, self.target.cov - exact.cov)) / 2
+        return cost_of_rows(batch, params, factors) + penalty
 
     def inspect(self, free: Any) -> tuple[Any, None]:
         return free, None

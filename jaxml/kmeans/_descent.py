@@ -1,24 +1,45 @@
-"""k-means by any optax optimizer."""
+"""k-means by any optax optimizer, and mini-batch k-means."""
+
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled
 from jaxml._core.math.linalg import safe_divide
 from jaxml._core.tracing import pytree, stop_gradient
 from jaxml.kmeans._lloyd import Run, measure, next_centroids
 from jaxml.kmeans._points import Points
 
+# Batch t has a weight that grows as t to this power, less 1. Early batches were assigned to poor centroids, and with
+# equal weights they would hold the means back.
+_FORGETTING = 8
+
 
 @pytree
 class Distortion:
-    """The cost, with Lloyd's test of optimality and its repair of empty clusters."""
+    """The cost, with Lloyd's test of optimality and its repair of empty clusters. It also takes a minibatch step."""
 
     points: Points
 
     def cost(self, centroids: Array) -> Array:
         return self.points.cost(self.points.project(centroids))
+
+    def batch_cost(self, centroids: Array, batch: Rows) -> Array:
+        return Distortion(dataclasses.replace(self.points, rows=batch)).cost(centroids)
+
+    def first_state(self, centroids: Array, cost: Any) -> tuple[Array, Array]:
+        return jnp.zeros_like(centroids[:, 0]), jnp.zeros((), centroids.dtype)
+
+    def batch_step(self, _: Any, centroids: Array, state: tuple[Array, Array], batch: Rows) -> tuple[Any, ...]:
+        """Each centroid is a running mean of its rows (Sculley, 2010). The state is their counts, and the step."""
+        (counts, step), points = state, dataclasses.replace(self.points, rows=batch)
+        stats = points.stats(centroids := points.project(centroids))
+        stats = stats._replace(counts=(step / (step + _FORGETTING)) * counts + stats.counts)
+        return points.means(centroids, stats), (stats.counts, step + 1), points.mean(stats.errors.sum(), centroids)
 
     def run(self, centroids: Array) -> Run:
         return measure(self.points, self.points.project(centroids), jnp.ones(len(centroids), bool))

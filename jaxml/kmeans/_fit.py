@@ -1,7 +1,7 @@
 """The k-means model and its fit."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import optax
@@ -10,15 +10,15 @@ from jaxtyping import Float, Int
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.model import TableModel
+from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
+from jaxml._core.solve.optimizers import Descent, as_descent, descend_from_each
 from jaxml._core.solve.status import ConvergenceWarning, Info, warn
 from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import Scalar, at_index, is_traced, pytree, static, stop_gradient, vmap
@@ -28,12 +28,12 @@ from jaxml.kmeans._lloyd import Lloyd, Run
 from jaxml.kmeans._points import Points
 from jaxml.kmeans._refine import ROUGH_TOL, Refine
 
-TOLS = 1e-4, 1e-9
+TOLS, _MINIBATCH_TOLS = (1e-4, 1e-9), (0.02, 0.02)
 
 
 @saved_as("kmeans.KMeans")
 @pytree
-class KMeans(TableModel):
+class KMeans(TableModel, Parametric):
     """A fitted clustering, with `centroids [k, n]` and the cost that each restart reached before refinement."""
 
     metric: str = static()
@@ -44,14 +44,19 @@ class KMeans(TableModel):
     def params(self) -> Array:
         return self.centroids
 
+    @method_of_rows
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's nearest centroid."""
         return self._by_row(_verbs.labels, X, self.centroids, self.metric == "cosine", width=self.centroids.shape[-2])
 
+    @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m k"]:
         """The distance of each row from each centroid; under the cosine metric, `√(2 - 2·cos)`."""
         k = self.centroids.shape[-2]
         return self._by_row(_verbs.distances, X, self.centroids, self.metric == "cosine", results=k)
+
+    def _with_params(self, params: Array) -> Self:
+        return dataclasses.replace(self, centroids=params)
 
     def _sizes(self) -> dict[str, Any]:
         return {"k": self.centroids.shape[-2], "features": self.centroids.shape[-1], "metric": self.metric}
@@ -73,6 +78,8 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    unroll: bool = False,
 ) -> KMeans:
     """Minimise `cost` by Lloyd's algorithm from several starts at once, then refine the best.
 
@@ -91,15 +98,20 @@ def fit(
             clusters' means. 1e-4 in float32, 1e-9 in float64. 0 takes exactly `max_steps` Lloyd steps.
         history: keep the best cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: each step sees this many shuffled rows. Without `optimizer` that is mini-batch k-means, with no
+            refinement, and `tol` is 0.02 by default.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    check_optimizer(optimizer)
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     refine = settings.flag("refine", refine) and k > 1
     cosine = _verbs.is_cosine(metric)
     data = inputs.check_rows(X, sample_weight, tags=InputTags(zero_rows=not cosine))
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
-    budget = driver.as_budget(max_steps, tol, history, data.dtype, TOLS)
+    budget = driver.as_budget(
+        max_steps, tol, history, data.dtype, _MINIBATCH_TOLS if batch_size and optimizer is None else TOLS
+    )
+    descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X, has_own_rule=True)
     starts = None
     if isinstance(init, str):
         restarts = settings.restarts(restarts, numbers_per_start(data, k), data.dtype)
@@ -109,9 +121,9 @@ def fit(
         restarts, init = starts.size // (k * data.n), "given"
 
     job = Job(key, budget, k, restarts, init, refine, cosine, progress)
-    rows = inputs.placed(data, job, starts, in_one_array=optimizer is not None)
+    rows = inputs.placed(data, job, starts, in_one_array=descent is not None)
     with without_blas_threads(rows.is_on_host and not rows.sized_for(k).is_small):
-        centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, optimizer)
+        centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, descent)
     driver.report("kmeans.fit", info, budget)
     if not is_traced(counts, info) and info.converged and (found := np.count_nonzero(np.asarray(counts))) < k:
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
@@ -151,15 +163,17 @@ class Solution(NamedTuple):
     info: Info
 
 
-def solve(rows: AnyRows, job: Job, starts: Array | None = None, optimizer: Any = None) -> Solution:
+def solve(rows: Any, job: Job, starts: Array | None = None, descent: Descent | None = None) -> Solution:
     points = job.points(rows)
     if starts is None:
         starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
     starts = starts.reshape(job.restarts, job.k, rows.n)
-    if optimizer is None:
+    if descent is None:
         return by_lloyd(points, starts, np.int32(job.k), job)
     distortion = Distortion(dataclasses.replace(points, copies=job.restarts))
-    ends, info = descend_from_each(distortion, starts, optimizer, job.budget.given(rows.valid), job.progress)
+    ends, info = descend_from_each(distortion, rows, starts, descent, job.budget.given(rows.valid), job.progress)
+    if descent.unrolls:
+        return _as_reached(distortion, ends, info)
     runs = measure_each(distortion, ends)
     return _finish(points, _best(runs), runs, info, np.ones(job.k, bool))
 
@@ -177,6 +191,13 @@ def by_lloyd(points: Points, starts: Array, k: Any, job: Job) -> Solution:
         )
         info = driver.joined(info, later)
     return _finish(points, best, each.params, info, active)
+
+
+@compiled
+def _as_reached(distortion: Distortion, ends: Array, info: Info) -> Solution:
+    costs, counts = vmap(distortion.cost)(ends), measure_each(distortion, stop_gradient(ends)).counts
+    centroids, counts = at_index((ends, counts), xp.argmin(costs))
+    return Solution(distortion.points.project(centroids), costs, counts, info)
 
 
 @compiled_if_traced

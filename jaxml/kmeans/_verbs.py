@@ -4,20 +4,23 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.data import arrays, inputs, settings
+from jaxml._core.data import arrays, inputs, meshes, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import on_any_rows, on_each_row
 from jaxml._core.data.precision import warn_if_wiped_out
+from jaxml._core.data.sharded import on_mesh
 from jaxml._core.data.validation import DENSE
 from jaxml._core.evaluation import evaluate, evaluate_gradient
 from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math.linalg import nan_unless, safe_sqrt
 from jaxml._core.tracing import Scalar, is_traced
 from jaxml.kmeans._nearest import Search, nearest, squared_distances
+from jaxml.kmeans._online import Online, updated
 from jaxml.kmeans._points import Points
 
 
@@ -33,6 +36,7 @@ def grad(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: An
     return evaluate_gradient(_cost, *_checked(centroids, X, sample_weight), is_cosine(metric))
 
 
+@on_each_row
 def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "..."]:
     """The index of the nearest centroid for `X [..., n]`: the first if tied, and -1 for a traced NaN."""
     X, _ = arrays.as_numbers("X", X)
@@ -40,9 +44,11 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
         raise ValueError("X must have shape [..., n], not be one number.")
     dtype = arrays.float_dtype(X.dtype)
     centroids = settings.parameter("centroids", centroids, dtype, ("k", X.shape[-1]))
+    if any(map(jax.export.is_symbolic_dim, X.shape[:-1])):  # blocks need a number of rows, and `vmap` does not
+        return jax.vmap(lambda x: assign(centroids, x, metric=metric))(X)
     if X.size:
         warn_if_wiped_out("X", _flat(X), dtype)
-    rows = inputs.to_predict(_flat(X), None, dtype, DENSE, centroids, in_one_array=False)
+    rows = inputs.to_predict(on_mesh(_flat(X)), None, dtype, DENSE, centroids, in_one_array=False)
     return evaluate(_assign, rows.sized_for(len(centroids)), centroids, is_cosine(metric), X.shape[:-1])
 
 
@@ -50,24 +56,43 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
 def step(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """One Lloyd step on `X [..., n]`: each centroid moves to the mean of its rows, or stays if it has none."""
     data, centroids = _checked(centroids, X, sample_weight)
-    return _evaluate(_update, data, centroids, is_cosine(metric), np.zeros(len(centroids), data.dtype), 1.0)[0]
+    return _evaluate(updated, data, centroids, is_cosine(metric), Online(np.zeros(len(centroids), data.dtype), 1.0))[0]
 
 
 @on_any_rows
 def update(
-    centroids: Any, counts: Any, X: Any, decay: Scalar = 1.0, *, metric: str = "euclidean", sample_weight: Any = None
+    centroids: Any,
+    counts: Any,
+    X: Any,
+    decay: Scalar = 1.0,
+    *,
+    metric: str = "euclidean",
+    sample_weight: Any = None,
+    axis_name: Any = None,
+    min_count: Scalar = 0.0,
+    key: Any = 0,
 ) -> tuple[Float[Array, "k n"], Float[Array, "k"]]:
     """One online step on a batch `X [..., n]`, giving the new `(centroids, counts)`.
 
     Each centroid becomes the mean of its rows in the batch and of itself, at weight `decay·counts`. Start
     `counts [k]` at zeros. `decay=1` gives running means, and a smaller one forgets old batches.
+
+    Args:
+        axis_name: of an enclosing `shard_map` or `vmap`, along which each has a part of the batch. All get one result.
+        min_count: a centroid whose new count is below this restarts at a row of the batch, with this count.
+        key: a JAX key or an integer seed, for those rows.
     """
     data, centroids = _checked(centroids, X, sample_weight)
     counts = settings.parameter("counts", counts, centroids.dtype, (len(centroids),))
     if not is_traced(counts) and (np.asarray(counts) < 0).any():
         raise ValueError("counts must not be negative.")
-    decay = settings.number("decay", decay, data.dtype, high=1)
-    return _evaluate(_update, data, centroids, is_cosine(metric), counts, decay)
+    decay, least = (
+        settings.number("decay", decay, data.dtype, high=1),
+        settings.number("min_count", min_count, data.dtype),
+    )
+    online = Online(counts, decay, least if is_traced(least) or least > 0 else None, settings.as_seed(key), axis_name)
+    rows = inputs.placed(data, centroids, online, in_one_array=axis_name is not None).sized_for(len(centroids))
+    return evaluate(updated, rows, centroids, is_cosine(metric), online)
 
 
 def is_cosine(metric: str) -> bool:
@@ -75,7 +100,8 @@ def is_cosine(metric: str) -> bool:
 
 
 def _flat(X: Any) -> Any:
-    return (X if is_traced(X) or not arrays.is_on_host(X) else np.asarray(X)).reshape(-1, X.shape[-1])
+    stays = is_traced(X) or meshes.mesh_of(X) or not arrays.is_on_host(X)
+    return (X if stays else np.asarray(X)).reshape(-1, X.shape[-1])
 
 
 def _checked(centroids: Any, X: Any, sample_weight: Any) -> tuple[inputs.Checked, Array]:
@@ -96,16 +122,6 @@ def _evaluate(function: Callable[..., Any], data: inputs.Checked, centroids: Arr
 def _cost(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
     points = Points(rows, cosine)
     return nan_unless(rows.valid, points.cost(points.project(centroids)))
-
-
-@compiled_if_traced
-def _update(rows: AnyRows, centroids: Array, cosine: bool, counts: Array, decay: Array) -> tuple[Array, Array]:
-    points = Points(rows, cosine)
-    centroids = points.project(centroids)
-    stats = points.stats(centroids)
-    stats = stats._replace(counts=decay * counts + stats.counts)
-    # A traced batch with no weight at all is no fault: it moves nothing.
-    return nan_unless(rows.valid | ~xp.any(stats.counts > 0), points.means(centroids, stats)), stats.counts
 
 
 @compiled_if_traced

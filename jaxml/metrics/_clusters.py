@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import inputs
+from jaxml._core.data.calls import on_any_rows, on_whole_rows
 from jaxml._core.data.labels import as_vector, distinct
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.validation import IN_MEMORY
@@ -19,6 +20,7 @@ from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 
 
+@on_whole_rows
 def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean of `(b - a) / max(a, b)`, from -1 to 1. Time grows as m², and memory as m.
 
@@ -43,6 +45,7 @@ def _silhouette(rows: Any, clusters: int) -> Array:
     return nan_unless(rows.valid, mean_silhouette(rows, clusters))
 
 
+@on_any_rows
 def adjusted_rand(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """How well two clusterings agree on which pairs of rows belong together: 1 for the same, about 0 by chance.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.data import arrays, frames, inputs, text, validation
+from jaxml._core.data import arrays, frames, inputs, meshes, text, validation
 from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
@@ -29,7 +29,7 @@ def measure(
     whether it is undefined.
     """
     if not is_concrete(columns, w):
-        result = _traced(inputs.assemble(columns[0], columns[1:], w, *flagged), formula, *arguments)
+        result = _traced(_rows(columns, w, flagged), formula, *arguments)
     else:
         with on_host():
             result = formula(Rows.of(*map(np.asarray, columns), w.astype(np.float64)), *arguments)  # type: ignore[arg-type]
@@ -37,6 +37,12 @@ def measure(
         result, is_undefined = result
         note(is_undefined, unless)
     return result if is_traced(result) else to_device(result, w.dtype)
+
+
+def _rows(columns: tuple[Any, ...], w: Any, flagged: list[Any]) -> Rows:
+    if shards := meshes.shards_for(*columns):
+        columns, w, flagged = jax.tree.map(shards.spread, (columns, w, flagged))
+    return inputs.assemble(columns[0], columns[1:], w, *flagged, shards=shards)
 
 
 @compiled

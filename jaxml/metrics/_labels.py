@@ -8,11 +8,11 @@ from jaxtyping import Float
 
 from jaxml._core import platform
 from jaxml._core.data import settings
+from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
 from jaxml._core.host import xp
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import safe_divide, segment_sum
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
@@ -25,7 +25,7 @@ _RATES = {
 }
 
 
-@names_our_keywords
+@on_any_rows
 def accuracy(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The share of rows whose label is predicted."""
     y_true, y_pred, w, flagged = _inputs.label_pair(y_true, y_pred, sample_weight)
@@ -36,7 +36,7 @@ def _share(rows: Rows) -> Array:
     return rows.sum(lambda hit, w: xp.sum(w * hit[:, 0])) / rows.weight
 
 
-@names_our_keywords
+@on_any_rows
 def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Array:
     """`[K, K]` counts, a row for each true class and a column for each predicted one, in sorted order.
 
@@ -55,11 +55,15 @@ def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_we
 def _confusion(rows: Rows, classes: int, whole: bool) -> Array:
     true, predicted, w = rows.columns
     cells = true[:, 0] * classes + predicted
-    counts = segment_sum(w.astype(np.int32), cells, classes**2) if whole else weight_by_label(cells, w, classes**2)
+    counts = (
+        segment_sum(w.astype(np.int32), cells, classes**2)
+        if whole
+        else weight_by_label(cells, w, classes**2, rows.shards)
+    )
     return counts.reshape(classes, classes)
 
 
-@names_our_keywords
+@on_any_rows
 def precision(
     y_true: Any,
     y_pred: Any,
@@ -73,7 +77,7 @@ def precision(
     return _rate("precision", y_true, y_pred, positive, average, classes, sample_weight)
 
 
-@names_our_keywords
+@on_any_rows
 def recall(
     y_true: Any,
     y_pred: Any,
@@ -87,7 +91,7 @@ def recall(
     return _rate("recall", y_true, y_pred, positive, average, classes, sample_weight)
 
 
-@names_our_keywords
+@on_any_rows
 def f1(
     y_true: Any,
     y_pred: Any,
@@ -127,7 +131,7 @@ def _rate(
 def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: str | None) -> tuple[Array, Array]:
     true, predicted, w = rows.columns[0][:, 0], *rows.vectors
     pairs = (predicted, w * (true == predicted)), (true, w), (predicted, w)
-    hits, true, predicted = (weight_by_label(labels, amounts, classes) for labels, amounts in pairs)
+    hits, true, predicted = (weight_by_label(labels, amounts, classes, rows.shards) for labels, amounts in pairs)
     tries = of_true * true + (1 - of_true) * predicted
     if average is None:
         return safe_divide(hits, tries), xp.any(tries == 0)

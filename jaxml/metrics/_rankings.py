@@ -8,11 +8,13 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import arrays, frames, settings
+from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.host import to_device
 from jaxml._core.tracing import is_traced
 
 
+@on_any_rows
 def recall_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The share of a user's relevant ids that are among the first `k` recommended, averaged over users.
 
@@ -22,6 +24,7 @@ def recall_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_
     return _mean(hits.sum(axis=1) / np.maximum(relevant, 1), relevant, w)
 
 
+@on_any_rows
 def ndcg_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_weight: Any = None) -> Float[Array, ""]:
     """`Σ 1 / log₂(1 + place)` over the hits among the first `k`, as a share of the most possible, averaged over users.
 

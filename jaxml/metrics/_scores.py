@@ -7,18 +7,18 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import arrays, frames, validation
+from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
 from jaxml._core.host import is_concrete, xp
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.solve.status import warn
 from jaxml._core.tracing import for_each, is_traced
 from jaxml.metrics import _inputs
 
 
-@names_our_keywords
+@on_any_rows
 def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean of `-log p(true class)`, where a probability counts as at least the epsilon of its dtype.
 
@@ -55,7 +55,7 @@ def _log_loss(rows: Rows) -> Array:
     return rows.sum(loss) / rows.weight
 
 
-@names_our_keywords
+@on_any_rows
 def roc_auc(
     y_true: Any, y_pred: Any, *, positive: Any = None, classes: Any = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -67,7 +67,7 @@ def roc_auc(
     return _ranked(_roc_auc, y_true, y_pred, positive, classes, sample_weight)
 
 
-@names_our_keywords
+@on_any_rows
 def average_precision(
     y_true: Any, y_pred: Any, *, positive: Any = None, classes: Any = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -119,7 +119,7 @@ def _mean_over_classes(area: Any, rows: Rows, targets: Array) -> Array:
         order = xp.argsort(column[0])[::-1]
         ordered, hit = column[0][order], y[order] == column[1]
         tie = xp.cumsum(ordered != xp.concatenate([ordered[:1], ordered[:-1]]))
-        return area(*(weight_by_label(tie, w[order] * side, rows.m) for side in (hit, ~hit)))
+        return area(*(weight_by_label(tie, w[order] * side, len(w)) for side in (hit, ~hit)))
 
     return xp.mean(for_each(of_class, (scores.T, targets)))
 

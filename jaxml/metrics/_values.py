@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data import arrays
+from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import as_vector
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import is_concrete, xp
+from jaxml._core.host import is_concrete, on_host, xp
 from jaxml._core.math.linalg import safe_divide, safe_sqrt
 from jaxml._core.tracing import is_traced, stop_gradient
 from jaxml.metrics import _inputs
@@ -22,11 +22,13 @@ from jaxml.metrics._undefined import note
 _CONSTANT = "r2 is undefined, since y_true is constant. It counts as 1 if that is hit exactly, else as 0. Use rmse."
 
 
+@on_any_rows
 def rmse(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The root of the mean squared error."""
     return _measure(_rmse, y_true, y_pred, sample_weight)
 
 
+@on_any_rows
 def r2(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """`1 - mean squared error / variance of y_true`.
 
@@ -45,7 +47,8 @@ def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_we
     for name, values in ("y_true", y_true), ("y_pred", y_pred):
         warn_if_wiped_out(name, values, wide, w)
     y_true, y_pred = y_true.astype(wide), y_pred.astype(wide)
-    base = jnp.asarray(y_true)[jnp.argmax(w)] if is_traced(w) else y_true[np.argmax(w)]
+    with on_host(not is_traced(y_true, w)):
+        base = stop_gradient(xp.max(xp.where(w > 0, y_true, -np.inf)))
     if unless and is_concrete(y_true, w) and 0 < np.ptp(y_true[w > 0]) <= 4 * np.spacing(abs(base)):
         note(True, "r2 is undefined, since y_true is constant but for rounding. Use rmse.")
     columns = (y_true - base)[:, None], y_pred - y_true
@@ -56,7 +59,9 @@ def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_we
 def _root_mean_square(rows: Rows, values: Float[Array, "m"]) -> Array:
     """Taken at unit size, where no square overflows or underflows."""
     size = stop_gradient(xp.max(xp.where(rows.w > 0, xp.abs(values), 0)))
-    squares = Rows.of(safe_divide(values, size)[:, None], rows.w).sum(lambda v, w: xp.sum(w * v[:, 0] * v[:, 0]))
+    squares = Rows.of(safe_divide(values, size)[:, None], rows.w, shards=rows.shards).sum(
+        lambda v, w: xp.sum(w * v[:, 0] * v[:, 0])
+    )
     return size * safe_sqrt(squares / rows.weight)
 
 

@@ -186,7 +186,10 @@ class Unconstrained:
         return Components(normals.priors, means, factors)
 
     def cost(self, free: Any) -> Array:
-        return mean_cost(self.em.rows, self.mixture(free), self.em.copies)
+        return self.batch_cost(free, self.em.rows)
+
+    def batch_cost(self, free: Any, batch: AnyRows) -> Array:
+        return mean_cost(batch, self.mixture(free), self.em.copies)
 
     def inspect(self, free: Any) -> tuple[Any, None]:
         return free, None

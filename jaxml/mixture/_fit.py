@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxml._core import platform
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.evaluation import evaluate
@@ -24,7 +23,7 @@ from jaxml._core.math.factors import with_ridge
 from jaxml._core.math.linalg import eps, set_at
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_fixed_point, with_gradient_of
-from jaxml._core.solve.optimizers import check_optimizer, descend_from_each
+from jaxml._core.solve.optimizers import Descent, as_descent, descend_from_each
 from jaxml._core.solve.status import Info, PrecisionWarning, warn
 from jaxml._core.tracing import Scalar, at_index, pytree, static, stop_gradient, when
 from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
@@ -51,6 +50,8 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    unroll: bool = False,
 ) -> Mixture:
     """Minimise `cost` by expectation-maximisation, from several starts at once. The optimum is local.
 
@@ -68,14 +69,16 @@ def fit(
             float32, 1e-7 in float64. 0 takes exactly `max_steps`.
         history: keep the best cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: with `optimizer`, each step sees this many rows, in an order that `key` shuffles for each epoch.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    check_optimizer(optimizer)
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     form = settings.choice("covariance", covariance, FORMS)
     data = inputs.check_rows(X, sample_weight)
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
     budget = driver.as_budget(max_steps, tol, history, data.dtype, _TOLS)
+    descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
     numbers = 20 * k * data.n ** (1 + (is_full := form in ("full", "shared")))
     cure = "Use covariance='diag'." if is_full else "Lower k."
     platform.require_memory(numbers * data.dtype.itemsize, f"{k:,} {form} covariances of {data.n:,} columns", cure)
@@ -83,8 +86,8 @@ def fit(
     init = None if init is None else as_params("init", init, data, k, form)[0]
 
     job = _Job(key, budget, init, k, restarts, form, progress)
-    rows = inputs.placed(data, job, in_one_array=optimizer is not None)
-    model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, optimizer)
+    rows = inputs.placed(data, job, in_one_array=descent is not None)
+    model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, descent)
     driver.report("mixture.fit", model.info, budget)
     return dataclasses.replace(model, feature_names=data.names)
 
@@ -102,20 +105,20 @@ class _Job:
     progress: bool | None = static()
 
 
-def _solve(rows: AnyRows, job: _Job, optimizer: Any) -> Mixture:
+def _solve(rows: Any, job: _Job, descent: Descent | None) -> Mixture:
     columns = moments_and_floor(rows, job.form)
     first = (
         _only_start(job.init, job.form) if job.init else starts(rows, columns, job.key, job.k, job.restarts, job.form)
     )
     em, budget = EM(rows, columns[2], job.form), job.budget.given(rows.valid)
-    if optimizer is None:
+    if descent is None:
         each, info = driver.best_of(em, first, budget, job.progress)
         points, costs = each.params, each.cost
     else:
         free = Unconstrained(dataclasses.replace(em, copies=len(first.weights)))
-        ends, info = descend_from_each(free, _freed(free, first), optimizer, budget, job.progress)
+        ends, info = descend_from_each(free, rows, _freed(free, first), descent, budget, job.progress)
         points, costs = _measured(free, ends)
-    model = _finish(em, points, costs, info)
+    model = _finish(em, points, costs, info, descent is not None and descent.unrolls)
     if xp.on_host and not density.is_diagonal(model._factors):
         _warn_if_thickened(em, model)
     return model
@@ -138,8 +141,8 @@ def _measured(free: Unconstrained, ends: Any) -> tuple[Point, Array]:
 
 
 @compiled_if_traced
-def _finish(em: EM, points: Point, costs: Array, info: Info) -> Mixture:
-    """The best of `points` as a model, with the gradients of a fixed point of EM."""
+def _finish(em: EM, points: Point, costs: Array, info: Info, unrolled: bool) -> Mixture:
+    """The best of `points` as a model, with the gradients of a fixed point of EM unless they are `unrolled`."""
     best, rows = xp.argmin(xp.nan_to_num(costs, nan=np.inf)), em.rows
     mixture, margin = at_index(points, best)
 
@@ -148,7 +151,7 @@ def _finish(em: EM, points: Point, costs: Array, info: Info) -> Mixture:
             mixture = mixture._replace(factors=jnp.tril(mixture.factors))
         return inputs[0].step(Point(mixture, inputs[1]))[0].mixture
 
-    weights, means, factors = at_fixed_point(mixture, em_step, (em, margin))
+    weights, means, factors = mixture if unrolled else at_fixed_point(mixture, em_step, (em, margin))
     cov = density.covariance_of(factors)
     # The model is its public parameters, and a thin covariance does not survive rounding unchanged.
     factors, ridge = density.factorise(cov)

@@ -1,8 +1,9 @@
 """The fitted mixture."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jax import Array
@@ -10,17 +11,19 @@ from jaxtyping import Float, Int
 
 from jaxml._core.data import inputs, sampling, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math import density
 from jaxml._core.math.linalg import nan_unless
-from jaxml._core.model import TableModel
+from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import pytree, scan, static
+from jaxml.gaussian import _fitting
 from jaxml.mixture._objective import (
     Components,
     Params,
+    factorised,
     log_densities,
     log_joint,
     mean_cost,
@@ -32,7 +35,7 @@ from jaxml.mixture._objective import (
 
 @saved_as("mixture.Mixture")
 @pytree
-class Mixture(TableModel):
+class Mixture(TableModel, Parametric):
     """A fitted mixture, with `weights [k]`, `means [k, n]` and `cov`, whose shape follows `covariance`:
     `[k, n, n]` if full, `[n, n]` if shared, `[k, n]` if diagonal and `[k]` if spherical."""
 
@@ -53,14 +56,17 @@ class Mixture(TableModel):
     def _components(self) -> Components:
         return Components(self.weights, self.means, self._factors)
 
+    @method_of_rows
     def log_prob(self, X: Any) -> Float[Array, "m"]:
         """The log density of each row."""
         return self._of_components(log_prob, X)
 
+    @method_of_rows
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's most probable component; -1 for a traced NaN."""
         return self._of_components(_predict, X)
 
+    @method_of_rows
     def predict_proba(self, X: Any) -> Float[Array, "m k"]:
         """The probability that each row came from each component."""
         return self._of_components(_predict_proba, X, self.weights.shape[-1])
@@ -68,6 +74,7 @@ class Mixture(TableModel):
     def _of_components(self, function: Callable[..., Array], X: Any, results: int = 1) -> Array:
         return self._by_row(function, X, self._components, results=results, width=math.prod(self.means.shape[-2:]))
 
+    @on_any_rows
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
         """Draw `m` rows, in random order. `key` is a JAX key or an integer seed."""
         m = settings.draws(m, self.means.shape[-1], self.info.cost)
@@ -93,6 +100,14 @@ class Mixture(TableModel):
         k, n = self.means.shape[-2:]
         in_cov = {"full": k * n * (n + 1) // 2, "shared": n * (n + 1) // 2, "diag": k * n, "spherical": k}
         return k - 1 + k * n + in_cov[self.covariance]
+
+    def _check_params(self, params: Any) -> None:
+        shape = self._factors.shape[len(self.batch_shape) + 1 :]
+        cov = params.cov.reshape(-1, *((1,) if self.covariance == "spherical" else shape))
+        _fitting.checked("params", density.Normals(params.weights, params.means, cov), "weights")
+
+    def _with_params(self, params: Params) -> Self:
+        return dataclasses.replace(self, **params._asdict(), _factors=factorised(params, self.covariance).factors)
 
     def _sizes(self) -> dict[str, Any]:
         return {"k": self.means.shape[-2], "features": self.means.shape[-1], "covariance": self.covariance}

@@ -14,6 +14,7 @@ from jaxml._core.data import arrays, inputs, settings, text, validation
 from jaxml._core.data.categories import Categorical, Table, opened
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels, as_classes
+from jaxml._core.data.sharded import on_mesh
 from jaxml._core.data.validation import SPARSE, InputTags
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import warn
@@ -77,6 +78,7 @@ def read(
     if "categorical" not in ([kind] if isinstance(kind, str) else kind):
         X, names = inputs.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
+    X = on_mesh(X)
     in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
     table = column, names, n, numbers, _ = (_whole if in_place else opened)(X, wanted)
     layout = _layout(n, kind, fitted)

@@ -1,8 +1,9 @@
 """The public verbs of naive Bayes, and its model."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -10,7 +11,7 @@ from jaxtyping import Float
 from jaxml._core import platform
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.inputs import Named
 from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
 from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
@@ -154,7 +155,7 @@ class NaiveBayes(Classifier):
             return self._joined
         return self._joined._replace(categorical=_split(self._joined.categorical, self._layout))
 
-    @on_any_rows
+    @method_of_rows
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, leaving out missing values and unseen categories."""
         layout = self._layout
@@ -166,6 +167,15 @@ class NaiveBayes(Classifier):
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         return X  # missing values do no harm
+
+    def _check_params(self, params: Params) -> None:
+        for name, tables in params._asdict().items():
+            if name != "means" and any(table.min() < 0 for table in jax.tree.leaves(tables)):
+                raise ValueError(f"params: {name} must not be negative.")
+
+    def _with_params(self, params: Params) -> Self:
+        joined = params.categorical and xp.concatenate(params.categorical, axis=1)
+        return dataclasses.replace(self, _joined=params._replace(categorical=joined))
 
     def _sizes(self) -> dict[str, Any]:
         kinds = "+".join(kind for kind in _columns.KINDS if len(self._layout.places(kind)))

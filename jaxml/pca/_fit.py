@@ -6,14 +6,14 @@ from typing import Any
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core import loops, platform
 from jaxml._core.data import arrays, inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
 from jaxml._core.math.linalg import eps, matmul, row_products, safe_divide, safe_sqrt
-from jaxml._core.model import TableModel
+from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
@@ -29,7 +29,7 @@ _TOLS = 1e-4, 1e-9
 
 @saved_as("pca.PCA")
 @pytree
-class PCA(TableModel):
+class PCA(TableModel, Parametric):
     """Fitted principal axes.
 
     Attributes:
@@ -55,11 +55,13 @@ class PCA(TableModel):
         """How many components are in use; an array for a traced or batched model."""
         return self._count if is_traced(self._count) or self.batch_shape else int(self._count)
 
+    @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m k"]:
         """The coordinates of each row. With `whiten` they have variance 1, or are 0 along an axis of no variance."""
         model = self.params, self.explained_variance
         return self._by_row(_transform, X, model, self.whiten, results=self.components.shape[-2])
 
+    @on_each_row
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
         """The rows that have the coordinates `Z [m, k]`. A batch of models also takes its own `transform`."""
         Z, k = arrays.as_numbers("Z", Z)[0], self.components.shape[-2]
@@ -186,7 +188,7 @@ def _finish(rows: AnyRows, spectrum: Spectrum, retain: Array | None, info: Info,
     cancelled = (info.steps > 0) & (cost < 1e4 * eps(rows.dtype) * xp.sum(variances))
     cost = when(cancelled, lambda: reconstruction_error(stop_gradient(rows), Params(axes, shift)), cost)
 
-    values, axes = (values * live, axes) if xp.on_host else eigenpairs((values * live, axes), rows)
+    values, axes = (values * live, axes) if xp.on_host else eigenpairs(*loops.alike(((values * live, axes), rows)))
     shift, variances = with_gradient_of((shift, variances), centred_moments, rows)
     cost = with_gradient_of(cost, lambda inputs: reconstruction_error(*inputs), (rows, Params(axes, shift)))
     invalid = FALSE if retain is None else ~(retain > 0)

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data.rows import Rows
+from jaxml._core.host import standard_modes
 from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import partial_jvp, solve_symmetric
@@ -22,6 +23,7 @@ def eigenpairs(found: Pairs, rows: Rows) -> Pairs:
     return found
 
 
+@standard_modes()
 def _eigenpairs_jvp(primals: tuple[Pairs, Rows], tangents: tuple[Any, Any]) -> tuple[Pairs, Pairs]:
     (values, axes), rows = eigenpairs(*primals), primals[1]
     change = partial_jvp(lambda rows: times_covariance(axes, rows, centred_moments(rows)[0]), rows, tangents[1])

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core import loops
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import safe_divide, segment_sum, take_or
@@ -34,7 +35,7 @@ def nearest(levels: Float[Array, "k"], x: Array) -> Int[Array, "..."]:
         edge = edges.at[index + size - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return index + size * (x > edge), None
 
-    return lax.scan(halve, xp.zeros(x.shape, np.int32), 2 ** xp.arange(depth, dtype=np.int32)[::-1])[0]
+    return loops.scan(halve, xp.zeros(x.shape, np.int32), 2 ** xp.arange(depth, dtype=np.int32)[::-1])[0]
 
 
 class SufficientStats(NamedTuple):
@@ -99,6 +100,10 @@ class Sorted:
 
     def cost(self, codebook: Array) -> Array:
         return self.stats(xp.sort(codebook)).error / self.weight
+
+    @staticmethod
+    def batch_cost(codebook: Array, batch: Rows) -> Array:
+        return stats(xp.sort(codebook), batch).error / batch.weight
 
     def inspect(self, codebook: Array) -> tuple[Array, None]:
         return codebook, None

@@ -1,7 +1,9 @@
 """The public verbs of quantisation, and its model."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,17 +13,17 @@ from jaxtyping import Float
 from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, ladder, settings, validation
 from jaxml._core.data.blocks import rows_of
+from jaxml._core.data.calls import on_each_value, on_whole_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_traced, xp
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import nan_unless, take_or
-from jaxml._core.model import Model
+from jaxml._core.model import Parametric
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.optimizers import check_optimizer, descend
+from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, closed_form
 from jaxml._core.tracing import Scalar, is_traced, pytree, stop_gradient
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
@@ -30,12 +32,14 @@ from jaxml.quantize._partition import partition
 _TOLS = 1e-3, 1e-6
 
 
+@on_whole_rows
 def cost(codebook: Any, x: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a value from its nearest level. `x` has any shape, and `codebook` any order."""
     rows = _rows(x, sample_weight, codebook)
     return evaluate(_cost, rows, settings.parameter("codebook", codebook, rows.dtype, ("levels",)))
 
 
+@on_whole_rows
 def grad(codebook: Any, x: Any, *, sample_weight: Any = None) -> Float[Array, "levels"]:
     """The gradient of `cost`: `2·Σ w·(level - x) / Σw` over each level's values."""
     rows = _rows(x, sample_weight, codebook)
@@ -74,7 +78,7 @@ def _grad(rows: Rows, codebook: Array) -> Array:
 
 @saved_as("quantize.Quantizer")
 @pytree
-class Quantizer(Model):
+class Quantizer(Parametric):
     """A fitted `codebook [levels]`, in rising order."""
 
     codebook: Array
@@ -83,6 +87,10 @@ class Quantizer(Model):
     def params(self) -> Array:
         return self.codebook
 
+    def _with_params(self, params: Array) -> Self:
+        return dataclasses.replace(self, codebook=xp.sort(params))
+
+    @on_each_value
     def encode(self, x: Any) -> Array:
         """The index of the level nearest each value of `x`, in the smallest unsigned integer type."""
         x, _ = arrays.as_numbers("x", x)
@@ -92,6 +100,7 @@ class Quantizer(Model):
             values, _ = validation.features(values, None, ones, name="x", tags=validation.InputTags(warns=False))
         return self._apply(_encode, values, self.codebook, x.shape)
 
+    @on_each_value
     def decode(self, codes: Any) -> Array:
         """The levels at `codes`; NaN for a traced code that is out of range."""
         codes, levels = arrays.as_numbers("codes", codes)[0], self.codebook.shape[-1]
@@ -123,7 +132,7 @@ def _decode(codes: Array, codebook: Array) -> Array:
     return take_or(codebook, codes.astype(np.int32), np.nan)
 
 
-@names_our_keywords
+@on_whole_rows
 def fit(
     x: Any,
     levels: int,
@@ -136,6 +145,9 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    key: Any = 0,
+    unroll: bool = False,
 ) -> Quantizer:
     """Find a codebook for the values of `x`.
 
@@ -152,8 +164,10 @@ def fit(
             float64. 0 takes exactly `max_steps`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: with `optimizer`, each step sees this many rows, in an order that `key` shuffles for each epoch.
+        key: a JAX key or an integer seed.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    check_optimizer(optimizer)
     levels, uniform = (
         settings.count("levels", levels),
         settings.choice("method", method, ["cluster", "uniform"]) == "uniform",
@@ -161,17 +175,38 @@ def fit(
     rows = _rows(x, sample_weight, init, max_steps, tol)
     platform.require_memory(100 * levels * rows.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
     budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    descent = as_descent(optimizer, batch_size, key, unroll, budget, rows.w)
     init = None if init is None else settings.parameter("init", init, rows.dtype, (levels,))
-    if uniform and optimizer is None:
+    if uniform and descent is None:
         return evaluate(_fit_uniform, rows, levels, budget.history)
     values, starts = evaluate(_prepare, rows, init, levels, uniform)
     budget = budget.given(rows.valid)
-    if optimizer is None:
+    if descent is None:
         codebook, info = evaluate(_by_lloyd, rows, Lloyd(values, starts), budget, progress)
     else:
-        codebook, info = descend(values, starts[0], optimizer, budget, progress)
+        on_device = jax.device_put(rows) if rows.is_on_host else rows
+        objective: Any = _OfRows(on_device) if descent.unrolls else values
+        codebook, info = descend(objective, on_device, starts[0] if init is None else init, descent, budget, progress)
     driver.report("quantize.fit", info, budget)
+    if descent is not None and descent.unrolls:
+        return Quantizer(info, compiled(_sorted)(codebook))
     return evaluate(_finish, rows, codebook, info)
+
+
+@pytree
+class _OfRows:
+    """The cost with its gradients in the values, which `Sorted` lacks."""
+
+    rows: Rows
+
+    def cost(self, codebook: Array) -> Array:
+        return Sorted.batch_cost(codebook, self.rows)
+
+    batch_cost = staticmethod(Sorted.batch_cost)
+
+
+def _sorted(codebook: Array) -> Array:
+    return xp.sort(codebook)
 
 
 def _by_lloyd(rows: Rows, method: Lloyd, budget: driver.Budget, progress: bool | None) -> tuple[Array, Info]:

@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxml._core import platform
 from jaxml._core.data import sampling, settings
+from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.text import listed
 from jaxml._core.host import numpy_if_concrete, xp
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.math.linalg import segment_sum
 from jaxml._core.solve.status import Status, warn
 from jaxml._core.tracing import is_traced, vmap
@@ -20,7 +20,7 @@ from jaxml.selection._folds import on_the_host
 from jaxml.selection._job import Job, chunks, joined, report
 
 
-@names_our_keywords
+@on_whole_rows
 def bootstrap(
     fit: Callable[..., Any],
     X: Any,

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxml._chain import UntraceableStepError
 from jaxml._core.data import settings
+from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.text import listed
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.solve.status import Status, warn
 from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds
@@ -54,7 +54,7 @@ class CrossValidation:
         return f"CrossValidation(best={self.best}, {self.metric}={own.mean():.4g} ± {own.std():.2g}, folds={len(own)})"
 
 
-@names_our_keywords
+@on_whole_rows
 def cross_validate(
     fit: Callable[..., Any],
     X: Any,

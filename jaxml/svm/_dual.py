@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxml._core import loops
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.host import xp
@@ -227,7 +228,7 @@ def _smo(K: Float[Array, "q q"], a: Array, v: Array, box: Box, tol: Array, whole
         return count + 1, going, a, v - length * (row(K, i) - row(K, j))
 
     state = np.int32(0), highest + lowest > goal, a, v
-    return lax.while_loop(lambda s: (s[0] < _PAIRS_PER_ROW * len(a)) & any_lane(s[1]), move, state)[2]
+    return loops.while_loop(lambda s: (s[0] < _PAIRS_PER_ROW * len(a)) & any_lane(s[1]), move, state)[2]
 
 
 def _smo_on_host(K: Any, inverse: Any, a: Any, v: Any, box: Box, goal: Any) -> Any:

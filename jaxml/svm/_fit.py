@@ -19,13 +19,13 @@ from jaxml._core.linear.fitting import on_used_columns
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.verbs import as_linear
 from jaxml._core.solve import driver
-from jaxml._core.solve.optimizers import check_optimizer
+from jaxml._core.solve.optimizers import Descent, as_descent
 from jaxml._core.solve.status import Info, Status, first_status
 from jaxml._core.tracing import Scalar, is_traced
 from jaxml.svm import _exact, _primal
-from jaxml.svm._kernels import tags_of, with_default_gamma
+from jaxml.svm._kernels import with_default_gamma
 from jaxml.svm._model import KernelSVM, LinearSVM
-from jaxml.svm._objective import as_objective
+from jaxml.svm._objective import as_objective, check_labelled
 from jaxml.svm._scores import KernelParams
 
 _LINEAR_TOLS, _KERNEL_TOLS = (1e-4, 1e-8), (1e-3, 1e-6)
@@ -53,6 +53,8 @@ def fit(
     tol: Scalar | None = None,
     history: bool = False,
     progress: bool | None = None,
+    batch_size: int | None = None,
+    unroll: bool = False,
 ) -> Any:
     """Minimise `cost`, giving a `LinearSVM` or a `KernelSVM`.
 
@@ -67,7 +69,7 @@ def fit(
         sample_weight: `[m]`; an integer weight equals repeating the row.
         class_weight: `"balanced"` or a mapping from label to factor.
         classes: a count or the labels. Found from a concrete `y`, and 0 and 1 for a traced one.
-        key: a JAX key or an integer seed, for the landmarks.
+        key: a JAX key or an integer seed, for the landmarks and the batches.
         optimizer: for the linear kernel, any optax optimizer, run on `cost` itself.
         init: for the linear kernel, the starting `(coef, intercept)`; zeros by default.
         max_steps: the most steps to take: by default 1,000, and for an exact kernel one more for each ten rows.
@@ -75,15 +77,16 @@ def fit(
             kernel and 1e-3 for others, or in float64 1e-8 and 1e-6. 0 runs all `max_steps`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
+        batch_size: with `optimizer`, each step sees this many rows, in an order that `key` shuffles for each epoch.
+        unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    check_optimizer(optimizer)
-    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=tags_of(kernel), assumed=2)
+    data, labels = check_labelled(X, y, sample_weight, class_weight, classes, kernel)
     key, shape = settings.as_seed(key), () if len(labels) == 2 else (len(labels),)
     objective, kernel, w = as_objective(data, C, loss, kernel, gamma, sample_weight)
     if kernel is None and landmarks is not None:
         raise ValueError("landmarks approximate a kernel. Pass kernel='rbf' or a function, or drop them.")
-    if kernel is not None and not (optimizer is None and init is None):
-        raise ValueError("optimizer and init are for kernel='linear' alone. Drop them.")
+    if kernel is not None and (unroll or not (optimizer is None and init is None and batch_size is None)):
+        raise ValueError("optimizer and init are for kernel='linear' alone, as are batch_size and unroll. Drop them.")
     exact = kernel is not None and landmarks is None
     if exact and data.m > _MOST_EXACT_ROWS:
         raise ValueError(
@@ -92,6 +95,7 @@ def fit(
         )
     max_steps = _STEPS + exact * data.m // 10 if max_steps is None else max_steps
     budget = driver.as_budget(max_steps, tol, history, data.dtype, _LINEAR_TOLS if kernel is None else _KERNEL_TOLS)
+    descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
     platform.require_memory(
         (12 * (data.m + data.n) + exact * 600 * len(labels)) * len(labels) * data.dtype.itemsize,
         f"Machines for {len(labels):,} classes and {data.m:,} rows",
@@ -105,12 +109,12 @@ def fit(
         else as_linear("init", init, data, shape)
     )  # type: ignore[arg-type]
     given = objective, kernel, w, points, key, init, budget
-    rows = inputs.placed(data, given, fitting=True, in_one_array=optimizer is not None)
+    rows = inputs.placed(data, given, fitting=True, in_one_array=descent is not None)
     kernel = kernel and evaluate(with_default_gamma, rows, kernel, w)
 
     model: Any
     if kernel is None:
-        params, info = _fit_linear(rows, objective, init, optimizer, budget, progress)
+        params, info = _fit_linear(rows, objective, init, descent, budget, progress)
         model = LinearSVM(info, data.names, labels, *params)
     elif exact:
         params, count, info = evaluate(_exact.solve, rows, objective, kernel, len(labels), budget, progress)
@@ -125,17 +129,17 @@ def fit(
 
 
 def _fit_linear(
-    rows: Any, loss: Any, init: Linear, optimizer: Any, budget: driver.Budget, progress: bool | None
+    rows: Any, loss: Any, init: Linear, descent: Descent | None, budget: driver.Budget, progress: bool | None
 ) -> tuple[Any, ...]:
     def solve(budget: driver.Budget, progress: bool | None) -> Any:
         return on_used_columns(
             lambda rows, init: evaluate(_primal.of_columns, rows, loss, init, budget, progress), rows, init
         )
 
-    if optimizer is None:
+    if descent is None:
         return solve(budget, progress)
-    best = solve(driver.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS), False)
-    return _primal.descend_to(best, rows, loss, init, optimizer, budget.given(rows.valid), progress)
+    best = None if descent.unrolls else solve(driver.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS), False)
+    return _primal.descend_to(best, rows, loss, init, descent, budget.given(rows.valid), progress)
 
 
 def _as_landmarks(landmarks: Any, data: inputs.Checked) -> tuple[int, Array | None]:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxml._core import loops
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.linear.objective import Linear
@@ -102,4 +103,4 @@ def one_vs_one(table: Array, intercepts: Array, problem: OneVsOne) -> tuple[Arra
         a, intercept = pair_machine(problem, pair, pair.read(table), item[1])
         return pair.write(moving, a), intercept
 
-    return lax.scan(jax.checkpoint(one), table, (problem.pairs, intercepts))
+    return loops.scan(jax.checkpoint(one), table, (problem.pairs, intercepts))

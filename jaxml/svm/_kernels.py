@@ -17,7 +17,7 @@ from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.data.validation import IN_MEMORY, SPARSE, InputTags
-from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, standard_modes, xp
 from jaxml._core.math import moments
 from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, squared_norms
 from jaxml._core.saved import saved_as
@@ -28,6 +28,7 @@ _FAR = 64  # γ·‖x‖² beyond which the rounding of a matrix product shows i
 _SOURCES = 128
 
 
+@standard_modes()
 def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
     """`exp(-γ·‖a - b‖²)` for each row of `A [p, n]` and of `B [q, n]`. One point, `[n]`, gives no axis."""
     A, B = (inputs.as_points(name, points) for name, points in (("A", A), ("B", B)))
@@ -68,6 +69,7 @@ def _of_exponent(function: Callable[[Array], Array], a: Array, b: Array, gamma: 
 
 
 @_of_exponent.defjvp
+@standard_modes()
 def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # The derivative of the differences would be held as [p, q, n].
     (a, b), (da, db, dgamma), gamma = _centred(*primals[:2]), tangents, primals[2]

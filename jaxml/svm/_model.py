@@ -1,11 +1,13 @@
 """The fitted machines."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.calls import method_of_rows
 from jaxml._core.host import xp
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
@@ -49,10 +51,14 @@ class KernelSVM(Scorer):
         """The Gaussian kernel's γ."""
         return self._kernel.gamma
 
+    @method_of_rows
     def decision_function(self, X: Any) -> Array:
         """`[m]` scores of `classes[1]`, or `[m, K]`. With one-vs-one machines, a class scores the number of pairs
         that it wins, and less than a third of a point for its margins, which breaks ties."""
         return self._by_row(_decision, X, (self.params, self._kernel), results=len(self._labels))
+
+    def _with_params(self, params: KernelParams) -> Self:
+        return dataclasses.replace(self, params=params)
 
     def _sizes(self) -> dict[str, Any]:
         count, features = self.params.support_vectors.shape[-2:]

@@ -11,9 +11,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, meshes, settings
 from jaxml._core.data.blocks import AnyRows, rows_of
 from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.labels import Labels
+from jaxml._core.data.shards import local
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.host import xp
@@ -82,6 +84,15 @@ def grad(
     return settings.like(params, evaluate_gradient(_cost, data, checked, *objective))
 
 
+def check_labelled(
+    X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, kernel: Any
+) -> tuple[inputs.Checked, Labels]:
+    if not tags_of(kernel).parts:
+        meshes.require_whole("X", "a kernel")
+        X = local(X) if isinstance(X, jax.Array) else X
+    return inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=tags_of(kernel), assumed=2)
+
+
 def as_objective(
     data: inputs.Checked, C: Scalar, loss: str, kernel: Any, gamma: Scalar | None, sample_weight: Any
 ) -> tuple[Loss, Kernel | None, Any]:
@@ -98,7 +109,7 @@ def _checked(
         raise TypeError("params are those of a kernel machine. Pass its kernel and gamma too.")
     params = settings.fields("params", params, Linear if linear else KernelParams)
     shape = settings.parameter("params: intercept", params.intercept, np.float32, (), ("K",), ("K", "K")).shape
-    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=tags_of(kernel))
+    data, _ = check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), kernel)
     if linear:
         return data, as_linear("params", params, data, shape[:1])
     vectors = settings.parameter("params: support_vectors", params[0], data.dtype, ("s", data.n), (0, data.n))

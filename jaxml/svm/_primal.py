@@ -133,6 +133,9 @@ class _Gap:
     def cost(self, params: Linear) -> Array:
         return primal(self.rows, params, self.loss)
 
+    def batch_cost(self, params: Linear, batch: Rows) -> Array:
+        return primal(batch, params, dataclasses.replace(self.loss, C=self.loss.C * (self.rows.weight / batch.weight)))
+
     def inspect(self, params: Linear) -> tuple[Linear, None]:
         return params, None
 
@@ -140,9 +143,13 @@ class _Gap:
         return xp.maximum(safe_divide(cost - self.least, cost), 0) ** 2
 
 
-def descend_to(best: tuple[Linear, Info], rows: Rows, loss: Loss, init: Linear, *how: Any) -> tuple[Linear, Info]:
-    """Run an optimizer, which gets the gradients of `best`."""
-    least = xp.where(best[1].converged, best[1].cost, 0)
-    params, info = descend(_Gap(rows, loss, least), init, *how)
+def descend_to(
+    best: tuple[Linear, Info] | None, rows: Rows, loss: Loss, init: Linear, *how: Any
+) -> tuple[Linear, Info]:
+    """Run an optimizer, which gets the gradients of `best`. Unrolled steps need none."""
+    least = np.zeros((), rows.dtype) if best is None else xp.where(best[1].converged, best[1].cost, 0)
+    params, info = descend(_Gap(rows, loss, least), rows, init, *how)  # type: ignore[arg-type]
+    if best is None:
+        return params, info
     params = driver.nan_if_invalid(info, straight_through(params, best[0]))
     return params, info._ended(straight_through(info.cost, best[1].cost))

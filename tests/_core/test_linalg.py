@@ -11,6 +11,7 @@ from jaxml._core.math.grams import gram, weighted_grams
 from jaxml._core.solve.conjugate import conjugate_gradient
 from tests.support import assert_close
 
+pytestmark = pytest.mark.usefixtures("standard_modes")
 rng = np.random.default_rng(0)
 
 

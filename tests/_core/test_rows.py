@@ -6,6 +6,8 @@ import pytest
 from jaxml._core.data.sampling import priority_sample, stratified_sample
 from tests.support import assert_close, device_rows
 
+pytestmark = pytest.mark.usefixtures("standard_modes")
+
 
 @pytest.mark.parametrize("m", [1, 8192, 8193, 30_001])
 def test_each_row_counts_once(m):

@@ -1,38 +1,190 @@
-"""The wrapper of each public call that takes streamed or sharded rows."""
+"""The wrappers of public calls. They set aside the caller's modes and mesh, and take the rows in any form."""
 
+import contextlib
 import functools
+import inspect
+import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import numpy as np
 
+from jaxml._core import compat, platform
+from jaxml._core.data import frames, meshes
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.shards import Shardable, local, within
 from jaxml._core.data.stream import Reader, Stream
+from jaxml._core.host import is_concrete, is_traced, numpy_if_concrete, standard_modes
 from jaxml._core.keywords import names_our_keywords
-from jaxml._core.tracing import is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_ROWS = "X", "x", "Z", "codes", "ratings", "y_true", "y_pred"  # the arguments whose sharding is that of the call
+
+
+class _Takes(NamedTuple):
+    """What a function does with rows on a mesh.
+
+    Attributes:
+        whole: it needs them in one memory.
+        keeps: its result starts with this slice of the axes of its rows, after those of a batch of models.
+    """
+
+    whole: bool = False
+    keeps: slice | None = None
+
 
 def on_any_rows(function: F) -> F:
-    """Mark a function that takes `jaxml.stream` and `jaxml.shard`.
+    """Mark a public function that takes rows in memory, on a mesh, or from `jaxml.stream` or `jaxml.shard`.
 
     A read that fails is raised as itself, not as the JAX error that carried it out of compiled code. A result from
     sharded rows is brought to this process, so that it is used like any other.
     """
+    return _public(function, _Takes())
+
+
+def on_whole_rows(function: F) -> F:
+    """Mark a public function that says so if its rows are sharded."""
+    return _public(function, _Takes(whole=True))
+
+
+def on_each_row(function: F) -> F:
+    """Mark a public function whose result has the leading axes of `X [..., n]`, and their sharding."""
+    return _public(function, _Takes(keeps=slice(-1)))
+
+
+def on_each_value(function: F) -> F:
+    """Mark a public function whose result has the shape of `x`, and its sharding."""
+    return _public(function, _Takes(keeps=slice(None)))
+
+
+def method_of_rows(method: F) -> F:
+    """`on_each_row`, for a model's method that is written for `[m, n]`."""
+
+    @functools.wraps(method)
+    def call(self: Any, X: Any, *arguments: Any, **keywords: Any) -> Any:
+        def of_table(table: Any) -> Any:
+            return method(self, table, *arguments, **keywords)
+
+        shape, depth = _shape_of(X), len(getattr(self, "batch_shape", ()))
+        is_symbolic = any(map(jax.export.is_symbolic_dim, shape))
+        if not shape or (len(shape) == 2 and not is_symbolic) or (len(shape) == 1 and shape != (self._columns,)):
+            return of_table(X)  # a vector that is no row gets the error that says to reshape it
+        if not isinstance(X, jax.Array):
+            X = np.array(X, object) if isinstance(X, list | tuple) else X
+        table = _reshaped(X, (math.prod(shape[:-1]), shape[-1]))
+        if is_symbolic:  # blocks need a number of rows, and `vmap` does not
+            result = jax.vmap(lambda row: of_table(row[None]), out_axes=depth)(table).squeeze(depth + 1)
+        else:
+            result = of_table(table)
+        return _reshaped(result, (*result.shape[:depth], *shape[:-1], *result.shape[depth + 1 :]))
+
+    return on_each_row(cast(F, call))
+
+
+def _shape_of(X: Any) -> tuple[Any, ...]:
+    """Of an array or of nested lists, and `()` for anything else. A series is no row, since its names would be lost."""
+    if isinstance(X, list | tuple) and not frames.is_frame(X) and not hasattr(X, "_fields"):
+        return (len(X), *_shape_of(X[0])) if X else ()
+    return X.shape if isinstance(X, np.ndarray | jax.Array) else ()
+
+
+def _reshaped(array: Any, shape: tuple[Any, ...]) -> Any:
+    return array.reshape(shape) if is_traced(array) or isinstance(array, np.ndarray) else _reshape(array, shape)
+
+
+@numpy_if_concrete
+def _reshape(array: Any, shape: tuple[int, ...]) -> Any:
+    return array.reshape(shape)
+
+
+def _public(function: F, takes: _Takes) -> F:
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        for given in *arguments, *keywords.values():
-            if type(given) is Stream:
-                return _reading(Reader(given), given, function, arguments, keywords)
-            if isinstance(given, Sharded | Shardable) and given._shards is not None:
-                with within(given._shards.mesh):
-                    return local(function(*map(_off_any_mesh, arguments), **keywords))
-        return function(*arguments, **keywords)
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        rows = {name: given[name] for name in _ROWS if name in given}
+        with standard_modes(), platform.beside(*rows.values()):
+            for value in *arguments, *keywords.values():
+                if type(value) is Stream:
+                    return _reading(Reader(value), value, call, arguments, keywords)
+                if isinstance(value, Sharded | Shardable) and value._shards is not None and value._shards.peers:
+                    with within(value._shards.mesh):
+                        return local(function(*map(_off_any_mesh, arguments), **keywords))
+            if meshes.current() is None and (placement := _placement(rows, (arguments, keywords))):
+                if placement.has_devices and not compat.can_set_mesh():
+                    return _staged(call, rows, (arguments, keywords))
+                depth = len(getattr(given.get("self"), "batch_shape", ()))
+                return _on_mesh(function, takes, placement, rows, depth, (arguments, keywords))
+            return function(*arguments, **keywords)
 
     return names_our_keywords(cast(F, call))
+
+
+def _is_data(node: Any) -> bool:
+    """A list may be a long table, and a mapping's keys may not be sortable."""
+    return isinstance(node, list) or (isinstance(node, dict) and not all(isinstance(key, str) for key in node))
+
+
+def _arrays_of(rows: Any) -> list[Any]:
+    return [rows.values] if isinstance(rows, Shardable) else [rows]  # type: ignore[attr-defined]
+
+
+def _placement(rows: dict[str, Any], everything: Any) -> meshes.Placement | None:
+    if shards := next((value._shards for value in rows.values() if isinstance(value, Sharded | Shardable)), None):
+        return meshes.Placement(shards.given, None, shards.axes)  # type: ignore[attr-defined]
+    arrays = [array for value in rows.values() for array in _arrays_of(value)]
+    has_columns = getattr(rows.get("X"), "ndim", 0) > 1
+    return meshes.placement_of(jax.tree.leaves(everything, _is_data), arrays, has_columns)
+
+
+def _on_mesh(
+    function: Callable[..., Any],
+    takes: _Takes,
+    placement: meshes.Placement,
+    rows: dict[str, Any],
+    depth: int,
+    everything: Any,
+) -> Any:
+    own = [] if takes.whole else [id(array) for value in rows.values() for array in _arrays_of(value)]
+    leaves, structure = jax.tree.flatten(everything, _is_data)
+    with meshes.entered(placement, not any(meshes.mesh_of(leaf) and is_traced(leaf) for leaf in leaves)):
+        if takes.whole:
+            meshes.require_whole(next(iter(rows), "X"), f"{function.__name__}()")
+        arguments, keywords = jax.tree.unflatten(
+            structure, [meshes.taken(placement, leaf, id(leaf) in own) for leaf in leaves]
+        )
+        with (
+            meshes.entered(placement._replace(axes=()), is_concrete(leaves))
+            if takes.whole
+            else contextlib.nullcontext()
+        ):
+            result = function(*map(_in_shards, arguments), **{k: _in_shards(value) for k, value in keywords.items()})
+    spec = None if takes.keeps is None or placement.spec is None else (*[None] * depth, *placement.spec[takes.keeps])
+    return jax.tree.map(lambda leaf: meshes.given_back(placement, leaf, spec), result)
+
+
+def _staged(function: Callable[..., Any], rows: dict[str, Any], everything: Any) -> Any:
+    """The call as one program of its rows and its tracers, which is compiled anew each time."""
+    own = [id(array) for value in rows.values() for array in _arrays_of(value) if meshes.mesh_of(array)]
+    leaves, structure = jax.tree.flatten(everything, _is_data)
+    passed = {i: leaf for i, leaf in enumerate(leaves) if id(leaf) in own or isinstance(leaf, compat.Tracer)}
+    fixed = [None if i in passed else local(leaf) if meshes.mesh_of(leaf) else leaf for i, leaf in enumerate(leaves)]
+
+    def program(passed: dict[int, Any]) -> Any:
+        arguments, keywords = jax.tree.unflatten(structure, [passed.get(i, leaf) for i, leaf in enumerate(fixed)])
+        return function(*arguments, **keywords)
+
+    return jax.jit(program)(passed)
+
+
+def _in_shards(argument: Any) -> Any:
+    """A plain array becomes shards where it is checked, in `inputs.as_matrix`."""
+    is_whole = isinstance(argument, Shardable) and argument._shards is None
+    shards = is_whole and meshes.shards_for(*_arrays_of(argument))
+    return argument._sharded(shards) if shards else argument
 
 
 def _off_any_mesh(argument: Any) -> Any:

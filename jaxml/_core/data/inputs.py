@@ -19,7 +19,7 @@ from jaxml._core.data.blocks import AnyRows, Blocks, rows_of
 from jaxml._core.data.frames import Names, order_of
 from jaxml._core.data.labels import Labels, as_classes
 from jaxml._core.data.rows import Rows
-from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.sharded import Sharded, on_mesh
 from jaxml._core.data.shards import Shards, is_shared, together
 from jaxml._core.data.stream import Reader
 from jaxml._core.data.validation import DENSE, InputTags, block_check, features
@@ -65,6 +65,7 @@ class Checked(NamedTuple):
 def as_matrix(X: Any, wanted: Names = None, tags: InputTags = DENSE) -> tuple[Any, Names]:
     if isinstance(X, Named):
         return X
+    X = on_mesh(X) if tags.parts else X
     if tags.parts and isinstance(X, Sharded) and X._labels is None:
         X = X if (order := order_of("X", X._names, wanted)) is None else X._with_columns(order, wanted)
         names = X._names
@@ -99,7 +100,7 @@ def shards_of(X: Any) -> Shards | None:
 
 def checking(X: Any) -> contextlib.AbstractContextManager[None]:
     """Around checks of rows that may differ among processes."""
-    return together(X.mesh if isinstance(X, Sharded) and not is_traced(X) else None)
+    return together(X._shards.peers if isinstance(X, Sharded) and not is_traced(X) else None)
 
 
 def check_rows(X: Any, sample_weight: Any, *, tags: InputTags = DENSE, dtype: Any = None) -> Checked:

@@ -13,10 +13,10 @@ from jax.custom_batching import custom_vmap
 
 from jaxml._core import platform
 from jaxml._core.data import sampling, scan
-from jaxml._core.data.shards import AXIS, BY_ROW, WHOLE, Shards
+from jaxml._core.data.shards import WHOLE, Shards
 from jaxml._core.data.sparse import Densified, Sparse
 from jaxml._core.data.stream import Paged
-from jaxml._core.host import compiled, dispatch, to_host, xp
+from jaxml._core.host import compiled, dispatch, standard_modes, to_host, xp
 from jaxml._core.math.linalg import long_segment_sum, segment_sum, top_k
 from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
@@ -196,7 +196,7 @@ class Rows:
             return self._seen_from_origin(tuple(column[index] for column in self.columns))
 
         def of_part(part: Rows) -> tuple[Array, ...]:
-            own = index // shards.size == lax.axis_index(AXIS)
+            own = index // shards.size == lax.axis_index(shards.axes)
             return tuple(jnp.where(own, column.T, 0).T for column in part.take(index % shards.size))
 
         return self.sum_of_parts(of_part)
@@ -224,13 +224,13 @@ class Rows:
 
         def of_device(relative: Array) -> tuple[Array, ...]:
             priority, index, relative = sampling.top_priorities(relative, shards.positions(), count, key)
-            device = lax.axis_index(AXIS)
+            device = lax.axis_index(shards.axes)
             own = (jnp.arange(len(shards.counts)) == device)[:, None]
             return lax.psum(
-                [jnp.where(own, a, 0).ravel() for a in (priority, index + device * shards.size, relative)], AXIS
+                [jnp.where(own, a, 0).ravel() for a in (priority, index + device * shards.size, relative)], shards.axes
             )
 
-        found = shards.map(of_device, BY_ROW, WHOLE)(importance / jnp.max(importance))
+        found = shards.map(of_device, shards.by_row, WHOLE)(importance / jnp.max(importance))
         _, order = top_k(found[0], count + 1)
         return sampling.best_of(found[0][order], found[1][order], found[2][order], count)
 
@@ -245,10 +245,11 @@ class Rows:
 
         def of_device(columns: tuple[Any, ...]) -> tuple[Any, Any]:
             total, results = of_columns(columns)
-            return lax.psum(total, AXIS), results
+            return lax.psum(total, shards.axes), results
 
-        if self.shards is not None:
-            return self.shards.map(of_device, (BY_ROW,), (WHOLE, BY_ROW))(self.columns)
+        shards: Any = self.shards
+        if shards is not None:
+            return shards.map(of_device, (shards.by_row,), (WHOLE, shards.by_row))(self.columns)
         if isinstance(X := self.columns[0], Paged):
             return scan.sum_and_map(of_columns, self.columns, X.page, self.differentiable)
         return function(self)
@@ -277,6 +278,7 @@ def _typical_row(rows: Rows) -> Array:
 
 
 @_typical_row.def_vmap
+@standard_modes()
 def _typical_row_mapped(size: int, mapped: list[Rows], rows: Rows) -> tuple[Array, bool]:
     # Lanes that share X share the origin too. Their blocks then stay one array, and a thousand bootstrap fits
     # are matrix products instead of a thousand copies.

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import optimization_barrier, safe_divide, top_k
+from jaxml._core.tracing import any_lane, while_loop
 
 MEDIAN_ROWS = 15  # whose medians are a typical row
 
@@ -86,6 +87,31 @@ def fold_in(key: Array, number: Any) -> Array:
 def random_bits(key: Array, shape: tuple[int, ...]) -> Array:
     """32 bits each, no two alike."""
     return _hashed(key, xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape))
+
+
+def shuffled(key: Array, epochs: Array, places: Array, count: Array) -> Array:
+    """The index at each of `places` in a random order of `count`, another for each epoch. All are uint32.
+
+    The order is never stored. It is a Feistel network on the cells of a grid, applied again to any cell past `count`
+    (Black and Rogaway, 2002).
+    """
+    width = jnp.sqrt(count.astype(np.float32)).astype(np.uint32) + 1
+    height = count // width + 1
+    rounds = [_hashed(fold_in(key, 2**20 + turn), epochs) for turn in range(6)]
+
+    def permuted(index: Array) -> Array:
+        row, column = index // width, index % width
+        for of_row, of_column in zip(rounds[::2], rounds[1::2], strict=True):
+            row = (row + _hashed(of_row[None], column) % height) % height
+            column = (column + _hashed(of_column[None], row) % width) % width
+        return row * width + column
+
+    def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        index = jnp.where(state[1], permuted(state[0]), state[0])
+        return index, index >= count
+
+    first = places, jnp.ones(places.shape, bool)
+    return while_loop(lambda state: any_lane(state[1]), again, first)[0].astype(np.int32)
 
 
 def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxml._core import loops
 from jaxml._core.host import xp
 from jaxml._core.tracing import stacked, zeros_from
 
@@ -55,7 +56,7 @@ def over_page(
 
     total, own = zeros_from(of_tile, count)
     rows = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape[1:]), a.dtype), own)
-    return lax.while_loop(lambda state: state[0] < count, add, (jnp.zeros_like(count), total, rows))[1:]
+    return loops.while_loop(lambda state: state[0] < count, add, (jnp.zeros_like(count), total, rows))[1:]
 
 
 def sum_and_map(
@@ -157,7 +158,7 @@ def _scan(
         return add(total, tuple(ready.get(i, column) for i, column in enumerate(block(place))))
 
     items = places, {i: cut[i] for i in differentiable}
-    return lax.scan(jax.checkpoint(body, prevent_cse=False), zero, items)
+    return loops.scan(jax.checkpoint(body, prevent_cse=False), zero, items)
 
 
 def _cut(column: Any, start: Array | int, size: int) -> Any:

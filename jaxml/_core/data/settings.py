@@ -160,6 +160,22 @@ def fields(name: str, value: Any, kind: type) -> Any:
     return kind(*value)
 
 
+def shaped_like(name: str, value: Any, own: Any) -> Any:
+    """`value` as a `parameter`, or as tuples of them, in the structure, shapes and dtype of `own`."""
+    if own is None or value is None:
+        if own is not value:
+            raise ValueError(f"{name} must {'' if own is None else 'not '}be None, as in model.params.")
+        return None
+    if not isinstance(own, tuple):
+        return parameter(name, value, own.dtype, own.shape)
+    if hasattr(own, "_fields"):
+        parts = zip(own._fields, fields(name, value, type(own)), own, strict=True)
+        return type(own)(*(shaped_like(f"{name}: {field}", part, like) for field, part, like in parts))
+    if not isinstance(value, tuple | list) or len(value) != len(own):
+        raise TypeError(f"{name} must be a tuple of {len(own)} arrays, as in model.params.")
+    return tuple(shaped_like(name, part, like) for part, like in zip(value, own, strict=True))
+
+
 def like(given: Any, result: Any) -> Any:
     """`result` in the kind of tuple that the caller used for `given`, as `jax.grad` would return it."""
     structure = jax.tree.structure(given, lambda a: a is not given and isinstance(a, list))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxml._core import platform
-from jaxml._core.data import arrays
+from jaxml._core.data import arrays, meshes
 from jaxml._core.data.frames import Names, is_frame, plain
 from jaxml._core.data.labels import Labels, as_vector, comparable, distinct, split_missing
 from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.shards import Shardable, Shards, as_mesh, together, within
+from jaxml._core.data.shards import AXIS, Shardable, Shards, as_mesh, together, within
 from jaxml._core.data.text import listed
+from jaxml._core.host import standard_modes
 from jaxml._core.tracing import is_traced, pytree, static
 
 
@@ -83,16 +85,36 @@ def shard(*arrays: Any, mesh: Any = None) -> Any:
     >>> round(float(jaxml.linear.fit(X, y).coef[0]), 3)
     2.0
     """
+    on_device = [a for a in arrays if isinstance(a, jax.Array)]
+    placement = meshes.placement_of(on_device, [], False) if is_traced(on_device) else None
+    if placement is not None and placement.mesh.axis_names != (AXIS,):
+        # A traced array cannot leave its mesh.
+        placement = placement._replace(axes=placement.mesh.axis_names)
+        with standard_modes(), meshes.entered(placement, False):
+            return _stand_ins([meshes.taken(placement, array, False) for array in arrays], placement.shards)
     mesh = as_mesh(mesh)
-    with within(mesh), together(None if is_traced([a for a in arrays if isinstance(a, jax.Array)]) else mesh):
-        given = [_opened(f"Array {i + 1} of jaxml.shard", array) for i, array in enumerate(arrays)]
-        lengths = [len(array) for array, _ in given if array is not None]
-        if not lengths:
-            raise TypeError("jaxml.shard needs at least one array.")
-        if len(set(lengths)) > 1:
-            raise ValueError(f"The arrays of jaxml.shard have {listed(lengths)} rows. The lengths must match.")
-        shards = Shards.of(mesh, lengths[0])
-        results = tuple(_stand_in(f"Array {i + 1} of jaxml.shard", *pair, shards) for i, pair in enumerate(given))
+    with standard_modes(), within(mesh), together(None if is_traced(on_device) else mesh):
+        return _stand_ins(arrays, functools.partial(Shards.of, mesh))
+
+
+def on_mesh(X: Any) -> Any:
+    """The stand-in for an `X` whose rows the user has sharded. Any other is given back."""
+    if getattr(X, "ndim", 0) != 2 or not isinstance(X, jax.Array) or not (shards := meshes.shards_for(X)):
+        return X
+    X = arrays.as_numbers("X", X)[0]
+    X, usable = (X, False) if is_traced(X) else arrays.as_float(X, arrays.float_dtype(X.dtype), in_place=True)
+    return Sharded(shards.spread(X), shards, None, _usable=usable)
+
+
+def _stand_ins(arrays: Any, divide: Callable[[int], Shards]) -> Any:
+    given = [_opened(f"Array {i + 1} of jaxml.shard", array) for i, array in enumerate(arrays)]
+    lengths = [len(array) for array, _ in given if array is not None]
+    if not lengths:
+        raise TypeError("jaxml.shard needs at least one array.")
+    if len(set(lengths)) > 1:
+        raise ValueError(f"The arrays of jaxml.shard have {listed(lengths)} rows. The lengths must match.")
+    shards = divide(lengths[0])
+    results = tuple(_stand_in(f"Array {i + 1} of jaxml.shard", *pair, shards) for i, pair in enumerate(given))
     return results[0] if len(results) == 1 else results
 
 

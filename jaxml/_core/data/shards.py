@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxml._core import compat, platform
 
 AXIS = "rows"
-BY_ROW, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+WHOLE = PartitionSpec()
 
 
 @jax.tree_util.register_static
@@ -25,6 +25,7 @@ class Shards:
 
     mesh: Mesh
     counts: tuple[int, ...]
+    axes: tuple[str, ...] = (AXIS,)
 
     @classmethod
     def of(cls, mesh: Mesh, own: int) -> "Shards":
@@ -46,6 +47,15 @@ class Shards:
         return max(*self.counts, 1)
 
     @property
+    def by_row(self) -> PartitionSpec:
+        return PartitionSpec(self.axes)
+
+    @property
+    def peers(self) -> Mesh | None:
+        """The mesh whose processes each have rows of their own."""
+        return self.mesh
+
+    @property
     def own_counts(self) -> dict[Any, int]:
         here = jax.process_index()
         return {d: count for d, count in zip(self.mesh.devices, self.counts, strict=True) if d.process_index == here}
@@ -56,23 +66,25 @@ class Shards:
 
     def agree(self, message: Any = None) -> list[Any]:
         """See `exchange`."""
-        return exchange(self.mesh, message)
+        return [message] if self.peers is None else exchange(self.peers, message)
 
     def positions(self) -> Array:
         """Inside `map`: the place of each of this device's rows among the true ones; -1 for padding."""
-        counts, device, places = jnp.asarray(self.counts), lax.axis_index(AXIS), jnp.arange(self.size)
+        counts, device, places = jnp.asarray(self.counts), lax.axis_index(self.axes), jnp.arange(self.size)
         return jnp.where(places < counts[device], (jnp.cumsum(counts) - counts)[device] + places, -1).astype(jnp.int32)
 
     def real(self) -> Array:
         """Which places are not padding."""
-        return self.map(lambda: self.positions() >= 0, (), BY_ROW)()
+        return self.map(lambda: self.positions() >= 0, (), self.by_row)()
 
     def places(self) -> np.ndarray:
         """Where the true rows are."""
         return np.flatnonzero(np.arange(self.size) < np.array(self.counts)[:, None]).astype(np.int32)
 
     def map(self, function: Callable[..., Any], given: Any, results: Any) -> Callable[..., Any]:
-        return jax.shard_map(function, mesh=self.mesh, in_specs=given, out_specs=results, check_vma=False)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=given, out_specs=results, axis_names=set(self.axes), check_vma=False
+        )
 
     def spread(self, own: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Array:
         """This process's rows as its part of one padded array. `convert` is applied to each device's."""
@@ -81,14 +93,14 @@ class Shards:
             if self.mesh.is_multi_process:
                 raise TypeError("With several processes, call jaxml.shard outside jit, vmap and grad.")
             padded = jnp.pad(own, [(0, shape[0] - len(own))] + [(0, 0)] * (own.ndim - 1))
-            return lax.with_sharding_constraint(padded, NamedSharding(self.mesh, BY_ROW))
+            return lax.with_sharding_constraint(padded, NamedSharding(self.mesh, self.by_row))
         pieces, start = [], 0
         with jax.ensure_compile_time_eval():
             for device, count in self.own_counts.items():
                 piece, start = convert(own[start : start + count]), start + count
                 padding = [(0, self.size - count)] + [(0, 0)] * (own.ndim - 1)
                 pieces.append(jax.device_put(np.pad(piece, padding) if count < self.size else piece, device))
-            return jax.make_array_from_single_device_arrays(shape, NamedSharding(self.mesh, BY_ROW), pieces)
+            return jax.make_array_from_single_device_arrays(shape, NamedSharding(self.mesh, self.by_row), pieces)
 
     def own(self, array: Array, axis: int = 0) -> np.ndarray:
         """The inverse of `spread`, for a concrete array whose rows lie along `axis`."""
@@ -134,19 +146,17 @@ def within(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     if compat.is_staging():
         return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
-    return jax.set_mesh(None)
+    return compat.set_mesh(None)
 
 
 def exchange(mesh: Mesh, message: Any) -> list[Any]:
     """The `message` of each process, in their order. If one is an exception, every process raises it."""
     if not mesh.is_multi_process:
         return [message]
-    from jax.experimental.multihost_utils import process_allgather
-
     sent = np.frombuffer(pickle.dumps(message), np.uint8)
     with compat.eval_context():
-        sizes = process_allgather(np.int32(len(sent)))
-        received = process_allgather(np.pad(sent, (0, max(256, 2 ** int(sizes.max()).bit_length()) - len(sent))))
+        sizes = _from_each_process(mesh, np.array([len(sent)], np.int32))
+        received = _from_each_process(mesh, np.pad(sent, (0, max(256, 2 ** int(sizes.max()).bit_length()) - len(sent))))
     messages = [pickle.loads(row.tobytes()) for row in received]
     for process, error in enumerate(messages):
         if isinstance(error, Exception) and not isinstance(message, Exception):
@@ -154,6 +164,15 @@ def exchange(mesh: Mesh, message: Any) -> list[Any]:
             error.is_known = True  # type: ignore[attr-defined]
             raise error
     return messages
+
+
+def _from_each_process(mesh: Mesh, own: np.ndarray) -> np.ndarray:
+    """JAX's `process_allgather` needs as many devices in every process."""
+    copies = jax.make_array_from_callback(
+        (mesh.size, len(own)), NamedSharding(mesh, PartitionSpec(AXIS)), lambda _: own[None]
+    )
+    _, first = np.unique([device.process_index for device in mesh.devices], return_index=True)
+    return np.asarray(jax.device_put(copies, NamedSharding(mesh, WHOLE)))[first]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
+from jaxml._core import loops, platform
 from jaxml._core.math.linalg import Operator, matmul, optimization_barrier, row_products, take
 from jaxml._core.tracing import pytree, static
 
@@ -81,7 +81,7 @@ class Sparse(Operator):
         if count <= 2:  # two windows would save one bit, for a copy of every entry
             return of_window(*chunks)
         windows = tuple(a.reshape(count, -1, *a.shape[1:]) for a in chunks)
-        return lax.scan(
+        return loops.scan(
             lambda total, at: (total + optimization_barrier(of_window(*at)), None), jnp.zeros(size, self.dtype), windows
         )[0]
 
@@ -103,7 +103,18 @@ class Sparse(Operator):
         first = (
             jnp.zeros((len(index), p), self.dtype).at[:, slots[self.dense_columns]].add(self.dense[index], mode="drop")
         )
-        return lax.while_loop(lambda state: state[0] < ends[-1], add, (jnp.zeros((), ends.dtype), first))[1]
+        return loops.while_loop(lambda state: state[0] < ends[-1], add, (jnp.zeros((), ends.dtype), first))[1]
+
+    def selected(self, index: Int[Array, "count"], entries: int | None) -> "Sparse":
+        """Some rows, none of them more than twice, which have at most `entries` if that is known."""
+        (chunks, length), count = self.values.shape, len(index)
+        size = min(2 * chunks, (count * self.shape[1] if entries is None else entries) // length + count)
+        ends, ranks = jnp.cumsum(self.starts[index + 1] - self.starts[index]), jnp.arange(size, dtype=jnp.int32)
+        owners = jnp.minimum(jnp.cumsum(jnp.zeros(size, jnp.int32).at[ends].add(1, mode="drop")), count - 1)
+        chunk = jnp.where(ranks < ends[-1], (self.starts[index + 1] - ends)[owners] + ranks, 0)
+        values = jnp.where((ranks < ends[-1])[:, None], self.values[chunk], 0)
+        starts, shape = jnp.pad(ends, (1, 0)).astype(jnp.int32), (count, self.shape[1])
+        return Sparse(self.dense[index], self.dense_columns, owners, self.indices[chunk], values, starts, shape)
 
     def __getitem__(self, index: Int[Array, "count"]) -> Float[Array, "count n"]:
         return self.rows_at(index)

@@ -155,7 +155,8 @@ def _serve(number: Any, place: Any) -> np.ndarray:
     """The page that starts at `place`, or the rows at several."""
     reader, place = _READERS[int(number)], np.asarray(place)
     try:
-        return reader._rows_at(place) if place.ndim else reader._page_at(int(place))
+        rows = reader._rows_at(place) if place.ndim else reader._page_at(int(place))
+        return rows[..., None].view(np.uint32) if rows.dtype == np.float64 else rows
     except BaseException as error:
         reader.failure = reader.failure or error
         raise
@@ -171,8 +172,11 @@ class Paged:
     dtype: np.dtype = static()
 
     def _fetch(self, place: Array, count: int) -> Array:
-        result = jax.ShapeDtypeStruct((count, self.shape[1]), self.dtype)
-        return jax.pure_callback(_serve, result, self.number, place, vmap_method="sequential")
+        # float64 comes as pairs of words. The callback's thread may not have x64 on, and JAX would then round it.
+        is_wide, shape = self.dtype == np.float64, (count, self.shape[1])
+        result = jax.ShapeDtypeStruct((*shape, 2), np.uint32) if is_wide else jax.ShapeDtypeStruct(shape, self.dtype)
+        rows = jax.pure_callback(_serve, result, self.number, place, vmap_method="sequential")
+        return lax.bitcast_convert_type(rows, self.dtype) if is_wide else rows
 
     def rows(self, start: Array | int, size: int) -> Array:
         """A page, which has `size` rows."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Int
 
-from jaxml._core import platform
+from jaxml._core import loops, platform
 from jaxml._core.data.blocks import AnyRows, Blocks
 from jaxml._core.data.rows import Rows
 from jaxml._core.math.linalg import optimization_barrier
@@ -49,7 +49,7 @@ class Subset(NamedTuple):
             places = self.places[jnp.clip(ranks, 0, jnp.maximum(self.count - 1, 0))]
             return state[0] + size, function(state[1], places, ranks < self.count)
 
-        return lax.while_loop(lambda state: any_lane(state[0] < self.count), block, (jnp.int32(0), first))[1]
+        return loops.while_loop(lambda state: any_lane(state[0] < self.count), block, (jnp.int32(0), first))[1]
 
     def sum(self, size: int, function: Callable[[Array, Array], Any]) -> Any:
         apply = jax.jit(function)

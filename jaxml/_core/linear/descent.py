@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled
-from jaxml._core.linear.objective import Linear, by_class, mean_cost, pack, unpack
+from jaxml._core.linear.objective import Linear, by_class, mean_loss, pack, unpack
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import with_exact_zeros
 from jaxml._core.math.linalg import inner, safe_divide, soft_threshold
@@ -16,7 +17,7 @@ from jaxml._core.tracing import pytree, select
 
 @pytree
 class PublicCost:
-    """An `optimizers.Objective`."""
+    """A `descent.Objective`."""
 
     problem: Problem
 
@@ -25,9 +26,12 @@ class PublicCost:
         return pack(coef, intercept if self.problem.fit_intercept else 0)
 
     def cost(self, params: Linear) -> Array:
+        return self.batch_cost(params, self.problem.rows.with_origin(None))
+
+    def batch_cost(self, params: Linear, batch: AnyRows) -> Array:
         problem, (coef, intercept) = self.problem, unpack(self._packed(params))
         theta = pack(coef, problem.family.labels(intercept))  # the intercept is shifted as the labels are
-        return mean_cost(problem.family, theta, problem.rows.with_origin(None), problem.penalty)
+        return mean_loss(problem.family, theta, batch) + problem.penalty.value(coef) / problem.rows.weight
 
     def inspect(self, params: Linear) -> tuple[Linear, tuple[Preconditioner, Array]]:
         """With the preconditioner comes the cost's rounding, for one that can fall to 0."""

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, platform
+from jaxml._core import compat, loops, platform
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse_formats import compacted
 from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_host, xp
-from jaxml._core.linear import descent, hessian, least_squares, separation
+from jaxml._core.linear import hessian, least_squares, separation
+from jaxml._core.linear.descent import PublicCost, as_solution
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, as_public, mean_loss, pack
 from jaxml._core.linear.problem import Problem
@@ -28,7 +28,7 @@ from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import at_minimum, straight_through, with_gradient_of
 from jaxml._core.solve.lbfgs import LBFGS
 from jaxml._core.solve.newton import Newton, Solution, Subproblem
-from jaxml._core.solve.optimizers import check_optimizer, descend
+from jaxml._core.solve.optimizers import Descent, as_descent, descend
 from jaxml._core.solve.status import Info, Status, closed_form, first_status
 from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
@@ -47,6 +47,9 @@ class Options(NamedTuple):
     tol: Scalar | None = None
     history: bool = False
     progress: bool | None = None
+    batch_size: int | None = None
+    key: Any = 0
+    unroll: bool = False
 
 
 class Fitted(NamedTuple):
@@ -70,7 +73,7 @@ class _Finished(NamedTuple):
 class _Job:
     """Checked arguments. `classes` is the shape of the intercept."""
 
-    rows: AnyRows
+    rows: Any
     family: Family
     penalty: Penalty
     init: Linear | None
@@ -100,15 +103,15 @@ def fit(
 ) -> Fitted:
     """Minimise the mean of the family's loss, plus the penalty. `classes` is `(K,)` if there is a score for each class,
     and `name` is for the warning."""
-    optimizer, init, progress = options.optimizer, options.init, options.progress
-    check_optimizer(optimizer)
+    init, progress = options.init, options.progress
     fit_intercept = settings.flag("fit_intercept", options.fit_intercept)
     progress = None if progress is None else settings.flag("progress", progress)
     budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
+    descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     init = None if init is None else as_linear("init", init, data, classes)
     if (path := _ridge_path(family, data, penalty, options)) is not None:
         return _on_path(path, penalty, budget.history)
-    rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=optimizer is not None)
+    rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=descent is not None)
     platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
@@ -116,8 +119,8 @@ def fit(
     )
     budget = dataclasses.replace(budget, valid=rows.valid)
     job = _Job(rows, family, penalty, init, budget, classes, fit_intercept, progress)
-    if optimizer is not None:
-        fitted = _finish(job, _descend(stop_gradient(job), optimizer))
+    if descent is not None:
+        fitted = _unrolled(job, descent) if descent.unrolls else _finish(job, _descend(stop_gradient(job), descent))
     elif _is_direct(job):
         least_squares.require_memory(rows)
         budget = dataclasses.replace(budget, tol=np.ones((), rows.dtype))  # `tol=0` must not silence its warning
@@ -237,14 +240,27 @@ def _toward_least_norm(problem: Problem, start: Array, budget: Budget, progress:
     return solution, driver.joined(first, second)
 
 
-def _descend(job: _Job, optimizer: Any) -> _Outcome:
-    rows = job.rows
-    problem = Problem.of(rows, job.family, job.penalty, job.fit_intercept, job.scores)
-    zeros: Any = np.zeros((job.scores, rows.n + 1), rows.dtype)
-    init = job.init or as_public(zeros, job.classes)
-    reached, info = descend(descent.PublicCost(problem), init, optimizer, job.budget, job.progress)
-    solution, public = descent.as_solution(problem, reached, info)
+def _descend(job: _Job, descent: Descent) -> _Outcome:
+    problem = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores)
+    reached, info = descend(PublicCost(problem), job.rows, _first(job), descent, job.budget, job.progress)
+    solution, public = as_solution(problem, reached, info)
     return _Outcome(problem, solution, info, public)
+
+
+def _first(job: _Job) -> Linear:
+    zeros: Any = np.zeros((job.scores, job.rows.n + 1), job.rows.dtype)
+    return job.init or as_public(zeros, job.classes)
+
+
+def _unrolled(job: _Job, descent: Descent) -> _Finished:
+    problem = Problem(job.rows, job.family, job.penalty, None, None, job.fit_intercept)  # type: ignore[arg-type]
+    return _as_reached(job, *descend(PublicCost(problem), job.rows, _first(job), descent, job.budget, job.progress))
+
+
+@compiled
+def _as_reached(job: _Job, params: Linear, info: Info) -> _Finished:
+    params = params._replace(intercept=params.intercept * job.fit_intercept)
+    return _Finished(params, info, info.cost - job.penalty.value(params.coef) / job.rows.weight, None)
 
 
 @compiled_if_traced
@@ -268,7 +284,7 @@ def _finish(job: _Job, outcome: _Outcome) -> _Finished:
 
 def _differentiable(problem: Problem, theta: Array, inverse: Pseudoinverse | None) -> Array:
     if inverse is not None:
-        return least_squares.differentiable(theta, problem, inverse)
+        return least_squares.differentiable(*loops.alike((theta, problem, inverse)))
     return at_minimum(theta, problem if problem.penalty.l1 is None else OnSupport.at(theta, problem))
 
 

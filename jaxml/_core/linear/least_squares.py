@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced, standard_modes, xp
 from jaxml._core.linear.objective import pack, scores, unpack
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.pseudoinverse import Pseudoinverse, moments, pseudoinverse, regular_inverse
@@ -111,6 +111,7 @@ def differentiable(solution: Array, problem: Problem, inverse: Pseudoinverse) ->
     return solution
 
 
+@standard_modes()
 def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     solution, (_, problem, inverse) = differentiable(*primals), primals
     rows, l2, is_wide = problem.rows, lax.stop_gradient(problem.penalty.l2), inverse.basis is not None

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxml._core.data.blocks import AnyRows, Blocks
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import method_of_rows
 from jaxml._core.data.validation import SPARSE
 from jaxml._core.host import xp
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
@@ -25,6 +25,7 @@ class LinearScorer(Scorer):
     def params(self) -> Linear:
         return Linear(self.coef, self.intercept)
 
+    @method_of_rows
     def decision_function(self, X: Any) -> Array:
         """The scores `X @ coef + intercept`."""
         return linear_scores(self, self.params, X)
@@ -38,7 +39,6 @@ class LinearClassifier(LinearScorer, Classifier):
     """Linear scores that are log probabilities."""
 
 
-@on_any_rows
 def linear_scores(model: TableModel, params: Linear, X: Any) -> Array:
     """`[*batch, m]`, or `[*batch, m, K]`."""
     depth, shape = len(model.batch_shape), params.intercept.shape

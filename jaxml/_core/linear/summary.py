@@ -13,6 +13,7 @@ from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.shards import local
 from jaxml._core.data.stream import Reader
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import SPARSE, features
@@ -146,7 +147,7 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
     """Check the data as a fit does, and give a way to go over its own digits, a block at a time."""
     if isinstance(X, Sharded):
         raise TypeError("summary works on the host, so X must be an array, a frame, a sparse matrix or a stream.")
-    X, names = inputs.as_matrix(X, model.feature_names, SPARSE)
+    X, names = inputs.as_matrix(local(X) if isinstance(X, jax.Array) else X, model.feature_names, SPARSE)
     (m, n), recipe = X.shape, model._recipe
     inputs.check_columns(n, len(model.coef))
     if n > _MOST_COLUMNS:

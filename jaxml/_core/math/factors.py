@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
-from jaxml._core import platform
-from jaxml._core.host import xp
+from jaxml._core import loops, platform
+from jaxml._core.host import standard_modes, xp
 from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier
 from jaxml._core.tracing import any_lane, while_loop
 
@@ -33,7 +33,7 @@ def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         row = (jnp.arange(lower.shape[-1]) == j) - matmul(lower[:, j, None], inverse)[:, 0]
         return inverse.at[:, j].set(row / lower[:, j, j, None])
 
-    return lax.fori_loop(0, lower.shape[-1], substitute, jnp.zeros_like(lower))
+    return loops.fori_loop(lower.shape[-1], substitute, jnp.zeros_like(lower))
 
 
 @custom_vmap
@@ -55,6 +55,7 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 
 
 @_inverse_cholesky.def_vmap
+@standard_modes()
 def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[Array, bool]:
     return _inverse_cholesky(a.reshape(-1, *a.shape[2:])).reshape(a.shape), True
 
@@ -78,7 +79,7 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         factor, row = optimization_barrier((factor, row))
         return jnp.where((index == j) & (index > j)[:, None], 0, work) - factor[:, None] * row
 
-    work = jnp.moveaxis(lax.fori_loop(0, n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)
+    work = jnp.moveaxis(loops.fori_loop(n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)
     return (jnp.tril(work, -1) + jnp.eye(n, dtype=a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
 
 
@@ -135,6 +136,7 @@ def _whitener(a: Array, least: float) -> tuple[Array, Array]:
 
 
 @_whitener.defjvp
+@standard_modes()
 def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
     w, ridge = whitener(primals[0], least)
     change = with_ridge(tangents[0], ridge)

@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 from jaxml._core import platform
-from jaxml._core.host import xp
+from jaxml._core.host import standard_modes, xp
 from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 _TILE = 64
@@ -48,12 +48,13 @@ def _gram_in_tiles(x: Array, w: Array) -> Array:
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].T for j in places] for i in places])
 
 
+@standard_modes()
 def _gram_jvp_in_x(dx: Array, result: Array, x: Array, w: Array) -> Array:
     half = matmul(w * dx.T, x)
     return half + half.T
 
 
-_gram_in_tiles.defjvps(_gram_jvp_in_x, lambda dw, result, x, w: matmul(dw * x.T, x))
+_gram_in_tiles.defjvps(_gram_jvp_in_x, lambda dw, result, x, w: matmul(dw[None] * x.T, x))
 
 
 @functools.lru_cache(16)
@@ -82,6 +83,7 @@ def _weighted_grams(x: Array, weights: Array) -> Array:
 
 
 @_weighted_grams.def_vmap
+@standard_modes()
 def _weighted_grams_mapped(size: int, mapped: list[bool], x: Array, weights: Array) -> tuple[Array, bool]:
     if mapped[0]:
         return jax.vmap(_weighted_grams.fun, (0, 0 if mapped[1] else None))(x, weights), True

@@ -148,6 +148,8 @@ def exactly(add_up: Callable[[Array], T], w: Float[Array, "m"]) -> T:
     A scatter adds one number at a time, so a million weights of 0.1 come out 1% wrong in float32. Each part but the
     last is a multiple of a unit so large that any sum of it is exact, and the last is too small to matter.
     """
+    if w.dtype == np.float64:  # which has digits to spare, and on a TPU has no `frexp`
+        return lax.map(add_up, w[None])
     parts, rest = [], w
     for _ in range(2 if len(w) <= 2**18 else 4):  # each part leaves about `len(w) / 2**24` of what it got
         fixed = lax.stop_gradient(rest)

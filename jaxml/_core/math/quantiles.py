@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.host import xp
+from jaxml._core.tracing import any_lane, select, while_loop
 
 
 def first_largest(values: Float[Array, "m"]) -> Array:
@@ -18,28 +19,29 @@ def first_largest(values: Float[Array, "m"]) -> Array:
 def weighted_quantile(values: Float[Array, "m"], w: Float[Array, "m"], allowance: Array) -> Array:
     """The least of `values` that has weight, such that the weight above it is at most `allowance`. No gradient.
 
-    Compiled code finds it bit by bit, since floats are ordered as their bits are. That is ten times faster than XLA's
-    sort.
+    Compiled code finds it by bisection, which is ten times faster than XLA's sort, and exchanges only sums.
     """
     if xp.on_host:
         return _quantile_on_host(values, w, allowance)
     values, w, allowance = lax.stop_gradient((values, w, allowance))
-    bits = 8 * values.dtype.itemsize
-    kind = jnp.dtype(f"int{bits}")
+    largest = np.finfo(values.dtype).max
 
-    def ordered(a: Array) -> Array:  # its own inverse
-        return jnp.where(a < 0, a ^ jnp.iinfo(kind).max, a)
+    def least(chosen: Array) -> Array:
+        return jnp.min(jnp.where(chosen & (w > 0), values, np.inf))
 
-    keys = ordered(lax.bitcast_convert_type(values, kind))
+    def greatest(chosen: Array) -> Array:
+        return jnp.max(jnp.where(chosen & (w > 0), values, -np.inf))
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Both bounds are among the values, so each step rules out at least one."""
         low, high = bounds
-        middle = (low & high) + ((low ^ high) >> 1)
-        enough = jnp.sum(jnp.where(keys > middle, w, 0)) <= allowance
-        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
+        middle = jnp.clip(low, -largest, largest) / 2 + jnp.clip(high, -largest, largest) / 2
+        above = values > jnp.where((low <= middle) & (middle < high), middle, low)
+        enough = jnp.sum(jnp.where(above, w, 0)) <= allowance
+        return select(low < high, select(enough, (low, greatest(~above)), (least(above), high)), bounds)
 
-    bounds = jnp.min(jnp.where(w > 0, keys, jnp.iinfo(kind).max)), jnp.max(keys)
-    return lax.bitcast_convert_type(ordered(lax.fori_loop(0, bits, halve, bounds)[1]), values.dtype)
+    low, _ = while_loop(lambda bounds: any_lane(bounds[0] < bounds[1]), halve, (least(w > 0), greatest(w > 0)))
+    return jnp.where(jnp.any(w > 0), low, jnp.max(values))
 
 
 def _quantile_on_host(values: Any, w: Any, allowance: Any) -> Any:

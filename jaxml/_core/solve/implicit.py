@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core import compat
-from jaxml._core.host import xp
+from jaxml._core import compat, loops
+from jaxml._core.host import standard_modes, xp
 from jaxml._core.math.linalg import eps
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.tracing import stop_gradient
@@ -32,7 +32,7 @@ def at_minimum(solution: T, problem: Minimised) -> T:
 
     The gradient g stays 0 as the problem changes, so the solution moves by `-H⁻¹ ∂g`.
     """
-    return solution if xp.on_host else _at_minimum(lax.stop_gradient(solution), problem)
+    return solution if xp.on_host else _at_minimum(*loops.alike((lax.stop_gradient(solution), problem)))
 
 
 @jax.custom_jvp
@@ -40,6 +40,7 @@ def _at_minimum(solution: Any, problem: Any) -> Any:
     return solution
 
 
+@standard_modes()
 def _at_minimum_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     problem = primals[1]
     solution = _at_minimum(*primals)  # so that derivatives of this rule are right too
@@ -70,6 +71,7 @@ def at_root(solution: T, residual: Callable[[T], T], solve: Callable[[T], T]) ->
     def attach(solution: T, inputs: Any, factors: Any) -> T:
         return solution
 
+    @standard_modes()
     def attach_jvp(primals: tuple[T, Any, Any], tangents: tuple[Any, ...]) -> tuple[T, T]:
         solution, (_, inputs, factors) = attach(*primals), primals
         change = partial_jvp(lambda inputs: of_inputs(solution, inputs), inputs, tangents[1])
@@ -102,6 +104,7 @@ def first_order_only(value: T, condition: Array) -> T:
 
 
 @first_order_only.defjvp
+@standard_modes()
 def _first_order_only_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     factor = jnp.where(primals[1], jnp.nan, 1)
     return first_order_only(*primals), jax.tree.map(lambda tangent: tangent * factor, tangents[0])
@@ -134,13 +137,14 @@ def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
             term -= multiply(term)
             return count + 1, term, total + term
 
-        _, term, total = lax.while_loop(lambda s: (s[0] < _MOST_TERMS) & unfinished(*s[1:]), add, (0, b, b))
+        _, term, total = loops.while_loop(lambda s: (s[0] < _MOST_TERMS) & unfinished(*s[1:]), add, (0, b, b))
         return jnp.where(unfinished(term, total), jnp.nan, total)
 
     @jax.custom_jvp
     def attach(point: Array, inputs: Any) -> Array:
         return point
 
+    @standard_modes()
     def attach_jvp(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
         point, inputs = attach(*primals), primals[1]
         change = partial_jvp(lambda inputs: flat_step(point, inputs), inputs, tangents[1])
@@ -151,7 +155,7 @@ def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
         return point, lax.custom_linear_solve(multiply, change, series, series)
 
     attach.defjvp(attach_jvp, symbolic_zeros=True)
-    return unflatten(attach(flat, inputs))
+    return unflatten(attach(*loops.alike((flat, inputs))))
 
 
 def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[[T], T], T], T]) -> T:
@@ -186,11 +190,12 @@ def with_gradient_of(value: T, function: Callable[[Any], T], inputs: Any) -> T:
     def attach(value: T, inputs: Any) -> T:
         return value
 
+    @standard_modes()
     def attach_jvp(primals: tuple[T, Any], tangents: tuple[Any, Any]) -> tuple[T, T]:
         return attach(*primals), partial_jvp(function, primals[1], tangents[1])
 
     attach.defjvp(attach_jvp, symbolic_zeros=True)
-    return attach(lax.stop_gradient(value), inputs)
+    return attach(*loops.alike((lax.stop_gradient(value), inputs)))
 
 
 def partial_jvp(function: Callable[[Any], T], inputs: Any, tangents: Any) -> T:

@@ -1,140 +1,156 @@
-"""Any optax optimizer, run on a model's own cost."""
+"""Any optax optimizer, run on a model's own cost: on all the rows or on minibatches, and perhaps unrolled."""
 
 import weakref
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array, lax
 
+from jaxml._core.data import arrays, ladder, settings, sparse_formats
+from jaxml._core.data.batches import Batches
+from jaxml._core.data.rows import Rows
 from jaxml._core.host import Programs
-from jaxml._core.math.linalg import add_scaled, inner
 from jaxml._core.solve import driver
-from jaxml._core.solve.driver import Budget, Iterate, StepContext
-from jaxml._core.solve.status import Info, Status, first_status
-from jaxml._core.tracing import pytree, refuse_gradient, select, static, when, zeros_from
-
-_NO_GRADIENT = (
-    "A fit has no gradient in the settings of its optimizer: gradients are those of the solution, not of the "
-    "path to it. Wrap the setting in jax.lax.stop_gradient."
-)
+from jaxml._core.solve.descent import FullBatch, Minibatch, Objective, Optax, Restarts, unrolled
+from jaxml._core.solve.driver import Budget
+from jaxml._core.solve.status import Info
+from jaxml._core.tracing import at_index, is_traced, pytree, static
 
 
-class Objective(Protocol):
-    """A cost with a test of optimality, as a pytree that holds its data."""
+class Descent(NamedTuple):
+    """The checked keywords `optimizer`, `batch_size`, `key` and `unroll` of a fit.
 
-    def cost(self, params: Any) -> Array: ...
+    Attributes:
+        optimizer: `None` if the objective has a rule of its own for a minibatch.
+        batches: without their rows, or `None` for all the rows at each step.
+        unrolled_steps: `None` unless gradients go through the steps.
+    """
 
-    def inspect(self, params: Any) -> tuple[Any, Any]:
-        """`params`, repaired where no gradient can do it, and its curvature: the costly part of the test, which is
-        reused for many steps and renewed before it is believed."""
+    optimizer: Any
+    batches: Batches | None
+    unrolled_steps: int | None
 
-    def error(self, curvature: Any, params: Any, cost: Array, grad: Any) -> Array:
-        """The squared relative distance from the optimum, to compare with `tol²`."""
+    @property
+    def unrolls(self) -> bool:
+        return self.unrolled_steps is not None
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+def as_descent(
+    optimizer: Any, batch_size: Any, key: Any, unroll: Any, budget: Budget, X: Any, *, has_own_rule: bool = False
+) -> Descent | None:
+    """`None` for the model's default solver. `X` has a row for each row."""
+    key, unroll = settings.as_seed(key), settings.flag("unroll", unroll)
+    if optimizer is not None and not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(1e-2), not {optimizer!r}.")
+    if optimizer is None and (unroll or (batch_size is not None and not has_own_rule)):
+        raise ValueError(
+            f"{'unroll=True' if unroll else 'batch_size'} needs an optimizer, since the default solver does not take "
+            "gradient steps. Pass one, such as optimizer=optax.adam(1e-2)."
+        )
+    if unroll and (is_traced(budget.tol, budget.max_steps) or budget.tol != 0):
+        raise ValueError("unroll=True takes a fixed number of steps. Pass tol=0 and a concrete max_steps.")
+    batches = None
+    if batch_size is not None:
+        size = min(settings.count("batch_size", batch_size), X.shape[0])
+        batches = Batches(None, np.int32(X.shape[0]), key, size, _most_entries(X, size))  # type: ignore[arg-type]
+    steps = settings.count("With unroll=True, max_steps", budget.max_steps, least=0, most=10**7) if unroll else None
+    return None if optimizer is None and batches is None else Descent(optimizer, batches, steps)
 
 
-def descend(objective: Objective, init: Any, optimizer: Any, budget: Budget, progress: bool | None) -> tuple[Any, Info]:
-    return driver.solve(_Job(objective, init, False), budget, progress, _loop(optimizer))
+def _most_entries(X: Any, size: int) -> int | None:
+    """In a batch of sparse rows. One that spans two epochs may hold a row twice."""
+    if not arrays.is_sparse(X) or is_traced(X):
+        return None
+    counts = np.sort(np.diff(sparse_formats.as_csr(X).indptr))
+    return ladder.round_up(2 * int(counts[-size // 2 :].sum()) + 1)
+
+
+def descend(
+    objective: Objective, rows: Rows, init: Any, descent: Descent, budget: Budget, progress: bool | None
+) -> tuple[Any, Info]:
+    """Minimise the `objective` of `rows`. The results have gradients only if `descent.unrolls`."""
+    job, programs = _job(objective, rows, init, descent, False), _programs(descent.optimizer)
+    if descent.unrolls:
+        return programs.unrolled(job, budget)
+    return driver.solve(job, budget, progress, programs.loop)
 
 
 def descend_from_each(
-    objective: Objective, inits: Any, optimizer: Any, budget: Budget, progress: bool | None
+    objective: Objective, rows: Rows, inits: Any, descent: Descent, budget: Budget, progress: bool | None
 ) -> tuple[Any, Info]:
     """Descend from a batch of starts at once. Returns where each ended, and the outcome of the best."""
-    each, info = driver.solve(_Job(objective, inits, True), budget, progress, _loop(optimizer))
+    job, programs = _job(objective, rows, inits, descent, True), _programs(descent.optimizer)
+    if descent.unrolls:
+        return programs.unrolled(job, budget)
+    each, info = driver.solve(job, budget, progress, programs.loop)
     return each.params, info
 
 
 @pytree
 class _Job:
     objective: Objective
+    batches: Batches | None
     init: Any
-    batched: bool = static()
+    has_restarts: bool = static()
+    unrolled_steps: int | None = static()
 
 
-class _Descent:
-    def __init__(self, objective: Objective, init: Any, optimizer: Any) -> None:
-        self.objective, self.init = objective, init
-        self.optimizer = optax.with_extra_args_support(optimizer)
-
-    def start(self) -> tuple[Any, Any]:
-        grad = jax.tree.map(jnp.zeros_like, self.init)
-        state = refuse_gradient(self.optimizer.init(self.init), _NO_GRADIENT)
-        # Some optimizers change the dtypes in their state at the first update, which a loop cannot.
-        cost = jnp.zeros((), jax.tree.leaves(grad)[0].dtype)
-        _, later = jax.eval_shape(self._update, self.init, cost, grad, state)
-        state = jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), state, later)
-        return self.init, (grad, state, zeros_from(self.objective.inspect, self.init)[1])
-
-    def _update(self, params: Any, cost: Array, grad: Any, state: Any) -> tuple[Any, Any]:
-        extras = {"value": cost, "grad": grad, "value_fn": self.objective.cost}
-        updates, state = self.optimizer.update(grad, state, params, **extras)
-        return optax.apply_updates(params, refuse_gradient(updates, _NO_GRADIENT)), state
-
-    def step(self, at: Iterate, context: StepContext) -> Iterate:
-        objective, (grad, state, curvature), index = self.objective, at.state, context.now
-        params, state = lax.cond(
-            index > 0, lambda: self._update(at.params, at.cost, grad, state), lambda: (at.params, state)
-        )
-        cost, grad = jax.value_and_grad(objective.cost)(params)
-
-        def met(curvature: Any) -> Array:
-            return objective.error(curvature, params, cost, grad) <= context.tol**2
-
-        power_of_two = index & (index - 1) == 0
-        renew = context.live & (power_of_two | met(curvature))
-        repaired, curvature = when(renew, lambda: objective.inspect(params), (params, curvature))
-        difference = add_scaled(repaired, -1, params)
-        converged = met(curvature) & (inner(difference, difference) == 0)
-        diverged = ~jnp.isfinite(cost) & (index > 0)
-        status = first_status((diverged, Status.DIVERGED), (converged, Status.CONVERGED))
-        params, cost = select(diverged, (at.params, at.cost), (repaired, cost))
-        return Iterate(params, cost, status, (grad, state, curvature))
+def _job(objective: Objective, rows: Rows, init: Any, descent: Descent, has_restarts: bool) -> _Job:
+    own = descent.batches
+    batches = own and Batches(rows, own.count, own.key, own.size, own.entries)
+    return _Job(objective, batches, init, has_restarts, descent.unrolled_steps)
 
 
-class _Descents(NamedTuple):
-    """`_Descent` from many starts. An optimizer may evaluate the cost itself, so its step is not cut at the row sum."""
-
-    objective: Objective
-    optimizer: Any
-    rows: Any = None
-
-    def start(self, first: Any) -> tuple[Any, Any]:
-        return _Descent(self.objective, first, self.optimizer).start()
-
-    def stats(self, states: Any) -> None:
-        return None
-
-    def update(self, at: Iterate, stats: None, context: StepContext) -> Iterate:
-        return _Descent(self.objective, None, self.optimizer).step(at, context)
+class _Programs(NamedTuple):
+    loop: driver.Loop
+    unrolled: Callable[[_Job, Budget], tuple[Any, Info]]
 
 
-_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, driver.Loop]] = weakref.WeakKeyDictionary()
+def _compile(rule_for: Callable[[Any], Any]) -> _Programs:
+    """`rule_for(objective)` gives the rule of a step."""
+
+    def method(job: _Job) -> driver.Method:
+        def of_start(init: Any) -> driver.Method:
+            given = job.objective, rule_for(job.objective), init
+            return FullBatch(*given) if job.batches is None else Minibatch(*given, job.batches)
+
+        return driver.BestOf(Restarts(of_start), job.init) if job.has_restarts else of_start(job.init)
+
+    def unroll(job: _Job, budget: Budget) -> tuple[Any, Info]:
+        def of_start(init: Any) -> tuple[Any, Info]:
+            return unrolled(job.objective, rule_for(job.objective), init, job.batches, job.unrolled_steps or 0, budget)
+
+        if not job.has_restarts:
+            return of_start(job.init)
+        ends, infos = jax.vmap(of_start)(job.init)
+        return ends, at_index(infos, infos.cost.argmin())
+
+    programs = Programs()
+    return _Programs(driver.compile_loop(method, programs.jit), programs.jit(unroll))
 
 
-def _loop(optimizer: Any) -> driver.Loop:
-    """The compiled loop for one optimizer, kept exactly as long as the optimizer is.
+_OWN_RULE = _compile(lambda objective: objective)
+_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, _Programs]] = weakref.WeakKeyDictionary()
+
+
+def _programs(optimizer: Any) -> _Programs:
+    """The compiled loops for one optimizer, kept exactly as long as the optimizer is.
 
     An optimizer is a pair of closures that may hold tracers. As a static argument it would leak them, and fill
     JAX's cache with programs that can never be used again.
     """
-    init, update, kind = optimizer.init, optimizer.update, type(optimizer)
-    if update in _CACHE and _CACHE[update][0]() is init:
-        return _CACHE[update][1]
-    references = weakref.ref(init), weakref.ref(update)
-
-    def method(job: _Job) -> driver.Method:
-        optimizer = kind(*(reference() for reference in references))
-        if job.batched:
-            return driver.BestOf(_Descents(job.objective, optimizer), job.init)
-        return _Descent(job.objective, job.init, optimizer)
-
-    programs = driver.compile_loop(method, Programs().jit)
-    _CACHE[update] = references[0], programs
-    return programs
+    if optimizer is None:
+        return _OWN_RULE
+    if not isinstance(optimizer, tuple):  # an object with the two methods, as `optax.MultiSteps` is
+        if optimizer not in _CACHE:
+            own = weakref.proxy(optimizer)
+            _CACHE[optimizer] = None, _compile(lambda objective: Optax(own.init, own.update, True))
+        return _CACHE[optimizer][1]
+    init, update = optimizer.init, optimizer.update  # type: ignore[attr-defined]
+    if update not in _CACHE or _CACHE[update][0]() is not init:
+        weak: Any = weakref.ref(init), weakref.ref(update)
+        has_extras = isinstance(optimizer, optax.GradientTransformationExtraArgs)
+        _CACHE[update] = weak[0], _compile(lambda objective: Optax(weak[0](), weak[1](), has_extras))
+    return _CACHE[update][1]

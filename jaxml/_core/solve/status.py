@@ -7,6 +7,7 @@ import sys
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -114,7 +115,7 @@ class Info:
 
     @property
     def _plain_code(self) -> Any:
-        return self._code if is_traced(self._code) else np.asarray(self._code)
+        return self._code if is_traced(self._code) else np.asarray(jax.device_get(self._code))
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self._code) or not hasattr(self._code, "dtype"):
