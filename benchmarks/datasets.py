@@ -97,6 +97,25 @@ def sparse_signal(m, n):
     return {"X": X, "y": y.astype(np.float32)}
 
 
+def claims(m, power):
+    """Insurance policies: 20 correlated columns, 40 dummies of levels that differ in frequency, and the log of the
+    years insured. `y` is the number of claims or, if `power` is above 1, their total."""
+    rng = np.random.default_rng(0)
+    shares = 1 / np.arange(1, 12)
+    dummies = [np.eye(11)[rng.choice(11, m, p=shares / shares.sum()), 1:] for _ in range(4)]
+    X, offset = np.hstack([correlated(m, 20)["X"], *dummies]), np.log(rng.uniform(0.05, 1, m))
+    z = X @ rng.standard_normal(60)
+    y = rng.poisson(np.exp(0.7 * (z - z.mean()) / z.std() - 1 + offset))
+    y = y if power == 1 else rng.gamma(2.0 * y, 500)
+    return {"X": np.float32(X), "y": np.float32(y), "offset": np.float32(offset), "power": np.float64(power)}
+
+
+def heavy_tailed(m):
+    """A regression on 20 correlated columns, whose noise is Student's and grows with the first of them."""
+    X, rng = correlated(m, 20)["X"], np.random.default_rng(1)
+    return {"X": X, "y": np.float32(X @ rng.standard_normal(20) + rng.standard_t(3, m) * np.exp(X[:, 0] / 2))}
+
+
 def contaminated(m, n):
     """The columns of `correlated`, with a fifth of the rows moved away from the rest."""
     X = correlated(m, n)["X"]

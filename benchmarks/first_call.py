@@ -30,6 +30,7 @@ SCRIPTS = {
     "logistic": _script("logistic", "X, two", "linear_model", "LogisticRegression", "().fit(X, two)"),
     "softmax": _script("softmax", "X, three", "linear_model", "LogisticRegression", "().fit(X, three)"),
     "linear": _script("linear", "X, values", "linear_model", "LinearRegression", "().fit(X, values)"),
+    "Poisson": _script("glm", "X, three, family='poisson'", "linear_model", "PoissonRegressor", "().fit(X, three)"),
     "k-means, 4 starts": _script("kmeans", "X, 3", "cluster", "KMeans", "(3, n_init=4).fit(X)"),
     "PCA": _script("pca", "X, 3", "decomposition", "PCA", "(3).fit(X)", "transform"),
     "GDA": _script("gda", "X, three", "discriminant_analysis", "LinearDiscriminantAnalysis", "().fit(X, three)"),

@@ -32,6 +32,10 @@ def _gradients(data, result, steps, fits=1):
     )
 
 
+def _slopes(data, result, steps):
+    return _gradients(data | {"y": np.zeros(1)}, result, steps)
+
+
 def _one_pass(data, result, steps):
     values, size = _entries(data["X"] if "X" in data else data["x"])
     return "one pass", 2 * values, size
@@ -75,6 +79,7 @@ def _all_scores(data, result, steps):
 COUNTS = {
     **dict.fromkeys(["logistic", "logistic-raw", "letter", "mnist", "svm", "sms", "documents", "sms-svm"], _gradients),
     **dict.fromkeys(["search", "search-path", "search-small"], functools.partial(_gradients, fits=100)),
+    **dict.fromkeys(["poisson", "poisson-sklearn", "tweedie", "quantile"], _slopes),
     "bootstrap": functools.partial(_gradients, fits=1000),
     **dict.fromkeys(["lloyd", "kmeans"], _distances),
     **dict.fromkeys(["gda", "pca"], _gram),

@@ -30,6 +30,8 @@ MODELS = {
     "softmax": (_table, ROWS, jaxml.softmax.fit),
     "linear": (_table, ROWS, jaxml.linear.fit),
     "linear, l1": (_table, ROWS, functools.partial(jaxml.linear.fit, l1=100.0)),
+    "glm, poisson": (_table, ROWS, functools.partial(jaxml.glm.fit, family="poisson")),
+    "glm, quantile": (datasets.heavy_tailed, ROWS, functools.partial(jaxml.glm.fit, family=jaxml.glm.quantile(0.9))),
     "gaussian": (_table, ROWS, lambda X, y: jaxml.gaussian.fit(X)),
     "gda": (_table, ROWS, functools.partial(jaxml.gda.fit, covariance="full")),
     "naive_bayes": (_table, ROWS, jaxml.naive_bayes.fit),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import contenders, datasets, machines, objectives, plain_torch, recommenders
+from benchmarks import contenders, datasets, glms, machines, objectives, plain_torch, recommenders
 
 # A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
@@ -91,6 +91,14 @@ def _least_squares(title, l2, l1, peers, exact):
         2,
         {"solver": exact, "tol": 1e-12},
         tolerances=TOLERANCES,
+    )
+
+
+def _claims(title, power, peers=(("glum", "irls-ls"),), target=3):
+    data = Synthetic(datasets.claims, 300_000, power)
+    reference = {"solver": "newton-cholesky", "tol": 1e-10}
+    return Workload(
+        title, data, glms.tweedie, glms.deviance, peers, target, reference, tolerances=(0.1, 0.03, *TOLERANCES)
     )
 
 
@@ -233,6 +241,19 @@ WORKLOADS = {
         2000,
         (("scikit-learn", "gram"), ("scikit-learn", "rows"), ("intelex", "rows"), ("glum", "irls-cd")),
         "gram",
+    ),
+    "poisson": _claims("Poisson, 300,000 × 60 with dummies and an offset, beside glum", 1),
+    "poisson-sklearn": _claims("the same, beside scikit-learn", 1, (*_CHOLESKY, ("scikit-learn", "lbfgs")), 1),
+    "tweedie": _claims("Tweedie of the same rows, power 1.5, beside glum", 1.5),
+    "quantile": Workload(
+        "the 0.9 quantile, 20,000 × 20",
+        Synthetic(datasets.heavy_tailed, 20_000),
+        glms.quantile,
+        glms.pinball,
+        (("statsmodels", None), ("scikit-learn", "highs-ipm")),
+        5,
+        {"solver": "highs-ipm"},
+        tolerances=TOLERANCES,
     ),
     "robust": Workload(
         "robust Gaussian, 50,000 × 16, a fifth outliers",

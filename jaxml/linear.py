@@ -11,6 +11,7 @@ With no penalty this is least squares, the MLE. `l2` gives ridge regression, `l1
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import optax
@@ -21,11 +22,12 @@ from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import SPARSE
 from jaxml._core.host import numpy_if_concrete, xp
-from jaxml._core.linear import fitting, verbs
-from jaxml._core.linear.family import Family
+from jaxml._core.linear import fitting, targets, verbs
+from jaxml._core.linear.errors import Likelihood
+from jaxml._core.linear.family import SQUARED_ERROR
 from jaxml._core.linear.model import linear_scores
 from jaxml._core.linear.objective import Linear
-from jaxml._core.linear.summary import Recipe, Summary, summarise
+from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, is_traced, pytree
@@ -35,36 +37,49 @@ __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_
 Params = Linear
 
 
-def _squared_error(z: Float[Array, "m"], y: Float[Array, "m"]) -> tuple[Array, Array, Array]:
-    """With its first two derivatives."""
-    return (z - y) ** 2 / 2, z - y, xp.ones_like(z)
-
-
-_FAMILY = Family.with_derivatives(_squared_error, is_quadratic=True)
-
-
 @on_any_rows
 def cost(
     params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
-    """Half the mean squared error, plus the penalty. `params` is `(coef [n], intercept)`."""
-    return verbs.cost(_FAMILY, verbs.of_regression(params, X, y, l2, l1, sample_weight))
+    """Half the mean squared error, plus the penalty. `params` is `(coef [n], intercept)`.
+
+    For several targets it is `(coef [n, K], intercept [K])`, and their costs are added.
+    """
+    return _total(_of_targets(verbs.cost, params, X, y, l2, l1, sample_weight))
 
 
 @on_any_rows
 def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(z - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(z - y) / Σw`."""
-    return settings.like(params, verbs.grad(_FAMILY, verbs.of_regression(params, X, y, l2, l1, sample_weight)))
+    return settings.like(params, _of_targets(verbs.grad, params, X, y, l2, l1, sample_weight))
 
 
 @on_any_rows
 def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weight: Any = None) -> Float[Array, ""]:
     """`Σ wᵢ·log N(yᵢ; zᵢ, variance)`."""
-    arguments = verbs.of_regression(params, X, y, 0, None, sample_weight)
-    variance = settings.number("variance", variance, arguments.data.dtype)
+    loss, weight = _of_targets(verbs.total_loss, params, X, y, 0, None, sample_weight)
+    variance = settings.number("variance", variance, loss.dtype)
     if not is_traced(variance) and variance == 0:
         raise ValueError("variance must be above 0.")
-    return _log_density(*verbs.total_loss(_FAMILY, arguments), variance)
+    return _total(_log_density(loss, weight, variance))
+
+
+def _of_targets(verb: Callable[..., Any], params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any) -> Any:
+    data = inputs.check_values(X, y, sample_weight, tags=SPARSE, several=True)
+    params, penalty = verbs.as_linear("params", params, data, targets.count(data)), verbs.as_penalty(l2, l1, data)
+
+    def of_one(data: inputs.Checked, params: Any, k: Any = None) -> Any:
+        return verb(SQUARED_ERROR, verbs.Arguments(params, data, penalty))
+
+    return targets.for_each(of_one, data, params, penalty) if targets.count(data) else of_one(data, params)
+
+
+def _total(each: Array) -> Array:
+    return numpy_if_concrete(_sum)(each) if each.ndim else each
+
+
+def _sum(values: Array) -> Array:
+    return xp.sum(values)
 
 
 @numpy_if_concrete
@@ -100,22 +115,39 @@ class LinearRegression(TableModel, Parametric):
 
     @on_any_rows
     def summary(
-        self, X: Any, y: Any, sample_weight: Any = None, level: float = 0.95, robust: bool | None = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        level: float = 0.95,
+        robust: bool | str | None = None,
+        *,
+        groups: Any = None,
+        weight_kind: str = "frequency",
     ) -> Summary:
         """Standard errors, p-values and intervals at `level`, from the rows and the weights of the fit.
 
-        They are classical with `l2=0`, and Bayesian with a penalty. `robust=True` gives sandwich errors, for noise
-        whose variance differs among the rows.
+        They are classical with `l2=0`, and Bayesian with a penalty.
+
+        Args:
+            robust: `"HC0"` (or `True`), `"HC1"` or `"HC3"` gives sandwich errors, for noise that differs among rows.
+            groups: `[m]` labels, for errors that allow any dependence among the rows of a group.
+            weight_kind: `"frequency"` weights count repeats of a row. `"precision"` weights are inversely as the
+                rows' variances, as in weighted least squares. `"survey"` weights are inversely as the chances of being
+                sampled, and give a sandwich. The scale of the last two does not matter.
 
         >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]
         >>> table = fit(X, y).summary(X, y)
         >>> table.names, table.std_error.round(3).tolist()
         (('intercept', 'x0'), [0.397, 0.212])
         """
-        return summarise(self, X, y, sample_weight, level, robust)
+        if self.intercept.ndim > len(self.batch_shape):
+            raise TypeError("summary is of one target, and this model has several. Fit the one that you want.")
+        likelihood = Likelihood(lambda z, y: (y - z, 1 + 0 * z, 1 + 0 * z), has_dispersion=True, is_student=True)
+        return summarise(self, likelihood, X, y, Request(sample_weight, level, robust, groups, weight_kind))
 
     def _sizes(self) -> dict[str, Any]:
-        return {"features": self.coef.shape[-1]}
+        return {"features": self.coef.shape[len(self.batch_shape)]}
 
 
 @on_any_rows
@@ -125,6 +157,7 @@ def fit(
     *,
     l2: Scalar = 0.0,
     l1: Scalar | None = None,
+    bounds: tuple[Any, Any] | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -141,18 +174,20 @@ def fit(
 
     Args:
         X: `[m, n]`, an array or a data frame.
-        y: `[m]` numbers.
+        y: `[m]` numbers, or `[m, K]` for several targets, which gives `coef [n, K]`.
         l2: λ, which is `alpha` in scikit-learn's `Ridge`. The intercept is not penalised.
         l1: a penalty that gives exact zeros; `m·alpha` in scikit-learn's `Lasso`.
         optimizer: any optax optimizer, run on `cost` itself. The default is a direct solver, which needs none of
-            the remaining arguments, or with `l1` a proximal Newton method.
+            the remaining arguments, or with `l1` or `bounds` a proximal Newton method.
 
     The other arguments are those of `logistic.fit`.
     """
-    data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
-    penalty = verbs.as_penalty(l2, l1, data.dtype)
+    data = inputs.check_values(X, y, sample_weight, tags=SPARSE, several=True)
+    penalty = verbs.as_penalty(l2, l1, data, bounds)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
     )
-    params, info, loss = fitting.fit("linear.fit", _FAMILY, data, penalty, options)
+    params, info, loss = (targets.fit if targets.count(data) else fitting.fit)(
+        "linear.fit", SQUARED_ERROR, data, penalty, options
+    )
     return LinearRegression(info, data.names, *params, _doubled(loss), Recipe.of(penalty, fit_intercept))

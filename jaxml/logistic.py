@@ -18,12 +18,13 @@ from jaxtyping import Float, Int
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.host import numpy_if_concrete, xp
+from jaxml._core.host import numpy_if_concrete, on_host, xp
 from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
-from jaxml._core.linear.summary import Recipe, Summary, summarise
+from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 
@@ -110,14 +111,28 @@ class Logistic(LinearClassifier):
 
     @on_any_rows
     def summary(
-        self, X: Any, y: Any, sample_weight: Any = None, level: float = 0.95, robust: bool | None = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        level: float = 0.95,
+        robust: bool | str | None = None,
+        *,
+        groups: Any = None,
+        weight_kind: str = "frequency",
     ) -> Summary:
-        """Standard errors, p-values and intervals at `level`, from the rows and the weights of the fit.
+        """Standard errors, p-values and normal intervals at `level`, from the rows and the weights of the fit.
 
-        They are classical with `l2=0`, and Bayesian with a penalty. `robust` picks sandwich errors, which are the
-        default after `class_weight`.
+        They are classical with `l2=0`, and Bayesian with a penalty. After `class_weight` the default is a sandwich.
+        The other arguments are those of `linear`'s `summary`.
         """
-        return summarise(self, X, y, sample_weight, level, robust)
+        return summarise(self, Likelihood(_terms), X, y, Request(sample_weight, level, robust, groups, weight_kind))
+
+
+def _terms(z: Any, y: Any) -> tuple[Any, Any, Any]:
+    with on_host():
+        _, residual, curvature = _log_loss(z, y)
+    return -residual, curvature, curvature
 
 
 @numpy_if_concrete
@@ -139,6 +154,7 @@ def fit(
     *,
     l2: Scalar = 1.0,
     l1: Scalar | None = None,
+    bounds: tuple[Any, Any] | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
     class_weight: Any = None,
@@ -158,8 +174,9 @@ def fit(
     Args:
         X: `[m, n]`, an array, a data frame or a sparse matrix.
         y: `[m]` labels of two classes, of any type.
-        l2: λ; scikit-learn's `C` is `1 / l2`. The intercept is not penalised.
+        l2: λ; scikit-learn's `C` is `1 / l2`. One number, or one for each column. The intercept has none.
         l1: a penalty that gives exact zeros. It adds to `l2`, so pass `l2=0` for `l1` alone.
+        bounds: `(lower, upper)` on the coefficients, each a number, one for each column, or `None`.
         fit_intercept: `False` holds the intercept at 0.
         sample_weight: `[m]`; an integer weight equals repeating the row.
         class_weight: `"balanced"` or a mapping from label to factor.
@@ -178,7 +195,7 @@ def fit(
     data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE, assumed=2)
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
-    penalty = verbs.as_penalty(l2, l1, data.dtype)
+    penalty = verbs.as_penalty(l2, l1, data, bounds)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
     )

@@ -10,13 +10,15 @@
 
 from typing import Any
 
+import numpy as np
 import optax
 from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.labels import as_classes
+from jaxml._core.data.validation import SPARSE, first_with_weight
 from jaxml._core.host import xp
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
@@ -24,7 +26,8 @@ from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.math.linalg import optimization_barrier
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, pytree, stop_gradient
+from jaxml._core.solve.status import Status
+from jaxml._core.tracing import Scalar, is_traced, pytree, stop_gradient
 
 __all__ = ["Params", "Softmax", "cost", "fit", "grad", "log_likelihood"]
 
@@ -59,6 +62,51 @@ def _probabilities(residual: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[A
 _FAMILY = Family.with_derivatives(_cross_entropy, margins=_margins, probabilities=_probabilities)
 
 
+def _soft_cross_entropy(z: Float[Array, "K m"], shares: Float[Array, "m K"]) -> tuple[Array, Array, Array]:
+    """`_cross_entropy`, for a probability of each class. It holds off the simplex too, for the gradients in them."""
+    z, shares = z - optimization_barrier(xp.max(stop_gradient(z), axis=0)), shares.T
+    is_top, odds = z == 0, xp.exp(z)
+    # The top class is summed apart, so that a tiny loss or residual keeps its digits.
+    excess = xp.sum(xp.where(is_top, xp.expm1(z), odds), axis=0) + (xp.sum(is_top, axis=0, dtype=z.dtype) - 1)
+    p, total = odds / (1 + excess), xp.sum(shares, axis=0)
+    rest = xp.where(is_top, (excess - xp.expm1(z)) / (1 + excess), 1 - p)
+    return xp.sum(shares * (xp.log1p(excess) - z), axis=0), p * (total - shares) - rest * shares, total * p * rest
+
+
+def _soft_probabilities(residual: Float[Array, "K m"], shares: Float[Array, "m K"]) -> Float[Array, "K m"]:
+    return residual + shares.T
+
+
+_SOFT = Family.with_derivatives(_soft_cross_entropy, probabilities=_soft_probabilities, if_unbounded=Status.SEPARABLE)
+
+
+def _is_soft(y: Any) -> bool:
+    shape = (len(y), *np.shape(y[0])) if isinstance(y, list | tuple) and y else getattr(y, "shape", ())
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _check_soft(X: Any, P: Any, sample_weight: Any, class_weight: Any) -> inputs.Checked:
+    if class_weight is not None:
+        raise ValueError("class_weight needs one class for each row. With soft labels, pass sample_weight=P @ weights.")
+    data = inputs.check_values(X, P, sample_weight, tags=SPARSE, several=True)
+    (P,) = data.labels
+    wrong = (P < 0).any(axis=1) | (abs(P.sum(axis=1) - 1) > 0.02)
+    with inputs.checking(data.X):
+        if not is_traced(P) and (row := first_with_weight(wrong, data.w)) is not None:
+            raise ValueError(f"y must hold labels, or rows of probabilities that sum to 1, and row {row} does not.")
+    return data._replace(flagged=(*data.flagged, wrong))
+
+
+def _arguments(
+    params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any, class_weight: Any
+) -> tuple[Family, verbs.Arguments]:
+    if not _is_soft(y):
+        return _FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
+    data = _check_soft(X, y, sample_weight, class_weight)
+    params = verbs.as_linear("params", params, data, data.labels[0].shape[1:])
+    return _SOFT, verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
+
+
 @on_any_rows
 def cost(
     params: Any,
@@ -70,8 +118,11 @@ def cost(
     sample_weight: Any = None,
     class_weight: Any = None,
 ) -> Float[Array, ""]:
-    """The mean cross-entropy plus the penalty. `params` is `(coef [n, K], intercept [K])`; `y` holds 0..K-1."""
-    return verbs.cost(_FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",)))
+    """The mean cross-entropy plus the penalty. `params` is `(coef [n, K], intercept [K])`.
+
+    `y` holds 0..K-1, or is `[m, K]` probabilities.
+    """
+    return verbs.cost(*_arguments(params, X, y, l2, l1, sample_weight, class_weight))
 
 
 @on_any_rows
@@ -86,8 +137,7 @@ def grad(
     class_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`: with `R = w·(P - one_hot(y))`, `(XᵀR + λ·coef + l1·sign(coef)) / Σw` and `ΣR / Σw`."""
-    arguments = verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
-    return settings.like(params, verbs.grad(_FAMILY, arguments))
+    return settings.like(params, verbs.grad(*_arguments(params, X, y, l2, l1, sample_weight, class_weight)))
 
 
 @on_any_rows
@@ -95,8 +145,7 @@ def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    arguments = verbs.of_classifier(params, X, y, 0, None, sample_weight, class_weight, ("K",))
-    return -verbs.total_loss(_FAMILY, arguments)[0]
+    return -verbs.total_loss(*_arguments(params, X, y, 0, None, sample_weight, class_weight))[0]
 
 
 @saved_as("softmax.Softmax")
@@ -129,12 +178,20 @@ def fit(
     """Minimise `cost`. The columns need no scaling.
 
     The arguments are those of `logistic.fit`, but `y` may hold any number of classes from two up, and a traced
-    `y` needs `classes`: their count, or the labels.
+    `y` needs `classes`: their count, or the labels. There are no `bounds`.
+
+    `y` may also be soft labels: `[m, K]` probabilities of the sorted `classes`, which are 0..K-1 by default.
     """
-    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
-    penalty = verbs.as_penalty(l2, l1, data.dtype)
+    if _is_soft(y):
+        family, data = _SOFT, _check_soft(X, y, sample_weight, class_weight)
+        labels = as_classes(data.labels[0].shape[1] if classes is None else classes, in_order=True)
+        if len(labels) != data.labels[0].shape[1]:
+            raise ValueError(f"y has {data.labels[0].shape[1]} columns of probabilities, but classes is {labels}.")
+    else:
+        family, (data, labels) = _FAMILY, inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
+    penalty = verbs.as_penalty(l2, l1, data)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
     )
-    params, info, _ = fitting.fit("softmax.fit", _FAMILY, data, penalty, options, (len(labels),))
+    params, info, _ = fitting.fit("softmax.fit", family, data, penalty, options, (len(labels),))
     return Softmax(info, data.names, labels, *params)

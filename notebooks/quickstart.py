@@ -19,6 +19,7 @@ from jaxml import (
     cofi,
     gaussian,
     gda,
+    glm,
     kmeans,
     linear,
     logistic,
@@ -91,6 +92,7 @@ def diabetes_r2(model):
 
 show("linear", "diabetes", lambda: linear.fit(patients, progress), "held-out R²", diabetes_r2)
 show("linear, l1", "diabetes", lambda: linear.fit(patients, progress, l1=1000), "held-out R²", diabetes_r2)
+show("glm, gamma", "diabetes", lambda: glm.fit(patients, progress, family="gamma"), "held-out R²", diabetes_r2)
 
 # %% Forty penalties are one program under `vmap`.
 penalties = np.logspace(-3, 4, 40)

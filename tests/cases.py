@@ -12,6 +12,7 @@ from jaxml import (
     cofi,
     gaussian,
     gda,
+    glm,
     kmeans,
     linear,
     logistic,
@@ -54,7 +55,7 @@ class Case:
 
     @property
     def sparse(self):
-        return self.module in (logistic, softmax, linear, naive_bayes) or self.name == "svm-linear"
+        return self.module in (logistic, softmax, linear, glm, naive_bayes) or self.name == "svm-linear"
 
     def takes(self, keyword):
         if keyword in ("optimizer", "init") and self.objective.get("kernel") == "rbf":
@@ -119,6 +120,11 @@ def _linear(name, setting, **rest):
     return Case(name, linear, X, y, lambda m, X: m.predict(X), setting=setting, **rest)
 
 
+def _glm(name, family, y, **rest):
+    case = _linear(f"glm-{name}", ("l2", 1.0, 5.0), objective={"family": family}, **rest)
+    return dataclasses.replace(case, module=glm, y=y(case.y))
+
+
 def _mixture(form):
     rng = np.random.default_rng(0)
     means = np.float32([[0, 0, 0], [5, 5, 0]])
@@ -180,6 +186,8 @@ CASES = [
     _cofi(),
     _linear("linear", ("l2", 1.0, 5.0), iterative=False),
     _linear("lasso", ("l1", 10.0, 20.0), variant=True),
+    _glm("tweedie", glm.tweedie(1.5), lambda y: np.floor(np.exp(y / 3))),
+    _glm("quantile", glm.quantile(0.3), lambda y: y, variant=True, descends=False),
     _mixture("full"),
     _mixture("spherical"),
     _naive_bayes(),

@@ -18,6 +18,7 @@ from jaxml import (
     features,
     gaussian,
     gda,
+    glm,
     kmeans,
     linear,
     logistic,
@@ -52,6 +53,9 @@ def ratings(X, y):
 # Each takes X, labels of three classes, a number of clusters or components, and the weights.
 OTHERS = {
     "gaussian": lambda X, y, k, **w: gaussian.fit(X, **w),
+    "poisson": lambda X, y, k, **w: glm.fit(X, y, family="poisson", offset=X[:, 0] / 9, **w),
+    "tweedie": lambda X, y, k, **w: glm.fit(X, y, family=glm.tweedie(1 + k / 9), **w),
+    "quantile": lambda X, y, k, **w: glm.fit(X, X[:, 0] ** 2, family=glm.quantile(k / 9), **w),
     "gda": lambda X, y, k, **w: gda.fit(X, y, **w),
     "gda-full": lambda X, y, k, **w: gda.fit(X, y, covariance="full", **w),
     "naive_bayes": lambda X, y, k, **w: naive_bayes.fit(X, y, **w),
@@ -223,6 +227,8 @@ OTHER_BUDGETS = {
     "kmeans-euclidean": 2200,
     "kmeans-cosine": 1100,
     "cofi": 2050,
+    "glm-tweedie": 3200,
+    "glm-quantile": 1650,
     "mixture-full": 2050,
     "mixture-spherical": 800,
     "naive_bayes": 950,

@@ -19,6 +19,7 @@ from tests.support import assert_close
 
 WEIGHTS = np.random.default_rng(1).integers(0, 3, (3, M)).astype(np.float32)
 WEIGHTS[:, :3] = 1
+MORE = "gda-full", "glm-quantile"  # variants with passes of their own
 ADAM = optax.adam(optax.exponential_decay(0.1, 300, 0.5))
 
 
@@ -184,7 +185,7 @@ def test_running_out_of_steps_warns_at_the_callers_line(case):
     assert (info.converged, info.status, info.steps) == (False, jaxml.Status.MAX_STEPS, 0)
 
 
-@over([case for case in CASES if case.table and case.in_parts and (not case.variant or case.name == "gda-full")])
+@over([case for case in CASES if case.table and case.in_parts and (not case.variant or case.name in MORE)])
 def test_a_stream_gives_the_result_of_an_array(case, small_pages):
     X = np.where(WEIGHTS[0][:, None] > 0, case.X.astype(float), np.nan)
     model, expected = case.fit(jaxml.stream(X), w=WEIGHTS[0]), case.result(case.fit(w=WEIGHTS[0]))

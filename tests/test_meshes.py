@@ -51,7 +51,7 @@ def compiled_with_sums_alone(function, *arguments):
 MODELS = [case.name for case in CASES if case.in_parts and case.table and not case.variant]
 
 
-@pytest.mark.parametrize(("name", "layout"), list(zip(MODELS, [*LAYOUTS] * 3, strict=False)))
+@pytest.mark.parametrize(("name", "layout"), list(zip(MODELS, [*LAYOUTS] * 4, strict=False)))
 @on_four_devices
 def test_each_fit_and_method_exchanges_only_sums(name, layout):
     case, rows = NAMED[name], np.arange(3000 * M) % M

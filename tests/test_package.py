@@ -75,7 +75,9 @@ def test_the_reference_is_that_of_the_docstrings():
     assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == reference.page(), "Run `make api`."
 
 
-@pytest.mark.parametrize("page", ["conventions", "models", "scale", "study", "saving", "scikit-learn", "architecture"])
+@pytest.mark.parametrize(
+    "page", ["conventions", "models", "regression", "scale", "study", "saving", "scikit-learn", "architecture"]
+)
 def test_examples_in_the_docs(page):
     example = examples(ROOT / "docs" / f"{page}.md")
     assert "assert" in example

@@ -38,7 +38,11 @@ def fit_of_copies(name):
 
 @pytest.mark.parametrize(
     "case",
-    [c for c in CASES if c.in_parts and (not c.variant or c.name in ("gda-full", "lasso")) and c.name != "logistic"],
+    [
+        c
+        for c in CASES
+        if c.in_parts and (not c.variant or c.name in ("gda-full", "lasso", "glm-quantile")) and c.name != "logistic"
+    ],
     ids=lambda case: case.name,
 )
 def test_the_fit_is_the_same_and_no_rows_cross_between_devices(case):

@@ -97,3 +97,52 @@ def test_errors_that_cannot_be_trusted_say_so():
         linear.fit(X, VALUES).summary(X, VALUES, W / W.sum())
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda model: model.summary(X, VALUES))(linear.fit(X, VALUES))
+
+
+GROUPS = np.array(list("abcdefghijk"))[np.arange(200) % 11]
+ERRORS = {
+    "HC1": ({"robust": "HC1"}, {"cov_type": "HC1"}),
+    "HC3": ({"robust": "HC3"}, {"cov_type": "HC3"}),
+    "clustered": ({"groups": GROUPS}, {"cov_type": "cluster", "cov_kwds": {"groups": np.arange(200) % 11}}),
+}
+
+
+@pytest.mark.parametrize(("ours", "theirs"), ERRORS.values(), ids=ERRORS)
+def test_errors_for_few_rows_and_for_groups(ours, theirs):
+    assert_agrees(linear.fit(X, VALUES).summary(X, VALUES, **ours), sm.OLS(np.float64(VALUES), DESIGN).fit(**theirs))
+    repeated = np.repeat(np.arange(200), W)
+    again = ours | ({"groups": GROUPS[repeated]} if "groups" in ours else {})
+    model = logistic.fit(X, Y, l2=0, sample_weight=W)
+    np.testing.assert_allclose(
+        model.summary(X, Y, W, **ours).std_error, model.summary(X[repeated], Y[repeated], **again).std_error, 1e-9
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [({"weight_kind": "precision"}, {}), ({"weight_kind": "survey"}, {"cov_type": "HC0"})]
+    + [(ours | {"weight_kind": "survey"}, theirs) for ours, theirs in ERRORS.values()],
+)
+def test_precision_and_survey_weights_are_those_of_wls_at_any_scale(ours, theirs, scale):
+    w = scale * W * np.linspace(0.5, 2, 200)
+    if "cov_kwds" in theirs:
+        theirs = theirs | {"cov_kwds": {"groups": theirs["cov_kwds"]["groups"][w > 0]}}
+    expected = sm.WLS(np.float64(VALUES[w > 0]), DESIGN[w > 0], w[w > 0]).fit(**theirs)
+    assert_agrees(linear.fit(X, VALUES, sample_weight=w).summary(X, VALUES, w, **ours), expected)
+
+
+def test_weights_that_are_not_whole_say_which_kind_was_assumed():
+    model = linear.fit(X, VALUES, sample_weight=W + 0.5)
+    assert "taken as frequency weights" in str(model.summary(X, VALUES, W + 0.5))
+    faults = [
+        ({"weight_kind": "analytic"}, "weight_kind must be"),
+        ({"robust": "HC2"}, "robust must be"),
+        ({"groups": GROUPS[1:]}, "200 rows but groups has 199"),
+        ({"groups": np.zeros(200)}, "only one group"),
+        ({"groups": [None, *GROUPS[1:]]}, "missing value in row 0"),
+        ({"groups": GROUPS, "robust": "HC3"}, "cannot go with"),
+    ]
+    for options, message in faults:
+        with pytest.raises(ValueError, match=message):
+            model.summary(X, VALUES, W + 0.5, **options)

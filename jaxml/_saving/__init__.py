@@ -1,13 +1,14 @@
 """Models in files."""
 
 # A file may hold any of their types, which register their names when they are imported.
-from jaxml import (  # noqa: F401  # noqa: F401
+from jaxml import (  # noqa: F401
     _chain,
     anomaly,
     cofi,
     features,
     gaussian,
     gda,
+    glm,
     kmeans,
     linear,
     logistic,

@@ -70,6 +70,8 @@ def _scalar(value: Any, path: str) -> Any:
             return {name: to_text(value)}
     if "kernel" in path:
         raise TypeError("A model with a callable kernel cannot be saved, since a file holds no code. Use kernel='rbf'.")
+    if path.endswith("family"):
+        raise TypeError("A model with your own loss cannot be saved, since a file holds no code. Save its params.")
     if callable(value) or callable(getattr(value, "transform", None)):
         raise TypeError(f"The model cannot be saved, since {path} is the function {value!r}, and a file holds no code.")
     raise TypeError(f"The model cannot be saved: {path} is {value!r}, a {type(value).__name__}. Use text or numbers.")

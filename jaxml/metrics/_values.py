@@ -13,7 +13,7 @@ from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import as_vector
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import is_concrete, on_host, xp
+from jaxml._core.host import is_concrete, numpy_if_concrete, on_host, xp
 from jaxml._core.math.linalg import safe_divide, safe_sqrt
 from jaxml._core.tracing import is_traced, stop_gradient
 from jaxml.metrics import _inputs
@@ -24,7 +24,7 @@ _CONSTANT = "r2 is undefined, since y_true is constant. It counts as 1 if that i
 
 @on_any_rows
 def rmse(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
-    """The root of the mean squared error."""
+    """The root of the mean squared error. For several targets, `[m, K]`, this and `r2` are the mean of theirs."""
     return _measure(_rmse, y_true, y_pred, sample_weight)
 
 
@@ -39,8 +39,11 @@ def r2(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, "
 
 def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_weight: Any, unless: str = "") -> Array:
     """Of rows `(y_true less one of its values, error, w)`. Concrete ones are subtracted before they are rounded."""
-    y_true = as_vector("y_true", arrays.as_numbers("y_true", y_true)[0])
-    y_pred = as_vector("y_pred", arrays.as_numbers("y_pred", y_pred)[0])
+    y_true, y_pred = arrays.as_numbers("y_true", y_true)[0], arrays.as_numbers("y_pred", y_pred)[0]
+    if y_true.ndim == 2 and y_true.shape[1] > 1 and y_true.shape == y_pred.shape:
+        y_true, y_pred = (a if is_traced(a) else np.asarray(a) for a in (y_true, y_pred))
+        return _mean([_measure(formula, *pair, sample_weight, unless) for pair in zip(y_true.T, y_pred.T, strict=True)])
+    y_true, y_pred = as_vector("y_true", y_true), as_vector("y_pred", y_pred)
     w = _inputs.weights(y_true, y_pred, sample_weight)
     (y_true, a), (y_pred, b) = _inputs.numbers("y_true", y_true, w), _inputs.numbers("y_pred", y_pred, w)
     wide = w.dtype if is_traced(y_true, y_pred) else np.float64
@@ -54,6 +57,11 @@ def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_we
     columns = (y_true - base)[:, None], y_pred - y_true
     columns = columns if is_concrete(columns, w) else jax.tree.map(lambda a: a.astype(w.dtype), columns)
     return _inputs.measure(formula, columns, w, [a, b], unless=unless)
+
+
+@numpy_if_concrete
+def _mean(scores: list[Array]) -> Array:
+    return xp.mean(xp.stack(scores))
 
 
 def _root_mean_square(rows: Rows, values: Float[Array, "m"]) -> Array:

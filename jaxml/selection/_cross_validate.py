@@ -49,6 +49,20 @@ class CrossValidation:
     metric: str
     _place: tuple[int, ...]
 
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Columns for `pd.DataFrame` or `pl.DataFrame`, with a row for each fit: its settings, fold and score."""
+        *places, folds = np.indices(self.scores.shape).reshape(self.scores.ndim, -1).tolist()
+        chosen = {
+            name: [_cell(values[i]) for i in index]
+            for (name, values), index in zip(self.grid.items(), places, strict=True)
+        }
+        # Polars refuses a column that starts with an integer and goes on with floats.
+        for name, cells in chosen.items():
+            if all(map(_is_number, cells)):
+                chosen[name] = np.array(cells).tolist()
+        results = {self.metric: self.scores.ravel().tolist(), "converged": self.converged.ravel().tolist()}
+        return chosen | {"fold": folds} | results
+
     def __repr__(self) -> str:
         own = self.scores[self._place]
         return f"CrossValidation(best={self.best}, {self.metric}={own.mean():.4g} ± {own.std():.2g}, folds={len(own)})"
@@ -78,7 +92,7 @@ def cross_validate(
             row indices, such as a scikit-learn splitter's `split(X, y)`.
         metric: a name from `metrics`, `"log_prob"` for a density, or `f(model, X, y, sample_weight)`, which is
             given all the rows, with weight 0 for those that trained, and for which higher is better. By default
-            `"accuracy"`, `"r2"`, `"log_prob"` or, for ratings, `"rmse"`.
+            `"accuracy"`, `"r2"`, `"log_prob"`, for ratings `"rmse"`, and for `glm` the mean `"deviance"`.
         sample_weight: `[m]`, for the fits and the metric.
         key: a JAX key or an integer seed, for the shuffle.
         keywords: passed on to `fit`.
@@ -124,6 +138,11 @@ def _warn_of_undefined(name: str, is_nan: np.ndarray, undefined: np.ndarray, cau
             folds = listed(np.flatnonzero(flags.reshape(-1, flags.shape[-1]).any(axis=0)))
             scope = f"{flags.sum():,} of {flags.size:,} scores of {name}, in fold {folds}, are {verdict}."
             warn(" ".join([f"cross_validate: {scope}", *causes, "Use fewer folds, or another metric."]), UserWarning)
+
+
+def _cell(setting: Any) -> Any:
+    """A setting as a table holds it. Anything but a number or text is written out."""
+    return setting if setting is None or isinstance(setting, str | numbers.Real) else str(setting)
 
 
 def _combinations(grid: dict[str, list[Any]], names: list[str]) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from jaxml import cofi, metrics
 from jaxml._chain import Chain, Prepared
 from jaxml._core.data import arrays, inputs, settings, validation
 from jaxml._core.data.labels import Labels, as_vector
-from jaxml._core.data.vectors import check_length, label_indices
+from jaxml._core.data.vectors import check_length, check_vector, label_indices
 from jaxml._core.host import is_traced, on_host, xp
 from jaxml._core.model import Classifier, Scorer
 from jaxml.metrics import _undefined
@@ -22,7 +22,7 @@ from jaxml.selection._job import Job
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
 _OF_SCORES = "roc_auc", "average_precision"
-_OF_VALUES = "rmse", "r2"
+_OF_VALUES = "rmse", "r2", "deviance"
 _NAMES = [*_OF_LABELS, "log_loss", *_OF_SCORES, *_OF_VALUES, "silhouette", "log_prob"]
 
 
@@ -48,20 +48,28 @@ def _indexed(job: Job, known: Labels | None) -> tuple[Labels, np.ndarray]:
     return label_indices(y, known, job.w)[:2]
 
 
+def _counted(name: str, values: Any, job: Job, elsewhere: float) -> np.ndarray:
+    """Numbers for each row, which at weight 0 may have been anything."""
+    values = np.asarray(check_vector(name, values, job.m, "X", None, numbers=True, several=True))
+    return np.where(job.w > 0, values.T, elsewhere).T
+
+
 class Scoring:
     """A named metric for fits like `like`, concrete or under `vmap`."""
 
     def __init__(self, name: str | None, job: Job, like: Any) -> None:
         self.job, last = job, last_of(like)
         self.name = name = _default(last) if name is None else settings.choice("metric", name, _NAMES)
-        self.lower_is_better = name in ("log_loss", "rmse")
-        is_regression = last._ROLE in ("regressor", "recommender")
+        self.lower_is_better = name in ("log_loss", "rmse", "deviance")
+        is_regression = last._ROLE in ("regressor", "recommender", "glm")
         self.method = {"log_loss": "predict_proba", "log_prob": "log_prob"}.get(name, "predict")
         if name in _OF_SCORES:
             self.method = "anomaly_score" if last._ROLE == "detector" else "decision_function"
+        if last._ROLE == "glm":
+            self.method = "decision_function"
         needs_classes = name not in (*_OF_VALUES, "adjusted_rand", "silhouette", "log_prob")
         unsuited = is_regression != (name in _OF_VALUES) or (needs_classes and _classes_of(last) is None)
-        if unsuited or not hasattr(last, self.method):
+        if unsuited or (name == "deviance" and last._ROLE != "glm") or not hasattr(last, self.method):
             raise ValueError(f"metric={name!r} does not suit a {type(last).__name__}.")
         self.truth: Any = None
         self.causes: dict[str, None] = {}  # of undefined scores
@@ -70,7 +78,9 @@ class Scoring:
         elif job.y is None and name not in ("silhouette", "log_prob"):
             raise ValueError(f"metric={name!r} needs y.")
         elif is_regression:
-            self.truth = np.where(job.w > 0, as_vector("y", arrays.as_numbers("y", job.y)[0]), 0)
+            self.truth = _counted("y", job.y, job, 1)
+            offset = (getattr(job.fit, "keywords", {}) | job.keywords).get("offset")
+            self.offset = np.zeros(job.m) if offset is None else _counted("offset", offset, job, 0)
         elif name not in ("silhouette", "log_prob"):
             known, self.truth = _indexed(job, _classes_of(last))
             self.classes = len(known)
@@ -95,9 +105,14 @@ class Scoring:
             if isinstance(last, Scorer):  # JAX may not hold the labels themselves
                 last = dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes))))
             output = _method_at(getattr(last, self.method), last._counted(X, self.job.w), places)
+        if last._ROLE == "glm":
+            output = (output if is_traced(output) else np.asarray(output)) + _at(self.offset, places).astype(
+                output.dtype
+            )
+            output = last._deviances(output, _at(self.truth, places)) if name == "deviance" else last._mean(output)
         with on_host(not is_traced(output, places, w)):
             output = xp.asarray(output)
-            if name == "log_prob":
+            if name in ("log_prob", "deviance"):
                 return xp.sum(w * output) / xp.sum(w)
             if name in _OF_SCORES and output.ndim == 2 and isinstance(last, Classifier):
                 output = _comparable(output)
@@ -122,7 +137,7 @@ class Scoring:
         if name != "r2":
             return score
         with on_host(not is_traced(truth, score)):
-            return xp.where(xp.ptp(truth) == 0, np.nan, score)
+            return xp.where(xp.any(xp.ptp(truth, axis=0) == 0), np.nan, score)
 
 
 def _comparable(scores: Array) -> Array:
@@ -147,7 +162,13 @@ def _method_at(method: Any, X: Any, places: Array) -> Array:
 
 
 def _default(last: Any) -> str:
-    names = {"classifier": "accuracy", "recommender": "rmse", "regressor": "r2", "density": "log_prob"}
+    names = {
+        "classifier": "accuracy",
+        "recommender": "rmse",
+        "regressor": "r2",
+        "density": "log_prob",
+        "glm": "deviance",
+    }
     if last._ROLE not in names:
         raise ValueError(f"A {type(last).__name__} has no default metric. Pass metric=, a name or a function.")
     return names[last._ROLE]

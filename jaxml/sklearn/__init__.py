@@ -19,7 +19,16 @@ from jaxml.sklearn._classifiers import (
     MultinomialNB,
     QuadraticDiscriminantAnalysis,
 )
-from jaxml.sklearn._regressors import ElasticNet, Lasso, LinearRegression, Ridge
+from jaxml.sklearn._regressors import (
+    ElasticNet,
+    GammaRegressor,
+    Lasso,
+    LinearRegression,
+    PoissonRegressor,
+    QuantileRegressor,
+    Ridge,
+    TweedieRegressor,
+)
 from jaxml.sklearn._unsupervised import PCA, EllipticEnvelope, GaussianMixture, KMeans
 
 __all__ = [
@@ -29,6 +38,7 @@ __all__ = [
     "CategoricalNB",
     "ElasticNet",
     "EllipticEnvelope",
+    "GammaRegressor",
     "GaussianMixture",
     "GaussianNB",
     "KMeans",
@@ -38,6 +48,9 @@ __all__ = [
     "LinearSVC",
     "LogisticRegression",
     "MultinomialNB",
+    "PoissonRegressor",
     "QuadraticDiscriminantAnalysis",
+    "QuantileRegressor",
     "Ridge",
+    "TweedieRegressor",
 ]

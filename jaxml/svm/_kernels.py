@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import compat, platform
+from jaxml._core.closures import fingerprint
 from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
@@ -160,7 +160,7 @@ def as_kernel(kernel: Any, gamma: Scalar | None, data: inputs.Checked) -> Kernel
     if [a.shape for a in traced.out_avals] != [(2, 3)]:
         raise ValueError("kernel(A, B) must take rows [p, n] and [q, n], and give a matrix [p, q].")
     if not is_traced(traced.consts):
-        return Kernel(_Given(kernel, (str(traced), *(np.asarray(a).tobytes() for a in traced.consts))), ())
+        return Kernel(_Given(kernel, fingerprint(traced)), ())
     with jax.default_matmul_precision("highest"):
         traced = probe(1, 1)
     return Kernel(_OfPairs(traced.jaxpr), tuple(traced.consts))

@@ -1,10 +1,7 @@
 """Linear machines, by Newton's method on an augmented Lagrangian.
 
-A row's multiplier is the share `u = clip(u₀ + shortfall / width, 0, 1)` of its bound `C·w`. This smooths the hinge's
-corner over a range of margins, the smoothing width. The cost is then piecewise quadratic, and only the rows in that
-range have curvature. Near its minimum the estimate `u₀` takes the value of `u` and the width shrinks, until `u` no
-longer changes, which is the hinge's own optimum. The squared hinge is the same with no upper bound, and a width that
-ends at ½, where `u₀ = 0`.
+The method is that of `_core/solve/multipliers.py`. A row's multiplier is the share `u`, from 0 to 1, of its bound
+`C·w`, and its residual is the shortfall of its margin. The squared hinge has no upper bound, and its width ends at ½.
 
 The curvature is `C·w / width`. Under a large C the width starts large, so that this does not swamp the penalty's; if
 the classes can be separated, the multipliers settle long before it is small.
@@ -23,6 +20,7 @@ from jaxml._core.math.linalg import eps, optimization_barrier, safe_divide
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, Progress, StepContext
 from jaxml._core.solve.line_search import root_of_slope
+from jaxml._core.solve.multipliers import Smoothed
 from jaxml._core.solve.status import Status, first_status, joint_status
 from jaxml._core.tracing import for_each, pytree, select, when
 from jaxml.svm._features import Features
@@ -64,15 +62,11 @@ class Newton:
         status, progress = xp.full(machines, first_status()), Progress.none((machines,), rows.dtype)
         return (self.init, zero), _State(zero, zero, width, status, progress, width < 0)
 
-    def _shares(self, shortfall: Array, state: _State) -> Array:
-        return xp.clip(state.multipliers + shortfall / state.width, 0, None if self.loss.squared else 1)
+    def _smoothed(self, state: _State) -> Smoothed:
+        return Smoothed(state.multipliers, state.width, 0, None if self.loss.squared else 1, 0.5 * self.loss.squared)
 
-    def _is_curved(self, u: Array) -> Array:
-        # Such masks multiply, since NumPy's `where` takes five times as long.
-        return u > 0 if self.loss.squared else (u > 0) & (u < 1)
-
-    def _curvature(self, u: Array, state: _State) -> Array:
-        return self._is_curved(u) * self.features.rows.w * (self.loss.C / state.width)
+    def _curvature(self, is_curved: Array, state: _State) -> Array:
+        return is_curved * self.features.rows.w * (self.loss.C / state.width)
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         features, state, (params, old) = self.features, at.state, at.params
@@ -80,15 +74,12 @@ class Newton:
         y, bounds = signs(labels, len(state.width), w.dtype), self.loss.C * w
         wanted = context.live & (context.now > 0) & ((state.status == Status.MAX_STEPS.value) | (context.tol == 0))
 
-        u = self._shares(state.shortfall, state)
-        # Just after a renewal, the rows that had curvature are expected to have it again.
-        expected = state.renewed & self._is_curved(state.multipliers)
-        aim = xp.where(expected, state.multipliers + state.shortfall / state.width, u)
+        smoothed = self._smoothed(state)
+        u = smoothed.at(state.shortfall)
+        aim, is_curved = smoothed.aim(state.shortfall, u, state.renewed)
         rhs = features.rmatvec(bounds * y * aim)
         grad = Linear(params.coef - rhs.coef, -rhs.intercept)
-        direction = self._directions(
-            features, grad, self._curvature(xp.where(expected, state.multipliers, u), state), wanted
-        )
+        direction = self._directions(features, grad, self._curvature(is_curved, state), wanted)
         decrement = -xp.sum(grad.coef * direction.coef, axis=1) - grad.intercept * direction.intercept
         z, dz = features.scores(params, direction)
         shortfall, gain = optimization_barrier((1 - y * z, y * dz))
@@ -97,7 +88,7 @@ class Newton:
         params = Linear(params.coef + length * direction.coef, params.intercept + length[:, 0] * direction.intercept)
         shortfall = shortfall - length * gain
 
-        u = (w > 0) * self._shares(shortfall, state)
+        u = (w > 0) * smoothed.at(shortfall)
         cost = xp.sum(w * self.loss.of(shortfall), axis=1) + xp.sum(params.coef**2, axis=1) / 2
         # The margins do not show a step that is orthogonal to all the rows.
         size = xp.sum(params.coef**2, axis=1) + xp.sum(bounds * u, axis=1)
@@ -113,11 +104,11 @@ class Newton:
         """Judge a step, and renew `u₀` if the rounded cost is near its minimum."""
         w, shortfall = self.features.rows.w, state.shortfall
         bounds, epsilon = self.loss.C * w, eps(w.dtype)
-        own = 0.5 * self.loss.squared  # the part of the width that is the loss's own
-        drift = state.width * (u - state.multipliers) - own * u
+        smoothed = self._smoothed(state)
+        own, drift = smoothed.own, smoothed.drift(u)
         error = xp.max((w > 0) * xp.maximum(xp.abs(drift), moves), axis=1)
         progress = select(wanted, state.progress.after(cost, error), state.progress)
-        slack = xp.sum(w * self.loss.of(shortfall) - bounds * u * (shortfall - own * u / 2), axis=1)
+        slack = xp.sum(bounds * smoothed.slack(shortfall, smoothed.slope(shortfall), u), axis=1)
         proven = (error <= tol) | ((progress.idle >= _PATIENCE // 3) & (slack + xp.abs(decrement) <= tol * cost))
         stalled = xp.where(progress.idle >= _PATIENCE, Status.STALLED.value, Status.MAX_STEPS.value)
         status = xp.where(wanted, xp.where(proven, Status.CONVERGED.value, stalled), state.status).astype(np.int32)
@@ -125,8 +116,7 @@ class Newton:
         near = (decrement >= 0) & (decrement <= _NEAR * xp.sum(bounds * drift**2 / state.width, axis=1))
         renew, narrowest = (wanted & near)[:, None], own or xp.clip(10 * tol, epsilon**0.5, state.width)
         narrower = xp.maximum(state.width / _WIDE_NARROWING, xp.minimum(state.width / _NARROWING, 1))
-        width = xp.where(renew, xp.maximum(narrower, narrowest), state.width)
-        multipliers = xp.where(renew, u * (1 - own / width), state.multipliers)
+        multipliers, width = smoothed.renewed(renew, u, xp.maximum(narrower, narrowest))[:2]
         progress = progress._replace(idle=progress.idle * (width == state.width)[:, 0])
         return _State(shortfall, multipliers, width, status, progress, renew)
 
@@ -148,11 +138,13 @@ class Newton:
     ) -> Array:
         """Where the slope along `direction` is about 0. It rises piecewise linearly, from `-decrement`."""
         squares, decrement = xp.sum(direction.coef**2, axis=1, keepdims=True), decrement[:, None]
-        weights = optimization_barrier(self.loss.C * self.features.rows.w * gain)
+        weights, smoothed = optimization_barrier(self.loss.C * self.features.rows.w * gain), self._smoothed(state)
 
         def derivatives(t: Array) -> tuple[Array, Array]:
-            now = self._shares(shortfall - t * gain, state)
+            now = smoothed.at(shortfall - t * gain)
             slope = t * squares - decrement - xp.sum(weights * (now - u), axis=1, keepdims=True)
-            return slope, squares + xp.sum(self._curvature(now, state) * gain**2, axis=1, keepdims=True)
+            return slope, squares + xp.sum(
+                self._curvature(smoothed.is_curved(now), state) * gain**2, axis=1, keepdims=True
+            )
 
         return root_of_slope(derivatives, decrement)

@@ -22,7 +22,7 @@ POISSON = Family(lambda z, y: jnp.exp(z) - y * z)
 @on_any_rows
 def fit_poisson(X, y, l2=0.0, l1=None, sample_weight=None, **options):
     data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
-    return fitting.fit("poisson", POISSON, data, verbs.as_penalty(l2, l1, data.dtype), fitting.Options(**options))
+    return fitting.fit("poisson", POISSON, data, verbs.as_penalty(l2, l1, data), fitting.Options(**options))
 
 
 def counts(m, n, level=1.0):

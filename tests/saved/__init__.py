@@ -51,6 +51,7 @@ MODELS = {
     ),
     "softmax": (lambda: jaxml.softmax.fit(X, THREE), _classified),
     "linear": (lambda: jaxml.linear.fit(X, _ROWS, l2=1.0), _summarised(_ROWS)),
+    "glm": (lambda: jaxml.glm.fit(X, _ROWS, family=jaxml.glm.tweedie(1.5), l2=[1, 2, 3]), _summarised(_ROWS)),
     "svm-linear": (lambda: jaxml.svm.fit(X, TWO), _classified),
     "svm-rbf": (lambda: jaxml.svm.fit(X, THREE, kernel="rbf"), _classified),
     "svm-landmarks": (lambda: jaxml.svm.fit(X, THREE, kernel="rbf", landmarks=5), _classified),

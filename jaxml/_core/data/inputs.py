@@ -148,14 +148,22 @@ def check_labelled(
     return Checked(X, names, (index,), w, (unknown,), tags), labels
 
 
-def check_values(X: Any, y: Any, sample_weight: Any, *, tags: InputTags = DENSE) -> Checked:
-    """Rows `(x, y, w)` for a real-valued `y`."""
-    X, names = as_matrix(X, None, tags)
-    with checking(X):
-        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
-        y = check_vector("y", y, X.shape[0], "X", shards_of(X), numbers=True)
-        y, unusable = features(y[:, None], None, w, name="y", tags=InputTags(warns=tags.warns))
-    return Checked(X, names, (y[:, 0],), w, (unusable,), tags)
+def check_values(X: Any, y: Any, sample_weight: Any, *, tags: InputTags = DENSE, several: bool = False) -> Checked:
+    """Rows `(x, y, w)` for a real-valued `y`, which may be `[m, K]` if there can be `several`."""
+    data = check_rows(X, sample_weight, tags=tags)
+    y, unusable = check_numbers("y", y, data, several)
+    return data._replace(labels=(y,), flagged=(unusable,))
+
+
+def check_numbers(name: str, values: Any, data: Checked, several: bool = False) -> tuple[Any, Any]:
+    """Finite numbers that go with the rows, and the rows where they were not, which must have no weight."""
+    with checking(data.X):
+        values = check_vector(name, values, data.m, "X", shards_of(data.X), numbers=True, several=several)
+        tags = InputTags(warns=data.tags.warns and name == "y")
+        cleaned, unusable = features(
+            values if values.ndim == 2 else values[:, None], None, data.w, name=name, tags=tags
+        )
+    return cleaned.reshape(values.shape), unusable
 
 
 def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: bool = False) -> Rows | Blocks:
@@ -172,7 +180,8 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
             return blocks
         padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
         X = np.asarray(X) if isinstance(X, jax.Array) else X
-        labels, w, flagged = tuple(np.pad(y, padding, "edge") for y in labels), np.pad(w, padding), ()
+        labels = tuple(np.pad(y, [padding, (0, 0)][: y.ndim], "edge") for y in labels)
+        w, flagged = np.pad(w, padding), ()
     with checking(X):
         X, unusable = features(X, names, w, fitting, tags=tags)
     return assemble(X, labels, w, unusable, *flagged, shards=shards)

@@ -37,6 +37,29 @@ def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float =
     return array.astype(dtype)
 
 
+def per_column(name: str, value: Any, n: int, dtype: Any, *, any_size: bool = False) -> Any:
+    """A `number`, or `n` of them. With `any_size` they may be negative or infinite."""
+    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if array.ndim == 0 and not any_size:
+        return number(name, value, dtype)
+    if not _is_real(array.dtype):
+        raise TypeError(f"{name} must be a number, or one for each column, not {value!r}.")
+    if array.shape not in ((), (n,)):
+        raise ValueError(
+            f"{name} must be one number, or one for each of the {n:,} columns, not shape {list(array.shape)}. "
+            "To try many, use jax.vmap."
+        )
+    low, high = (-math.inf, math.inf) if any_size else (0.0, float(jnp.finfo(dtype).max))
+    if is_traced(array):
+        return _nan_outside(array.astype(dtype), low, high)
+    if not (inside := (array >= low) & (array <= high)).all():
+        raise ValueError(
+            f"{name} must be {'a number' if any_size else 'finite and at least 0'}, not {array[~inside][0]}."
+        )
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)
+
+
 def positive(name: str, value: Any, dtype: Any) -> Any:
     """A `number` above 0."""
     if not is_traced(value) and number(name, value, dtype) == 0:

@@ -41,8 +41,13 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shard
     return w
 
 
-def check_vector(name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False) -> Any:
-    """A vector that goes with `m` rows. With `shards`, it is this process's share or, if traced, padded for all."""
+def check_vector(
+    name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False, several: bool = False
+) -> Any:
+    """A vector that goes with `m` rows. With `shards`, it is this process's share or, if traced, padded for all.
+
+    With `several`, it may be a matrix of numbers.
+    """
     padded = False
     if isinstance(values, Sharded):
         if values._shards != shards:
@@ -50,7 +55,11 @@ def check_vector(name: str, values: Any, m: int, against: str, shards: Shards | 
         if numbers and values._labels is not None:
             raise TypeError(f"{name} must hold real numbers, not {values._labels}.")
         values, padded = values._own(), is_traced(values)
-    values = as_vector(name, arrays.as_numbers(name, values)[0] if numbers else values)
+    values = arrays.as_numbers(name, values)[0] if numbers else values
+    if several and values.ndim == 2 and values.shape[1] > 1:
+        values = values if is_traced(values) else np.asarray(values)
+    else:
+        values = as_vector(name, values)
     if not padded:
         check_length(name, values, m if shards is None else shards.own_rows, against)
     return shards.spread(values) if shards and is_traced(values) and not padded else values

@@ -26,7 +26,7 @@ from jaxml._core.math.linalg import diagonal, matmul, safe_divide, safe_rsqrt, t
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.tracing import cond, for_each
 
-_FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
+FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
 _RANK = 384
 _OUT_OF_SCALE = 1e4  # times the typical column's squared size
 
@@ -62,7 +62,7 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
         count = min(_RANK, power_of_four(max(m, 64)), power_of_two(max(m * n, 2**24) // (classes * n)))
         return _low_rank(rows, at, ridge, count, fit_intercept)
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
-    if n <= _FEW_COLUMNS or m <= 2 * count:
+    if n <= FEW_COLUMNS or m <= 2 * count:
         if xp.on_host and at.is_rough and classes > 1:  # one Gram matrix then serves all the classes
             grams = _rough_curvature(rows, classes)[:, :, None] * rows.sum(_gram_of_block, at_least=max(n, 512))
             return factorise(grams, ridge, fit_intercept)

@@ -14,12 +14,15 @@ from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Info, Status
 from jaxml._core.tracing import pytree, select
 
+_Curvature = tuple[Preconditioner, Array]
+
 
 @pytree
 class PublicCost:
-    """A `descent.Objective`."""
+    """A `descent.Objective`. At a corner the gradient does not go to 0, so the `least` cost is the test."""
 
     problem: Problem
+    least: Array | None = None
 
     def _packed(self, params: Linear) -> Array:
         coef, intercept = by_class(params)
@@ -33,18 +36,28 @@ class PublicCost:
         theta = pack(coef, problem.family.labels(intercept))  # the intercept is shifted as the labels are
         return mean_loss(problem.family, theta, batch) + problem.penalty.value(coef) / problem.rows.weight
 
-    def inspect(self, params: Linear) -> tuple[Linear, tuple[Preconditioner, Array]]:
+    def project(self, params: Linear) -> Linear:
+        bounds = self.problem.penalty.bounds
+        return params if bounds is None else params._replace(coef=jnp.clip(params.coef, *bounds))
+
+    def inspect(self, params: Linear) -> tuple[Linear, _Curvature | None]:
         """With the preconditioner comes the cost's rounding, for one that can fall to 0."""
+        if self.least is not None:
+            return params, None
         point = self.problem.evaluate(self.problem.from_public(params))
         return params, (self.problem.precondition(point, jnp.zeros_like(point.cost)), point.scale - abs(point.cost))
 
-    def error(self, curvature: tuple[Preconditioner, Array], params: Linear, cost: Array, grad: Linear) -> Array:
+    def error(self, curvature: _Curvature, params: Linear, cost: Array, grad: Linear) -> Array:
+        if self.least is not None:
+            return jnp.maximum(safe_divide(cost - self.least, cost), 0) ** 2
         problem, theta, (coef, intercept) = self.problem, self._packed(params), by_class(grad)
         origin, l1 = problem.rows.origin, problem.l1
         slope = pack(coef if origin is None else coef - intercept[:, None] * origin, intercept)
         if l1 is not None:  # a coefficient that hovers about 0 is judged by the proximal step, not by its slope
             scaled = pack(problem.columns.mean_square, 0) * theta
             slope = scaled - soft_threshold(scaled - slope + l1 * jnp.sign(theta), l1)
+        if (bounds := problem.bounds) is not None:
+            slope = jnp.where(((theta <= bounds[0]) & (slope > 0)) | ((theta >= bounds[1]) & (slope < 0)), 0, slope)
         white = curvature[0].rmatvec(slope)
         # Along a shift of all classes alike, the only curvature is the penalty's, which the preconditioner lacks.
         shift = theta - problem.centre_classes(theta)
@@ -61,6 +74,6 @@ def as_solution(problem: Problem, params: Linear, info: Info) -> tuple[Solution,
     step = -form.matvec(form.rmatvec(point.grad))
     if problem.penalty.l1 is not None:
         # An optimizer hovers about 0 and never lands there, but the support has to be known for the gradient.
-        theta = with_exact_zeros(theta, problem)
+        theta = problem.moved(theta, with_exact_zeros(theta, problem) - theta)
         public = select(info._code == Status.CONVERGED.value, problem.uncentred(theta), public)
     return Solution(theta, step, jnp.full_like(point.cost, jnp.inf)), public

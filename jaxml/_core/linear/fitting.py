@@ -1,6 +1,7 @@
 """The fit of any family: choose the subproblem, run the driver, and give the result its status and its gradients."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,10 +14,10 @@ from jaxml._core.data import inputs, settings
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse_formats import compacted
 from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_host, xp
-from jaxml._core.linear import hessian, least_squares, separation
+from jaxml._core.linear import hessian, least_squares, piecewise, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
-from jaxml._core.linear.family import Family
-from jaxml._core.linear.objective import Linear, Penalty, as_public, mean_loss, pack
+from jaxml._core.linear.family import Family, largest_exponent
+from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_loss, mean_statistic, pack
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import OnSupport, ProximalNewton
 from jaxml._core.linear.pseudoinverse import Pseudoinverse
@@ -38,7 +39,10 @@ _TOLS = 1e-4, 1e-9
 
 
 class Options(NamedTuple):
-    """The keywords that the fits of all families share, as the user gave them."""
+    """The keywords that the fits of all families share, as the user gave them.
+
+    The model may add its `link`, for `Problem.of`, and a factorisation that is `shared` with other targets.
+    """
 
     fit_intercept: bool = True
     optimizer: Any = None
@@ -50,10 +54,12 @@ class Options(NamedTuple):
     batch_size: int | None = None
     key: Any = 0
     unroll: bool = False
+    link: str | None = None
+    shared: least_squares.Shared | None = None
 
 
 class Fitted(NamedTuple):
-    """`loss` is the cost without the penalty."""
+    """`loss` is the cost without the penalty, or the mean of the family's `statistic` if it has one."""
 
     params: Linear
     info: Info
@@ -81,6 +87,8 @@ class _Job:
     classes: tuple[int, ...] = static()
     fit_intercept: bool = static()
     progress: bool | None = static()
+    link: str | None = static()
+    shared: least_squares.Shared | None = static()
 
     @property
     def scores(self) -> int:
@@ -88,7 +96,8 @@ class _Job:
 
 
 class _Outcome(NamedTuple):
-    """What a solver leaves. `public` is where an optimizer ended, and the rest is from `least_squares.solve`."""
+    """What a solver leaves. `public` is where an optimizer ended, and the rest is from the direct solver or
+    from `Piecewise`."""
 
     problem: Problem
     solution: Solution
@@ -96,6 +105,7 @@ class _Outcome(NamedTuple):
     public: Array | None = None
     inverse: Pseudoinverse | None = None
     lost: Any = FALSE
+    basis: piecewise.Basis | None = None
 
 
 def fit(
@@ -103,6 +113,13 @@ def fit(
 ) -> Fitted:
     """Minimise the mean of the family's loss, plus the penalty. `classes` is `(K,)` if there is a score for each class,
     and `name` is for the warning."""
+    return Fitted(*fit_and_weigh(name, family, data, penalty, options, classes)[:3])
+
+
+def fit_and_weigh(
+    name: str, family: Family, data: inputs.Checked, penalty: Penalty, options: Options, classes: tuple[int, ...] = ()
+) -> tuple[Linear, Info, Array, Array]:
+    """`fit`, and the total weight of the rows."""
     init, progress = options.init, options.progress
     fit_intercept = settings.flag("fit_intercept", options.fit_intercept)
     progress = None if progress is None else settings.flag("progress", progress)
@@ -110,7 +127,7 @@ def fit(
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     init = None if init is None else as_linear("init", init, data, classes)
     if (path := _ridge_path(family, data, penalty, options)) is not None:
-        return _on_path(path, penalty, budget.history)
+        return *_on_path(path, penalty, budget.history), path.weight
     rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=descent is not None)
     platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
@@ -118,12 +135,15 @@ def fit(
         "Use fewer columns or classes.",
     )
     budget = dataclasses.replace(budget, valid=rows.valid)
-    job = _Job(rows, family, penalty, init, budget, classes, fit_intercept, progress)
+    shared = options.shared if rows.is_on_host else None
+    job = _Job(rows, family, penalty, init, budget, classes, fit_intercept, progress, options.link, shared)
     if descent is not None:
         fitted = _unrolled(job, descent) if descent.unrolls else _finish(job, _descend(stop_gradient(job), descent))
     elif _is_direct(job):
         least_squares.require_memory(rows)
         budget = dataclasses.replace(budget, tol=np.ones((), rows.dtype))  # `tol=0` must not silence its warning
+        fitted = _fit(job)
+    elif not penalty.is_uniform:
         fitted = _fit(job)
     else:
         fitted = _Finished(
@@ -131,19 +151,24 @@ def fit(
         )
     detail = ""
     if fitted.diverging is not None:
-        used = compacted(job.rows.columns[0])[1] if rows.is_sparse else range(rows.n)  # type: ignore[union-attr]
-        detail = separation.blame(fitted.diverging, data.names or used)
+        used = compacted(job.rows.columns[0])[1] if _is_compacted(job, descent) else range(rows.n)  # type: ignore[union-attr]
+        detail = separation.blame(fitted.diverging, data.names or used, fitted.info.status)
     driver.report(name, fitted.info, budget, detail)
-    result = Fitted(fitted.params, fitted.info, fitted.loss)
+    result = fitted.params, fitted.info, fitted.loss, rows.weight
     return result if is_traced(result) else jax.device_put(result)
 
 
 def _is_direct(job: _Job) -> bool:
-    return job.family.is_quadratic and job.penalty.l1 is None and least_squares.suits(job.rows)
+    is_ridge = job.family.is_quadratic and job.penalty.l1 is None
+    return is_ridge and least_squares.suits(job.rows) and (job.penalty.is_uniform or job.rows.n <= job.rows.m)
+
+
+def _is_compacted(job: _Job, descent: Descent | None) -> bool:
+    return job.rows.is_sparse and descent is None and job.penalty.is_uniform
 
 
 def _ridge_path(family: Family, data: inputs.Checked, penalty: Penalty, options: Options) -> RidgePath | None:
-    is_ridge = family.is_quadratic and penalty.l1 is None and options.optimizer is None
+    is_ridge = family.is_quadratic and penalty.l1 is None and penalty.is_uniform and options.optimizer is None
     rows = inputs.as_blocks(data) if is_ridge and is_traced(penalty) else None
     return None if rows is None else ridge_path(rows, options.fit_intercept)
 
@@ -184,7 +209,8 @@ def _fit(job: _Job) -> _Finished:
         return _staged_fit(job)
     # A pass over sparse rows can be quicker than a step of Python, so their loop is compiled.
     is_long = job.rows.is_on_host and not job.rows.sized_for(4 * job.scores).is_small
-    with on_host(not is_traced(fixed) and (_is_direct(job) or not job.rows.is_sparse)), without_blas_threads(is_long):
+    is_compiled = job.rows.is_sparse or (job.family.slopes is not None and not job.rows.is_on_host)
+    with on_host(not is_traced(fixed) and (_is_direct(job) or not is_compiled)), without_blas_threads(is_long):
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
     with on_host(not is_traced(job)):
         return _finish(*((_on_host(job), _on_host(outcome)) if xp.on_host else (job, outcome)))
@@ -210,13 +236,18 @@ def _on_host(tree: T) -> T:
 
 def _solve(job: _Job) -> _Outcome:
     direct, budget, progress = _is_direct(job), job.budget, job.progress
-    problem = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=not direct)
+    problem = Problem.of(
+        job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=not direct, link=job.link
+    )
     if direct:
-        solution, info, inverse, lost = least_squares.solve(problem, budget)
+        solution, info, inverse, lost = least_squares.solve(problem, budget, job.shared if xp.on_host else None)
         return _Outcome(problem, solution, info, None, inverse, lost)
 
-    start, (l2, l1) = _start(problem, job.init, job.scores), job.penalty
-    if job.family.is_quadratic and l1 is None and (is_traced(l2) or l2 == 0):
+    start, (l2, l1, _) = _start(problem, job.init, job.scores), job.penalty
+    if job.family.slopes is not None:
+        (solution, basis), info = driver.solve(piecewise.Piecewise(problem, start), budget, progress)
+        return _Outcome(problem, solution, info, basis=basis)
+    if job.family.is_quadratic and l1 is None and job.penalty.is_uniform and (is_traced(l2) or l2 == 0):
         return _Outcome(problem, *_toward_least_norm(problem, start, budget, progress))
     subproblem: Subproblem = LBFGS()
     if l1 is not None:
@@ -228,7 +259,8 @@ def _solve(job: _Job) -> _Outcome:
 
 @compiled_if_traced
 def _start(problem: Problem, init: Linear | None, scores: int) -> Array:
-    return xp.zeros((scores, problem.rows.n + 1), problem.rows.dtype) if init is None else problem.from_public(init)
+    theta = xp.zeros((scores, problem.rows.n + 1), problem.rows.dtype) if init is None else problem.from_public(init)
+    return theta if (bounds := problem.bounds) is None else xp.clip(theta, *bounds)
 
 
 def _toward_least_norm(problem: Problem, start: Array, budget: Budget, progress: bool | None) -> tuple[Solution, Info]:
@@ -241,10 +273,14 @@ def _toward_least_norm(problem: Problem, start: Array, budget: Budget, progress:
 
 
 def _descend(job: _Job, descent: Descent) -> _Outcome:
-    problem = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores)
-    reached, info = descend(PublicCost(problem), job.rows, _first(job), descent, job.budget, job.progress)
+    problem, exact, least = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores), None, None
+    if job.family.has_corner:
+        budget = driver.as_budget(1000, None, False, job.rows.dtype, _TOLS).given(job.budget.valid)
+        exact = _solve(dataclasses.replace(job, budget=budget, init=None, progress=False))
+        least = xp.where(exact.info.converged, exact.info.cost, 0)
+    reached, info = descend(PublicCost(problem, least), job.rows, _first(job), descent, job.budget, job.progress)
     solution, public = as_solution(problem, reached, info)
-    return _Outcome(problem, solution, info, public)
+    return _Outcome(problem, solution, info, public) if exact is None else exact._replace(info=info, public=public)
 
 
 def _first(job: _Job) -> Linear:
@@ -260,7 +296,10 @@ def _unrolled(job: _Job, descent: Descent) -> _Finished:
 @compiled
 def _as_reached(job: _Job, params: Linear, info: Info) -> _Finished:
     params = params._replace(intercept=params.intercept * job.fit_intercept)
-    return _Finished(params, info, info.cost - job.penalty.value(params.coef) / job.rows.weight, None)
+    loss = info.cost - job.penalty.value(by_class(params).coef) / job.rows.weight
+    if job.family.statistic is not None:
+        loss = mean_statistic(job.family, pack(*by_class(params)), job.rows)
+    return _Finished(params, info, loss, None)
 
 
 @compiled_if_traced
@@ -269,23 +308,36 @@ def _finish(job: _Job, outcome: _Outcome) -> _Finished:
     fixed, solution, info = outcome.problem, outcome.solution, outcome.info
     public = fixed.uncentred(solution.params) if outcome.public is None else outcome.public
     loss, cost = _loss_and_cost(fixed, public, info.cost, solution.slack)
+    problem, theta = fixed, solution.params
     if not xp.on_host:
-        problem = dataclasses.replace(fixed, rows=job.rows.with_origin(fixed.rows.origin), penalty=job.penalty)
-        theta = _differentiable(problem, solution.params, outcome.inverse)
+        family = dataclasses.replace(job.family, label_origin=fixed.family.label_origin)
+        problem = dataclasses.replace(
+            fixed, rows=job.rows.with_origin(fixed.rows.origin), family=family, penalty=job.penalty
+        )
+        theta = _differentiable(
+            problem if outcome.basis is None else piecewise.on_basis(problem, outcome.basis), theta, outcome.inverse
+        )
         public = straight_through(public, problem.uncentred(theta))
         loss = with_gradient_of(loss, lambda given: mean_loss(*given), (problem.family, theta, problem.rows))
         cost = straight_through(cost, loss + problem.penalty.value(theta[:, :-1]) / problem.rows.weight)
+    if job.family.statistic is not None:
+        loss = mean_statistic(problem.family, theta, problem.rows)
     params, loss, cost = driver.nan_if_invalid(info, (as_public(public, job.classes), loss, cost))
     status, diverging = _final_status(outcome), None
-    if xp.on_host and status == Status.SEPARABLE.value:
-        diverging = separation.divergence(fixed.rows, fixed.family, fixed.columns, solution.params, solution.step)
+    if xp.on_host and status in (Status.SEPARABLE, Status.UNBOUNDED):
+        diverging = separation.divergence(
+            fixed.rows, fixed.family, fixed.penalty, fixed.columns, solution.params, solution.step
+        )
     return _Finished(params, info._ended(cost, status), loss, diverging)
 
 
 def _differentiable(problem: Problem, theta: Array, inverse: Pseudoinverse | None) -> Array:
     if inverse is not None:
         return least_squares.differentiable(*loops.alike((theta, problem, inverse)))
-    return at_minimum(theta, problem if problem.penalty.l1 is None else OnSupport.at(theta, problem))
+    if problem.penalty.l1 is None:
+        return at_minimum(theta, problem)
+    support = OnSupport.at(theta, problem)
+    return support.held(at_minimum(theta, support))
 
 
 def _loss_and_cost(problem: Problem, public: Array, cost: Array, slack: Array) -> tuple[Array, Array]:
@@ -308,12 +360,22 @@ def _loss_and_cost(problem: Problem, public: Array, cost: Array, slack: Array) -
 
 def _final_status(outcome: _Outcome) -> Array:
     problem, solution, status = outcome.problem, outcome.solution, outcome.info._code
-    if problem.classes is None:
-        return first_status((outcome.lost & (status == Status.CONVERGED.value), Status.STALLED), otherwise=status)
-    given = problem.rows, problem.family, solution.params, solution.step, status
-    return first_status(
-        (status == Status.INVALID_INPUT.value, Status.INVALID_INPUT),
-        (problem.classes.only_one, Status.ONE_CLASS),
-        (when(problem.penalty.is_zero, lambda: separation.is_separable(*given), FALSE), Status.SEPARABLE),
-        otherwise=status,
-    )
+    rows, family, penalty = problem.rows, problem.family, problem.penalty
+    cases = [(status == Status.INVALID_INPUT.value, Status.INVALID_INPUT)]
+
+    def has_no_minimum() -> Array:
+        return separation.is_separable(rows, family, penalty, solution.params, solution.step, status)
+
+    if problem.classes is not None:
+        cases += [(problem.classes.only_one, Status.ONE_CLASS)]
+        cases += [(when(penalty.spares.any(), has_no_minimum, FALSE), Status.SEPARABLE)]
+    if family.is_foreign:
+        cases += [(separation.is_concave(rows, family, solution.params), Status.NOT_CONVEX)]
+    if family.if_unbounded is not None:
+        # On the way to infinity, a step changes some scores by about 1.
+        moves = xp.sum(abs(solution.step) * xp.sqrt(pack(problem.columns.nonzero_square, 1))) > 0.01
+        cases += [(when(moves | family.is_foreign, has_no_minimum, FALSE), family.if_unbounded)]
+    lost = outcome.lost
+    if family.is_exponential:  # a row with a billionth of the weight may then be past the largest exponent
+        lost = outcome.info.cost > math.exp(largest_exponent(rows.dtype)) / 1e9
+    return first_status(*cases, (lost & (status == Status.CONVERGED.value), Status.STALLED), otherwise=status)

@@ -39,16 +39,27 @@ def require_memory(rows: AnyRows) -> None:
     )
 
 
+@jax.tree_util.register_static
+class Shared:
+    """The inverse that the first of several targets leaves for the others, on the host."""
+
+    inverse: Pseudoinverse | None = None
+
+
 @compiled_if_traced
-def solve(problem: Problem, budget: Budget) -> tuple[Solution, Info, Any, Array]:
+def solve(problem: Problem, budget: Budget, shared: Shared | None) -> tuple[Solution, Info, Any, Array]:
     """The minimum, its outcome, the pseudo-inverse that its gradients need if that was made, and whether rounding has
     spoilt it."""
     rows, inverse, lost = problem.rows, None, FALSE
-    stride = stride_for(rows, rows.n, _accuracy(rows))
+    stride = None if shared else stride_for(rows, rows.n, _accuracy(rows))
     found = None if stride is None else _from_subsample(problem, stride)
+    if shared and (inverse := shared.inverse):
+        found = _refined(problem, inverse, xp.zeros((1, rows.n + 1), rows.dtype))
     if found is None:
         inverse, rhs, lost = pseudoinverse(rows, problem.family, problem.penalty.l2, problem.fit_intercept)
         found = _refined(problem, inverse, inverse.times(rhs))
+        if shared and not np.any(inverse.null):  # which directions count as null depends on the target
+            shared.inverse = inverse
     theta, cost = found
     return Solution(theta, theta, xp.zeros_like(cost)), closed_form(cost, budget.history, budget.valid), inverse, lost
 
@@ -133,7 +144,7 @@ def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
 
     change = partial_jvp(lambda problem: gradient(solution, problem), problem, tangents[1])
     movement = -solve_symmetric(hessian_times, change, solve)
-    movement = first_order_only(movement, jnp.any(inverse.null != 0) | ((l2 == 0) & is_wide))
+    movement = first_order_only(movement, jnp.any(inverse.null != 0) | (jnp.all(l2 == 0) & is_wide))
     if isinstance(jax.tree.leaves(tangents[1].rows.columns[0])[0], jax.custom_derivatives.SymbolicZero):
         return solution, movement
 
@@ -144,7 +155,9 @@ def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
 
     turn = partial_jvp(as_sum_of_rows, rows, tangents[1].rows)
     unseen = inverse.from_basis(matmul(inverse.to_basis(turn), inverse.null))
-    return solution, movement + inverse.with_mean_score(unseen + jnp.where(l2 == 0, inverse.outside_basis(turn), 0))
+    return solution, movement + inverse.with_mean_score(
+        unseen + jnp.where(jnp.all(l2 == 0), inverse.outside_basis(turn), 0)
+    )
 
 
 differentiable.defjvp(_differentiable_jvp, symbolic_zeros=True)

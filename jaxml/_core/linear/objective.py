@@ -24,10 +24,14 @@ class Linear(NamedTuple):
 
 
 class Penalty(NamedTuple):
-    """`l2/2·‖coef‖² + l1·‖coef‖₁`. The solver takes a weight for each column, too."""
+    """`l2/2·‖coef‖² + l1·‖coef‖₁`. Each weight is one number, or one for each column.
+
+    `bounds` are `(lower, upper)` in the same shapes. With them, `l1` is not `None`.
+    """
 
     l2: Array
     l1: Array | None
+    bounds: tuple[Array, Array] | None = None
 
     def value(self, coef: Array) -> Array:
         smooth = (self.l2 / 2 * coef * coef).sum()
@@ -38,8 +42,25 @@ class Penalty(NamedTuple):
         return self.l2 * coef if self.l1 is None else self.l2 * coef + self.l1 * xp.sign(coef)
 
     @property
-    def is_zero(self) -> Array:
-        return (self.l2 == 0 if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)).all()
+    def spares(self) -> Array:
+        """Which columns have no penalty."""
+        return self.l2 == 0 if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)
+
+    @property
+    def is_zero(self) -> Any:
+        return self.spares.all() & (self.bounds is None)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether it treats all columns alike, and leaves the coefficient of an empty one at 0."""
+        return self.bounds is None and all(weight.ndim == 0 for weight in self[:2] if weight is not None)
+
+    def without_limit(self, direction: Float[Array, "C n+1"]) -> Float[Array, "C n+1"]:
+        """The part of `direction` along which neither the penalty nor a bound holds the parameters back."""
+        coef, free = direction[:, :-1], self.spares
+        if self.bounds is not None:
+            free = free & xp.isinf(xp.where(coef > 0, self.bounds[1], self.bounds[0]))
+        return pack(xp.where(free, coef, 0), direction[:, -1])
 
 
 def by_class(params: Linear) -> Linear:
@@ -92,6 +113,15 @@ def sizes_for(classes: int) -> dict[str, int]:
 
 def mean_loss(family: Family, theta: Array, rows: AnyRows) -> Array:
     return rows.sum(_loss, family, theta, **sizes_for(len(theta))) / rows.weight
+
+
+def mean_statistic(family: Family, theta: Array, rows: AnyRows) -> Array:
+    return rows.sum(_statistic, family, theta, **sizes_for(len(theta))) / rows.weight
+
+
+@block_function
+def _statistic(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
+    return xp.sum(w * family.statistic(*family.arguments(scores(unpack(theta), x), y)))  # type: ignore[misc]
 
 
 def mean_cost(family: Family, theta: Array, rows: AnyRows, penalty: Penalty) -> Array:

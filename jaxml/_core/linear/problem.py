@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import xp
+from jaxml._core.host import compiled_if_on_device, xp
 from jaxml._core.linear import curvature, separation
 from jaxml._core.linear.columns import Columns, measure_columns
 from jaxml._core.linear.family import Family, block_function
@@ -25,7 +26,7 @@ from jaxml._core.linear.objective import (
     weighted,
 )
 from jaxml._core.linear.preconditioners import zero_mean
-from jaxml._core.math.linalg import eps, safe_divide
+from jaxml._core.math.linalg import eps, safe_rsqrt
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Point
 from jaxml._core.solve.status import first_status
@@ -52,16 +53,44 @@ class Problem:
 
     @classmethod
     def of(
-        cls, rows: AnyRows, family: Family, penalty: Penalty, fit_intercept: bool, scores: int, *, measure: bool = True
+        cls,
+        rows: AnyRows,
+        family: Family,
+        penalty: Penalty,
+        fit_intercept: bool,
+        scores: int,
+        *,
+        measure: bool = True,
+        link: str | None = None,
     ) -> "Problem":
-        """For rows and a penalty that have no gradient."""
+        """For rows and a penalty that have no gradient. A `link`, `"log"` or `"logit"`, gives a start near the mean."""
         if fit_intercept:
-            origin, label_origin = _origins(rows, family.is_quadratic)
+            origin, label_origin = _origins(rows, family.is_of_residuals)
+            if not family.is_of_residuals and (link or family.has_offset):
+                label_origin = _level(*rows.vectors, link)
             rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
-        rows = rows.sized_for(4 * scores, many_passes=True)
+        rows = rows.sized_for(4 * scores, many_passes=True, matvecs=family.slopes is not None)
         classes = family.margins and separation.count_classes(rows.vectors[0], rows.w, fit_intercept)
         columns: Any = measure_columns(rows) if measure else None
         return cls(rows, family, penalty, columns, classes, fit_intercept)
+
+    @property
+    def bounds(self) -> tuple[Array, Array] | None:
+        """Of each parameter."""
+        if self.penalty.bounds is None:
+            return None
+        zeros, (lower, upper) = xp.zeros(self.rows.n, self.rows.dtype), self.penalty.bounds
+        return pack(zeros + lower, -np.inf), pack(zeros + upper, np.inf)
+
+    def within_bounds(self, theta: Array, move: Array) -> Array:
+        return move if (bounds := self.bounds) is None else xp.clip(move, bounds[0] - theta, bounds[1] - theta)
+
+    def moved(self, theta: Array, move: Array) -> Array:
+        """`theta + move`, exactly on any bound that it reaches."""
+        if (bounds := self.bounds) is None:
+            return theta + move
+        inside = xp.clip(theta + move, *bounds)
+        return xp.where(move <= bounds[0] - theta, bounds[0], xp.where(move >= bounds[1] - theta, bounds[1], inside))
 
     @property
     def l1(self) -> Any:
@@ -114,8 +143,8 @@ class Problem:
         # hundreds of steps to take back.
         sizes = pack(xp.minimum(self.columns.nonzero_square, self.columns.outlier_limit), 1)
         # Where the curvature has underflowed, a gradient must still count toward the decrement.
-        floor = safe_divide((point.grad**2).max(axis=0), 64 * point.scale)
-        return self.l2 + 0.02 * decrement * sizes + floor
+        floor = (abs(point.grad).max(axis=0) * safe_rsqrt(64 * point.scale)) ** 2
+        return self.l2 + 0.02 * decrement * sizes * (not self.family.is_foreign) + floor
 
     def precondition(self, point: Point, decrement: Array, is_rough: Any = False) -> Preconditioner:
         if self.least_norm:
@@ -152,12 +181,28 @@ def _origins(rows: AnyRows, of_labels: bool) -> tuple[Array, Array | None]:
     return rows.typical_row(), rows.typical_label() if of_labels else None
 
 
+@compiled_if_on_device
+def _level(y: Array, w: Array, link: str | None) -> Array:
+    """A constant score at which the mean is about that of `y`, or else one that cancels the offset."""
+    y, offset = (y[:, 0], y[:, 1]) if y.ndim == 2 else (y, xp.zeros_like(y))
+    w, tiny = w / xp.sum(w), 1e-15
+    if link != "log":
+        share = xp.clip(xp.sum(w * y), 1e-6, 1 - 1e-6)
+        return (0 if link is None else xp.log(share / (1 - share))) - xp.sum(w * offset)
+    top = xp.max(xp.where(w > 0, offset, -np.inf))
+    return xp.log(xp.maximum(xp.sum(w * y), tiny) / xp.sum(w * xp.exp(xp.minimum(offset - top, 0)))) - top
+
+
 def loss_and_size(family: Family, z: Array, loss: Array, curvature: Array, w: Array) -> tuple[Array, Array]:
     """The sum of the losses, and its size. A loss that is negative or near 0 has the size of its rounding errors."""
     total = weighted(w, loss).sum()
     if family.margins is not None:  # a classifier's loss keeps its digits all the way to 0
         return total, total
-    return total, xp.sum(weighted(w, abs(loss) + math.sqrt(eps(z.dtype)) * xp.sum(curvature * z * z, axis=0)))
+    squares, least = z * z, 0.0
+    if not family.is_quadratic:
+        # Where there is no minimum, the least size ends the descent before the curvature underflows.
+        squares, least = squares + (0 if family.label_origin is None else 1), eps(z.dtype) ** 3
+    return total, xp.sum(weighted(w, abs(loss) + least + math.sqrt(eps(z.dtype)) * xp.sum(curvature * squares, axis=0)))
 
 
 @block_function

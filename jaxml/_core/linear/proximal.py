@@ -1,4 +1,4 @@
-"""Proximal Newton: the subproblem under `l1`, which minimises the quadratic model plus the penalty.
+"""Proximal Newton: the subproblem under `l1` or bounds, which minimises the quadratic model plus the penalty.
 
 The model has the Hessian of a working set, which is all the coefficients unless there are many. With many sparse
 columns there is no working set, and products with the rows stand in for the Hessian.
@@ -74,12 +74,13 @@ class ProximalNewton:
             if _is_matrix_free(problem, point.params):
                 step, decrement = _by_products(problem, point, search.enough)
                 return step, decrement, None
+            corners = problem.l1, *(problem.bounds or ())
             chosen, outside = _working_set(problem, point, _next_size(problem, point.params, memory))
             updated = _updated(problem, point, search, memory, chosen, context)
-            step, decrement = _on_working_set(point, problem.l1, chosen, updated.hessian, search.enough)
+            step, decrement = _on_working_set(point, corners, chosen, updated.hessian, search.enough)
             if updated.stride and _is_slow(problem, point, search, decrement + outside, context):
                 updated = _Memory(chosen, _hessian(problem, point.params, chosen, None), None)
-                step, decrement = _on_working_set(point, problem.l1, chosen, updated.hessian, search.enough)
+                step, decrement = _on_working_set(point, corners, chosen, updated.hessian, search.enough)
             return step, decrement + outside, updated
 
         was_subsampled = memory is not None and memory.stride is not None
@@ -122,7 +123,10 @@ def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]
     if not problem.family.is_quadratic:
         h = rows.sum(_hessian_diagonal, problem.family, theta, **sizes_for(len(theta))) / rows.weight
     h = h + problem.l2[:-1] + eps(rows.dtype) * mean_square
-    gain = safe_divide((h * coef - soft_threshold(h * coef - grad, l1)) ** 2, h)
+    pull = soft_threshold(h * coef - grad, l1) - h * coef
+    if problem.penalty.bounds is not None:
+        pull = h * unpack(problem.within_bounds(theta, pack(safe_divide(pull, h), 0))).coef
+    gain = safe_divide(pull**2, h)
     # Those in use come first while they fit, then those that want to move, then those that nearly do.
     rank = xp.where(gain > 0, gain, xp.minimum(safe_divide(abs(grad) - l1, xp.sqrt(h)), 0))
     rank = xp.where(mean_square > 0, rank, -np.inf)
@@ -190,9 +194,12 @@ def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Arr
 
 
 @compiled_if_large
-def _on_working_set(point: Point, l1: Array, chosen: Array, hessian: Array, enough: Array) -> tuple[Array, Array]:
+def _on_working_set(
+    point: Point, corners: tuple[Array, ...], chosen: Array, hessian: Array, enough: Array
+) -> tuple[Array, Array]:
+    """`corners` are the weights of `l1`, and any bounds."""
     theta, (unit, scale) = point.params, unit_diagonal(hessian)
-    own = tuple(xp.broadcast_to(a, theta.shape).ravel()[chosen] for a in (theta, point.grad, l1))
+    own = tuple(xp.broadcast_to(a, theta.shape).ravel()[chosen] for a in (theta, point.grad, *corners))
     step, decrement = _minimise_model(unit, scale, own, enough)
     return set_at(xp.zeros(theta.size, theta.dtype), chosen, step).reshape(theta.shape), decrement
 
@@ -212,7 +219,9 @@ def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, 
         change = h * dz if p is None else w / weight * p * (dz - jnp.sum(p * dz, axis=0))
         return jnp.where(scale > 0, scale * (residual_sum(change, x) + problem.l2 * step).ravel(), v)
 
-    own = tuple(jnp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1))
+    own = tuple(
+        jnp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1, *(problem.bounds or ()))
+    )
     step, decrement = _minimise_model(Product(lambda vectors: lax.map(times, vectors)), scale, own, enough)
     return step.reshape(theta.shape), decrement
 
@@ -221,13 +230,18 @@ def _minimise_model(
     unit: Array | Product, scale: Array, point: tuple[Array, ...], enough: Array
 ) -> tuple[Array, Array]:
     """The step to the model's minimum, and the decrement. `unit` is the Hessian, scaled by `scale` on both sides.
-    `point` has the parameters, the gradient and the weights of `l1`."""
-    start, slope, l1 = point
-    scaled = safe_divide(start, scale)
-    step, unsolved = solve_lasso(unit, slope * scale, l1 * scale, scaled, enough)
+    `point` has the parameters, the gradient, the weights of `l1`, and any bounds."""
+    start, slope, l1, *bounds = point
+    scaled, room = safe_divide(start, scale), [bound - start for bound in bounds]
+    limits: Any = tuple(xp.where(scale > 0, side / scale, 0) for side in room) or None
+    step, unsolved = solve_lasso(unit, slope * scale, l1 * scale, scaled, enough, limits)
     # A coefficient with no curvature has no effect on the scores, so the penalty alone decides.
     to_zero = xp.where(scale > 0, scaled + step == 0, l1 > 0)
-    step = xp.where(to_zero, -start, step * scale)
+    reached, step = step, xp.where(to_zero, -start, step * scale)
+    if limits:
+        for limit, side in zip(limits, room, strict=True):
+            step = xp.where((scale > 0) & (reached == limit), side, step)
+        step = xp.clip(step, *room)
     promised = -xp.sum(slope * step + l1 * l1_change(start, step))
     return step, xp.maximum(promised, 0) + unsolved
 
@@ -240,17 +254,29 @@ def with_exact_zeros(theta: Array, problem: Problem) -> Array:
 
 @pytree
 class OnSupport:
-    """The cost with the coefficients that `l1` has set to 0 held there, which is smooth near the solution."""
+    """The cost with the coefficients that are at 0 under `l1`, or at a bound, held there. That is smooth near the
+    solution. `sides` is -1 at a lower bound, and 1 at an upper one."""
 
     problem: Problem
     used: Array
+    sides: Array | None
 
     @classmethod
     def at(cls, solution: Array, problem: Problem) -> "OnSupport":
-        return cls(problem, (solution != 0) | (problem.l1 == 0))
+        used = (solution != 0) | (problem.l1 == 0)
+        if (bounds := problem.bounds) is None:
+            return cls(problem, used, None)
+        sides = jnp.where(solution <= bounds[0], -1, jnp.where(solution >= bounds[1], 1, 0))
+        return cls(problem, used & (sides == 0), sides)
+
+    def held(self, theta: Array) -> Array:
+        """`theta`, in which a coefficient at a bound moves with that bound."""
+        if self.sides is None or (bounds := self.problem.bounds) is None:
+            return self._masked(theta)
+        return jnp.where(self.sides < 0, bounds[0], jnp.where(self.sides > 0, bounds[1], self._masked(theta)))
 
     def gradient(self, theta: Array) -> Array:
-        return self._masked(self.problem.gradient(self._masked(theta)))
+        return self._masked(self.problem.gradient(self.held(theta)))
 
     def preconditioner(self, theta: Array) -> Callable[[Array], Array]:
         problem = self.problem

@@ -1,4 +1,4 @@
-"""The ways in which a small decrement is not a minimum: separable classes, and outliers that dominate the Hessian."""
+"""The ways in which a small decrement is not a minimum: a cost with none, concavity, and outliers in the Hessian."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jaxml._core.data.text import listed
 from jaxml._core.host import compiled_if_on_device, xp
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import Penalty, scores, sizes_for, unpack, weighted
+from jaxml._core.linear.objective import Penalty, pack, scores, sizes_for, unpack, weighted
 from jaxml._core.math.linalg import eps, matmul, safe_divide
 from jaxml._core.solve.status import Status, first_status
 
@@ -42,29 +42,50 @@ def count_classes(y: Array, w: Array, fit_intercept: bool) -> Classes:
     return Classes(only_one & fit_intercept, math.log(2) * xp.maximum(lightest, 1e-12))
 
 
-def is_separable(rows: AnyRows, family: Family, theta: Array, step: Array, status: Array) -> Array:
-    """Whether every row is on its own side, or the classes are separable in part (quasi-separation).
+def is_separable(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step: Array, status: Array) -> Array:
+    """Whether every row is on its own side, or the cost has no minimum in some part (quasi-separation).
 
     The cost then levels out while some coefficients are still on their way to infinity. At a true optimum the Newton
     `step` moves no score. On the way to infinity it widens some rows' margins by about 1, and narrows none.
     """
-    widening, narrowing, total, wrong = rows.sum(_margin_changes, family, theta, step, **sizes_for(len(theta)))
+    widening, narrowing, total, wrong = _changes(rows, family, penalty, theta, step)
     drifting = xp.any((widening > 1e-3 * total) & (narrowing < 0.05 * widening))
     return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
 
 
-def divergence(rows: AnyRows, family: Family, columns: Columns, theta: Array, step: Array) -> Array:
-    """How much each column adds to the direction in which separable classes send the scores."""
-    wrong = rows.sum(_margin_changes, family, theta, step, **sizes_for(len(theta)))[3]
-    direction = theta if wrong == 0 else step
-    return xp.max(abs(direction[:, :-1]), axis=0) * xp.sqrt(columns.mean_square)
+def _changes(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step: Array) -> tuple[Array, ...]:
+    unheld = penalty.without_limit(theta), penalty.without_limit(step)
+    return rows.sum(
+        _margin_changes if family.margins else _curvature_changes, family, theta, *unheld, **sizes_for(len(theta))
+    )
 
 
-def blame(diverging: Any, names: Any) -> str:
+def divergence(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, theta: Array, step: Array) -> Array:
+    """How much each column, and last the intercept, adds to the direction in which the scores leave."""
+    direction = penalty.without_limit(theta if _changes(rows, family, penalty, theta, step)[3] == 0 else step)
+    return xp.max(abs(direction), axis=0) * xp.sqrt(pack(columns.mean_square, 1e-4))
+
+
+def is_concave(rows: AnyRows, family: Family, theta: Array) -> Array:
+    """Whether some rows have a negative curvature that is more than rounding."""
+    negative, total = rows.sum(_signs_of_curvature, family, theta, **sizes_for(len(theta)))
+    return negative > 100 * eps(rows.dtype) * total
+
+
+@block_function
+def _signs_of_curvature(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array]:
+    h = weighted(w, family.terms(scores(unpack(theta), x), y, signed=True)[2])
+    return xp.sum(xp.maximum(-h, 0)), xp.sum(abs(h))
+
+
+def blame(diverging: Any, names: Any, status: Status) -> str:
     """A sentence that names the columns with the largest `divergence`."""
     order = np.argsort(-diverging)
-    blamed = [names[j] for j in order[diverging[order] >= 0.3 * diverging.max()]]
-    return f" The classes are separated mainly by X column {listed(blamed)}."
+    blamed = [names[j] for j in order[diverging[order] >= 0.3 * diverging.max()] if j < len(names)]
+    if not blamed:
+        return " It is the intercept that grows, as it does if every y is 0."
+    what = "The classes are separated" if status is Status.SEPARABLE else "That happens"
+    return f" {what} mainly {'by' if status is Status.SEPARABLE else 'in'} X column {listed(blamed)}."
 
 
 def _margins(family: Family, z: Array, y: Array) -> Array:
@@ -73,12 +94,30 @@ def _margins(family: Family, z: Array, y: Array) -> Array:
 
 
 @block_function
-def _margin_changes(family: Family, theta: Array, step: Array, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
-    loss, residual, _ = family.terms(scores(unpack(theta), x), y)
+def _margin_changes(
+    family: Family, theta: Array, free: Array, step: Array, x: Array, y: Array, w: Array
+) -> tuple[Array, ...]:
+    """`free` is the part of `theta` that no penalty holds."""
+    residual, loss = family.terms(scores(unpack(theta), x), y)[1], family.terms(scores(unpack(free), x), y)[0]
     gain = _margins(family, scores(unpack(step), x), y)
-    energy = weighted(w, xp.abs(residual) * gain**2)
-    parts = (xp.sum(xp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True))
-    return *parts, xp.sum(xp.where(loss >= math.log(2) * 0.999, w, 0))
+    return *_by_gain(gain, weighted(w, xp.abs(residual) * gain**2)), xp.sum(xp.where(loss >= math.log(2) * 0.999, w, 0))
+
+
+@block_function
+def _curvature_changes(
+    family: Family, theta: Array, free: Array, step: Array, x: Array, y: Array, w: Array
+) -> tuple[Array, ...]:
+    """For a loss with no margins. In its tail the curvature falls by a factor of e at each Newton step, as it does when
+    a margin widens by 1, and far ahead the slope still has its sign."""
+    z, change = scores(unpack(theta), x), scores(unpack(step), x)
+    (_, residual, h), later, far = (family.terms(z + t * change, y) for t in (0, 1, 100))
+    fall = xp.log(xp.where((h > 0) & (later[2] > 0), safe_divide(h, later[2]), 1))
+    gain = xp.where((xp.sign(far[1]) * xp.sign(residual) >= 0) & (fall > 0), fall, -abs(fall))
+    return *_by_gain(gain, weighted(w, h * change**2)), xp.sum(w)
+
+
+def _by_gain(gain: Array, energy: Array) -> list[Array]:
+    return [xp.sum(xp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True)]
 
 
 def outliers_hide_descent(

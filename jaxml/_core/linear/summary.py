@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,13 +12,14 @@ from jax import Array
 from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import names_or_numbers
+from jaxml._core.data.labels import distinct, split_missing
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.shards import local
 from jaxml._core.data.stream import Reader
 from jaxml._core.data.text import listed
-from jaxml._core.data.validation import SPARSE, features
+from jaxml._core.data.validation import SPARSE, features, first_with_weight
 from jaxml._core.data.vectors import as_weights, check_vector
-from jaxml._core.linear.errors import Block, spread
+from jaxml._core.linear.errors import Block, Likelihood, Spread, spread
 from jaxml._core.linear.objective import Penalty
 from jaxml._core.math.linalg import eps
 from jaxml._core.saved import saved_as
@@ -38,6 +39,10 @@ class Recipe:
     balanced: bool = static()
     fit_intercept: bool = static()
 
+    @property
+    def weighs_classes(self) -> bool:
+        return self.balanced or self.class_weight is not None
+
     @classmethod
     def of(cls, penalty: Penalty, fit_intercept: bool, class_weight: Any = None, classes: Any = ()) -> "Recipe":
         factors, balanced = None, isinstance(class_weight, str)
@@ -46,7 +51,7 @@ class Recipe:
                 settings.number("class_weight", class_weight.get(label, 1), penalty.l2.dtype)
                 for label in classes.tolist()
             )
-        return cls(*jax.device_put((*penalty, factors)), balanced, bool(fit_intercept))  # type: ignore[call-arg]
+        return cls(*jax.device_put((penalty.l2, penalty.l1, factors)), balanced, bool(fit_intercept))  # type: ignore[call-arg]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -70,6 +75,11 @@ class Summary:
     level: float
     notes: tuple[str, ...]
 
+    def to_dict(self) -> dict[str, list[Any]]:
+        """The table's columns, as `pd.DataFrame` and `pl.DataFrame` take them."""
+        numbers = "estimate", "std_error", "p_value", "lower", "upper"
+        return {"name": list(map(str, self.names))} | {name: getattr(self, name).tolist() for name in numbers}
+
     def __repr__(self) -> str:
         ends = [f"{50 * (1 + side * self.level):g}%" for side in (-1, 1)]
         lines = [["", "estimate", "std error", "p value", *ends]]
@@ -85,48 +95,54 @@ class Summary:
         return "\n".join([*table, "", *self.notes])
 
 
-def summarise(model: Any, X: Any, y: Any, sample_weight: Any, level: Any, robust: bool | None) -> Summary:
-    """For a `Logistic` or a `LinearRegression`."""
-    if is_traced(model, X, y, sample_weight, level):
+class Request(NamedTuple):
+    """The arguments of a `summary`, as the user gave them."""
+
+    sample_weight: Any
+    level: Any
+    robust: Any
+    groups: Any
+    weight_kind: Any
+    offset: Any = None
+
+
+def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Request) -> Summary:
+    if is_traced(model, X, y, request.sample_weight, request.level, request.offset):
         raise TypeError("summary works on the host, in float64. Call it outside jit, vmap and grad.")
     if model.batch_shape:
         raise TypeError("summary is of one model, and this is a batch. Pick one, as in model[0].summary(X, y).")
-    recipe, is_logistic = model._recipe, hasattr(model, "classes")
-    if recipe.l1 is not None and recipe.l1 > 0:
+    recipe = model._recipe
+    if recipe.l1 is not None and np.any(recipe.l1):
         raise ValueError("Under l1 there are no standard errors. Use selection.bootstrap, or fit again without l1.")
-    if not 0 < (level := float(settings.number("level", level, np.float64, high=1))) < 1:
+    if not 0 < (level := float(settings.number("level", request.level, np.float64, high=1))) < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level:g}.")
-    weighs_classes = recipe.balanced or recipe.class_weight is not None
-    robust = weighs_classes if robust is None else settings.flag("robust", robust)
+    kind = _kind_of_errors(request, recipe, likelihood)
     if not np.isfinite(model.info.cost):
         raise ValueError(f"The model has no summary. {model.info.message}")
 
-    blocks, ones, l2 = _blocks(model, X, y, sample_weight), int(recipe.fit_intercept), float(recipe.l2)
+    rows, ones, l2 = _rows(model, X, y, request), int(recipe.fit_intercept), np.asarray(recipe.l2, np.float64)
     estimate = np.append(np.float64(model.intercept), np.asarray(model.coef, np.float64))[1 - ones :]
-    found = spread(blocks, estimate, ones, l2, is_logistic, robust, eps(model.coef.dtype))
+    sandwich = "HC0" if kind == "HC1" else kind
+    found = spread(rows.blocks, likelihood, estimate, ones, l2 / rows.unit, sandwich, eps(model.coef.dtype))
     names = ("intercept",) * ones + names_or_numbers(model.feature_names, len(model.coef))
+    factor, distribution, method = _inference(found, kind, likelihood, rows.groups)
 
-    rows, freedom = f"{found.m:,.10g} rows", found.m - found.parameters
-    variances, distribution = found.variances, scipy.stats.norm
-    if robust:
-        notes = [f"Sandwich (HC0) errors from {rows}{', after class_weight' * weighs_classes}; normal intervals."]
-    elif is_logistic:
-        notes = [f"Errors from the curvature of the likelihood of {rows}; normal intervals."]
-    else:
-        variances, distribution = variances * found.squares / max(freedom, 1e-9), scipy.stats.t(max(freedom, 1e-9))
-        notes = [f"Errors for constant noise in {rows}; t intervals with {freedom:,.6g} degrees of freedom."]
-    if not is_logistic and freedom < 1e-6:
-        raise ValueError(
-            f"{rows}, by their weights, leave nothing to estimate the noise from, after {found.parameters:.3g} "
-            "coefficients. A weight counts repeats of a row, so scale weights to add up to the number of rows."
-        )
-    if l2 > 0 and robust:
+    notes = [method.format(f"{found.m:,.10g} rows{', after class_weight' * bool(kind and recipe.weighs_classes)}")]
+    if request.weight_kind != "frequency":
+        notes.append(f"The weights are {request.weight_kind} weights.")
+    elif not rows.are_whole:
         notes.append(
-            f"l2={l2:g} is a Bayesian prior. These intervals leave out its pull toward 0; fit with l2=0 for none."
+            "The weights are not whole numbers, and are taken as frequency weights, which count repeats of a row. "
+            "If they are not, pass weight_kind='precision' or 'survey'."
         )
-    elif l2 > 0:
+    prior = f"l2={float(l2):g}" if l2.ndim == 0 else "l2"
+    if l2.any() and kind:
         notes.append(
-            f"l2={l2:g} makes these Bayesian intervals, under a Gaussian prior. Fit with l2=0 for classical ones."
+            f"{prior} is a Bayesian prior. These intervals leave out its pull toward 0; fit with l2=0 for none."
+        )
+    elif l2.any():
+        notes.append(
+            f"{prior} makes these Bayesian intervals, under a Gaussian prior. Fit with l2=0 for classical ones."
         )
     if found.loose.any():
         loose = listed([name for name, is_loose in zip(names, found.loose, strict=True) if is_loose])
@@ -134,37 +150,113 @@ def summarise(model: Any, X: Any, y: Any, sample_weight: Any, level: Any, robust
     if not model.info.converged:
         notes.append(f"Do not trust these errors. {model.info.message}")
     elif not found.at_optimum:
-        notes.append("Do not trust these errors: the model is not the optimum of these rows. Pass those of the fit.")
+        notes.append(
+            "Do not trust these errors: the model is not the optimum of these rows. Pass those of the fit, with its "
+            "weights and any offset. If a bound holds a coefficient, use selection.bootstrap."
+        )
 
-    error = np.where(found.loose, np.inf, np.sqrt(variances))
+    error = np.where(found.loose, np.inf, np.sqrt(factor * found.variances))
     with np.errstate(divide="ignore"):
         p_value = 2 * distribution.sf(np.abs(estimate) / np.where(estimate == 0, 1, error))
     reach = error * distribution.isf((1 - level) / 2)
     return Summary(names, estimate, error, p_value, estimate - reach, estimate + reach, level, tuple(notes))
 
 
-def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iterator[Block]]:
+def _kind_of_errors(request: Request, recipe: Recipe, likelihood: Likelihood) -> str | None:
+    """`None` for classical ones."""
+    robust = request.robust
+    is_survey = settings.choice("weight_kind", request.weight_kind, ["frequency", "precision", "survey"]) == "survey"
+    if isinstance(robust, str):
+        settings.choice("robust", robust, ["HC0", "HC1", "HC3"])
+    elif robust is not None:
+        robust = settings.flag("robust", robust)
+    if request.groups is not None and robust not in (None, True):
+        raise ValueError(f"groups gives clustered errors, so it cannot go with robust={robust!r}. Drop one of them.")
+    if is_survey and robust is False:
+        raise ValueError("Survey weights need sandwich errors, so they cannot go with robust=False.")
+    if request.groups is not None:
+        return "cluster"
+    robust = is_survey or recipe.weighs_classes or not likelihood.is_true if robust is None else robust
+    return robust if isinstance(robust, str) else "HC0" if robust else None
+
+
+def _inference(found: Spread, kind: str | None, likelihood: Likelihood, groups: int) -> tuple[float, Any, str]:
+    """What the variances are multiplied by, the distribution of the intervals, and a sentence about some rows."""
+    freedom, normal = found.m - found.parameters, scipy.stats.norm
+    if freedom < 1e-6 and (likelihood.has_dispersion or kind in ("HC1", "cluster")):
+        raise ValueError(
+            f"{found.m:,.10g} rows, by their weights, leave nothing to estimate the noise from, after "
+            f"{found.parameters:.3g} coefficients. A weight counts repeats of a row, so scale weights to add up to the "
+            "number of rows, or pass weight_kind='precision' or 'survey'."
+        )
+    if kind == "cluster":
+        doubt = " With so few groups they may be too narrow." * (groups < 30)
+        factor = groups / (groups - 1) * (found.m - 1) / freedom
+        return factor, normal, f"Clustered errors from {{}} in {groups:,} groups; normal intervals.{doubt}"
+    if kind is not None:
+        return (
+            found.m / freedom if kind == "HC1" else 1,
+            normal,
+            f"Sandwich ({kind}) errors from {{}}; normal intervals.",
+        )
+    if not likelihood.has_dispersion:
+        return 1, normal, "Errors from the curvature of the likelihood of {}; normal intervals."
+    dispersion = found.squares / freedom
+    if not likelihood.is_student:
+        return (
+            dispersion,
+            normal,
+            f"Errors from the likelihood of {{}}, at a dispersion of {dispersion:.5g}; normal intervals.",
+        )
+    return (
+        dispersion,
+        scipy.stats.t(freedom),
+        f"Errors for constant noise in {{}}; t intervals with {freedom:,.6g} degrees of freedom.",
+    )
+
+
+class _Rows(NamedTuple):
+    """`unit` is what the weights were divided by, and `are_whole` is of those that were given."""
+
+    blocks: Callable[[], Iterator[Block]]
+    unit: float
+    are_whole: bool
+    groups: int
+
+
+def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
     """Check the data as a fit does, and give a way to go over its own digits, a block at a time."""
     if isinstance(X, Sharded):
         raise TypeError("summary works on the host, so X must be an array, a frame, a sparse matrix or a stream.")
     X, names = inputs.as_matrix(local(X) if isinstance(X, jax.Array) else X, model.feature_names, SPARSE)
-    (m, n), recipe = X.shape, model._recipe
+    (m, n), recipe, given = X.shape, model._recipe, request.sample_weight
     inputs.check_columns(n, len(model.coef))
     if n > _MOST_COLUMNS:
         raise ValueError(f"summary takes up to {_MOST_COLUMNS:,} columns, not {n:,}. Use selection.bootstrap.")
     platform.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
-    w, c, tags = as_weights(sample_weight, m, np.dtype(np.float64)), np.ones(m), SPARSE._replace(warns=False)
+    w, c, tags = as_weights(given, m, np.dtype(np.float64)), np.ones(m), SPARSE._replace(warns=False)
+
+    def exactly(name: str, values: Any) -> np.ndarray:
+        inputs.check_numbers(name, values, data)
+        return np.asarray(check_vector(name, values, m, "X", None, numbers=True))
+
     if hasattr(model, "classes"):
-        data, _ = inputs.check_labelled(inputs.Named(X, names), y, sample_weight, None, model.classes, tags=tags)
+        data, _ = inputs.check_labelled(inputs.Named(X, names), y, given, None, model.classes, tags=tags)
         (y,) = data.labels
         if recipe.balanced:
             c = w.sum() / 2 / np.bincount(y, w, 2)[y].clip(1e-300)
         elif recipe.class_weight is not None:
             c = np.array(recipe.class_weight, np.float64)[y]
     else:
-        data = inputs.check_values(inputs.Named(X, names), y, sample_weight, tags=tags)
-        y = np.asarray(check_vector("y", y, m, "X", None, numbers=True))
+        data = inputs.check_rows(inputs.Named(X, names), given, tags=tags)
+        y = exactly("y", y)
     features(X, names, data.w, tags=tags)
+    offset = np.zeros(m) if request.offset is None else exactly("offset", request.offset)
+    groups, count = (np.zeros(m, int), 0) if request.groups is None else _as_groups(request.groups, w * c)
+    unit, are_whole = 1.0, bool(np.all(w % 1 == 0))
+    if request.weight_kind != "frequency":
+        unit = w.sum() / np.count_nonzero(w)
+        w, c = 1.0 * (w > 0), c * w / unit
     X = sparse_formats.as_csr(X) if arrays.is_sparse(X) else X if isinstance(X, Reader) else np.asarray(X)
     size = max(2**18 // n, 4 * n)
 
@@ -173,9 +265,20 @@ def _blocks(model: Any, X: Any, y: Any, sample_weight: Any) -> Callable[[], Iter
             part = slice(start, min(start + size, m))
             x: Any = X.read(part.start, part.stop) if isinstance(X, Reader) else X[part]
             x, live = x.toarray() if arrays.is_sparse(x) else x, w[part] * c[part] > 0
-            block = Block(*(np.asarray(a[live], np.float64) for a in (x, y[part], w[part], c[part])))
-            if not np.isfinite(block.x).all():  # a stream is checked as it is read
+            x, *vectors = (np.asarray(a[live], np.float64) for a in (x, y[part], w[part], c[part], offset[part]))
+            if not np.isfinite(x).all():  # a stream is checked as it is read
                 raise ValueError(f"X holds NaN or infinity in rows {part.start:,} to {part.stop:,}.")
-            yield block
+            yield Block(x, *vectors, groups[part][live])  # type: ignore[call-arg, arg-type]
 
-    return blocks
+    return _Rows(blocks, unit, are_whole, count)
+
+
+def _as_groups(groups: Any, w: np.ndarray) -> tuple[np.ndarray, int]:
+    """The index of each row's group, and the number of groups that have weight."""
+    groups, missing = split_missing("groups", check_vector("groups", groups, len(w), "X", None))
+    if missing is not None and (row := first_with_weight(missing, w)) is not None:
+        raise ValueError(f"groups holds a missing value in row {row}. Drop the row, or give it sample_weight 0.")
+    index = distinct(groups)[1]
+    if (count := len(np.unique(index[w > 0]))) < 2:
+        raise ValueError("groups has only one group, and clustered errors need at least two.")
+    return index, count

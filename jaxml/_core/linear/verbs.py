@@ -12,7 +12,8 @@ from jaxml._core.data.validation import SPARSE
 from jaxml._core.evaluation import evaluate_cost
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_cost, mean_gradient, pack
-from jaxml._core.tracing import Scalar
+from jaxml._core.math.linalg import nan_unless
+from jaxml._core.tracing import Scalar, is_traced
 
 
 class Arguments(NamedTuple):
@@ -30,13 +31,32 @@ def as_linear(name: str, params: Any, rows: Any, classes: tuple[int, ...]) -> Li
     )
 
 
-def as_penalty(l2: Scalar, l1: Scalar | None, dtype: np.dtype) -> Penalty:
-    return Penalty(settings.number("l2", l2, dtype), None if l1 is None else settings.number("l1", l1, dtype))
+def as_penalty(l2: Any, l1: Any, data: inputs.Checked, bounds: Any = None) -> Penalty:
+    l2 = settings.per_column("l2", l2, data.n, data.dtype)
+    l1 = (
+        None
+        if l1 is None and bounds is None
+        else settings.per_column("l1", 0 if l1 is None else l1, data.n, data.dtype)
+    )
+    return Penalty(l2, l1, None if bounds is None else _as_bounds(bounds, data))
 
 
-def of_regression(params: Any, X: Any, y: Any, l2: Scalar, l1: Scalar | None, sample_weight: Any) -> Arguments:
-    data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
-    return Arguments(as_linear("params", params, data, ()), data, as_penalty(l2, l1, data.dtype))
+def _as_bounds(bounds: Any, data: inputs.Checked) -> tuple[Array, Array]:
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError("bounds must be (lower, upper), each a number, one for each column, or None for no bound.")
+    lower, upper = (
+        settings.per_column(
+            f"bounds: {name}", side * np.inf if given is None else given, data.n, data.dtype, any_size=True
+        )
+        for name, side, given in zip(("lower", "upper"), (-1, 1), bounds, strict=True)
+    )
+    is_empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
+    if is_traced(is_empty):
+        return nan_unless(~is_empty.any(), (lower, upper))
+    if is_empty.any():
+        column = int(np.argmax(is_empty))
+        raise ValueError(f"bounds leave no value for X column {data.names[column] if data.names else column!r}.")
+    return lower, upper
 
 
 def of_classifier(
@@ -53,7 +73,7 @@ def of_classifier(
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
     data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=SPARSE)
-    return Arguments(as_linear("params", params, data, shape), data, as_penalty(l2, l1, data.dtype))
+    return Arguments(as_linear("params", params, data, shape), data, as_penalty(l2, l1, data))
 
 
 def cost(family: Family, arguments: Arguments) -> Array:

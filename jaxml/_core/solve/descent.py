@@ -26,7 +26,8 @@ _STEPS_PER_TEST = 16  # at least, since the test of a minibatch method is a pass
 
 
 class Objective(Protocol):
-    """A cost with a test of optimality, as a pytree that holds its data."""
+    """A cost with a test of optimality, as a pytree that holds its data. If it has bounds, its
+    `project(params)` gives the nearest point within them."""
 
     def cost(self, params: Any) -> Array: ...
 
@@ -73,7 +74,12 @@ class Optax(NamedTuple):
         """`apply` on `batch`, or on all the rows. It also gives the cost from before the step."""
         function = objective.cost if batch is None else functools.partial(objective.batch_cost, batch=batch)
         cost, grad = jax.value_and_grad(function)(params)
-        return *self.apply(params, state, function, cost, grad), cost
+        params, state = self.apply(params, state, function, cost, grad)
+        return _feasible(objective, params), state, cost
+
+
+def _feasible(objective: Any, params: Any) -> Any:
+    return objective.project(params) if hasattr(objective, "project") else params
 
 
 def _tested(objective: Objective, params: Any, curvature: Any, is_stale: Array, context: StepContext) -> Iterate:
@@ -113,7 +119,9 @@ class FullBatch(NamedTuple):
             return refuse_gradient(self.rule.apply(at.params, state, self.objective.cost, at.cost, grad), _NO_GRADIENT)
 
         params, later = loops.cond(context.now > 0, moved, lambda: (at.params, state))
-        new = _tested(self.objective, params, curvature, _is_power_of_two(context.now), context)
+        new = _tested(
+            self.objective, _feasible(self.objective, params), curvature, _is_power_of_two(context.now), context
+        )
         params, cost = select(new.status == Status.DIVERGED.value, at[:2], new[:2])
         return Iterate(params, cost, new.status, (*new.state, later))
 

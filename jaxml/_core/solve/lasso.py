@@ -34,11 +34,12 @@ def solve_lasso(
     l1: Float[Array, "s"],
     start: Float[Array, "s"],
     enough: Array,
+    limits: tuple[Array, Array] | None = None,
 ) -> tuple[Float[Array, "s"], Array]:
     """The step d that minimises `slope·d + ½ dᵀ hessian d + Σ l1·|start + d|`, and the descent that is left.
 
     `hessian` has a unit diagonal. An entry that ends at 0 has exactly `d = -start`. It stops once what is left
-    is small beside `enough`, or beside what it has gained.
+    is small beside `enough`, or beside what it has gained. `limits` are the least and the greatest d.
     """
     held = not isinstance(hessian, Product)
     cheap = held and len(start) <= 160  # to factorise, so that a Newton step is worth trying early
@@ -60,9 +61,12 @@ def solve_lasso(
 
     rate = 1 / _largest_eigenvalue(times, start)
 
+    def limited(d: Array) -> Array:
+        return d if limits is None else xp.clip(d, *limits)
+
     def proximal(d: Array, g: Array, rate: Array | float) -> Array:
         # In terms of the step, so that one far smaller than `start` keeps its digits.
-        return xp.minimum(xp.maximum(-start, d - rate * (g + l1)), d - rate * (g - l1))
+        return limited(xp.minimum(xp.maximum(-start, d - rate * (g + l1)), d - rate * (g - l1)))
 
     def change(d: Array, g: Array, moves: Float[Array, "t s"]) -> Float[Array, "t"]:
         """How the objective changes from `d`, where its smooth part has gradient `g`."""
@@ -75,14 +79,18 @@ def solve_lasso(
         return new, new + age / (age + 3) * (new - d), age
 
     def newton(d: Array) -> tuple[Array, Array]:
-        """The best point along the Newton step for the present signs, entries stopping at 0."""
+        """The best point along the Newton step for the present signs, entries stopping at 0 or at a limit."""
         g, here = slope + times(d), start + d
         free = (here != 0) | (l1 == 0)
+        free = free if limits is None else free & (d > limits[0]) & (d < limits[1])
         step, descent = on_face(free, -xp.where(free, g + l1 * xp.sign(here), 0))
         reach = xp.where((here * step < 0) & (l1 > 0), -here / step, xp.inf)
         first = xp.minimum(xp.min(reach), 1)
+        if limits is not None:
+            room = xp.where(step == 0, xp.inf, (xp.where(step > 0, limits[1], limits[0]) - d) / step)
+            first = xp.minimum(first, xp.min(room) * (1 + 4 * eps(d.dtype)))
         lengths = xp.append(first ** xp.linspace(0, 1, 15, dtype=d.dtype)[:-1], xp.stack([first, 0 * first]))[:, None]
-        ends = xp.where(lengths >= reach, -start, d + lengths * step)
+        ends = limited(xp.where(lengths >= reach, -start, d + lengths * step))
         best = xp.argmin(xp.nan_to_num(change(d, g, ends - d), nan=xp.inf))
         return ends[best], xp.where((first == 1) & held, 0, descent)
 

@@ -71,6 +71,9 @@ class Problem(Protocol):
     def l1(self) -> Array | None:
         """The weight of each parameter's absolute value in the cost."""
 
+    def moved(self, params: Array, move: Array) -> Array:
+        """`params + move`, within any bounds."""
+
     def is_false_convergence(self, params: Array, step: Array, enough: Array) -> Array:
         """Whether the curvature at `params` may hide a descent of more than `enough` beyond `step`."""
 
@@ -126,7 +129,7 @@ class Newton:
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         problem, state, first = self.problem, at.state, context.now == 0
         old, move = state.point, state.length * state.step
-        new = self.subproblem.evaluate(problem, old.params + move)
+        new = self.subproblem.evaluate(problem, problem.moved(old.params, move))
         slopes = _slope(old, move, problem.l1, 1), _slope(new, move, problem.l1, -1)
         accepted, shorter = backtrack(old.cost, new.cost, *slopes, old.scale)
         point = select(accepted | first, new, old)
@@ -157,7 +160,7 @@ class Newton:
         )
         last = converged & proposal.is_accurate & (context.tol > 0)
         solution = Solution(
-            select(last, point.params + proposal.step, point.params),
+            select(last, problem.moved(point.params, proposal.step), point.params),
             proposal.step,
             xp.where(last, proposal.decrement, 0),
         )

@@ -44,6 +44,8 @@ class Status(enum.IntEnum):
     ONE_CLASS = 4
     DIVERGED = 5
     INVALID_INPUT = 6
+    UNBOUNDED = 7
+    NOT_CONVEX = 8
 
     @property
     def message(self) -> str:
@@ -66,10 +68,18 @@ _MESSAGES = {
     Status.DIVERGED: (
         "The cost stopped being finite, and the fit kept its last finite point. Lower the learning rate."
     ),
+    Status.UNBOUNDED: (
+        "The cost has no minimum: it keeps falling as some coefficients grow without bound, as it does for a level "
+        "whose counts are all 0. Merge or drop that level, or set l2 above 0."
+    ),
+    Status.NOT_CONVEX: (
+        "The loss is not convex at some rows' scores, so this may not be its minimum. Use a convex loss, or compare "
+        "fits from several values of init."
+    ),
     Status.INVALID_INPUT: (
         "The result is NaN, since a sum overflowed or a traced input is invalid: "
         "NaN or infinity in a row that has weight, a label "
-        "outside classes, a negative weight, no weight at all, or a setting out of range. "
+        "outside classes or a family's range, a negative weight, no weight at all, or a setting out of range. "
         "Run the same fit outside jit and vmap to have the cause named."
     ),
 }

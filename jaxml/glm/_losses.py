@@ -1,0 +1,123 @@
+"""Each family's loss with its first two derivatives in the score `z`, and its Fisher information.
+
+Where the mean is near `y`, a deviance is a small difference of large terms, so there it uses `expm1` or a series.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxml._core.host import xp
+from jaxml._core.linear.family import Terms, largest_exponent
+from jaxml._core.math.linalg import safe_divide
+
+
+def exp(t: Array) -> Terms:
+    """`eᵗ` and two derivatives. Far above any `y` it goes on as a parabola, so that a large score stays finite."""
+    most = largest_exponent(t.dtype)
+    value, beyond = xp.exp(xp.where(t < most, t, most)), xp.where(t < most, 0, t - most)
+    return value * (1 + beyond + beyond**2 / 2), value * (1 + beyond), value
+
+
+def _log(y: Array) -> Array:
+    """0 for 0, where it is multiplied by 0."""
+    return xp.log(xp.where(y > 0, y, 1))
+
+
+def _rise(a: Any, d: Array, value: Array, at_y: Array) -> Array:
+    """`(value - at_y) / a`, where `value = at_y·exp(a·d)`. A series serves if they are close, or `a` is 0."""
+    is_near = (abs(a * d) < 0.25) & (at_y > 0)
+    d = d * is_near
+    t, terms = a * d, 6 if d.dtype == np.float32 else 12
+    series: Any = 1 / math.factorial(terms)
+    for k in range(terms - 1, 0, -1):
+        series = series * t + 1 / math.factorial(k)
+    return xp.where(is_near, at_y * d * series, (value - at_y) * (1 / xp.where(a == 0, 1, a)))
+
+
+def poisson(z: Array, y: Array) -> Terms:
+    """`μ - y - y·log(μ / y)`."""
+    (mean, slope, curvature), d = exp(z), z - _log(y)
+    is_near = (abs(d) < 1) & (y > 0)
+    return xp.where(is_near, y * xp.expm1(d * is_near), mean - y) - y * d, slope - y, curvature
+
+
+def gamma(z: Array, y: Array) -> Terms:
+    """`y/μ - 1 + log(μ / y)`."""
+    d = z - _log(y)
+    (ratio, slope, curvature), is_near = exp(-d), abs(d) < 1
+    return xp.where(is_near, xp.expm1(-d * is_near), ratio - 1) + d, 1 - slope, curvature
+
+
+def tweedie(z: Array, y: Array, power: Array) -> Terms:
+    """`(μ^a - y^a) / a - y·(μ^b - y^b) / b`, where `a = 2 - power` and `b = 1 - power`."""
+    a, b, log_y = 2 - power, 1 - power, _log(y)
+    first, at_y = exp(a * z), xp.exp(a * log_y) * (y > 0)
+    second = [xp.where(y > 0, 1, y) * term for term in exp(b * z + log_y)]  # y·μ^b, though μ^b may overflow
+    loss = _rise(a, z - log_y, first[0], at_y) - _rise(b, z - log_y, second[0], at_y)
+    # Above a power of 2 the curvature can be negative, and a part of the Fisher information stands in for it.
+    return loss, first[1] - second[1], xp.maximum(a * first[2] - b * second[2], (a < 0) * first[2] / 4)
+
+
+def _sigmoids(t: Array) -> tuple[Array, Array, Array]:
+    """`σ(t)`, `σ(-t)` and `log(1 + exp(-|t|))`, written with `where` so that derivatives are right at 0."""
+    small = xp.exp(xp.where(t >= 0, -t, t))
+    return xp.where(t >= 0, 1, small) / (1 + small), xp.where(t >= 0, small, 1) / (1 + small), xp.log1p(small)
+
+
+def _two_sided(t: Array, down: Any, up: Array) -> Terms:
+    """`down·log(1 + eᵗ) + up·log(1 + e⁻ᵗ)`, less its least value."""
+    (p, q, tail), total = _sigmoids(t), down + up
+    least = down * xp.log1p(safe_divide(up, down + 0 * up)) + up * xp.log1p(safe_divide(down, up))
+    return total * tail + xp.where(t >= 0, down * t, -up * t) - least, down * p - up * q, total * p * q
+
+
+def binomial(z: Array, y: Array) -> Terms:
+    return _two_sided(z, 1 - y, y)
+
+
+def negative_binomial(z: Array, y: Array, alpha: Array) -> Terms:
+    return _two_sided(z + xp.log(alpha), 1 / alpha, y)
+
+
+def huber(z: Array, y: Array, delta: Array) -> Terms:
+    slope = xp.clip(z - y, -delta, delta)
+    return slope * (z - y - slope / 2), slope, (abs(z - y) < delta).astype(z.dtype)
+
+
+def quantile(z: Array, y: Array, level: Array) -> Terms:
+    slope = xp.where(z > y, 1 - level, -level)
+    return slope * (z - y), slope, xp.zeros_like(z)
+
+
+def huber_slopes(delta: Array) -> tuple[Array, Array, float]:
+    return -delta, delta, 1.0
+
+
+def quantile_slopes(level: Array) -> tuple[Array, Array, float]:
+    return level - 1, level, 0.0
+
+
+def gamma_pearson(z: Array, y: Array) -> Array:
+    """`(y - μ)² / V(μ)`."""
+    return gamma(z, y)[1] ** 2
+
+
+def tweedie_pearson(z: Array, y: Array, power: Array) -> Array:
+    return (tweedie(z, y, power)[1] * exp((power / 2 - 1) * z)[0]) ** 2
+
+
+def information(name: str, z: Array, number: Any) -> Array:
+    """The expected curvature, `(dμ/dz)² / V(μ)`."""
+    if name in ("binomial", "negative_binomial"):
+        p, q, _ = _sigmoids(z if name == "binomial" else z + xp.log(number))
+        return p * q if name == "binomial" else p / number
+    return exp({"gaussian": 0, "gamma": 0, "poisson": 1}.get(name, 2 - (number or 0)) * z)[0]
+
+
+def mean(name: str, z: Array) -> Array:
+    if name in ("gaussian", "huber", "quantile"):
+        return z
+    return _sigmoids(z)[0] if name == "binomial" else xp.exp(z)

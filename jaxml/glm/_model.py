@@ -1,0 +1,132 @@
+"""The fitted generalised linear model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxml._core.data import arrays
+from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
+from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.validation import SPARSE
+from jaxml._core.host import is_traced, numpy_if_concrete, on_host, xp
+from jaxml._core.linear.errors import Likelihood
+from jaxml._core.linear.model import linear_scores
+from jaxml._core.linear.objective import Linear
+from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
+from jaxml._core.model import Parametric, TableModel
+from jaxml._core.saved import saved_as
+from jaxml._core.tracing import pytree
+from jaxml.glm import _losses
+from jaxml.glm._families import Named, Own
+
+
+@saved_as("glm.GLM")
+@pytree
+class GLM(TableModel, Parametric):
+    """A fitted model, with `coef [n]` and `intercept`.
+
+    Attributes:
+        dispersion: Pearson's estimate for the Gaussian, gamma and Tweedie families, and 1 for the others.
+        family: that of the fit, which `cost` takes.
+    """
+
+    coef: Array
+    intercept: Array
+    dispersion: Array
+    family: Named | Own
+    _recipe: Recipe
+
+    _TAGS, _ROLE = SPARSE, "glm"
+
+    @property
+    def params(self) -> Linear:
+        return Linear(self.coef, self.intercept)
+
+    @on_each_row
+    def decision_function(self, X: Any, offset: Any = None) -> Float[Array, "m"]:
+        """The scores `X @ coef + intercept + offset`."""
+        z = self._scores(X)
+        return z if offset is None else _added(z, _as_offset(offset, z.shape[len(self.batch_shape) :]))
+
+    @on_each_row
+    def predict(self, X: Any, offset: Any = None) -> Float[Array, "m"]:
+        """The mean of `y`, or its quantile. Without `offset`, that of counts is for one unit of exposure."""
+        return self._mean(self.decision_function(X, offset))
+
+    @on_any_rows
+    def summary(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        level: float = 0.95,
+        robust: bool | str | None = None,
+        *,
+        groups: Any = None,
+        weight_kind: str = "frequency",
+        offset: Any = None,
+    ) -> Summary:
+        """Standard errors, p-values and normal intervals, from the rows, the weights and the offset of the fit.
+
+        They come from the Fisher information and the dispersion. For Huber's loss and your own they are sandwich errors
+        by default, and a quantile has none. The other arguments are those of `linear`'s `summary`.
+        """
+        if self.family.name == "quantile":
+            raise ValueError("The pinball loss has no curvature to take errors from. Use selection.bootstrap.")
+        has_likelihood = self.family.name not in ("huber", "own")
+        likelihood = Likelihood(self._terms, self.family.has_dispersion, False, has_likelihood)
+        return summarise(self, likelihood, X, y, Request(sample_weight, level, robust, groups, weight_kind, offset))
+
+    @method_of_rows
+    def _scores(self, X: Any) -> Array:
+        return linear_scores(self, self.params, X)
+
+    def _mean(self, z: Array) -> Array:
+        if isinstance(self.family, Own) and self.batch_shape:
+            return self._each(_own_mean, None, (self.family, z))
+        return self.family.mean(z)
+
+    def _deviances(self, z: Array, y: Array) -> Array:
+        """Twice each row's loss."""
+        with on_host(isinstance(self.family, Named) and not is_traced(z, y, self)):
+            loss = jax.device_get(self.family).solver if xp.on_host else self.family.solver
+            return 2 * loss.loss(xp.asarray(z), xp.asarray(y, z.dtype), *loss.numbers)
+
+    def _terms(self, z: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
+        """For `Likelihood`."""
+        family = jax.device_get(self.family)
+        if isinstance(family, Own):
+            with jax.enable_x64(not family.of_loss or self.coef.dtype == np.float64):
+                _, residual, curvature = family.solver.terms(jax.numpy.asarray(z[None]), jax.numpy.asarray(y))
+            return -np.float64(residual[0]), np.float64(curvature[0]), np.float64(curvature[0])
+        with on_host():
+            _, (residual,), (curvature,) = family.solver.terms(z[None], y)  # type: ignore[arg-type]
+            information = curvature if family.name == "huber" else _losses.information(family.name, z, family.number)  # type: ignore[arg-type]
+        return -residual, information, curvature
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"family": self.family, "features": self.coef.shape[-1]}
+
+
+def _own_mean(_: None, given: tuple[Own, Array]) -> Array:
+    return given[0].mean(given[1])
+
+
+def _as_offset(offset: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(offset, Sharded):
+        offset = offset._shards.unpadded(offset._array, 0)
+    offset = arrays.as_numbers("offset", offset)[0]
+    offset = offset[..., 0] if offset.shape == (*shape, 1) else offset
+    if offset.shape not in ((), shape):
+        raise ValueError(f"offset must have a number for each row of X, shape {list(shape)}, not {list(offset.shape)}.")
+    if not is_traced(offset) and np.isnan(values := np.asarray(offset)).any():
+        raise ValueError(f"offset holds NaN (a missing value) in row {np.argmax(np.isnan(values))}.")
+    return offset
+
+
+@numpy_if_concrete
+def _added(z: Array, offset: Array) -> Array:
+    return (z + offset).astype(z.dtype)
