@@ -132,9 +132,9 @@ class LinearRegression(TableModel, Parametric):
         Args:
             robust: `"HC0"` (or `True`), `"HC1"` or `"HC3"` gives sandwich errors, for noise that differs among rows.
             groups: `[m]` labels, for errors that allow any dependence among the rows of a group.
-            weight_kind: `"frequency"` weights count repeats of a row. `"precision"` weights are inversely as the
-                rows' variances, as in weighted least squares. `"survey"` weights are inversely as the chances of being
-                sampled, and give a sandwich. The scale of the last two does not matter.
+            weight_kind: `"frequency"` weights count repeats of a row. `"precision"` weights are proportional to
+                1 / variance, as in weighted least squares. `"survey"` weights are proportional to 1 / the chance of
+                being sampled, and give a sandwich. The scale of the last two does not matter.
 
         >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.5, 4.5, 7.0]
         >>> table = fit(X, y).summary(X, y)

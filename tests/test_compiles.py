@@ -208,7 +208,7 @@ def primitives(jaxpr):
     return len(jaxpr.eqns) + sum(primitives(each) for each in inner if hasattr(each, "eqns"))
 
 
-BUDGETS = {"logistic": 2900, "logistic-l1": 2000, "softmax": 2900, "linear": 1650, "lasso": 1800}
+BUDGETS = {"logistic": 2900, "logistic-l1": 2200, "softmax": 2900, "linear": 1650, "lasso": 1800}
 
 
 @pytest.mark.parametrize("name", FITS)

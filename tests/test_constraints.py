@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import scipy.optimize
 import scipy.sparse
@@ -128,6 +129,14 @@ def test_bounds_or_a_penalty_on_the_separating_column_give_an_optimum():
     for options in {"l2": [1, 1, 0]}, {"l2": 0, "bounds": (0, None)}:
         with pytest.warns(match="separated mainly by X column 2"):
             assert logistic.fit(A, LABELS, **options).info.status is Status.SEPARABLE
+
+
+def test_a_series_goes_by_the_names_of_the_columns():
+    frame, l2 = pd.DataFrame(X, columns=list("abcdef")), pd.Series(WEIGHTS, list("abcdef"))
+    for given in l2[::-1], l2.to_dict(), pd.Series(WEIGHTS):
+        assert_close(linear.fit(frame, Y, l2=given).coef, linear.fit(X, Y, l2=WEIGHTS).coef, 1e-6)
+    with pytest.raises(ValueError, match="do not have those names"):
+        linear.fit(X, Y, l2=l2)
 
 
 def test_bad_bounds_and_penalties_name_their_cause():

@@ -285,3 +285,51 @@ def test_in_a_study(tmp_path):
     resampled = selection.bootstrap(glm.fit, X, y, family="poisson", offset=offset)
     errors = glm.fit(X, y, family="poisson", offset=offset).summary(X, y, robust=True, offset=offset).std_error
     np.testing.assert_allclose(np.std(resampled.coef, axis=0), errors[1:], 0.25)
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.8, 0.95])
+@pytest.mark.parametrize("n", [1, 40])
+def test_a_reference_level_or_a_large_one_with_no_counts(share, n):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        X, level = rng.normal(size=(3000, n)), np.where(rng.random(3000) < share, 0, rng.integers(1, 3, 3000))
+        y = rng.poisson(np.exp(0.3 * X[:, 0])) * (level > 0)
+        for dummies in [level == 0], [level == 1, level == 2]:
+            table = np.column_stack([*dummies, X])
+            with pytest.warns(jaxml.ConvergenceWarning, match="in X column [01]"):
+                assert glm.fit(table, y, family="poisson").info.status is Status.UNBOUNDED
+            with pytest.warns(jaxml.ConvergenceWarning, match="by X column [01]"):
+                assert jaxml.logistic.fit(table, y > 0, l2=0).info.status is Status.SEPARABLE
+            one = np.where(np.arange(3000) == np.argmin(level), 1, y)
+            assert glm.fit(table, one, family="poisson").info.converged
+            assert jaxml.logistic.fit(table, one > 0, l2=0).info.converged
+
+
+@pytest.mark.parametrize("loss", [lambda z, y: jnp.logaddexp(z - y, y - z), lambda z, y: jnp.sqrt(1 + (z - y) ** 2)])
+def test_a_nearly_straight_loss_is_convex_and_bounded(loss):
+    for seed in range(6):
+        X, _, noise = counts(seed=seed)
+        y = 1e4 * (3 + X[:, 0] + noise)
+        model = glm.fit(X, y, family=glm.Family(loss))
+        assert model.info.converged
+        assert_close(model.predict(X), glm.fit(X, y, family=glm.quantile(0.5)).predict(X), 1e-3)
+    assert glm.fit(X, y / 1e4 + 200, family=glm.Family(lambda z, y: jnp.log(jnp.cosh(z - y)))).info.converged
+
+
+def test_a_share_is_one_observation_however_many_trials_it_has():
+    X, rng = counts(200)[0], np.random.default_rng(1)
+    trials = rng.integers(50, 150, 200)
+    wins = rng.binomial(trials, 0.4)
+    theirs = sm.GLM(np.c_[wins, trials - wins], sm.add_constant(np.float64(X)), sm.families.Binomial())
+    expected, options = theirs.fit(cov_type="HC0").bse, {"family": "binomial", "sample_weight": trials}
+    table = glm.fit(X, wins / trials, **options).summary(X, wins / trials, trials, robust=True)
+    np.testing.assert_allclose(table.std_error, expected, 1e-3)
+    resampled = selection.bootstrap(glm.fit, X, wins / trials, resamples=300, **options)
+    np.testing.assert_allclose(np.std(resampled.coef, axis=0), expected[1:], 0.2)
+
+
+def test_precision_weights_estimate_the_dispersion():
+    (X, y, _), w = counts(), np.linspace(10, 90, 400)
+    expected = sm.GLM(np.float64(y), sm.add_constant(np.float64(X)), sm.families.Poisson(), var_weights=w)
+    table = glm.fit(X, y, family="poisson", sample_weight=w).summary(X, y, w, weight_kind="precision")
+    np.testing.assert_allclose(table.std_error, expected.fit(scale="X2").bse, 1e-3)

@@ -106,3 +106,15 @@ def test_huber_meets_its_estimating_equations(delta):
     if delta > np.abs(r).max():
         sandwich = linear.fit(X, y, l2=2).summary(X, y, robust=True)
         assert_close(model.summary(X, y).std_error, sandwich.std_error, 1e-4)
+
+
+def test_gradients_of_a_quantile_in_float32():
+    @jax.jit
+    def slopes(X, y, level):
+        return jax.grad(lambda y, level: glm.fit(X, y, family=glm.quantile(level)).intercept, (0, 1))(y, level)
+
+    for seed in range(24):
+        X, noise = np.random.default_rng(seed).normal(size=(2, 2000, 1))
+        X = np.sign(X) if seed % 4 == 0 else X  # whose median is not unique
+        in_y, in_level = slopes(X, (X + noise)[:, 0], 0.3 if seed % 3 == 0 else 0.5)
+        assert in_y.sum() == pytest.approx(1, abs=1e-3) and abs(in_level) < 0.01

@@ -84,6 +84,10 @@ class GLM(TableModel, Parametric):
     def _scores(self, X: Any) -> Array:
         return linear_scores(self, self.params, X)
 
+    def _has_trials(self, y: np.ndarray) -> bool:
+        """Whether `y` holds shares. A weight then counts trials, and not repeats of the row."""
+        return self.family.name == "binomial" and bool(((y > 0) & (y < 1)).any())
+
     def _mean(self, z: Array) -> Array:
         if isinstance(self.family, Own) and self.batch_shape:
             return self._each(_own_mean, None, (self.family, z))
@@ -105,6 +109,8 @@ class GLM(TableModel, Parametric):
         with on_host():
             _, (residual,), (curvature,) = family.solver.terms(z[None], y)  # type: ignore[arg-type]
             information = curvature if family.name == "huber" else _losses.information(family.name, z, family.number)  # type: ignore[arg-type]
+        if family.name == "tweedie":  # whose curvature the solver keeps positive
+            curvature = information + (1 - family.number) * residual
         return -residual, information, curvature
 
     def _sizes(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jax import Array
 from jaxml._core import platform
 from jaxml._core.data import sampling, settings
 from jaxml._core.data.calls import on_whole_rows
+from jaxml._core.data.labels import as_vector
 from jaxml._core.data.text import listed
 from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.math.linalg import segment_sum
@@ -18,6 +19,7 @@ from jaxml._core.tracing import is_traced, vmap
 from jaxml.features import Encoder
 from jaxml.selection._folds import on_the_host
 from jaxml.selection._job import Job, chunks, joined, report
+from jaxml.selection._scoring import last_of
 
 
 @on_whole_rows
@@ -36,7 +38,8 @@ def bootstrap(
     Args:
         fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
         resamples: how many fits.
-        sample_weight: `[m]`; rows are drawn as if each were repeated by its weight.
+        sample_weight: `[m]`; rows are drawn as if each were repeated by its weight. A binomial share is one row, which
+            keeps its trials.
         key: a JAX key or an integer seed, for the draws.
         keywords: passed on to `fit`.
 
@@ -56,14 +59,18 @@ def bootstrap(
     like = job.first_fit({})
     size = 3 * resamples * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
     platform.require_memory(size, f"Keeping {resamples:,} models", "Use fewer resamples.")
+    last = last_of(like)
+    are_trials = last._ROLE == "glm" and not is_traced(y) and last._has_trials(np.float64(as_vector("y", y)[job.w > 0]))
+    repeats = (job.w > 0).astype(job.dtype) if are_trials else job.w
+    total = float(repeats.sum(dtype=np.float64))
     host = None if sample_weight is None else np.random.default_rng(on_the_host(key))
 
     def fit_on(places: np.ndarray) -> Any:
         if host is None:
             counts: Any = _counts(key, places, job.m, job.dtype)
         else:
-            draws = host.multinomial(round(total), job.w / np.float64(total), len(places))
-            counts = (draws * (total / round(total))).astype(job.dtype)
+            draws = host.multinomial(round(total), repeats / np.float64(total), len(places))
+            counts = (draws * (total / round(total)) * (job.w if are_trials else 1)).astype(job.dtype)
         models = jax.vmap(lambda w: job(w, {}))(counts)
         codes = models.info._code
         if not is_traced(codes) and (np.asarray(codes) == Status.INVALID_INPUT).any():

@@ -72,8 +72,11 @@ def spread(
         return a, z, residual, information, observed if sandwich else information
 
     factor, rhs, squares, raw, sizes = np.diag(ridge), -(ridge**2) * centred, 0.0, np.zeros(p), 0.0
+    concave = np.zeros((p, p))  # the part of the Hessian that has no square root
     for block in blocks():
         (a, z, residual, information, curvature), weight = terms(block), block.w * block.c
+        if (below := curvature < 0).any():
+            concave, curvature = concave + (a[below].T * (weight * curvature)[below]) @ a[below], curvature * ~below
         factor = np.asarray(np.linalg.qr(np.vstack([factor, np.sqrt(weight * curvature)[:, None] * a]), "r"))
         pearson = residual**2 / np.maximum(information, 1e-300) if likelihood.is_true else residual**2
         rhs, squares = rhs + (weight * residual) @ a, squares + weight @ pearson
@@ -96,7 +99,8 @@ def spread(
         squares = max(squares - gain, 0)  # the part that comes from the rounding of the estimate
     variances = np.sum((back @ root) ** 2, axis=1)
     if sandwich:
-        inverse, variances = root @ (back @ root).T, np.zeros(p)
+        inverse = root @ np.linalg.solve(np.eye(root.shape[1]) + root.T @ concave @ root, (back @ root).T)
+        variances = np.zeros(p)
         by_group = np.zeros((last_group + 1, p))
         for block in blocks():
             a, _, residual, _, curvature = terms(block)

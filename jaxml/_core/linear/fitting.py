@@ -32,7 +32,7 @@ from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import Descent, as_descent, descend
 from jaxml._core.solve.status import Info, Status, closed_form, first_status
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
+from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, select, static, stop_gradient, when
 
 T = TypeVar("T")
 _TOLS = 1e-4, 1e-9
@@ -260,6 +260,11 @@ def _solve(job: _Job) -> _Outcome:
 @compiled_if_traced
 def _start(problem: Problem, init: Linear | None, scores: int) -> Array:
     theta = xp.zeros((scores, problem.rows.n + 1), problem.rows.dtype) if init is None else problem.from_public(init)
+    if problem.family.is_foreign and problem.fit_intercept and init is None:  # its scores may be in the units of y
+        rows, (y, w) = problem.rows, problem.rows.vectors
+        at_mean = pack(theta[:, :-1], xp.sum(w / rows.weight * (y[:, 0] if y.ndim == 2 else y)))
+        there, here = (mean_loss(problem.family, each, rows) for each in (at_mean, theta))
+        theta = select(xp.isfinite(there) & ~(here <= there), at_mean, theta)
     return theta if (bounds := problem.bounds) is None else xp.clip(theta, *bounds)
 
 
@@ -315,7 +320,9 @@ def _finish(job: _Job, outcome: _Outcome) -> _Finished:
             fixed, rows=job.rows.with_origin(fixed.rows.origin), family=family, penalty=job.penalty
         )
         theta = _differentiable(
-            problem if outcome.basis is None else piecewise.on_basis(problem, outcome.basis), theta, outcome.inverse
+            problem if outcome.basis is None else piecewise.on_basis(problem, theta, outcome.basis),
+            theta,
+            outcome.inverse,
         )
         public = straight_through(public, problem.uncentred(theta))
         loss = with_gradient_of(loss, lambda given: mean_loss(*given), (problem.family, theta, problem.rows))
@@ -325,9 +332,7 @@ def _finish(job: _Job, outcome: _Outcome) -> _Finished:
     params, loss, cost = driver.nan_if_invalid(info, (as_public(public, job.classes), loss, cost))
     status, diverging = _final_status(outcome), None
     if xp.on_host and status in (Status.SEPARABLE, Status.UNBOUNDED):
-        diverging = separation.divergence(
-            fixed.rows, fixed.family, fixed.penalty, fixed.columns, solution.params, solution.step
-        )
+        diverging = separation.divergence(fixed.rows, fixed.family, fixed.penalty, fixed.columns, solution)
     return _Finished(params, info._ended(cost, status), loss, diverging)
 
 
@@ -363,18 +368,22 @@ def _final_status(outcome: _Outcome) -> Array:
     rows, family, penalty = problem.rows, problem.family, problem.penalty
     cases = [(status == Status.INVALID_INPUT.value, Status.INVALID_INPUT)]
 
-    def has_no_minimum() -> Array:
+    def is_separable() -> Array:
         return separation.is_separable(rows, family, penalty, solution.params, solution.step, status)
+
+    def has_drifted() -> Any:
+        has_ended = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
+        given = rows, family, penalty, problem.columns, solution
+        return FALSE if solution.earlier is None else has_ended & separation.has_drifted(*given)
 
     if problem.classes is not None:
         cases += [(problem.classes.only_one, Status.ONE_CLASS)]
-        cases += [(when(penalty.spares.any(), has_no_minimum, FALSE), Status.SEPARABLE)]
+        cases += [(when(penalty.spares.any(), lambda: is_separable() | has_drifted(), FALSE), Status.SEPARABLE)]
     if family.is_foreign:
         cases += [(separation.is_concave(rows, family, solution.params), Status.NOT_CONVEX)]
     if family.if_unbounded is not None:
-        # On the way to infinity, a step changes some scores by about 1.
-        moves = xp.sum(abs(solution.step) * xp.sqrt(pack(problem.columns.nonzero_square, 1))) > 0.01
-        cases += [(when(moves | family.is_foreign, has_no_minimum, FALSE), family.if_unbounded)]
+        moves = separation.may_move_scores(solution.step, problem.columns, family)
+        cases += [(when(moves, is_separable, FALSE) | has_drifted(), family.if_unbounded)]
     lost = outcome.lost
     if family.is_exponential:  # a row with a billionth of the weight may then be past the largest exponent
         lost = outcome.info.cost > math.exp(largest_exponent(rows.dtype)) / 1e9

@@ -241,22 +241,33 @@ def _hessian_times(vector: Array, x: Array, h: Array, w: Array) -> Array:
     return residual_sum(w * h * scores(unpack(vector), x), x)
 
 
-def on_basis(problem: Problem, basis: Basis) -> Problem:
+def on_basis(problem: Problem, theta: Array, basis: Basis) -> Problem:
     """A smooth problem with the same minimum and the same derivatives of it: the rows at the corner are held there."""
     rows, family = problem.rows, problem.family
     if not family.has_corner:
         return problem
-    low, high, _ = family.slopes(*family.numbers)  # type: ignore[misc]
-    y, w = rows.vectors
+    (low, high, _), (y, w) = family.slopes(*family.numbers), rows.vectors  # type: ignore[misc]
     u = xp.where(w > 0, basis.multipliers, xp.where(basis.residuals > 0, high, low))
-    labels = xp.stack([family.labels(y), u, (u > low) & (u < high) & (w > 0)], axis=1)
-    held = dataclasses.replace(_HELD, numbers=(low, high, basis.width))
+    is_held = ((u > low) & (u < high) & (w > 0)).astype(w.dtype)
+    count, is_linear = xp.sum(is_held), xp.all(problem.penalty.l2 == 0)
+    free = (
+        theta != 0
+        if problem.bounds is None
+        else (theta != 0) & (theta > problem.bounds[0]) & (theta < problem.bounds[1])
+    )
+    free = xp.sum(free[:, :-1]) + problem.fit_intercept
+    # The width is an error in the derivatives. It is needed only where the curvature of `l2` must not be rounded away.
+    width = xp.where(is_linear | (count == free), basis.width * eps(w.dtype) ** 0.5 * (free + 1) / rows.m, basis.width)
+    # If the minimum is not unique, the other rows decide where it moves.
+    is_held = xp.maximum(is_held, (is_linear & (count < free)) * 1e-3 * free / rows.m)
+    labels = xp.stack([family.labels(y), u, is_held], axis=1)
+    held = dataclasses.replace(_HELD, numbers=(low, high, width))
     return dataclasses.replace(problem, rows=rows.with_vectors(labels, w), family=held)
 
 
 def _held(z: Array, labels: Array, low: Array, high: Array, width: Array) -> Terms:
     y, u, is_held = labels.T
-    slope = xp.where(is_held > 0, u + (y - z - stop_gradient(y - z)) / width, xp.where(u > 0, high, low))
+    slope = xp.where(is_held == 1, u, xp.where(u > 0, high, low)) + is_held / width * (y - z - stop_gradient(y - z))
     return slope * (y - z), -slope, is_held / width
 
 

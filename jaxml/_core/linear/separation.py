@@ -15,7 +15,9 @@ from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import Penalty, pack, scores, sizes_for, unpack, weighted
 from jaxml._core.math.linalg import eps, matmul, safe_divide
+from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Status, first_status
+from jaxml._core.tracing import FALSE, when
 
 
 class Classes(NamedTuple):
@@ -53,6 +55,26 @@ def is_separable(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, 
     return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
 
 
+def has_drifted(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
+    """As the second test of `is_separable`, for the last several steps together.
+
+    If the way to infinity is not along one column, rounding takes its curvature, and the last step no longer shows it.
+    An outlier's margin also grows over those steps, but toward a true optimum.
+    """
+    travel = (solution.params - solution.earlier) / 4
+
+    def drifts() -> Array:
+        widening, narrowing, total, _ = _changes(rows, family, penalty, solution.earlier, travel)
+        return xp.any((widening > total / 2) & (narrowing < 0.05 * widening))
+
+    return when(may_move_scores(travel, columns, family) & ~xp.any(columns.has_outliers), drifts, FALSE)
+
+
+def may_move_scores(step: Array, columns: Columns, family: Family) -> Array:
+    """A test that needs no pass. On the way to infinity, a step changes some scores by about 1."""
+    return (xp.sum(abs(step) * xp.sqrt(pack(columns.nonzero_square, 1))) > 0.01) | family.is_foreign
+
+
 def _changes(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step: Array) -> tuple[Array, ...]:
     unheld = penalty.without_limit(theta), penalty.without_limit(step)
     return rows.sum(
@@ -60,8 +82,11 @@ def _changes(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step
     )
 
 
-def divergence(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, theta: Array, step: Array) -> Array:
+def divergence(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
     """How much each column, and last the intercept, adds to the direction in which the scores leave."""
+    theta, step = solution[:2]
+    if solution.earlier is not None and has_drifted(rows, family, penalty, columns, solution):
+        step = theta - solution.earlier
     direction = penalty.without_limit(theta if _changes(rows, family, penalty, theta, step)[3] == 0 else step)
     return xp.max(abs(direction), axis=0) * xp.sqrt(pack(columns.mean_square, 1e-4))
 
@@ -74,8 +99,10 @@ def is_concave(rows: AnyRows, family: Family, theta: Array) -> Array:
 
 @block_function
 def _signs_of_curvature(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array]:
-    h = weighted(w, family.terms(scores(unpack(theta), x), y, signed=True)[2])
-    return xp.sum(xp.maximum(-h, 0)), xp.sum(abs(h))
+    loss, residual, h = family.terms(scores(unpack(theta), x), y, signed=True)
+    # Where a loss is nearly straight, autodiff gives its curvature as a difference of terms of about this size.
+    rounding = 100 * eps(h.dtype) * safe_divide(residual, abs(loss)) * residual
+    return xp.sum(weighted(w, xp.maximum(-h - rounding, 0))), xp.sum(weighted(w, abs(h)))
 
 
 def blame(diverging: Any, names: Any, status: Status) -> str:
@@ -83,7 +110,7 @@ def blame(diverging: Any, names: Any, status: Status) -> str:
     order = np.argsort(-diverging)
     blamed = [names[j] for j in order[diverging[order] >= 0.3 * diverging.max()] if j < len(names)]
     if not blamed:
-        return " It is the intercept that grows, as it does if every y is 0."
+        return " But l2 does not hold an intercept, which is what grows here: every y is 0, or a class never occurs."
     what = "The classes are separated" if status is Status.SEPARABLE else "That happens"
     return f" {what} mainly {'by' if status is Status.SEPARABLE else 'in'} X column {listed(blamed)}."
 
@@ -107,12 +134,13 @@ def _margin_changes(
 def _curvature_changes(
     family: Family, theta: Array, free: Array, step: Array, x: Array, y: Array, w: Array
 ) -> tuple[Array, ...]:
-    """For a loss with no margins. In its tail the curvature falls by a factor of e at each Newton step, as it does when
-    a margin widens by 1, and far ahead the slope still has its sign."""
+    """For a loss with no margins. In its tail the slope and the curvature fall by a factor of e at each Newton step, as
+    they do when a margin widens by 1, and far ahead the slope still has its sign."""
     z, change = scores(unpack(theta), x), scores(unpack(step), x)
     (_, residual, h), later, far = (family.terms(z + t * change, y) for t in (0, 1, 100))
-    fall = xp.log(xp.where((h > 0) & (later[2] > 0), safe_divide(h, later[2]), 1))
-    gain = xp.where((xp.sign(far[1]) * xp.sign(residual) >= 0) & (fall > 0), fall, -abs(fall))
+    fall = -xp.log(xp.where(h > 0, xp.maximum(safe_divide(later[2], h), 1e-4), 1))
+    levels_off = (xp.sign(far[1]) * xp.sign(residual) >= 0) & (abs(later[1]) <= abs(residual) * xp.exp(-fall / 2))
+    gain = xp.where(levels_off & (fall > 0), fall, -abs(fall))
     return *_by_gain(gain, weighted(w, h * change**2)), xp.sum(w)
 
 

@@ -120,6 +120,8 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
     if not np.isfinite(model.info.cost):
         raise ValueError(f"The model has no summary. {model.info.message}")
 
+    if request.weight_kind == "precision":  # which has no scale, so the noise has to give it one
+        likelihood = likelihood._replace(has_dispersion=True)
     rows, ones, l2 = _rows(model, X, y, request), int(recipe.fit_intercept), np.asarray(recipe.l2, np.float64)
     estimate = np.append(np.float64(model.intercept), np.asarray(model.coef, np.float64))[1 - ones :]
     sandwich = "HC0" if kind == "HC1" else kind
@@ -130,7 +132,9 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
     notes = [method.format(f"{found.m:,.10g} rows{', after class_weight' * bool(kind and recipe.weighs_classes)}")]
     if request.weight_kind != "frequency":
         notes.append(f"The weights are {request.weight_kind} weights.")
-    elif not rows.are_whole:
+    elif rows.are_trials and kind:
+        notes.append("The weights count each share's trials.")
+    elif not rows.are_whole and not rows.are_trials:
         notes.append(
             "The weights are not whole numbers, and are taken as frequency weights, which count repeats of a row. "
             "If they are not, pass weight_kind='precision' or 'survey'."
@@ -221,6 +225,7 @@ class _Rows(NamedTuple):
     blocks: Callable[[], Iterator[Block]]
     unit: float
     are_whole: bool
+    are_trials: bool
     groups: int
 
 
@@ -254,8 +259,9 @@ def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
     offset = np.zeros(m) if request.offset is None else exactly("offset", request.offset)
     groups, count = (np.zeros(m, int), 0) if request.groups is None else _as_groups(request.groups, w * c)
     unit, are_whole = 1.0, bool(np.all(w % 1 == 0))
-    if request.weight_kind != "frequency":
-        unit = w.sum() / np.count_nonzero(w)
+    are_trials = hasattr(model, "_has_trials") and model._has_trials(y[w > 0])
+    if request.weight_kind != "frequency" or are_trials:
+        unit = 1.0 if request.weight_kind == "frequency" else w.sum() / np.count_nonzero(w)
         w, c = 1.0 * (w > 0), c * w / unit
     X = sparse_formats.as_csr(X) if arrays.is_sparse(X) else X if isinstance(X, Reader) else np.asarray(X)
     size = max(2**18 // n, 4 * n)
@@ -270,7 +276,7 @@ def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
                 raise ValueError(f"X holds NaN or infinity in rows {part.start:,} to {part.stop:,}.")
             yield Block(x, *vectors, groups[part][live])  # type: ignore[call-arg, arg-type]
 
-    return _Rows(blocks, unit, are_whole, count)
+    return _Rows(blocks, unit, are_whole, are_trials, count)
 
 
 def _as_groups(groups: Any, w: np.ndarray) -> tuple[np.ndarray, int]:

@@ -1,6 +1,6 @@
 """`cost`, `grad` and `log_likelihood` of any family, and the checks of their arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.text import listed
 from jaxml._core.data.validation import SPARSE
 from jaxml._core.evaluation import evaluate_cost
 from jaxml._core.linear.family import Family
@@ -32,22 +33,27 @@ def as_linear(name: str, params: Any, rows: Any, classes: tuple[int, ...]) -> Li
 
 
 def as_penalty(l2: Any, l1: Any, data: inputs.Checked, bounds: Any = None) -> Penalty:
-    l2 = settings.per_column("l2", l2, data.n, data.dtype)
-    l1 = (
-        None
-        if l1 is None and bounds is None
-        else settings.per_column("l1", 0 if l1 is None else l1, data.n, data.dtype)
-    )
+    l2 = _per_column("l2", l2, data)
+    l1 = None if l1 is None and bounds is None else _per_column("l1", 0 if l1 is None else l1, data)
     return Penalty(l2, l1, None if bounds is None else _as_bounds(bounds, data))
+
+
+def _per_column(name: str, value: Any, data: inputs.Checked, any_size: bool = False) -> Any:
+    """A pandas series goes by its index, unless that only counts."""
+    if hasattr(value, "keys") and list(value.keys()) != list(data.names or range(data.n)):
+        if data.names is not None and set(value.keys()) == set(data.names):
+            value = [value[column] for column in data.names]
+        elif list(value.keys()) != list(range(data.n)):
+            raise ValueError(f"{name} is for {listed(list(value.keys()))}, and X's columns do not have those names.")
+    value = list(value.values()) if isinstance(value, Mapping) else value
+    return settings.per_column(name, value, data.n, data.dtype, any_size=any_size)
 
 
 def _as_bounds(bounds: Any, data: inputs.Checked) -> tuple[Array, Array]:
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError("bounds must be (lower, upper), each a number, one for each column, or None for no bound.")
     lower, upper = (
-        settings.per_column(
-            f"bounds: {name}", side * np.inf if given is None else given, data.n, data.dtype, any_size=True
-        )
+        _per_column(f"bounds: {name}", side * np.inf if given is None else given, data, any_size=True)
         for name, side, given in zip(("lower", "upper"), (-1, 1), bounds, strict=True)
     )
     is_empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)

@@ -96,11 +96,15 @@ class Subproblem(Protocol):
 
 
 class Solution(NamedTuple):
-    """The best parameters so far, the last proposed step, and how far the reported cost may be above theirs."""
+    """The best parameters so far, the last proposed step, and how far the reported cost may be above theirs.
+
+    `earlier` is where the method stood just before it first came close to the least cost, if it keeps that.
+    """
 
     params: Array
     step: Array
     slack: Array
+    earlier: Any = None
 
 
 class _State(NamedTuple):
@@ -124,7 +128,7 @@ class Newton:
         zero, still = xp.zeros((), init.dtype), xp.zeros_like(init)
         point = placeholder(lambda: self.subproblem.evaluate(problem, init)) or Point(init, zero, zero, still)
         state = _State(point._replace(params=init), still, zero, zero + np.inf, self.subproblem.start(problem, init))
-        return Solution(init, still, zero), state
+        return Solution(init, still, zero, init), state
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         problem, state, first = self.problem, at.state, context.now == 0
@@ -159,10 +163,12 @@ class Newton:
             otherwise=problem.status_if_unbounded(point.cost),
         )
         last = converged & proposal.is_accurate & (context.tol > 0)
+        is_far = (proposal.decrement > 1e-5 * point.scale) & (at.params.earlier == old.params).all()
         solution = Solution(
             select(last, problem.moved(point.params, proposal.step), point.params),
             proposal.step,
             xp.where(last, proposal.decrement, 0),
+            select(is_far, point.params, at.params.earlier),
         )
         # Under `vmap`, a lane whose decrement is small may have to wait for the others before it is confirmed.
         error = xp.where(small & ~met, 0, xp.maximum(proposal.decrement, np.finfo(enough.dtype).tiny))
