@@ -52,6 +52,9 @@ class MeshShards(Shards):
         # `device_put` would compare the processes' copies, which needs as many devices in each.
         return jax.make_array_from_callback(own.shape, sharding, own.__getitem__)
 
+    def real(self) -> Array:
+        return self.spread(jnp.ones(self.m, bool))
+
     def own(self, array: Array, axis: int = 0) -> np.ndarray:
         return np.asarray(local(array))[*[slice(None)] * axis, : self.m]
 
