@@ -135,6 +135,27 @@ def kmeans_defaults(library, data, solver=None):
     return lambda: (estimator(k, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
 
 
+def topics(library, data, solver=None):
+    """scikit-learn has no cosine metric, so it gets the same rows of length 1, and ten starts."""
+    X = data["X"]
+    if library == "jaxml":
+        from jaxml import kmeans
+
+        return lambda: Result(kmeans.fit(X, 20, metric="cosine"), lambda model: [model.centroids])
+    estimator = _module(library, "cluster").KMeans
+    return lambda: (estimator(20, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
+
+
+def latent_axes(library, data, solver=None):
+    X = data["X"]
+    if library == "jaxml":
+        from jaxml import pca
+
+        return lambda: Result(pca.fit(X, 100))
+    estimator = _module(library, "decomposition").PCA(100, svd_solver=solver, random_state=0)
+    return lambda: (estimator.fit(X).components_, estimator.mean_)
+
+
 def discriminant(library, data, solver=None):
     X, y = data["X"], data["y"]
     if library == "jaxml":

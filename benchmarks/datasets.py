@@ -179,6 +179,14 @@ def sms():
     return {"X": CountVectorizer(dtype=np.float32).fit_transform(texts), "y": (np.array(labels) == "spam").astype(int)}
 
 
+def sms_tfidf():
+    """Those of the same messages that hold a word, as TF-IDF rows."""
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    X = scipy.sparse.csr_array(TfidfTransformer().fit_transform(sms()["X"]))
+    return {"X": X[np.diff(X.indptr) > 0]}
+
+
 def documents(m, n, words=60):
     """Sparse counts of words that follow Zipf's law, in documents of log-normal length, with logistic labels."""
     rng = np.random.default_rng(0)

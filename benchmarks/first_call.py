@@ -1,5 +1,5 @@
 """Print the time of whole scripts, imports included and with no compilation cache: small ones that fit 700 × 13 values
-and predict, and three studies. Then the time to compile the gradient of a small ridge fit."""
+and predict, and whole studies. Then the time to compile the gradient of a small ridge fit."""
 
 import os
 import statistics

@@ -115,3 +115,15 @@ def kernel_dual(vectors, coef, gamma):
     """The dual objective, with the sign that LIBSVM minimises."""
     coef = np.asarray(coef, float)
     return coef @ gaussian_expansion(vectors, vectors, coef, gamma) / 2 - np.abs(coef).sum()
+
+
+def cosine_distortion(centroids, X):
+    """Of sparse rows of length 1."""
+    centroids = np.asarray(centroids, float)
+    return np.mean(2 - 2 * (X @ (centroids.T / np.linalg.norm(centroids, axis=1))).max(axis=1))
+
+
+def sparse_reconstruction(components, mean, X):
+    components, mean, X = np.asarray(components, float), np.asarray(mean, float), X.astype(float)
+    z, total = X @ components.T - components @ mean, X.power(2).sum() - np.sum(2 * X @ mean - mean @ mean)
+    return (total - np.sum(z * (2 * z - z @ components @ components.T))) / X.shape[0]

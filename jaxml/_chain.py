@@ -10,20 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxml import features
-from jaxml._core.data import frames, inputs
+from jaxml._core.data import inputs
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
-from jaxml._core.data.settings import takes
-from jaxml._core.data.sharded import Sharded, shard
-from jaxml._core.host import numpy_if_concrete, with_value, xp
-from jaxml._core.model import Model, Scorer, TableModel
+from jaxml._core.host import with_value
+from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
-from jaxml._core.solve.status import IS_TRIAL
-from jaxml._core.tracing import is_traced, pytree, static
-from jaxml.features._polynomial import Products
+from jaxml._core.tracing import pytree
+from jaxml.features._steps import Function, fitted, named, through, worst
+from jaxml.kmeans import Sweep
 
 # The methods of models whose first argument is `X`.
 _OF_ROWS = {"predict", "predict_proba", "decision_function", "transform", "log_prob", "mahalanobis"}
@@ -57,7 +53,7 @@ def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
         steps, names = [], None
         for place, each in enumerate(fits[:-1]):
             with _in_step(place, each), with_value(inputs.STEP_INPUT, inputs.Named(X, names)):
-                step, X = _fitted(place, each, X, names, weights)
+                step, X = fitted(f"Step {place} of the chain", each, X, names, weights)
             steps.append(step)
             names = getattr(step, "output_names", None)
         return Prepared(tuple(steps), X, names, functools.partial(fits[-1], X), weights)
@@ -83,11 +79,19 @@ class Prepared(NamedTuple):
     def fit(self, *arguments: Any, **keywords: Any) -> "Chain":
         with with_value(inputs.STEP_INPUT, inputs.Named(self.X, self.names)):
             last = self.last_fit(*arguments, **self.weights, **keywords)
+        if isinstance(last, Sweep):
+            return self._of_sweep(last)
         if not isinstance(last, Model):
             raise TypeError(f"The last step of a chain must give a model, not {type(last).__name__}.")
-        steps = *self.steps, *(last.steps if isinstance(last, Chain) else [_named(last, self.names)])
-        code = _worst([step.info._code for step in steps if isinstance(step, Model)])
+        steps = *self.steps, *(last.steps if isinstance(last, Chain) else [named(last, self.names)])
+        code = worst([step.info._code for step in steps if isinstance(step, Model)])
         return Chain(dataclasses.replace(last.info, _code=code), steps)
+
+    def _of_sweep(self, sweep: Sweep) -> "Chain":
+        sweep = dataclasses.replace(sweep, models=tuple(named(model, self.names) for model in sweep.models))
+        info = (sweep.best_model if isinstance(sweep.best, int) else sweep.models[-1]).info
+        code = worst([step.info._code for step in (*self.steps, *sweep.models) if isinstance(step, Model)])
+        return Chain(dataclasses.replace(info, _code=code), (*self.steps, sweep))
 
 
 class UntraceableStepError(TypeError):
@@ -111,77 +115,13 @@ def _in_step(place: int, step: Any) -> Iterator[None]:
         raise
 
 
-@numpy_if_concrete
-def _worst(codes: list[Array]) -> Array:
-    return functools.reduce(xp.maximum, codes)
-
-
-def ignores_weights(fit: Callable[..., Any], m: int, model: Any) -> bool:
-    """Whether `fit(sample_weight=...)`, which gave `model`, gives it again when none of its `m` rows has weight."""
-    try:
-        with np.errstate(all="ignore"):
-            other = fit(sample_weight=np.zeros(m, np.float32))
-    except ValueError:
-        return False
-    return is_traced(model) or all(map(np.array_equal, jax.tree.leaves(model), jax.tree.leaves(other)))
-
-
-def _fitted(place: int, prepare: Callable[..., Any], X: Any, names: Names, weights: dict[str, Any]) -> tuple[Any, Any]:
-    """A step before the last, and `X` after it."""
-    if isinstance(prepare, functools.partial) and prepare.func is features.polynomial:
-        step = _named(Products.of(X, *prepare.args, **prepare.keywords), names)
-        return step, step.transform(X)
-    weighted = takes(prepare, "sample_weight")
-    step = prepare(X, **weights) if weighted else prepare(X)
-    if not isinstance(step, Model):
-        return Function(prepare, frames.lined_up("X", X)[1] if frames.is_frame(X) else None), step
-    if not hasattr(step, "transform"):
-        raise TypeError(f"Step {place} of the chain gives a {type(step).__name__}, which has no transform.")
-    ignored = not weighted or (is_traced(weights) and not is_traced(step))
-    if weights and IS_TRIAL.get() and not ignored:
-        ignored = ignores_weights(functools.partial(prepare, X), len(weights["sample_weight"]), step)
-    if weights and ignored:
-        raise TypeError(
-            f"Step {place} of the chain does not use sample_weight, so it would learn from rows that are held out. "
-            "Give it its settings with functools.partial, as in partial(pca.fit, k=2), or pass sample_weight on."
-        )
-    return _named(step, names), _through(step, X, weights.get("sample_weight"))
-
-
-def _named(step: Any, names: Names) -> Any:
-    unnamed = names is not None and isinstance(step, TableModel | Products) and step.feature_names is None
-    return dataclasses.replace(step, feature_names=names) if unnamed else step
-
-
-def _through(step: Any, X: Any, sample_weight: Any) -> Any:
-    """`step.transform(X)`, where a row of weight 0 may hold anything. Sharded rows stay so."""
-    if isinstance(step, Chain):
-        return _through(step.steps[-1], step._prepared(X, sample_weight), sample_weight)
-    Z = step.transform(step._counted(X, sample_weight) if hasattr(step, "_counted") else X)
-    return shard(Z, mesh=X._shards.peers) if isinstance(X, Sharded) else Z
-
-
-@pytree
-class Function:
-    """A step that learns nothing."""
-
-    function: Callable[[Any], Any] = static()
-    feature_names: Names = static()
-
-    def transform(self, X: Any) -> Any:
-        named = self.feature_names is not None and frames.is_frame(X)
-        return self.function(frames.lined_up("X", X, self.feature_names)[0].to_native() if named else X)
-
-    def __repr__(self) -> str:
-        return getattr(self.function, "__name__", "function")
-
-
 @saved_as("Chain")
 @pytree
 class Chain(Model):
     """The fitted `steps`. It has the attributes and the methods of the last, and transforms `X` for them first.
 
-    So `coef` is in the units of the transformed columns, whose names are `steps[-1].feature_names`.
+    So `coef` is in the units of the transformed columns, whose names are `steps[-1].feature_names`. If it ends in
+    a sweep, `best_model` and `models` are chains, and its methods are those of the best.
     """
 
     steps: tuple[Any, ...]
@@ -194,11 +134,15 @@ class Chain(Model):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "steps":
             raise AttributeError(name)
+        if isinstance(sweep := self.steps[-1], Sweep):
+            if name in ("best_model", "models"):
+                return self._at(sweep.best_model) if name == "best_model" else tuple(map(self._at, sweep.models))
+            return getattr(sweep if hasattr(Sweep, name) or name in vars(sweep) else self.best_model, name)
         found = getattr(self.steps[-1], name)
         if name in _OF_ROWS:
             return functools.wraps(found)(functools.partial(self._of_rows, name))
         if name in ("with_threshold", "with_params"):
-            return lambda *given, **named: self._ending_in(found(*given, **named))
+            return lambda *given, **options: self._ending_in(found(*given, **options))
         if name in ("inverse_transform", "sample"):
             inverses = [step.inverse_transform for step in self.steps[-2::-1]]
             return lambda *given, **options: functools.reduce(
@@ -212,11 +156,14 @@ class Chain(Model):
     def __repr__(self) -> str:
         return f"Chain({', '.join(map(repr, self.steps))})"
 
+    def __str__(self) -> str:
+        return f"{self!r}\n\n{self.steps[-1]}" if isinstance(self.steps[-1], Sweep) else repr(self)
+
     def _prepared(self, X: Any, sample_weight: Any) -> Any:
         """`X` as the last model sees it."""
         for place, step in enumerate(self.steps[:-1]):
             with _in_step(place, step if isinstance(step, Function) else type(step)):
-                X = _through(step, X, sample_weight)
+                X = through(step, X, sample_weight)
         return X
 
     def _of_rows(self, method: str, X: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -234,10 +181,14 @@ class Chain(Model):
     def _of_batch(self, method: str, X: Any, arguments: Any, keywords: Any) -> Any:
         """Each model transforms `X` in its own way. Labels are indices meanwhile, since JAX may not hold them."""
         last = self.steps[-1]
-        if method == "predict" and isinstance(last, Scorer) and last._labels.for_jax() is None:
+        if method == "predict" and last._ROLE == "classifier" and last._labels.for_jax() is None:
             indexed = self._ending_in(dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes)))))
             return last._labels.decode(indexed._of_batch(method, X, arguments, keywords))
         return jax.vmap(lambda one: one._of_rows(method, X, *arguments, **keywords))(self)
+
+    def _at(self, model: Model) -> "Chain":
+        """With one `model` of the sweep that ends it."""
+        return Chain(model.info, (*self.steps[:-1], model))
 
     def _ending_in(self, last: Model) -> "Chain":
         return Chain(self.info, (*self.steps[:-1], last))

@@ -20,7 +20,7 @@ from jaxtyping import Float
 
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.validation import COMPRESSED, SPARSE
 from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.linear import fitting, targets, verbs
 from jaxml._core.linear.errors import Likelihood
@@ -102,7 +102,7 @@ class LinearRegression(TableModel, Parametric):
     noise_variance: Array
     _recipe: Recipe
 
-    _TAGS, _ROLE = SPARSE, "regressor"
+    _TAGS, _ROLE = COMPRESSED, "regressor"
 
     @property
     def params(self) -> Linear:

@@ -55,7 +55,7 @@ class Case:
 
     @property
     def sparse(self):
-        return self.module in (logistic, softmax, linear, glm, naive_bayes) or self.name == "svm-linear"
+        return self.module in (logistic, softmax, linear, glm, naive_bayes, kmeans, pca) or self.name == "svm-linear"
 
     def takes(self, keyword):
         if keyword in ("optimizer", "init") and self.objective.get("kernel") == "rbf":

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from sklearn.metrics import precision_recall_curve
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 import jaxml
 from jaxml import anomaly, features, gda, kmeans, linear, logistic, pca, plot, selection
@@ -95,3 +96,45 @@ def test_validation_curve_holds_the_other_settings_at_their_best(ax):
     assert_close(curve.get_ydata(), result.scores[1].mean(axis=1)[[1, 2, 0]], 0)
     ticks = plot.validation_curve(result, ax=Figure().subplots()).get_xticklabels()
     assert [tick.get_text() for tick in ticks] == ["False", "True"]
+
+
+def test_clusters_can_be_matched_to_their_colours():
+    rows = np.random.default_rng(0).normal(size=(90, 4)) + 9 * np.eye(4)[np.arange(90) % 3]
+    result = jaxml.chain(features.standardize, kmeans.sweep)(rows, [2, 3])
+    ax, labels = plot.clusters(result, rows, ax=Figure().subplots()), np.asarray(result.predict(rows))
+    assert legend(ax) == [f"{k}: 30 rows" for k in range(3)] and [text.get_text() for text in ax.texts] == list("012")
+    keys = np.array([handle.get_color() for handle in ax.get_legend().legend_handles])
+    assert_close(ax.collections[0].get_facecolors(), keys[labels], 0)
+    share = pca.fit((rows - rows.mean(axis=0)) / rows.std(axis=0)).explained_ratio[1]
+    assert ax.get_ylabel() == f"second principal axis, {share:.1%} of the variance"
+    assert plot.sweep(result, ax=Figure().subplots()).get_xlabel() == "k"
+
+    texts = ["cat dog pet", "dog pet vet", "tax law fee", "law fee due"]
+    model = jaxml.chain(features.tfidf, kmeans.fit)(texts, 2)
+    assert legend(plot.clusters(model, texts, ax=Figure().subplots())) == ["0: 2 rows", "1: 2 rows"]
+
+
+def test_roc_calibration_and_confusion_match_scikit_learn():
+    names = np.array(["$a^$", "_b"])[Y]
+    model = logistic.fit(X, names)
+    p, predicted = np.asarray(model.predict_proba(X), float), model.predict(X)
+    roc = plot.roc(names, p, label="$x^$", ax=Figure().subplots())
+    assert_close(tuple(roc.lines[0].get_data()), roc_curve(Y, p[:, 1], drop_intermediate=False)[:2], 1e-6)
+    curve = plot.calibration(names, p, bins=4, ax=Figure().subplots())
+    expected = calibration_curve(Y, p[:, 1], n_bins=4, strategy="uniform")
+    assert_close(tuple(curve.lines[0].get_data()), expected[::-1], 1e-6)
+    table = plot.confusion(names, predicted, ax=Figure().subplots())
+    assert [int(text.get_text()) for text in table.texts] == confusion_matrix(names, predicted).ravel().tolist()
+    for ax in roc, curve, table:
+        ax.figure.savefig(io.BytesIO())
+
+
+def test_coefficients_of_a_summary_and_of_importances():
+    frame = pd.DataFrame(X, columns=["$a^$", "b"])
+    model = logistic.fit(frame, Y)
+    table, found = model.summary(frame, Y), selection.permutation_importance(model, frame, Y)
+    ax = plot.coefficients(table, ax=Figure().subplots())
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["$a^$", "b"]
+    assert_close(np.array(ax.collections[0].get_segments())[:, :, 0], np.c_[table.lower, table.upper][1:], 1e-9)
+    ax.figure.savefig(io.BytesIO())
+    assert_close(plot.coefficients(found, ax=Figure().subplots()).lines[-1].get_xdata(), np.sort(found.mean)[::-1], 0)

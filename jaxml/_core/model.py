@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jaxml._core import platform
 from jaxml._core.data import inputs, meshes, settings
 from jaxml._core.data.arrays import StandIn
-from jaxml._core.data.blocks import AnyRows, Blocks
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
@@ -177,7 +177,7 @@ class TableModel(Model):
         depth, own = len(self.batch_shape), m if rows.shards is None else rows.shards.own_rows
         size = 2 * math.prod(self.batch_shape) * own * results * rows.dtype.itemsize
         platform.require_memory(size, f"The result for {own:,} rows", "Pass a slice of the rows at a time.")
-        if isinstance(rows, Blocks):
+        if rows.is_on_host:
             return evaluate(function, rows, params, *options)
         result = self._each(function, rows, params, *options)
         if rows.shards is not None:

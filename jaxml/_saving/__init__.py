@@ -16,6 +16,7 @@ from jaxml import (  # noqa: F401
     naive_bayes,
     pca,
     quantize,
+    selection,
     softmax,
     svm,
 )

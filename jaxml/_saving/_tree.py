@@ -39,6 +39,8 @@ def described(value: Any, path: str, tensors: Tensors) -> Any:
     def inner(part: Any, name: Any) -> Any:
         return described(part, f"{path}.{name}".lstrip("."), tensors)
 
+    if type(value) is str:  # of which there may be a million
+        return value
     if isinstance(value, jax.Array | np.ndarray):
         tensors[path] = np.asarray(value, order="C")
         return {"array": path}
@@ -95,6 +97,7 @@ def rebuilt(node: Any, tensors: Tensors) -> Any:
             return BY_NAME[name]
         case {"type": name, "fields": fields}:
             kind = BY_NAME[name]
-            return kind(**{old: rebuilt(fields[new], tensors) for old, new in _fields(kind).items()})
+            # A field that an earlier version lacked takes its default.
+            return kind(**{old: rebuilt(fields[new], tensors) for old, new in _fields(kind).items() if new in fields})
     ((kind, text),) = node.items()
     return _AS_TEXT[kind][2](text)

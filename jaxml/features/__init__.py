@@ -10,7 +10,25 @@
 """
 
 from jaxml.features._encode import Encoder, encode
+from jaxml.features._on import On, on
 from jaxml.features._polynomial import polynomial
+from jaxml.features._power import Power, power
+from jaxml.features._splines import Splines, splines
 from jaxml.features._standardize import Standardizer, standardize
+from jaxml.features._tfidf import Tfidf, tfidf
 
-__all__ = ["Encoder", "Standardizer", "encode", "polynomial", "standardize"]
+__all__ = [
+    "Encoder",
+    "On",
+    "Power",
+    "Splines",
+    "Standardizer",
+    "Tfidf",
+    "encode",
+    "on",
+    "polynomial",
+    "power",
+    "splines",
+    "standardize",
+    "tfidf",
+]

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._core.data import arrays, text
-from jaxml._core.data.categories import Categorical, Table
+from jaxml._core.data import arrays, frames, inputs, text
+from jaxml._core.data.categories import Categorical, Table, opened
+from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.text import FEW, listed
+from jaxml._core.host import is_traced
 from jaxml._core.solve.status import warn
 
 _ENOUGH_ROWS = 30  # to expect a value in one of them
@@ -110,20 +112,26 @@ def _categories_in(table: Table) -> tuple[dict[int, Categorical], dict[int, str 
     return dict(sorted(found.items())), {j: texts[j].doubt(all_are_text) for j in texts.keys() - numeric}
 
 
-def levels_in(table: Table, rows: Any, most: int) -> list[tuple[Labels | None, bool]]:
-    """For each column, its levels in `rows` and whether it has missing values there, or `(None, False)` for numbers."""
-    categories, doubts = _categories_in(table)
-    found: list[tuple[Labels | None, bool]] = [(None, False)] * table.n
+def levels_in(table: Table, w: Any, least: int, most: int) -> list[tuple[Labels | None, bool, bool]]:
+    """For each column: its levels with at least `least` rows, or `None` for numbers; and whether it has missing
+    levels, and rarer ones. Under traced weights, any level may turn out to be rare."""
+    (categories, doubts), rows = _categories_in(table), slice(None) if is_traced(w) else w > 0
+    found: list[tuple[Labels | None, bool, bool]] = [(None, False, False)] * table.n
     for j, column in categories.items():
-        levels, doubt = column.levels(rows), doubts.get(j)
+        common, has_rare = rows, least > 1
+        if least > 1 and not is_traced(w):
+            common = rows & (np.bincount(column.index + 1, np.maximum(w, 1) * rows)[column.index + 1] >= least)
+            has_rare = bool((rows & ~common & (column.index >= 0)).any())
+        levels, doubt = column.levels(common), doubts.get(j)
         if len(levels) > most:
             cure = doubt or "Drop it if it holds names or ids."
             raise ValueError(
-                f"{column.title} has {len(levels):,} levels, and max_levels is {most:,}. {cure} Or raise max_levels."
+                f"{column.title} has {len(levels):,} levels, and max_levels is {most:,}. {cure} "
+                "Or raise max_levels or min_count."
             )
         if doubt:
             warn(f"{column.title} is taken as a category of {len(levels):,} levels. {doubt} {_DECLARE}", UserWarning)
-        found[j] = levels, bool((column.index[rows] < 0).any())
+        found[j] = levels, bool((column.index[rows] < 0).any()), has_rare
     return found
 
 
@@ -134,6 +142,19 @@ def as_numbers(table: Table, j: int) -> np.ndarray:
         cause = "Check the file's separators, since one too many at the end of each line shifts the columns."
         warn(f"{table.title(j)} is missing in all {len(values):,} rows. {cause}", UserWarning)
     return values
+
+
+def read_as_numbers(X: Any, wanted: Names = None) -> Any:
+    """A frame of numeric columns, even if a word such as NA has made one text. Any other `X` is given back."""
+    if not frames.is_frame(X):
+        return X
+    table = opened(X, wanted)
+    if all(table.column(j).dtype != object or table.declared(j) is not None for j in range(table.n)):
+        return X
+    try:
+        return inputs.Named(np.column_stack([_numbers(table, j) for j in range(table.n)]), table.names)
+    except TypeError:  # it is text, which the caller refuses in its own words
+        return X
 
 
 def _numbers(table: Table, j: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -19,12 +20,11 @@ from jaxml._core.data.validation import InputTags
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import nan_unless, safe_divide, set_at
-from jaxml._core.math.quantiles import weighted_quantile
+from jaxml._core.math.linalg import nan_unless, segment_sum, set_at, take
+from jaxml._core.math.quantiles import moving_quantile
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import straight_through
 from jaxml._core.solve.status import Info, closed_form
 from jaxml._core.tracing import for_each, is_traced, pytree, static, stop_gradient, vmap
 from jaxml.features import _columns
@@ -37,11 +37,13 @@ _NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """For each column, its levels, or `None` for numbers, and whether an output marks its missing values."""
+    """For each column, its levels, or `None` for numbers, and whether an output marks its missing values. `pools` are
+    the columns with an output for their rare levels."""
 
     levels: tuple[Labels | None, ...]
     gaps: tuple[bool, ...]
     drop_first: bool
+    pools: tuple[int, ...] = ()
 
     @functools.cached_property
     def whole(self) -> "Layout":
@@ -51,10 +53,13 @@ class Layout:
     @functools.cached_property
     def outputs(self) -> np.ndarray:
         """For each output, a row of its column and of the code that it marks."""
-        marked = (
-            [_NUMBER] if levels is None else [*range(len(levels)), *[_MISSING] * gap][self.drop_first :]
-            for levels, gap in zip(self.levels, self.gaps, strict=True)
-        )
+
+        def codes(j: int, levels: Labels | None, gap: bool) -> list[int]:
+            if levels is None:
+                return [_NUMBER, *[_MISSING] * gap]
+            return [*range(len(levels)), *[_UNSEEN] * (j in self.pools), *[_MISSING] * gap][self.drop_first :]
+
+        marked = map(codes, itertools.count(), self.levels, self.gaps)
         return np.array([(j, code) for j, each in enumerate(marked) for code in each], np.int32).reshape(-1, 2)
 
 
@@ -90,13 +95,13 @@ class Encoder(TableModel):
         def name(j: int, code: int) -> Any:
             if code >= 0:
                 return f"{names[j]}={levels[j][code]}"  # type: ignore[index]
-            return names[j] if code == _NUMBER else f"{names[j]} is missing"
+            return names[j] if code == _NUMBER else f"{names[j]} is {'missing' if code == _MISSING else 'rare'}"
 
         return tuple(name(*output) for output in outputs)
 
     @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m outputs"]:
-        """The columns in their order, each as itself or one-hot. A level that the fit did not see gives zeros."""
+        """The columns in their order, each as itself or one-hot. An unseen level gives zeros, or counts as rare."""
         return self._by_row(_transform, X, (self.medians, self._seen), self._layout, results=len(self._layout.outputs))
 
     def _read(self, X: Any) -> inputs.Named:
@@ -112,27 +117,47 @@ class Encoder(TableModel):
 
 def _marks(x: Array, layout: Layout) -> Array:
     column, code = layout.outputs.T
-    return xp.where(xp.isnan(x), _MISSING, x)[:, column] == code
+    return xp.where(code == _MISSING, xp.isnan(x)[:, column], x[:, column] == code)
 
 
 def _transform(rows: AnyRows, model: tuple[Array, Array], layout: Layout) -> Array:
     medians, seen = model
+    columns, codes = layout.whole.outputs.T
+    kept = seen = seen | (codes == _NUMBER)
     if layout.drop_first:  # where the first level had no weight, the first that had some takes its place
-        columns, codes = layout.whole.outputs.T
         first = np.searchsorted(columns, columns)
         before = xp.cumsum(seen) - seen
-        seen = (seen & (before > before[first]))[(first < np.arange(len(columns))) | (codes == _NUMBER)]
+        kept = (seen & (before > before[first]))[(first < np.arange(len(columns))) | (codes == _NUMBER)]
 
-    return rows.map(_encoded, layout, medians, seen, width=len(layout.outputs))
+    return rows.map(_encoded, layout, medians, seen, kept, width=len(layout.outputs))
 
 
-def _encoded(layout: Layout, medians: Array, seen: Array, x: Array, w: Array) -> Array:
+def _encoded(layout: Layout, medians: Array, seen: Array, kept: Array, x: Array, w: Array) -> Array:
     column, code = layout.outputs.T
-    return xp.where(code == _NUMBER, xp.where(xp.isnan(x), medians, x)[:, column], _marks(x, layout) & seen)
+    return xp.where(
+        code == _NUMBER, xp.where(xp.isnan(x), medians, x)[:, column], _marks(_pooled(x, layout, seen), layout) & kept
+    )
+
+
+def _pooled(x: Array, layout: Layout, seen: Array) -> Array:
+    """With traced weights the layout has every level, and those that were not `seen` join the pool here."""
+    if not layout.pools:
+        return x
+    first = np.searchsorted(layout.whole.outputs[:, 0], np.arange(x.shape[1]))
+    is_level = np.isin(np.arange(x.shape[1]), layout.pools) & (x >= 0)
+    return xp.where(is_level & ~take(seen, first + xp.where(is_level, x, 0).astype(np.int32)), _UNSEEN, x)
 
 
 @on_whole_rows
-def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_weight: Any = None) -> Encoder:
+def encode(
+    X: Any,
+    *,
+    drop_first: bool = False,
+    max_levels: int = 1000,
+    min_count: int = 1,
+    flag_missing: bool = False,
+    sample_weight: Any = None,
+) -> Encoder:
     """Learn to fill the gaps in numeric columns with their medians, and to make the other columns one-hot.
 
     Text and categorical columns get an output for each level, and one for missing values if the fit has any. Missing
@@ -144,18 +169,27 @@ def encode(X: Any, *, drop_first: bool = False, max_levels: int = 1000, sample_w
         X: a pandas or Polars frame, or a 2-D array or list of any type.
         drop_first: leave out each column's first level, as a `summary` without a penalty needs.
         max_levels: a column with more levels, such as one of names or ids, is an error.
+        min_count: levels with fewer rows share one output, such as `town is rare`, which unseen ones then join.
+        flag_missing: give each numeric column that has gaps an output such as `age is missing`.
         sample_weight: `[m]`; rows of weight 0 are left out of the medians, and their levels count as unseen.
     """
     drop_first, max_levels = settings.flag("drop_first", drop_first), settings.count("max_levels", max_levels)
+    min_count, flag_missing = settings.count("min_count", min_count), settings.flag("flag_missing", flag_missing)
     table = opened(X, None)
     if table.n == 0:
         raise ValueError("X has no columns.")
     w = as_weights(sample_weight, len(table.column(0)), np.float64 if jax.enable_x64.value else np.float32)
-    levels, gaps = zip(*_columns.levels_in(table, slice(None) if is_traced(w) else w > 0, max_levels), strict=True)
-    layout = Layout(levels, gaps, drop_first)
+    levels, gaps, pools = zip(*_columns.levels_in(table, w, min_count, max_levels), strict=True)
     values = inputs.Named(_numbered(table, levels), table.names)
+    if flag_missing and is_traced(values.values):  # which columns have gaps is not known
+        gaps = (True,) * table.n
+    elif flag_missing:
+        gaps = tuple(np.isnan(values.values[slice(None) if is_traced(w) else w > 0]).any(axis=0).tolist())
+    layout = Layout(levels, gaps, drop_first, tuple(np.flatnonzero(pools).tolist()))
     rows = inputs.placed(inputs.check_rows(values, sample_weight, tags=_TAGS))
-    info, medians, seen = evaluate(_fit, rows.sized_for(len(layout.outputs)), layout)
+    info, medians, seen = evaluate(
+        _fit, rows.sized_for(len(layout.outputs)), layout, np.float32(min_count * (min_count > 1))
+    )
     return Encoder(info, table.names, layout, medians, seen)
 
 
@@ -172,28 +206,30 @@ def _numbered(table: Table, levels: tuple[Labels | None, ...]) -> Any:
 
 
 @compiled_if_traced
-def _fit(rows: AnyRows, layout: Layout) -> tuple[Info, Array, Array]:
+def _fit(rows: AnyRows, layout: Layout, min_count: Array) -> tuple[Info, Array, Array]:
     (X, w), medians = rows.whole(), xp.zeros(rows.n, rows.dtype)
     if (numeric := np.flatnonzero([levels is None for levels in layout.levels])).size:
         medians = set_at(medians, numeric, for_each(lambda x: _median(x, w), X.T[numeric]))
-    seen = rows.sum(_weight_of_marks, layout.whole, width=len(layout.outputs)) > 0
+    counts, (columns, codes) = (
+        rows.sum(_weight_of_marks, layout.whole, width=len(layout.outputs)),
+        layout.whole.outputs.T,
+    )
+    if layout.pools:
+        rare = counts * ((codes >= 0) & (counts < min_count))
+        counts = counts - rare + (codes == _UNSEEN) * segment_sum(rare, columns, rows.n)[columns]
+    seen = counts > 0
     info = closed_form(nan_unless(rows.valid, xp.zeros((), rows.dtype)), None)
     return info, driver.nan_if_invalid(info, medians), seen
 
 
 def _weight_of_marks(layout: Layout, x: Array, w: Array) -> Array:
-    return xp.sum(_marks(x, layout) * w[:, None], axis=0)
+    """A row with any weight counts at least once."""
+    return xp.sum(_marks(x, layout) * (xp.maximum(w, 1) * (w > 0))[:, None], axis=0)
 
 
 def _median(x: Float[Array, "m"], w: Float[Array, "m"]) -> Array:
     """Of the values that are present, as if each were repeated by its weight; 0 if there are none."""
     w = stop_gradient(xp.where(xp.isnan(x), 0, w))
     x, half = xp.where(w > 0, x, 0), xp.sum(w) / 2
-
-    def middle(x: Array) -> Array:
-        value = weighted_quantile(x, w, half)
-        tied = xp.where(x == value, w, 0)
-        return straight_through(value, safe_divide(xp.sum(tied * x), xp.sum(tied)))
-
-    below, above = vmap(middle)(xp.stack([x, -x]))
+    below, above = vmap(lambda x: moving_quantile(x, w, half))(xp.stack([x, -x]))
     return xp.where(half > 0, (below - above) / 2, 0)

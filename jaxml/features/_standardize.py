@@ -10,14 +10,15 @@ from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.data.frames import Names
+from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
-from jaxml._core.math.moments import estimate
+from jaxml._core.math.moments import Gaps, estimate
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import closed_form
-from jaxml._core.tracing import pytree
+from jaxml._core.tracing import pytree, static
 
 
 @saved_as("features.Standardizer")
@@ -27,6 +28,11 @@ class Standardizer(TableModel):
 
     mean: Array
     scale: Array
+    _allows_missing: bool = static(default=False)
+
+    @property
+    def _TAGS(self) -> InputTags:  # type: ignore[override]
+        return InputTags(missing=self._allows_missing)
 
     @property
     def output_names(self) -> Names:
@@ -63,20 +69,23 @@ def _inverse_transform(Z: Array, mean: Array, scale: Array) -> Array:
 
 
 @on_any_rows
-def standardize(X: Any, *, sample_weight: Any = None) -> Standardizer:
+def standardize(X: Any, *, allow_missing: bool = False, sample_weight: Any = None) -> Standardizer:
     """Find each column's mean and standard deviation, whose square is divided by m.
 
     No fit needs this to converge. It is for penalties, kernels and distances, which treat all columns alike.
+    With `allow_missing`, NaN cells are left out, and `transform` passes them on.
 
     >>> standardize([[1.0, 5.0], [3.0, 5.0]]).transform([[4.0, 6.0]]).tolist()
     [[2.0, 1.0]]
     """
-    data = inputs.check_rows(X, sample_weight)
-    return dataclasses.replace(evaluate(_fit, inputs.placed(data)), feature_names=data.names)
+    allow_missing = settings.flag("allow_missing", allow_missing)
+    data = inputs.check_rows(X, sample_weight, tags=InputTags(missing=allow_missing))
+    model = evaluate(_fit, inputs.placed(data), allow_missing)
+    return dataclasses.replace(model, feature_names=data.names, _allows_missing=allow_missing)
 
 
 @compiled_if_traced
-def _fit(rows: AnyRows) -> Standardizer:
-    _, (mean,), (variance,) = estimate(rows, 1, "diag")
+def _fit(rows: AnyRows, has_gaps: bool) -> Standardizer:
+    _, (mean,), (variance,) = estimate(rows, 1, "diag", gaps=Gaps() if has_gaps else None)
     info = closed_form(xp.zeros_like(rows.weight), None, xp.isfinite(xp.sum(mean)) & rows.valid)
     return Standardizer(info, None, *driver.nan_if_invalid(info, (mean, xp.sqrt(xp.where(variance > 0, variance, 1)))))

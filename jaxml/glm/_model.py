@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxml._core.data import arrays
 from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.validation import COMPRESSED
 from jaxml._core.host import is_traced, numpy_if_concrete, on_host, xp
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.model import linear_scores
@@ -39,7 +39,7 @@ class GLM(TableModel, Parametric):
     family: Named | Own
     _recipe: Recipe
 
-    _TAGS, _ROLE = SPARSE, "glm"
+    _TAGS, _ROLE = COMPRESSED, "glm"
 
     @property
     def params(self) -> Linear:

@@ -8,10 +8,11 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.data import inputs, settings
+from jaxml._core import platform
+from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.validation import InputTags
+from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_traced, xp
 from jaxml._core.model import Parametric, TableModel
@@ -39,6 +40,8 @@ class KMeans(TableModel, Parametric):
     metric: str = static()
     centroids: Float[Array, "k n"]
     restart_costs: Float[Array, "restarts"]
+
+    _TAGS = CENTRED
 
     @property
     def params(self) -> Array:
@@ -84,7 +87,7 @@ def fit(
     """Minimise `cost` by Lloyd's algorithm from several starts at once, then refine the best.
 
     Args:
-        X: `[m, n]`, an array or a data frame.
+        X: `[m, n]`, an array, a data frame or a sparse matrix.
         k: the number of clusters.
         restarts: how many starts to draw.
         init: `"kmeans++"`, `"random"` (rows), or the starts themselves, `[k, n]` or `[restarts, k, n]`.
@@ -105,7 +108,7 @@ def fit(
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     refine = settings.flag("refine", refine) and k > 1
     cosine = _verbs.is_cosine(metric)
-    data = inputs.check_rows(X, sample_weight, tags=InputTags(zero_rows=not cosine))
+    data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
     budget = driver.as_budget(
@@ -120,9 +123,12 @@ def fit(
         starts = settings.parameter("init", init, data.dtype, (k, data.n), ("restarts", k, data.n))
         restarts, init = starts.size // (k * data.n), "given"
 
+    if arrays.is_sparse(data.X):
+        job_size = 32 * data.m * k + 8 * k * data.n * data.dtype.itemsize
+        platform.require_memory(job_size, f"{k:,} clusters of {data.m:,} sparse rows", "Lower k, or use pca.fit first.")
     job = Job(key, budget, k, restarts, init, refine, cosine, progress)
     rows = inputs.placed(data, job, starts, in_one_array=descent is not None)
-    with without_blas_threads(rows.is_on_host and not rows.sized_for(k).is_small):
+    with without_blas_threads(rows.is_on_host and (rows.is_sparse or not rows.sized_for(k).is_small)):
         centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, descent)
     driver.report("kmeans.fit", info, budget)
     if not is_traced(counts, info) and info.converged and (found := np.count_nonzero(np.asarray(counts))) < k:
@@ -164,6 +170,7 @@ class Solution(NamedTuple):
 
 
 def solve(rows: Any, job: Job, starts: Array | None = None, descent: Descent | None = None) -> Solution:
+    rows = _verbs.with_directions(rows, job.cosine)
     points = job.points(rows)
     if starts is None:
         starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)

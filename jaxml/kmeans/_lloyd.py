@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
-from jaxml._core.math.linalg import eps, squared_norms
+from jaxml._core.math.linalg import Operator, eps, squared_norms
 from jaxml._core.math.quantiles import first_largest
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
@@ -72,7 +72,7 @@ def _gaps(search: Search, x: Array, w: Array) -> Array:
 
 
 def distances_to(point: Array, x: Array, w: Array) -> Array:
-    return squared_norms(x - point)
+    return x.squared_distances(point.reshape(1, -1))[0] if isinstance(x, Operator) else squared_norms(x - point)
 
 
 @pytree

@@ -10,7 +10,16 @@ from jaxtyping import Bool, Float, Int
 from jaxml._core import platform
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import xp
-from jaxml._core.math.linalg import eps, matmul, matvec, optimization_barrier, row_products, squared_norms, take
+from jaxml._core.math.linalg import (
+    Operator,
+    eps,
+    matmul,
+    matvec,
+    optimization_barrier,
+    row_products,
+    squared_norms,
+    take,
+)
 from jaxml._core.tracing import any_lane, cond, for_each, stop_gradient, vmap
 
 # Up to here, summing squared differences is faster than a matrix product.
@@ -33,10 +42,10 @@ class Search(NamedTuple):
     crowded: Bool[Array, ""]
 
 
-def prepare(centroids: Array, centre: Array, active: Array) -> Search:
+def prepare(centroids: Array, centre: Array, active: Array, is_sparse: bool = False) -> Search:
     """`centroids` may be a batch."""
     (k, n), mask = centroids.shape[-2:], xp.where(active, 0, np.inf).astype(centroids.dtype)
-    if n <= FEW_COLUMNS:
+    if n <= FEW_COLUMNS or is_sparse:
         return Search(centroids, mask, centre, np.True_)  # type: ignore[arg-type]
     if centroids.ndim > 2:
         crowded = vmap(lambda centroids: prepare(centroids, centre, active).crowded)(centroids)
@@ -90,6 +99,8 @@ def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array,
 
 def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
     search, x = stop_gradient((search, x))
+    if isinstance(x, Operator):
+        return first_minimum(x.squared_distances(search.centroids), search.mask)
     if x.shape[1] <= FEW_COLUMNS:
         return first_minimum(_by_difference(search.centroids, x), search.mask)
     return cond(
@@ -105,7 +116,16 @@ def residuals(centroids: Array, index: Int[Array, "m"], x: Float[Array, "m n"]) 
 
 
 def least_squared_distance(search: Search, x: Float[Array, "m n"]) -> Float[Array, "m"]:
+    if isinstance(x, Operator):
+        return with_least(search, x)[1]
     return squared_norms(residuals(search.centroids, nearest(search, x), x))
+
+
+def with_least(search: Search, x: Operator) -> tuple[Int[Array, "m"], Float[Array, "m"]]:
+    """Of sparse rows: `nearest`, and the squared distance from that centroid."""
+    distances = x.squared_distances(search.centroids)
+    index = first_minimum(*stop_gradient((distances, search.mask)))
+    return index, xp.take_along_axis(distances, index[None], axis=0)[0]
 
 
 def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k m"]:
@@ -119,4 +139,6 @@ def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k
         rough = products + bias[:, None] + squared_norms(x - search.centre)
         return xp.where(index == xp.arange(len(bias))[:, None], exact, rough)
 
+    if isinstance(x, Operator):
+        return x.squared_distances(search.centroids) + search.mask[:, None]
     return by_difference() if x.shape[1] <= FEW_COLUMNS else cond(any_lane(search.crowded), by_difference, by_product)

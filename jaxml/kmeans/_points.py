@@ -13,7 +13,9 @@ from jaxml._core.data import ladder
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import (
+    Operator,
     eps,
+    long_segment_sum,
     nan_unless,
     optimization_barrier,
     safe_divide,
@@ -22,8 +24,8 @@ from jaxml._core.math.linalg import (
     take,
     unit,
 )
-from jaxml._core.tracing import pytree, static, stop_gradient, vmap
-from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, prepare, residuals
+from jaxml._core.tracing import for_each, pytree, static, stop_gradient, vmap
+from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, prepare, residuals, with_least
 
 
 class SufficientStats(NamedTuple):
@@ -62,6 +64,8 @@ class Points:
         size, centre = self.rows.capacity(k, 8), xp.mean(centroids, axis=0) if self.centre is None else self.centre
         active = ladder.padded(xp.ones(k, bool) if active is None else active, size)
         given = ladder.padded(centroids, size, "edge", -2), stop_gradient(centre), active
+        if self.rows.is_sparse:
+            return prepare(*given, is_sparse=True)
         is_quick = self.rows.n <= FEW_COLUMNS or size**2 * self.rows.n <= platform.current().on_host
         return prepare(*given) if is_quick else self.rows.call(prepare, *given)
 
@@ -108,6 +112,12 @@ def _error(search: Search, x: Array, w: Array) -> Array:
 
 
 def _stats(search: Search, x: Array, w: Array) -> SufficientStats:
+    if isinstance(x, Operator):
+        if search.centroids.ndim > 2:  # one restart at a time, since each holds a distance for every row and centroid
+            return for_each(lambda own: _stats(search._replace(centroids=own), x, w), search.centroids)
+        (index, least), k = with_least(search, x), len(search.centroids)
+        sums = x.residual_sums(search.centroids, index, w)
+        return SufficientStats(long_segment_sum(w, index, k), sums, long_segment_sum(w * least, index, k))
     add_up = _add_up_by_column if x.shape[1] <= FEW_COLUMNS and not xp.on_host else _add_up
     if search.centroids.ndim == 2:
         return add_up(search.centroids, nearest(search, x), x, w)

@@ -10,38 +10,39 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core import platform
-from jaxml._core.data import inputs, ladder, settings
+from jaxml._core.data import inputs, ladder, sampling, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
-from jaxml._core.data.validation import InputTags
+from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, xp
-from jaxml._core.math.linalg import nan_unless, set_at
+from jaxml._core.math.linalg import nan_unless, row_products, safe_divide, safe_sqrt, set_at
 from jaxml._core.math.silhouette import silhouette
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import Scalar, is_traced, pytree, static, stop_gradient
+from jaxml._core.tables import Table, Tabular
+from jaxml._core.tracing import Scalar, for_each, is_traced, pytree, static, stop_gradient
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd, numbers_per_start
 from jaxml.kmeans._nearest import Search, nearest
 from jaxml.kmeans._points import Points
 
-_SILHOUETTE_ROWS = 10_000
+_SILHOUETTE_ROWS, _SPARSE_ROWS = 10_000, 1000
 
 
 @saved_as("kmeans.Sweep")
 @pytree
-class Sweep:
+class Sweep(Tabular):
     """A fit for each of `ks`, in rising order, with its cost and its score under `criterion`."""
 
     criterion: str = static()
     _ks: tuple[int, ...] = static()
     costs: Float[Array, "ks"]
     scores: Float[Array, "ks"]
-    models: tuple[KMeans, ...]
+    models: tuple[Any, ...]
 
     @property
     def ks(self) -> np.ndarray:
@@ -52,6 +53,21 @@ class Sweep:
         """The k with the highest silhouette, or the lowest BIC or AIC; an array for a traced or batched sweep."""
         best = _best(self.ks.astype(np.int32), self.scores, self.criterion)
         return best if is_traced(best) or best.ndim else int(best)
+
+    @property
+    def best_model(self) -> Any:
+        """The fit at `best`."""
+        if not isinstance(best := self.best, int):
+            raise TypeError("The models differ in shape, so one can be picked only outside jit, vmap and grad.")
+        return self.models[self._ks.index(best)]
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Columns for `pd.DataFrame` or `pl.DataFrame`, with a row for each k."""
+        return {"k": list(self._ks), "cost": self.costs.tolist(), self.criterion: self.scores.tolist()}
+
+    def _table(self) -> Table | None:
+        is_one = not is_traced(self) and self.costs.ndim == 1
+        return Table(self.to_dict(), ("", ".6g", ".6g"), [f"The best k is {self.best}."]) if is_one else None
 
     def __repr__(self) -> str:
         return f"Sweep(ks={self._ks[0]}..{self._ks[-1]}, criterion={self.criterion}, best={self.best})"
@@ -81,7 +97,7 @@ def sweep(
     """Fit each k in `ks`, and score it. One start of each is the fit before, so the costs never rise.
 
     Args:
-        X: `[m, n]`, an array or a data frame.
+        X: `[m, n]`, an array, a data frame or a sparse matrix.
         ks: the numbers of clusters, such as `range(2, 21)`.
         criterion: `"silhouette"`, on a sample of at most 10,000 rows, and 0 for k=1; `"bic"`, of a mixture of
             spheres of one size in which each row belongs to its cluster; or `"aic"`, which is
@@ -90,11 +106,9 @@ def sweep(
     The other arguments are those of `fit`.
     """
     settings.choice("criterion", criterion, ["silhouette", "bic", "aic"])
-    if not np.iterable(ks):
-        raise TypeError(f"ks must be several numbers of clusters, such as range(2, 21), not {ks!r}.")
     key, cosine = settings.as_seed(key), _verbs.is_cosine(metric)
-    data = inputs.check_rows(X, sample_weight, tags=InputTags(zero_rows=not cosine))
-    ks = _as_ks(ks, data)
+    data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
+    ks = as_ks(ks, data)
     restarts = settings.restarts(restarts, numbers_per_start(data, ks[-1]), data.dtype)
     refine = settings.flag("refine", refine) and ks[-1] > 1
     if criterion == "silhouette" and ks[0] == 1:
@@ -110,7 +124,9 @@ def sweep(
     return Sweep(criterion, tuple(ks), costs, scores, tuple(models))
 
 
-def _as_ks(given: Any, data: inputs.Checked) -> list[int]:
+def as_ks(given: Any, data: inputs.Checked) -> list[int]:
+    if not np.iterable(given):
+        raise TypeError(f"ks must be several numbers of clusters, such as range(2, 21), not {given!r}.")
     ks = set()
     for each in itertools.chain(given[-1:], given) if isinstance(given, range) else given:
         if (k := settings.count("each of ks", each)) > data.m:
@@ -124,7 +140,7 @@ def _as_ks(given: Any, data: inputs.Checked) -> list[int]:
 
 
 def _solve(rows: AnyRows, job: Job, ks: list[int], criterion: str) -> tuple[Array, Array, list[Solution]]:
-    points = job.points(rows)
+    points = job.points(_verbs.with_directions(rows, job.cosine))
     seeds = starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
     solutions, scores = [], []
     for k in ks:
@@ -151,12 +167,37 @@ def _score(points: Points, solution: Solution, k: Array, key: Array, criterion: 
         counts = points.stats(centroids, active).counts
         mixing = xp.sum(counts * xp.log(xp.where(counts > 0, counts / m, 1)))
         return m * n * (xp.log(2 * math.pi * cost / n) + 1) - 2 * mixing + k * (n + 1) * xp.log(m)
+    if points.rows.is_sparse:
+        return nan_unless(points.rows.valid, (k > 1) * _sparse_silhouette(points, centroids, active, key))
     sample = dataclasses.replace(points, rows=points.rows.sample(_SILHOUETTE_ROWS, key=key))
     columns, of_rows = sample.map(_labelled, sample.search(centroids, active)), silhouette
     if xp.on_host and len(columns[0]) > _SILHOUETTE_ROWS // 2:  # worth compiling, at one size
         columns, of_rows = [ladder.padded(column, _SILHOUETTE_ROWS) for column in columns], compiled(silhouette)
     score = of_rows(Rows.of(*columns), ladder.round_count(len(centroids), 8))
     return nan_unless(points.rows.valid, xp.where(k > 1, score, 0))
+
+
+def _sparse_silhouette(points: Points, centroids: Array, active: Array, key: Array) -> Array:
+    """The mean over a sample of the rows, each of which is compared with all of them."""
+    rows, clusters = stop_gradient(points.rows), xp.arange(len(centroids))
+    given, w = rows.sum(lambda *block: block)  # they are one block
+    X: Any = points.project(given)
+    labels = nearest(points.search(centroids, active), X)
+    members = w * (labels == clusters[:, None])
+    totals, size = xp.sum(members, axis=1), max(min(2**22 // max(rows.m, rows.n), 64), 1)
+
+    def of_block(index: Array) -> Array:
+        sums, is_own = row_products(safe_sqrt(X.squared_distances(X[index])), members), labels[index, None] == clusters
+        others = totals[labels[index]] - xp.minimum(w[index], 1)
+        within = safe_divide(xp.sum(sums * is_own, axis=1), others)
+        between = xp.min(xp.where(is_own | (totals == 0), np.inf, safe_divide(sums, totals)), axis=1)
+        return xp.where(
+            (others > 0) & (between < np.inf), safe_divide(between - within, xp.maximum(within, between)), 0
+        )
+
+    index, factor = sampling.priority_sample(w, _SPARSE_ROWS, key)
+    scores = for_each(of_block, ladder.padded(index, len(index) + -len(index) % size).reshape(-1, size)).ravel()
+    return xp.average(scores[: len(index)], weights=w[index] * factor)
 
 
 def _labelled(search: Search, x: Array, w: Array) -> tuple[Array, Array, Array]:

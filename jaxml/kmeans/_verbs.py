@@ -14,9 +14,10 @@ from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows, on_each_row
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.sharded import on_mesh
-from jaxml._core.data.validation import DENSE
+from jaxml._core.data.sparse import row_sums, squared
+from jaxml._core.data.validation import CENTRED, DENSE, InputTags
 from jaxml._core.evaluation import evaluate, evaluate_gradient
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced, on_host, xp
 from jaxml._core.math.linalg import nan_unless, safe_sqrt
 from jaxml._core.tracing import Scalar, is_traced
 from jaxml.kmeans._nearest import Search, nearest, squared_distances
@@ -99,6 +100,23 @@ def is_cosine(metric: str) -> bool:
     return settings.choice("metric", metric, ["euclidean", "cosine"]) == "cosine"
 
 
+def check_rows(X: Any, sample_weight: Any, cosine: bool, tags: InputTags) -> inputs.Checked:
+    """For a fit. A row of zeros has no direction, which is an error if the user can drop that row. Among sparse rows,
+    or from an earlier step of a chain, it stands for a text with no known word, and is left out."""
+    step = inputs.STEP_INPUT.get()
+    is_made = cosine and step is not None and step.values is X and isinstance(X, jax.Array)
+    data = inputs.check_rows(X, sample_weight, tags=tags._replace(zero_rows=not cosine))
+    if not is_made or not isinstance(data.X, jax.Array):
+        return data
+    with on_host(not is_traced(data.X, data.w)):
+        return data._replace(w=data.w * xp.any(xp.asarray(data.X) != 0, axis=1))
+
+
+def with_directions(rows: Any, cosine: bool) -> Any:
+    """Sparse rows of zeros get weight 0."""
+    return rows.weighted(rows.w * (row_sums(squared(rows.columns[0])) > 0)) if cosine and rows.is_sparse else rows
+
+
 def _flat(X: Any) -> Any:
     stays = is_traced(X) or meshes.mesh_of(X) or not arrays.is_on_host(X)
     return (X if stays else np.asarray(X)).reshape(-1, X.shape[-1])
@@ -109,7 +127,7 @@ def _checked(centroids: Any, X: Any, sample_weight: Any) -> tuple[inputs.Checked
         if sample_weight is not None:
             sample_weight = arrays.as_numbers("sample_weight", sample_weight)[0].reshape(-1)
         X = _flat(X)
-    data = inputs.check_rows(X, sample_weight)
+    data = inputs.check_rows(X, sample_weight, tags=CENTRED)
     return data, settings.parameter("centroids", centroids, data.dtype, ("k", data.n))
 
 
@@ -120,7 +138,7 @@ def _evaluate(function: Callable[..., Any], data: inputs.Checked, centroids: Arr
 
 @compiled_if_traced
 def _cost(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
-    points = Points(rows, cosine)
+    points = Points(with_directions(rows, cosine), cosine)
     return nan_unless(rows.valid, points.cost(points.project(centroids)))
 
 
@@ -135,7 +153,7 @@ def labels(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
 
 
 def _labels(search: Search, x: Array, w: Array) -> Array:
-    usable = xp.all(xp.isfinite(search.centroids)) & xp.isfinite(xp.sum(x, axis=1))
+    usable = xp.all(xp.isfinite(search.centroids)) & xp.isfinite(row_sums(x))
     return xp.where(usable, nearest(search, x), -1)
 
 

@@ -43,7 +43,7 @@ def confusion_matrix(y_true: Any, y_pred: Any, *, classes: Any = None, sample_we
     They are integers, or sums of `sample_weight`. Without `classes`, labels that are traced, or all 0, or all 1, are
     taken to be 0 and 1.
     """
-    given, known = _indexed(y_true, y_pred, classes, 2, sample_weight, in_order=True)
+    given, known = indexed(y_true, y_pred, classes, 2, sample_weight, in_order=True)
     if classes is None and len(known) == 1:
         if known.values[0] in (0, 1):
             return confusion_matrix(y_true, y_pred, classes=2, sample_weight=sample_weight)
@@ -122,7 +122,7 @@ def _rate(
         raise ValueError(f"positive picks one class, and average={average!r} uses all. Pass only one of them.")
     is_binary, (of_true, cause) = average == "binary", _RATES[name]
     in_order = average is None or (is_binary and positive is None)
-    given, known = _indexed(y_true, y_pred, classes, 2 if is_binary else None, sample_weight, in_order)
+    given, known = indexed(y_true, y_pred, classes, 2 if is_binary else None, sample_weight, in_order)
     chosen = _inputs.positive_index(known, positive) if is_binary else 0
     unless = f"{name} is undefined for {'the positive' if is_binary else 'a'} class, which {cause}. It counts as 0."
     return _inputs.measure(_averaged, *given, of_true, chosen, len(known), average, unless=unless)
@@ -143,7 +143,7 @@ def _averaged(rows: Rows, of_true: float, positive: int, classes: int, average: 
     return safe_divide(xp.sum(shares * safe_divide(hits, tries)), xp.sum(shares)), is_undefined
 
 
-def _indexed(
+def indexed(
     y_true: Any, y_pred: Any, classes: Any, traced_default: int | None, sample_weight: Any, in_order: bool
 ) -> tuple[tuple[Any, Any, Any], Labels]:
     """For `measure`, with the class indices `(true, predicted)` as the columns."""

@@ -25,6 +25,19 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
     `y_pred` is `[m, K]` probabilities in the order of the sorted classes, or `[m]` of the last of two. If
     `y_true` lacks a class and its labels are not 0..K-1, pass `classes`.
     """
+    return _of_probabilities(_log_loss, y_true, y_pred, classes, sample_weight)
+
+
+@on_any_rows
+def brier(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any = None) -> Float[Array, ""]:
+    """The mean squared error of the probabilities, which are as in `log_loss`.
+
+    For two classes it is that of the last one's, from 0 to 1. For more it is summed over the classes, from 0 to 2.
+    """
+    return _of_probabilities(_brier, y_true, y_pred, classes, sample_weight)
+
+
+def _of_probabilities(formula: Any, y_true: Any, y_pred: Any, classes: Any, sample_weight: Any) -> Array:
     _inputs.warn_of_another_order(y_true, y_pred, classes)
     y_true, p, w, flagged = _scored(y_true, y_pred, sample_weight, infinite=False)
     count = max(p.shape[1], 2)
@@ -42,7 +55,15 @@ def log_loss(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: An
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = match("y_true", y_true, known, w)
     p = p if p.dtype == np.float64 and is_concrete(p, index, w) else p.astype(w.dtype)
-    return _inputs.measure(_log_loss, (p, index), w, [*flagged, wrong, unknown])
+    return _inputs.measure(formula, (p, index), w, [*flagged, wrong, unknown])
+
+
+def _brier(rows: Rows) -> Array:
+    def squares(p: Array, y: Array, w: Array) -> Array:
+        classes = xp.arange(rows.n) + (rows.n == 1)
+        return xp.sum(w[:, None] * (p - (y[:, None] == classes)) ** 2)
+
+    return rows.sum(squares) / rows.weight / (2 if rows.n == 2 else 1)
 
 
 def _log_loss(rows: Rows) -> Array:

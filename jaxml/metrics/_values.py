@@ -24,8 +24,14 @@ _CONSTANT = "r2 is undefined, since y_true is constant. It counts as 1 if that i
 
 @on_any_rows
 def rmse(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
-    """The root of the mean squared error. For several targets, `[m, K]`, this and `r2` are the mean of theirs."""
+    """The root of the mean squared error. For several targets, `[m, K]`, each of these is the mean of theirs."""
     return _measure(_rmse, y_true, y_pred, sample_weight)
+
+
+@on_any_rows
+def mae(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
+    """The mean absolute error."""
+    return _measure(_mae, y_true, y_pred, sample_weight)
 
 
 @on_any_rows
@@ -75,6 +81,10 @@ def _root_mean_square(rows: Rows, values: Float[Array, "m"]) -> Array:
 
 def _rmse(rows: Rows) -> Array:
     return _root_mean_square(rows, rows.columns[1])
+
+
+def _mae(rows: Rows) -> Array:
+    return rows.sum(lambda y, error, w: xp.sum(w * xp.sign(error) * error)) / rows.weight
 
 
 def _r2(rows: Rows) -> tuple[Array, Array]:

@@ -8,8 +8,10 @@
 ([1.0, 102.0], [1.0, 4.0])
 """
 
+from jaxml.kmeans import Sweep
 from jaxml.mixture._fit import fit
 from jaxml.mixture._model import Mixture
 from jaxml.mixture._objective import Params, cost, grad
+from jaxml.mixture._sweep import sweep
 
-__all__ = ["Mixture", "Params", "cost", "fit", "grad"]
+__all__ = ["Mixture", "Params", "Sweep", "cost", "fit", "grad", "sweep"]

@@ -8,7 +8,8 @@
 (1, [0.6, 0.8])
 """
 
-from jaxml.pca._fit import PCA, fit
+from jaxml.pca._fit import fit
+from jaxml.pca._model import PCA
 from jaxml.pca._objective import Params, cost, grad
 
 __all__ = ["PCA", "Params", "cost", "fit", "grad"]

@@ -30,13 +30,15 @@ class Spectrum(NamedTuple):
 
 
 def decompose(rows: AnyRows, k: int, retain: Array | None) -> Spectrum:
+    rows = rows.densified()
     if rows.n <= rows.m:
         return _of_tall(rows, k, retain)
     # Wide rows span at most m directions, so the work is done in a basis of those.
     mean, variances = centred_moments(rows)
     x, w = rows.whole()
     basis = orthonormal_rows(x - mean)
-    within = _of_tall(Rows((row_products(x - mean, basis), w), rows.weight), k, retain)
+    origin = None if rows.origin is None else xp.zeros(len(basis), rows.dtype)
+    within = _of_tall(Rows((row_products(x - mean, basis), w), rows.weight, origin), k, retain)
     return Spectrum(within.values, matmul(within.axes, basis), within.rest, mean, variances)
 
 
@@ -50,7 +52,7 @@ def count_to_keep(values: Float[Array, "k"], rest: Array, retain: Array | None) 
 
 def least_variance(axes: Float[Array, "k n"], variances: Array, origin: Any) -> Float[Array, "k"]:
     """What the rounding of the rows alone would give along each axis."""
-    epsilon = eps(axes.dtype)
+    epsilon, origin = eps(axes.dtype), 0 if origin is None else origin
     return matvec(axes**2, (8 * epsilon) ** 2 * variances + xp.minimum((epsilon * origin) ** 2, 1e-3 * variances))
 
 

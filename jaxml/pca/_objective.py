@@ -8,10 +8,12 @@ from jaxtyping import Float
 from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.sparse import squared
+from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.host import xp
 from jaxml._core.math import moments
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, squared_norms
+from jaxml._core.math.linalg import Operator, matmul, optimization_barrier, row_products, squared_norms
 
 
 class Params(NamedTuple):
@@ -22,14 +24,14 @@ class Params(NamedTuple):
 @on_any_rows
 def cost(params: Any, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a row from its reconstruction. `params` is `(components [k, n], mean [n])`."""
-    data = inputs.check_rows(X, sample_weight)
+    data = inputs.check_rows(X, sample_weight, tags=CENTRED)
     return evaluate_cost(reconstruction_error, data, _as_params(params, data), width=data.n)
 
 
 @on_any_rows
 def grad(params: Any, X: Any, *, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the components taken as free numbers."""
-    data = inputs.check_rows(X, sample_weight)
+    data = inputs.check_rows(X, sample_weight, tags=CENTRED)
     return settings.like(params, evaluate_gradient(reconstruction_error, data, _as_params(params, data)))
 
 
@@ -45,7 +47,11 @@ def reconstruction_error(rows: AnyRows, params: Params) -> Array:
 
 
 def _error(axes: Array, mean: Array, x: Array, w: Array) -> Array:
-    return xp.sum(w * squared_norms(outside(axes, x - mean)))
+    if not isinstance(x, Operator):
+        return xp.sum(w * squared_norms(outside(axes, x - mean)))
+    z = x.centred_products(axes, mean)
+    explained = xp.sum(z * (2 * z - matmul(row_products(axes, axes), z)), axis=0)
+    return xp.maximum(xp.sum(w * (x.squared_distances(mean[None])[0] - explained)), 0)
 
 
 def outside(basis: Float[Array, "k n"], vectors: Float[Array, "m n"]) -> Float[Array, "m n"]:
@@ -54,9 +60,23 @@ def outside(basis: Float[Array, "k n"], vectors: Float[Array, "m n"]) -> Float[A
 
 
 def centred_moments(rows: AnyRows, form: str = "diag") -> tuple[Float[Array, "n"], Array]:
-    """The mean and the variances, or the covariance, in one pass over rows that are centred on a typical one."""
-    _, means, cov = moments.estimate(rows, 1, form, near=xp.zeros((1, rows.n), rows.dtype))
+    """The mean and the variances, or the covariance, in one pass over rows that are centred on a typical one.
+
+    Rows with no origin are not to be centred, so their mean counts as 0.
+    """
+    zeros = xp.zeros((1, rows.n), rows.dtype)
+    if rows.is_sparse:
+        mean, squares = (total / rows.weight for total in rows.sum(_sparse_sums))
+        mean = zeros[0] if rows.origin is None else mean
+        return mean, xp.maximum(squares - mean**2, 0)
+    if rows.origin is None:
+        return zeros[0], moments.deviation_sums(rows, form, zeros)[1][0] / rows.weight
+    _, means, cov = moments.estimate(rows, 1, form, near=zeros)
     return means[0], cov[0]
+
+
+def _sparse_sums(x: Operator, w: Array) -> tuple[Array, Array]:
+    return matmul(w, x), matmul(w, squared(x))
 
 
 def times_covariance(vectors: Float[Array, "k n"], rows: AnyRows, mean: Array) -> Float[Array, "k n"]:
@@ -64,5 +84,8 @@ def times_covariance(vectors: Float[Array, "k n"], rows: AnyRows, mean: Array) -
 
 
 def _product(vectors: Array, mean: Array, x: Array, w: Array) -> Array:
+    if isinstance(x, Operator):
+        z = x.centred_products(vectors, mean) * w
+        return matmul(z, x) - xp.sum(z, axis=1, keepdims=True) * mean
     d = x - mean
     return matmul(optimization_barrier(row_products(vectors, d)) * w, d)

@@ -1,4 +1,4 @@
-"""Cross-validation and the bootstrap. A fold or a resample is a vector of weights, so many fits run as one.
+"""Cross-validation, the bootstrap, calibration and importances. A fold or a resample is a vector of weights.
 
 >>> import numpy as np
 >>> from jaxml import linear, selection
@@ -10,6 +10,18 @@
 """
 
 from jaxml.selection._bootstrap import bootstrap
+from jaxml.selection._calibrate import Calibrated, calibrate
+from jaxml.selection._cross_predict import cross_predict
 from jaxml.selection._cross_validate import CrossValidation, cross_validate
+from jaxml.selection._importance import Importances, permutation_importance
 
-__all__ = ["CrossValidation", "bootstrap", "cross_validate"]
+__all__ = [
+    "Calibrated",
+    "CrossValidation",
+    "Importances",
+    "bootstrap",
+    "calibrate",
+    "cross_predict",
+    "cross_validate",
+    "permutation_importance",
+]

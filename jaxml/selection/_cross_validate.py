@@ -16,10 +16,11 @@ from jaxml._core.data import settings
 from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.text import listed
 from jaxml._core.solve.status import Status, warn
+from jaxml._core.tables import Table, Tabular
 from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds
-from jaxml.selection._job import Job, chunks, report, trials
-from jaxml.selection._scoring import Scoring, last_of, strata
+from jaxml.selection._job import Job, chunks, models_in, report, trials, with_groups
+from jaxml.selection._scoring import Scoring, as_scoring, last_of, strata
 
 _TRACED = {"l2", "l1", "C", "gamma", "shrinkage", "smoothing", "confidence", "retain", "false_alarm_rate", "tol"}
 _MOST_FITS = 10**7
@@ -29,8 +30,8 @@ _MANY_FITS, _MANY_NUMBERS, _OVERHEAD = 32, 2**22, 15_000
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class CrossValidation:
-    """The outcome of `cross_validate`.
+class CrossValidation(Tabular):
+    """The outcome of `cross_validate`. `print` gives a table of the mean scores.
 
     Attributes:
         scores: the metric on each fold's held-out rows: an axis for each key of `grid`, then one for the folds.
@@ -38,7 +39,8 @@ class CrossValidation:
         model: the fit of all the rows at `best`.
         converged: whether each fit converged, in the shape of `scores`.
         grid: the values of each setting.
-        metric: the metric's name.
+        metric: the name of the first metric, which is that of `scores` and `best`.
+        all_scores: the `scores` of each metric, by its name.
     """
 
     scores: np.ndarray
@@ -48,6 +50,7 @@ class CrossValidation:
     grid: dict[str, list[Any]]
     metric: str
     _place: tuple[int, ...]
+    all_scores: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, list[Any]]:
         """Columns for `pd.DataFrame` or `pl.DataFrame`, with a row for each fit: its settings, fold and score."""
@@ -60,8 +63,17 @@ class CrossValidation:
         for name, cells in chosen.items():
             if all(map(_is_number, cells)):
                 chosen[name] = np.array(cells).tolist()
-        results = {self.metric: self.scores.ravel().tolist(), "converged": self.converged.ravel().tolist()}
-        return chosen | {"fold": folds} | results
+        results = {name: scores.ravel().tolist() for name, scores in self.all_scores.items()}
+        return chosen | {"fold": folds} | results | {"converged": self.converged.ravel().tolist()}
+
+    def _table(self) -> Table:
+        folds, each = self.scores.shape[-1], self.to_dict()
+        columns = {name: [f"{v:.4g}" if _is_number(v) else v for v in each[name][::folds]] for name in self.grid}
+        for name, scores in self.all_scores.items():
+            columns[name] = [f"{own.mean():.4g} ± {own.std():.2g}" for own in scores.reshape(-1, folds)]
+        best = int(np.ravel_multi_index(self._place, self.scores.shape[:-1])) if self.grid else -1
+        columns = {"": ["best" * (row == best) for row in range(self.scores.size // folds)]} | columns
+        return Table(columns, [""] * len(columns), [f"The mean and the standard deviation over {folds} folds."])
 
     def __repr__(self) -> str:
         own = self.scores[self._place]
@@ -76,7 +88,8 @@ def cross_validate(
     *,
     grid: Mapping[str, Any] | None = None,
     folds: Any = 5,
-    metric: str | Callable[..., Any] | None = None,
+    metric: Any = None,
+    groups: Any = None,
     sample_weight: Any = None,
     key: Any = 0,
     **keywords: Any,
@@ -92,7 +105,9 @@ def cross_validate(
             row indices, such as a scikit-learn splitter's `split(X, y)`.
         metric: a name from `metrics`, `"log_prob"` for a density, or `f(model, X, y, sample_weight)`, which is
             given all the rows, with weight 0 for those that trained, and for which higher is better. By default
-            `"accuracy"`, `"r2"`, `"log_prob"`, for ratings `"rmse"`, and for `glm` the mean `"deviance"`.
+            `"accuracy"`, `"r2"`, `"log_prob"`, for ratings `"rmse"`, and for `glm` the mean `"deviance"`. Of a
+            list of metrics, the first picks the best settings.
+        groups: `[m]` labels, such as patients' ids. Each group's rows stay within one fold.
         sample_weight: `[m]`, for the fits and the metric.
         key: a JAX key or an integer seed, for the shuffle.
         keywords: passed on to `fit`.
@@ -100,40 +115,49 @@ def cross_validate(
     grid = _as_grid(grid, keywords)
     if is_traced(X, y, grid, keywords):
         raise TypeError("cross_validate picks the best settings on the host. Call it outside jit, vmap and grad.")
-    if getattr(metric, "__module__", "").startswith("jaxml.metrics"):
-        metric = metric.__name__  # type: ignore[union-attr]
-    job = Job(fit, X, y, sample_weight, keywords, grid)
+    job = Job(fit, X, y, sample_weight, with_groups(fit, keywords, groups), grid)
     like = job.first_fit({name: values[0] for name, values in grid.items()})
-    drawn = as_folds(folds, job.w, strata(job, like), settings.as_seed(key))
-    scoring = metric if callable(metric) else Scoring(metric, job, like)
+    drawn = as_folds(folds, job.w, strata(job, like), settings.as_seed(key), groups)
+    scorings = [as_scoring(each, job, like) for each in (metric if isinstance(metric, list | tuple) else [metric])]
+    names = [scoring.name for scoring in scorings]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"metric must list at least one metric, and no two of one name, not [{listed(names)}].")
     mapped = [name for name, values in grid.items() if name in _TRACED and all(map(_is_number, values))]
     results = None
     if _is_worth_mapping(like, job.m, len(drawn) * math.prod(len(grid[name]) for name in mapped)):
         with contextlib.suppress(UntraceableStepError):
-            results = _mapped_over(job, drawn, grid, mapped, scoring, like)
+            results = _mapped_over(job, drawn, grid, mapped, scorings, like)
     if results is None:
-        mapped, results = [], [_in_turn(job, drawn, _combinations(grid, list(grid)), scoring)]
+        mapped, results = [], [_in_turn(job, drawn, _combinations(grid, list(grid)), scorings)]
 
     looped = [name for name in grid if name not in mapped]
     order = [(looped + mapped).index(name) for name in grid]
     shape = [len(grid[name]) for name in looped + mapped]
-    scores, undefined, codes = (np.reshape(a, (*shape, -1)).transpose(*order, -1) for a in zip(*results, strict=True))
-    report("cross_validate", codes, (getattr(fit, "keywords", {}) | keywords).get("tol"))
-    name = scoring.name if isinstance(scoring, Scoring) else getattr(metric, "__name__", "metric")
-    merit = scores.mean(axis=-1) * (-1 if getattr(scoring, "lower_is_better", False) else 1)
+    scores, undefined, (codes,) = (
+        np.reshape(a, (*shape, len(drawn), -1)).transpose(-1, *order, -2) for a in zip(*results, strict=True)
+    )
+    report("cross_validate", codes, job.keyword("tol"))
+    merit = scores[0].mean(axis=-1) * (-1 if scorings[0].lower_is_better else 1)
     if np.isnan(merit).all():
-        fold = np.argmax(np.isnan(scores).reshape(-1, scores.shape[-1]).any(axis=0))
+        fold = np.argmax(np.isnan(scores[0]).reshape(-1, len(drawn)).any(axis=0))
         raise ValueError(
-            f"The metric {name} is NaN in fold {fold}, whose rows may all have one y. Use fewer folds, or another."
+            f"The metric {names[0]} is NaN in fold {fold}, whose rows may all have one y. Use fewer folds, or another."
         )
-    _warn_of_undefined(name, np.isnan(scores), undefined, getattr(scoring, "causes", ()))
+    for scoring, own, flags in zip(scorings, scores, undefined, strict=True):
+        _warn_of_undefined(scoring.name, np.isnan(own), flags, scoring.causes, scoring is scorings[0])
     place = tuple(map(int, np.unravel_index(np.nanargmax(merit), merit.shape)))
     best = {setting: values[i] for (setting, values), i in zip(grid.items(), place, strict=True)}
-    return CrossValidation(scores, best, job(sample_weight, best), codes == Status.CONVERGED, grid, name, place)
+    model, all_scores = job(sample_weight, best), dict(zip(names, scores, strict=True))
+    return CrossValidation(scores[0], best, model, codes == Status.CONVERGED, grid, names[0], place, all_scores)
 
 
-def _warn_of_undefined(name: str, is_nan: np.ndarray, undefined: np.ndarray, causes: Iterable[str]) -> None:
-    for flags, verdict in (is_nan, "NaN, so their settings cannot be best"), (undefined & ~is_nan, "undefined"):
+def _warn_of_undefined(
+    name: str, is_nan: np.ndarray, undefined: np.ndarray, causes: Iterable[str], picks: bool
+) -> None:
+    for flags, verdict in (
+        (is_nan, "NaN" + ", so their settings cannot be best" * picks),
+        (undefined & ~is_nan, "undefined"),
+    ):
         if flags.any():
             folds = listed(np.flatnonzero(flags.reshape(-1, flags.shape[-1]).any(axis=0)))
             scope = f"{flags.sum():,} of {flags.size:,} scores of {name}, in fold {folds}, are {verdict}."
@@ -152,7 +176,7 @@ def _combinations(grid: dict[str, list[Any]], names: list[str]) -> list[dict[str
 def _is_worth_mapping(like: Any, m: int, fits: int) -> bool:
     last = last_of(like)
     numbers = fits * (m * last._sizes().get("features", 1) + _OVERHEAD)
-    return last._GAINS_FROM_VMAP and fits >= _MANY_FITS and numbers > _MANY_NUMBERS
+    return all(step._GAINS_FROM_VMAP for step in models_in(like)) and fits >= _MANY_FITS and numbers > _MANY_NUMBERS
 
 
 def _is_number(value: Any) -> bool:
@@ -178,7 +202,7 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 class _Results(NamedTuple):
-    """Each fit's score, whether that is undefined, and its status: `[combinations, folds]`."""
+    """Each fit's score, whether that is undefined, and its status: `[combinations, folds, metrics or 1]`."""
 
     scores: np.ndarray
     undefined: np.ndarray
@@ -186,12 +210,12 @@ class _Results(NamedTuple):
 
     @classmethod
     def empty(cls, *shape: int) -> "_Results":
-        return cls(np.empty(shape), np.zeros(shape, bool), np.empty(shape, np.int32))
+        return cls(np.empty(shape), np.zeros(shape, bool), np.empty((*shape[:2], 1), np.int32))
 
 
-def _in_turn(job: Job, folds: list[Fold], combinations: list[dict[str, Any]], scoring: Any) -> _Results:
+def _in_turn(job: Job, folds: list[Fold], combinations: list[dict[str, Any]], scorings: list[Any]) -> _Results:
     """From concrete fits."""
-    scores, undefined, codes = results = _Results.empty(len(combinations), len(folds))
+    scores, undefined, codes = results = _Results.empty(len(combinations), len(folds), len(scorings))
     for i, fold in enumerate(folds):
         held_out = fold.held_out(job.w, len(fold.test))
         with trials():
@@ -200,48 +224,46 @@ def _in_turn(job: Job, folds: list[Fold], combinations: list[dict[str, Any]], sc
             with trials():
                 model = fit(setting)
             codes[j, i] = model.info._code
-            if isinstance(scoring, Scoring):
-                scores[j, i], undefined[j, i] = scoring(model, prepared, *held_out)
-            else:
-                scores[j, i] = _own_metric(scoring, job, model, *held_out)
+            for k, scoring in enumerate(scorings):
+                scores[j, i, k], undefined[j, i, k] = scoring(model, prepared, *held_out)
     return results
 
 
-def _own_metric(metric: Callable[..., Any], job: Job, model: Any, places: np.ndarray, w: np.ndarray) -> Any:
-    score = metric(model, job.X, job.y, np.bincount(places, w, job.m).astype(job.dtype))
-    if np.ndim(score):
-        raise ValueError(f"metric must give one number, not shape {list(np.shape(score))}.")
-    return score
-
-
 def _mapped_over(
-    job: Job, folds: list[Fold], grid: dict[str, list[Any]], mapped: list[str], scoring: Any, like: Any
+    job: Job, folds: list[Fold], grid: dict[str, list[Any]], mapped: list[str], scorings: list[Any], like: Any
 ) -> list[_Results]:
     """`_at_once` for the `mapped` settings, at each combination of the others."""
     lanes = np.array(list(itertools.product(*(grid[name] for name in mapped))), job.dtype)
     numeric, results = dict(zip(mapped, lanes.T, strict=True)), []
     for turn, others in enumerate(_combinations(grid, [name for name in grid if name not in mapped])):
         like = job.first_fit({name: grid[name][0] for name in mapped} | others) if turn else like
-        results.append(_at_once(job, folds, numeric, len(lanes), others, scoring, job.most_at_once(like)))
+        results.append(_at_once(job, folds, numeric, len(lanes), others, scorings, job.most_at_once(like)))
     return results
 
 
 def _at_once(
-    job: Job, folds: list[Fold], numeric: dict[str, Any], count: int, others: dict[str, Any], scoring: Any, most: int
+    job: Job,
+    folds: list[Fold],
+    numeric: dict[str, Any],
+    count: int,
+    others: dict[str, Any],
+    scorings: list[Any],
+    most: int,
 ) -> _Results:
     """As `_in_turn`, under `vmap`, for `count` values of each of the `numeric` settings.
 
     Settings are mapped inside folds, so that what depends on the fold alone, such as a transform, is done once.
     """
     size = max(len(fold.test) for fold in folds)
-    scores, undefined, codes = results = _Results.empty(count, len(folds))
+    scores, undefined, codes = results = _Results.empty(count, len(folds), len(scorings))
 
     def of_fold(chosen: dict[str, Any], w: Any, places: Any, w_test: Any) -> tuple[Any, Any]:
         fit, prepared = job.on(w)
 
         def of_setting(setting: dict[str, Any]) -> tuple[Any, Any]:
             model = fit(setting | others)
-            return model.info._code, scoring(model, prepared, places, w_test) if isinstance(scoring, Scoring) else model
+            each = [own(model, prepared, places, w_test) if isinstance(own, Scoring) else model for own in scorings]
+            return model.info._code, each
 
         return jax.vmap(of_setting)(chosen) if chosen else jax.tree.map(lambda a: a[None], of_setting({}))
 
@@ -251,13 +273,14 @@ def _at_once(
             each = [(folds[i].weights(job.w), *folds[i].held_out(job.w, size)) for i in some]
             w, places, w_test = map(np.stack, zip(*each, strict=True))
             code, result = jax.vmap(of_fold, (None, 0, 0, 0))(chosen, w, places, w_test)
-            codes[np.ix_(which, some)] = (code := np.asarray(code)).T
+            codes[np.ix_(which, some)] = (code := np.asarray(code)).T[..., None]
             for i, j in np.argwhere(code == Status.INVALID_INPUT)[:1]:  # outside vmap, the cause is named
                 job(w[i], {name: column[j] for name, column in chosen.items()} | others)
-            if isinstance(scoring, Scoring):
-                result, undefined[np.ix_(which, some)] = result[0], np.asarray(result[1]).T
-            else:
-                tests = zip(result, places, w_test, strict=True)
-                result = [[_own_metric(scoring, job, one, *test) for one in row] for row, *test in tests]
-            scores[np.ix_(which, some)] = np.asarray(result).T
+            for k, (scoring, own) in enumerate(zip(scorings, result, strict=True)):
+                if isinstance(scoring, Scoring):
+                    own, undefined[..., k][np.ix_(which, some)] = own[0], np.asarray(own[1]).T
+                else:
+                    tests = zip(own, places, w_test, strict=True)
+                    own = [[scoring(one, None, *test)[0] for one in row] for row, *test in tests]
+                scores[..., k][np.ix_(which, some)] = np.asarray(own).T
     return results

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.data import sampling, settings
+from jaxml._core.data.vectors import as_groups
 from jaxml._core.host import on_host
 from jaxml._core.tracing import is_traced
 
@@ -34,27 +35,53 @@ class Fold(NamedTuple):
         return np.pad(self.test, extra, "edge").astype(np.int32), np.pad(w[self.test], extra)
 
 
-def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
+def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array, groups: Any = None) -> list[Fold]:
     """From a count or from pairs of indices. No test holds a row of weight 0."""
     if hasattr(folds, "split") and not isinstance(folds, str):
         raise TypeError("folds must be a count or (train, test) pairs. For a splitter, pass splitter.split(X, y).")
+    groups = None if groups is None else as_groups(groups, w)
     if not np.iterable(folds) or isinstance(folds, str):
-        return _stratified(settings.count("folds", folds, least=2), w, strata, key)
+        count = settings.count("folds", folds, least=2)
+        return _stratified(count, w, strata, key) if groups is None else _grouped(count, w, strata, key, groups)
     found = [_given(place, pair, w) for place, pair in enumerate(folds)]
     if not found:
         raise ValueError("folds is empty. A splitter's split(...) can be gone through only once.")
+    for place, fold in enumerate(found if groups is not None else ()):
+        if np.isin(groups[fold.test], groups[fold.weights(w) > 0]).any():
+            raise ValueError(f"Fold {place} has rows of one group in both train and test. Pass a count as folds.")
     return found
+
+
+def shuffled(values: np.ndarray, key: Any) -> np.ndarray:
+    with on_host():
+        return values[np.argsort(sampling.random_bits(on_the_host(key), values.shape))]
 
 
 def _stratified(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:
     """Shuffled, sorted by stratum and given to the folds in turn, so that their shares differ by at most a row."""
-    order = np.flatnonzero(w)
-    with on_host():
-        order = order[np.argsort(sampling.random_bits(on_the_host(key), order.shape))]
+    order = shuffled(np.flatnonzero(w), key)
     if count > len(order):
         raise ValueError(f"folds is {count:,}, but only {len(order):,} rows have weight. Ask for fewer folds.")
     order = order if strata is None else order[np.argsort(strata[order], kind="stable")]
     return [Fold(None, np.sort(order[place::count])) for place in range(count)]
+
+
+def _grouped(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array, groups: np.ndarray) -> list[Fold]:
+    """The largest groups first, each to the fold that has the least share of the group's strata."""
+    live = np.flatnonzero(w)
+    _, groups, sizes = np.unique(groups[live], return_inverse=True, return_counts=True)
+    if count > len(sizes):
+        raise ValueError(f"folds is {count:,}, but there are only {len(sizes):,} groups. Ask for fewer folds.")
+    strata = np.zeros(len(live), int) if strata is None else strata[live]
+    totals = np.bincount(strata)
+    members = np.split(strata[np.argsort(groups, kind="stable")], np.cumsum(sizes)[:-1])
+    order = shuffled(np.arange(len(sizes)), key)
+    shares, fold_of = np.zeros((len(totals), count)), np.zeros(len(sizes), int)
+    for turn, group in enumerate(order[np.argsort(-sizes[order], kind="stable")]):
+        own, parts = members[group], 1 / totals[members[group]]
+        fold_of[group] = turn if turn < count else np.argmin(parts @ shares[own])
+        np.add.at(shares[:, fold_of[group]], own, parts)
+    return [Fold(None, live[fold_of[groups] == place]) for place in range(count)]
 
 
 def _given(place: int, pair: Any, w: np.ndarray) -> Fold:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._chain import PREPARE, Chain, Prepared, ignores_weights
+from jaxml._chain import PREPARE, Chain, Prepared
 from jaxml._core import platform
 from jaxml._core.data import frames, settings
 from jaxml._core.data.sharded import Sharded
@@ -19,11 +19,35 @@ from jaxml._core.host import numpy_if_concrete, with_value, xp
 from jaxml._core.model import Model
 from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, warn
 from jaxml._core.tracing import is_traced
+from jaxml.features._steps import ignores_weights
+from jaxml.kmeans import Sweep
 
 _SIZES = "k", "rank", "levels"
 
 
-class Job:
+class Data:
+    """Rows on one host, with the `keywords` of their fit."""
+
+    def __init__(self, X: Any, y: Any, sample_weight: Any, keywords: dict[str, Any]) -> None:
+        if isinstance(X, Sharded) or getattr(X, "_shards", None) is not None:
+            raise TypeError("Folds and resamples are drawn on one host, so X must not be sharded.")
+        if is_traced(sample_weight):
+            raise TypeError("sample_weight decides the folds and the resamples, so it cannot be traced.")
+        if frames.is_frame(X):
+            frames.lined_up("X", X)
+        self.X, self.y, self.keywords = X, y, keywords
+        self.m = X.shape[0] if getattr(X, "shape", None) else len(X)
+        if self.m < 2:
+            raise ValueError(f"X has {self.m} rows, and at least two are needed.")
+        self.sample_weight = sample_weight
+        self.dtype = jax.dtypes.canonicalize_dtype(np.float64)
+        self.w = as_weights(sample_weight, self.m, self.dtype)
+
+    def keyword(self, name: str) -> Any:
+        return self.keywords.get(name)
+
+
+class Job(Data):
     """`fit(X, y, **keywords)`, as a function of the weights. `varied` are the names of further keywords."""
 
     def __init__(
@@ -36,28 +60,23 @@ class Job:
                 "fit must take sample_weight, which is how rows are held out. Give it its settings as further "
                 "keywords or with functools.partial, or pass sample_weight on."
             )
-        if isinstance(X, Sharded) or getattr(X, "_shards", None) is not None:
-            raise TypeError("Folds and resamples are drawn on one host, so X must not be sharded.")
-        if is_traced(sample_weight):
-            raise TypeError("sample_weight decides the folds and the resamples, so it cannot be traced.")
         if "sample_weight" in getattr(fit, "keywords", {}):
             raise TypeError(
                 "Pass sample_weight beside fit, not inside it, where the folds or resamples would replace it."
             )
-        if frames.is_frame(X):
-            frames.lined_up("X", X)
-        self.fit, self.X, self.y, self.keywords = fit, X, y, keywords
-        self.m = X.shape[0] if getattr(X, "shape", None) else len(X)
-        if self.m < 2:
-            raise ValueError(f"X has {self.m} rows, and at least two are needed.")
-        self.sample_weight = sample_weight
-        self.dtype = jax.dtypes.canonicalize_dtype(np.float64)
-        self.w = as_weights(sample_weight, self.m, self.dtype)
+        super().__init__(X, y, sample_weight, keywords)
+        self.fit = fit
         self.data = (X,) if y is None or not _takes_y(fit, {*keywords, *varied}) else (X, y)
         if len(self.data) == 1 and y is not None:
             if np.ndim(frames.plain(y)) == 0:
                 raise TypeError(f"y is {y!r}, and this fit takes no y. Give a size as a keyword, such as k={y!r}.")
             check_length("y", y, self.m, "X")
+
+    def keyword(self, name: str) -> Any:
+        """It may be bound in a `functools.partial`, also in one that ends a chain."""
+        default = getattr(inspect.signature(self.fit).parameters.get(name), "default", None)
+        bound = getattr(self.fit, "keywords", {}).get(name, None if default is inspect.Parameter.empty else default)
+        return self.keywords.get(name, bound)
 
     def __call__(self, w: Any, setting: dict[str, Any]) -> Any:
         return self.on(w)[0](setting)
@@ -69,6 +88,7 @@ class Job:
 
         def fit(setting: dict[str, Any]) -> Any:
             model = bound(*self.data[1:], **self.keywords, **setting)
+            model = model.best_model if isinstance(getattr(model, "steps", [model])[-1], Sweep) else model
             if not isinstance(model, Model):
                 raise TypeError(f"fit must give one of jaxml's models, not {type(model).__name__}.")
             return model
@@ -85,7 +105,7 @@ class Job:
 
     def most_at_once(self, model: Any) -> int:
         """How many fits like `model` the memory for one `vmap` holds."""
-        steps = [step for step in getattr(model, "steps", [model]) if isinstance(step, Model)]
+        steps = models_in(model)
         n, m = max(step._sizes().get("features", 1) for step in steps), self.m
         # Lanes share X, unless something before the last step transforms it with the weights.
         module = getattr(getattr(self.fit, "func", self.fit), "__module__", None) or ""
@@ -96,6 +116,16 @@ class Job:
         blocks = 4 * min(m * max(n, 32), platform.current().block)
         numbers = m * per_row + blocks + 8 * min(m, n) ** 2 + 16 * sum(leaf.size for leaf in jax.tree.leaves(model))
         return max(int(platform.current().lanes // (numbers * model.info.cost.dtype.itemsize)), 1)
+
+
+def models_in(model: Any) -> list[Any]:
+    return [step for step in getattr(model, "steps", [model]) if isinstance(step, Model)]
+
+
+def with_groups(fit: Any, keywords: dict[str, Any], groups: Any) -> dict[str, Any]:
+    """A fit that has folds or groups of its own gets them too."""
+    is_wanted = groups is not None and callable(fit) and "groups" in inspect.signature(fit).parameters
+    return keywords | {"groups": groups} if is_wanted else keywords
 
 
 def trials() -> contextlib.AbstractContextManager[None]:

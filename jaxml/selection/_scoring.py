@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,56 +17,67 @@ from jaxml._core.data import arrays, inputs, settings, validation
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.vectors import check_length, check_vector, label_indices
 from jaxml._core.host import is_traced, on_host, xp
-from jaxml._core.model import Classifier, Scorer
+from jaxml._core.math.linalg import eps
+from jaxml._core.model import Classifier
 from jaxml.metrics import _undefined
-from jaxml.selection._job import Job
+from jaxml.selection._job import Data
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
 _OF_SCORES = "roc_auc", "average_precision"
-_OF_VALUES = "rmse", "r2", "deviance"
-_NAMES = [*_OF_LABELS, "log_loss", *_OF_SCORES, *_OF_VALUES, "silhouette", "log_prob"]
+_OF_PROBABILITIES = "log_loss", "brier"
+_OF_VALUES = "rmse", "mae", "r2", "deviance"
+_NAMES = [*_OF_LABELS, *_OF_PROBABILITIES, *_OF_SCORES, *_OF_VALUES, "silhouette", "log_prob"]
 
 
 def last_of(model: Any) -> Any:
     return model.steps[-1] if isinstance(model, Chain) else model
 
 
-def strata(job: Job, like: Any) -> np.ndarray | None:
+def strata(job: Data, like: Any) -> np.ndarray | None:
     """The index of each row's class, if `y` holds the labels of a classifier or of anomalies."""
     known = _classes_of(last_of(like))
     return None if job.y is None or known is None else _indexed(job, known)[1]
 
 
 def _classes_of(model: Any) -> Labels | None:
-    if isinstance(model, Scorer):
+    if model._ROLE == "classifier":
         return model._labels
     return Labels(np.arange(2)) if model._ROLE == "detector" else None  # 1 marks an anomaly
 
 
-def _indexed(job: Job, known: Labels | None) -> tuple[Labels, np.ndarray]:
-    y = as_vector("y", job.y)
+def _indexed(job: Data, known: Labels | None) -> tuple[Labels, np.ndarray]:
+    y = _likeliest(job, known) if _is_soft(job.y) and known is not None else as_vector("y", job.y)
     check_length("y", y, job.m, "X")
     return label_indices(y, known, job.w)[:2]
 
 
-def _counted(name: str, values: Any, job: Job, elsewhere: float) -> np.ndarray:
+def _is_soft(y: Any) -> bool:
+    shape: Any = np.shape(y[:1]) if isinstance(y, list | tuple) else getattr(y, "shape", ())
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _likeliest(job: Data, known: Labels) -> np.ndarray:
+    return known.values[np.argmax(_counted("y", job.y, job, 0), axis=1)]
+
+
+def _counted(name: str, values: Any, job: Data, elsewhere: float) -> np.ndarray:
     """Numbers for each row, which at weight 0 may have been anything."""
     values = np.asarray(check_vector(name, values, job.m, "X", None, numbers=True, several=True))
-    return np.where(job.w > 0, values.T, elsewhere).T
+    return np.where(np.isfinite(values), values, elsewhere)
 
 
 class Scoring:
     """A named metric for fits like `like`, concrete or under `vmap`."""
 
-    def __init__(self, name: str | None, job: Job, like: Any) -> None:
+    def __init__(self, name: str | None, job: Data, like: Any) -> None:
         self.job, last = job, last_of(like)
         self.name = name = _default(last) if name is None else settings.choice("metric", name, _NAMES)
-        self.lower_is_better = name in ("log_loss", "rmse", "deviance")
+        self.lower_is_better = name in (*_OF_PROBABILITIES, "rmse", "mae", "deviance")
         is_regression = last._ROLE in ("regressor", "recommender", "glm")
-        self.method = {"log_loss": "predict_proba", "log_prob": "log_prob"}.get(name, "predict")
+        self.method = "predict_proba" if name in _OF_PROBABILITIES else "log_prob" if name == "log_prob" else "predict"
         if name in _OF_SCORES:
             self.method = "anomaly_score" if last._ROLE == "detector" else "decision_function"
-        if last._ROLE == "glm":
+        if name == "deviance":
             self.method = "decision_function"
         needs_classes = name not in (*_OF_VALUES, "adjusted_rand", "silhouette", "log_prob")
         unsuited = is_regression != (name in _OF_VALUES) or (needs_classes and _classes_of(last) is None)
@@ -79,11 +91,11 @@ class Scoring:
             raise ValueError(f"metric={name!r} needs y.")
         elif is_regression:
             self.truth = _counted("y", job.y, job, 1)
-            offset = (getattr(job.fit, "keywords", {}) | job.keywords).get("offset")
-            self.offset = np.zeros(job.m) if offset is None else _counted("offset", offset, job, 0)
         elif name not in ("silhouette", "log_prob"):
             known, self.truth = _indexed(job, _classes_of(last))
             self.classes = len(known)
+            if name in _OF_PROBABILITIES and _is_soft(job.y):
+                self.truth = _counted("y", job.y, job, 0)
 
     def __call__(self, model: Any, prepared: Prepared | None, places: Any, w: Any) -> tuple[Array, Any]:
         """The metric on the rows at `places`, whose weights are `w`, and whether it is undefined there. `prepared` has
@@ -98,22 +110,22 @@ class Scoring:
         if isinstance(model, cofi.CoFi):
             output = model._at(_at(X.users, places), _at(X.items, places))
         else:
-            if prepared is not None and len(prepared.steps) + 1 == len(model.steps):
-                X = prepared.X
-            elif isinstance(model, Chain):
-                X = model._prepared(X, self.job.sample_weight)
-            if isinstance(last, Scorer):  # JAX may not hold the labels themselves
-                last = dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes))))
-            output = _method_at(getattr(last, self.method), last._counted(X, self.job.w), places)
-        if last._ROLE == "glm":
-            output = (output if is_traced(output) else np.asarray(output)) + _at(self.offset, places).astype(
-                output.dtype
-            )
-            output = last._deviances(output, _at(self.truth, places)) if name == "deviance" else last._mean(output)
+            X = seen_by_last(self.job, model, prepared)
+            output = output_at(self.job, last, X, self.method, places)
+        if name == "deviance":
+            output = last._deviances(output, _at(self.truth, places))
         with on_host(not is_traced(output, places, w)):
             output = xp.asarray(output)
             if name in ("log_prob", "deviance"):
                 return xp.sum(w * output) / xp.sum(w)
+            if name in _OF_PROBABILITIES and self.truth.ndim == 2:
+                truth = _at(self.truth, places)
+                losses = (
+                    (output - truth) ** 2 / (2 if self.classes == 2 else 1)
+                    if name == "brier"
+                    else -truth * xp.log(xp.maximum(output, eps(output.dtype)))
+                )
+                return xp.sum(w[:, None] * losses) / xp.sum(w)
             if name in _OF_SCORES and output.ndim == 2 and isinstance(last, Classifier):
                 output = _comparable(output)
         if name == "silhouette":
@@ -138,6 +150,48 @@ class Scoring:
             return score
         with on_host(not is_traced(truth, score)):
             return xp.where(xp.any(xp.ptp(truth, axis=0) == 0), np.nan, score)
+
+
+def seen_by_last(job: Data, model: Any, prepared: Prepared | None) -> Any:
+    """`X` after the first steps of a chain."""
+    if not isinstance(model, Chain):
+        return job.X
+    is_prepared = prepared is not None and len(prepared.steps) + 1 == len(model.steps)
+    return prepared.X if is_prepared else model._prepared(job.X, job.sample_weight)  # type: ignore[union-attr]
+
+
+def output_at(job: Data, last: Any, X: Any, method: str, places: Any) -> Any:
+    """A method's results for the rows at `places`. Classes are given as indices, since JAX may not hold the labels."""
+    if last._ROLE == "classifier":
+        last = dataclasses.replace(last, _labels=Labels(np.arange(len(last.classes))))
+    if last._ROLE != "glm":
+        return _method_at(getattr(last, method), last._counted(X, job.w), places)
+    z = _method_at(last.decision_function, last._counted(X, job.w), places)
+    if (offset := job.keyword("offset")) is not None:
+        z = (z if is_traced(z) else np.asarray(z)) + _at(_counted("offset", offset, job, 0), places).astype(z.dtype)
+    return last._mean(z) if method == "predict" else z
+
+
+class OwnScoring:
+    """The user's `metric(model, X, y, sample_weight)`, for which higher is better. It is never traced."""
+
+    lower_is_better, causes = False, ()
+
+    def __init__(self, metric: Callable[..., Any], job: Data) -> None:
+        self.metric, self.job, self.name = metric, job, getattr(metric, "__name__", "metric")
+
+    def __call__(self, model: Any, prepared: Any, places: Any, w: Any) -> tuple[Any, bool]:
+        job = self.job
+        score = self.metric(model, job.X, job.y, np.bincount(places, w, job.m).astype(job.dtype))
+        if np.ndim(score):
+            raise ValueError(f"metric must give one number, not shape {list(np.shape(score))}.")
+        return score, False
+
+
+def as_scoring(metric: Any, job: Data, like: Any) -> Scoring | OwnScoring:
+    if getattr(metric, "__module__", "").startswith("jaxml.metrics"):
+        metric = metric.__name__
+    return OwnScoring(metric, job) if callable(metric) else Scoring(metric, job, like)
 
 
 def _comparable(scores: Array) -> Array:

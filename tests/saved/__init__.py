@@ -43,6 +43,14 @@ _CHAIN = jaxml.chain(
     features.encode, features.standardize, functools.partial(features.polynomial, degree=2), jaxml.logistic.fit
 )
 
+_STUDY = jaxml.chain(
+    features.on("a", features.power),
+    features.on("b", features.splines),
+    functools.partial(features.encode, min_count=9, flag_missing=True),
+    jaxml.svm.fit,
+)
+TEXTS = ["Größe and weight", "weight and height", ""]
+
 # How each model is fitted, and what is asked of it.
 MODELS = {
     "logistic": (
@@ -71,6 +79,12 @@ MODELS = {
     "cofi-implicit": (lambda: cofi.fit(_ratings(), 2, l2=1.0, implicit=True), _recommended),
     "chain": (lambda: _CHAIN(TABLE, TWO), lambda m: (*_classified(m, TABLE), m.steps[-1].feature_names)),
     "encoder": (lambda: features.encode(DOSES, drop_first=True), lambda m: (m.transform(DOSES), m.output_names)),
+    "study": (
+        lambda: jaxml.selection.calibrate(_STUDY, TABLE, TWO, method="isotonic", folds=2),
+        lambda m: _classified(m, TABLE),
+    ),
+    "text": (lambda: features.tfidf(TEXTS, ngrams=2), lambda m: (m.transform(TEXTS).toarray(), m.vocabulary)),
+    "gaps": (lambda: jaxml.pca.fit(TABLE.iloc[:, :3], 1, allow_missing=True), lambda m: (m.transform(TABLE),)),
     "batch": (lambda: jax.vmap(lambda l2: jaxml.softmax.fit(X, DAYS, l2=l2))(np.array([1.0, 9.0])), _classified),
 }
 

@@ -332,6 +332,8 @@ def rows_of(x: Any, *vectors: Any) -> AnyRows:
     return Blocks(x, lambda rows, first: rows, vectors) if host.xp.on_host else Rows.of(x, *vectors)
 
 
-# For a function of rows that needs more than one call of theirs: Python runs it on `Blocks`, and it is compiled whole
-# for `Rows`, which may be sharded.
-compiled_unless_blocks = host.compiled_unless(lambda arguments: isinstance(arguments[0], Blocks))
+# For a function of rows that needs more than one call of theirs: Python runs it on `Blocks` and on sparse rows on the
+# host. It is compiled whole for other `Rows`, which may be sharded.
+compiled_unless_blocks = host.compiled_unless(
+    lambda arguments: isinstance(arguments[0], Blocks) or arguments[0].is_small
+)

@@ -123,7 +123,7 @@ class Categorical(NamedTuple):
     def codes(self, levels: Labels, unseen: float = np.nan, *, strict: bool = False) -> np.ndarray:
         """The index of each row among `levels`, NaN for a missing value, and `unseen` for any other. If no level is a
         number, a column of whole numbers gets a warning or, if `strict`, an error."""
-        known = {level: i for i, level in enumerate(levels.values.tolist())}
+        known = levels.places
         marks = {word for word in self.words if word not in known and word.strip() in text.PERHAPS_MISSING}
         column = self.without(marks.__contains__)
         found = {value: known[value] for value in column.values if value in known}

@@ -22,7 +22,7 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded, on_mesh
 from jaxml._core.data.shards import Shards, is_shared, together
 from jaxml._core.data.stream import Reader
-from jaxml._core.data.validation import DENSE, InputTags, block_check, features
+from jaxml._core.data.validation import DENSE, InputTags, as_compressed, block_check, features
 from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
 from jaxml._core.host import compiled, is_concrete, on_host, xp
 from jaxml._core.tracing import is_traced
@@ -178,6 +178,8 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
     if is_concrete(others) and _is_on_host(data):
         if not in_one_array and (blocks := as_blocks(data)):
             return blocks
+        if not in_one_array and tags.compressed and arrays.is_sparse(X) and _suits_the_host(X):
+            return Rows((as_compressed(X, w, tags), *labels, w), w.sum(dtype=np.float64).astype(w.dtype))
         padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
         X = np.asarray(X) if isinstance(X, jax.Array) else X
         labels = tuple(np.pad(y, [padding, (0, 0)][: y.ndim], "edge") for y in labels)
@@ -195,6 +197,12 @@ def as_blocks(data: Checked) -> Blocks | None:
     return Blocks(X, block_check(X, data.names, data.w, data.tags), (*data.labels, data.w))
 
 
+def _suits_the_host(X: Any) -> bool:
+    """An accelerator repays its compiling on far fewer entries than a CPU does."""
+    device = platform.current()
+    return getattr(X, "nnz", np.inf) <= device.on_host * (256 if device.shares_memory else 4)
+
+
 def _is_on_host(data: Checked) -> bool:
     return not (is_traced(data.X, data.labels, data.w) or isinstance(data.X, Sharded)) and arrays.is_on_host(data.X)
 
@@ -210,7 +218,7 @@ def to_predict(X: Any, names: Names, dtype: np.dtype, tags: InputTags, *others: 
     if shards := shards_of(X):
         return Rows.of(X._array.astype(dtype), shards.real().astype(dtype), shards=shards)
     w: Any = np.ones(X.shape[0], dtype)
-    X = sparse_formats.from_bcoo(X, dtype, False) if arrays.is_sparse(X) else X.astype(dtype)
+    X = sparse_formats.from_bcoo(X, dtype, tags.centred) if arrays.is_sparse(X) else X.astype(dtype)
     return Rows((X, w), w.sum(), None, (0,))
 
 

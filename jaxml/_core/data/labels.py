@@ -1,6 +1,7 @@
 """Labels and ids. They stay on the host, and compiled code sees their indices."""
 
 import datetime
+import functools
 import numbers
 import operator
 from typing import Any
@@ -43,6 +44,10 @@ class Labels:
 
     def __repr__(self) -> str:
         return f"[{listed(self.values)}]"
+
+    @functools.cached_property
+    def places(self) -> dict[Any, int]:
+        return {value: place for place, value in enumerate(self.values.tolist())}
 
     def for_jax(self) -> np.ndarray | None:
         """The values in a dtype of JAX's, if that holds them exactly."""

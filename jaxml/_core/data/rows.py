@@ -13,11 +13,12 @@ from jax.custom_batching import custom_vmap
 
 from jaxml._core import platform
 from jaxml._core.data import sampling, scan
+from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.shards import WHOLE, Shards
-from jaxml._core.data.sparse import Densified, Sparse
+from jaxml._core.data.sparse import FILLED, Densified, Sparse
 from jaxml._core.data.stream import Paged
 from jaxml._core.host import compiled, dispatch, standard_modes, to_host, xp
-from jaxml._core.math.linalg import long_segment_sum, segment_sum, top_k
+from jaxml._core.math.linalg import long_segment_sum, segment_sum, set_at, top_k
 from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
 T = TypeVar("T")
@@ -27,8 +28,9 @@ T = TypeVar("T")
 class Rows:
     """Weighted rows of data. A function given to `sum` or `map` is called as `f(x, *labels, w)` on blocks.
 
-    Sparse rows are one block, whose `x` is a `Sparse`. Rows on disk or on several devices come in parts, each of which
-    is in one memory. On the host, columns that are NumPy arrays are summed by a Python loop.
+    Sparse rows are one block, whose `x` is a `Sparse` or a `Compressed`. Rows on disk or on several devices come in
+    parts, each of which is in one memory. On the host, NumPy arrays are summed by a Python loop.
+
     Attributes:
         columns: the arrays `(X, *labels, w)`, each with a row per example. All are finite, but for the
             missing values of a model that takes them.
@@ -46,8 +48,6 @@ class Rows:
     differentiable: tuple[int, ...] = static(default=())
     shards: Shards | None = static(default=None)
     valid: Any = np.True_
-
-    is_small = False
 
     @property
     def m(self) -> int:
@@ -71,7 +71,12 @@ class Rows:
 
     @property
     def is_sparse(self) -> bool:
-        return isinstance(self.columns[0], Sparse)
+        return isinstance(self.columns[0], Sparse | Compressed)
+
+    @property
+    def is_small(self) -> bool:
+        """As `Blocks.is_small`: whether the host sums these rows, as one block."""
+        return isinstance(self.columns[0], Compressed)
 
     @property
     def is_in_parts(self) -> bool:
@@ -79,7 +84,8 @@ class Rows:
 
     @property
     def is_on_host(self) -> bool:
-        return isinstance(self.columns[0], np.ndarray)
+        X = self.columns[0]
+        return isinstance(X.matrix if isinstance(X, Densified) else X, np.ndarray | Compressed)
 
     @classmethod
     def of(cls, *columns: Array, shards: Shards | None = None) -> "Rows":
@@ -93,7 +99,7 @@ class Rows:
         return dataclasses.replace(self, origin=origin)
 
     def typical_row(self) -> Array:
-        return _origin(self)
+        return np.zeros(self.n, self.dtype) if self.is_small else _origin(self)  # type: ignore[return-value]
 
     def typical_label(self) -> Array:
         _, y, w = self.columns
@@ -130,6 +136,10 @@ class Rows:
         X, *rest = self.columns
         if not self.is_sparse:
             return function(self)
+        if self.is_small:
+            filled = np.flatnonzero(X.shares(self.w) >= FILLED)
+            own = dataclasses.replace(self, columns=(Densified(X.with_columns(filled)), *rest), origin=None)
+            return set_at(np.full(self.n, elsewhere, self.dtype), filled, function(own) if len(filled) else 0)
         origin = None if self.origin is None else self.origin[X.dense_columns]
         found = function(dataclasses.replace(self, columns=(X.dense, *rest), origin=origin)) if X.dense.size else 0
         return jnp.full(self.n, elsewhere, self.dtype).at[X.dense_columns].set(found)

@@ -16,9 +16,22 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core import loops, platform
-from jaxml._core.math.linalg import Operator, matmul, optimization_barrier, row_products, take
+from jaxml._core.data.compressed import Compressed
+from jaxml._core.host import xp
+from jaxml._core.math.linalg import (
+    Operator,
+    eps,
+    matmul,
+    optimization_barrier,
+    row_products,
+    safe_divide,
+    safe_sqrt,
+    segment_sum,
+    take,
+)
 from jaxml._core.tracing import pytree, static
 
+FILLED = 0.25  # of the rows, from which a column is faster dense
 _WINDOW = 2**14  # entries that are added up on their own, which keeps a long sum's digits
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -58,6 +71,32 @@ class Sparse(Operator):
             return self._scattered(v, self.shape[1], lambda owners, indices: indices)
 
         return _for_each(of_vector, a).at[:, self.dense_columns].add(_combined(a, self.dense))
+
+    @property
+    def unit(self) -> "Sparse":
+        scale = safe_divide(1, safe_sqrt(row_sums(squared(self))))
+        values = self.values * take(scale, self.owners)[:, None]
+        return dataclasses.replace(self, dense=self.dense * scale[:, None], values=values)
+
+    def _in_chunks(self, points: Array) -> Array:
+        """`points` with 0 in the dense columns. Those may have an offset, so they are subtracted directly."""
+        return jnp.asarray(points).at[..., self.dense_columns].set(0)
+
+    def centred_products(self, b: Float[Array, "c n"], point: Float[Array, "n"]) -> Float[Array, "c m"]:
+        return (self - jnp.asarray(point)).products(b) - matmul(b, self._in_chunks(point))[:, None]
+
+    def squared_distances(self, points: Float[Array, "k n"]) -> Float[Array, "k m"]:
+        rest = self._in_chunks(points)
+        sizes = self.by_row(self.values**2) + jnp.sum(rest**2, axis=1)[:, None]
+        distances = sizes - 2 * self.products(rest)
+        distances = jnp.where(distances > 4 * eps(self.dtype) * sizes, distances, 0)
+        own = jnp.asarray(points)[:, self.dense_columns]
+        return distances + _for_each(lambda point: jnp.sum((self.dense - point) ** 2, axis=1), own)
+
+    def residual_sums(self, points: Float[Array, "k n"], index: Array, w: Array) -> Float[Array, "k n"]:
+        residuals = dataclasses.replace(self, dense=self.dense - take(points[:, self.dense_columns], index))
+        counts = segment_sum(w, index, len(points))
+        return residuals.by_label(index, w, len(points)) - counts[:, None] * self._in_chunks(points)
 
     def by_label(self, labels: Int[Array, "m"], w: Float[Array, "m"], classes: int) -> Float[Array, "K n"]:
         """The weighted sum of each class's rows."""
@@ -128,14 +167,14 @@ class Sparse(Operator):
 class Densified:
     """A sparse matrix that gives dense blocks."""
 
-    matrix: Sparse
+    matrix: Any
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.matrix.shape
 
     def rows(self, start: Array | int, size: int) -> Array:
-        return self[start + jnp.arange(size, dtype=jnp.int32)]
+        return self[start + xp.arange(size, dtype=np.int32)]
 
     def __getitem__(self, index: Array) -> Array:
         return self.matrix[index]
@@ -143,6 +182,8 @@ class Densified:
 
 def entrywise(function: Callable[..., Array], x: Any, *of_columns: Float[Array, "n"]) -> Any:
     """`function(x, *of_columns)` for a dense or sparse block. It must take 0 to 0."""
+    if isinstance(x, Compressed):
+        return x.entrywise(function, *of_columns)
     if not isinstance(x, Sparse):
         return function(x, *of_columns)
     dense = function(x.dense, *(a[x.dense_columns] for a in of_columns))
@@ -151,10 +192,12 @@ def entrywise(function: Callable[..., Array], x: Any, *of_columns: Float[Array, 
 
 
 def squared(x: Any) -> Any:
-    return entrywise(lambda a: a * a, x)
+    return x.squared if isinstance(x, Compressed) else entrywise(lambda a: a * a, x)
 
 
 def row_sums(x: Any) -> Float[Array, "m"]:
+    if isinstance(x, Compressed):
+        return x.row_sums()
     if not isinstance(x, Sparse):
         return x.sum(axis=1)
     return x.by_row(x.values) + jnp.sum(x.dense, axis=1)

@@ -9,12 +9,11 @@ import scipy
 from jax import Array, lax
 
 from jaxml._core import platform
+from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.ladder import round_up
-from jaxml._core.data.sparse import Sparse
+from jaxml._core.data.sparse import FILLED, Sparse
 from jaxml._core.host import aligned, compiled
 from jaxml._core.math.linalg import take
-
-_FILLED = 0.25  # of the rows, from which a column is faster dense
 
 
 def checked(X: Any) -> Any:
@@ -56,7 +55,7 @@ def from_csr(
     """Host arrays, padded with empty rows to `shape`. Without `part_dense`, fewer shapes depend on the data."""
     (m, n), given = shape, len(starts) - 1
     counts = np.pad(np.diff(starts), (0, m - given))
-    filled = np.bincount(indices, minlength=n) >= _FILLED * given if part_dense else np.zeros(n, bool)
+    filled = np.bincount(indices, minlength=n) >= FILLED * given if part_dense else np.zeros(n, bool)
     dense = np.zeros((m, np.count_nonzero(filled)), values.dtype)
     if dense.size:
         moves = filled[indices]
@@ -86,8 +85,11 @@ def from_csr(
     return Sparse(dense, columns, owners, chunked(indices, np.int32), chunked(values, values.dtype), starts, (m, n))  # type: ignore
 
 
-def compacted(X: Sparse) -> tuple[Sparse, np.ndarray]:
+def compacted(X: Any) -> tuple[Any, np.ndarray]:
     """The columns of a concrete `X` that have entries, and their places. The fullest come first, to share a cache."""
+    if isinstance(X, Compressed):
+        used = np.flatnonzero(np.bincount(X.matrix.indices, minlength=X.shape[1])) if X.matrix.nnz else np.arange(1)
+        return (X, np.arange(len(used))) if len(used) == X.shape[1] else (X.with_columns(used), used)
     counts = np.bincount(np.asarray(X.indices).ravel(), minlength=X.shape[1])
     counts[np.asarray(X.dense_columns)] += 1
     used = np.argsort(-np.frexp(counts)[1].astype(np.int8), kind="stable").astype(np.int32)

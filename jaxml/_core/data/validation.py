@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from jaxml._core import platform
 from jaxml._core.data import arrays, sparse, sparse_formats
+from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.frames import Names
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.sharded import Sharded
@@ -25,6 +27,8 @@ class InputTags(NamedTuple):
 
     Attributes:
         sparse: SciPy and JAX sparse matrices.
+        compressed: whether a concrete call may leave such a matrix on the host, as `Compressed`.
+        centred: whether its filled columns must be dense, for any call, so that a point can be subtracted.
         parts: `jaxml.stream` and `jaxml.shard`.
         missing: NaN.
         zero_rows: rows that are all zeros.
@@ -39,9 +43,13 @@ class InputTags(NamedTuple):
     zero_rows: bool = True
     counts: np.ndarray | None = None
     warns: bool = True
+    compressed: bool = False
+    centred: bool = False
 
 
 DENSE, SPARSE, IN_MEMORY = InputTags(), InputTags(sparse=True), InputTags(parts=False)
+COMPRESSED = SPARSE._replace(compressed=True)
+CENTRED = COMPRESSED._replace(centred=True)
 
 
 def features(
@@ -56,7 +64,7 @@ def features(
     if isinstance(X, Sharded):
         return _of_shards(X, names, w, tags)
     if arrays.is_sparse(X):
-        return _of_sparse(X, w, fitting, tags)
+        return _of_sparse(X, w, fitting or tags.centred, tags)
     if is_traced(X):
         return _cleaned(X, w.dtype, tags.missing, tags.zero_rows)
     _require_memory(name, X, w)
@@ -219,6 +227,18 @@ def _of_shards(X: Sharded, names: Names, w: Any, tags: InputTags) -> tuple[Any, 
 def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any]:
     if is_traced(X):
         return _cleaned_sparse(sparse_formats.from_bcoo(X, w.dtype, fitting), tags.missing)
+    given, values, unusable = _checked_csr(X, w, tags)
+    shape = len(w), X.shape[1]
+    return sparse_formats.from_csr(values, given.indices, given.indptr, shape, part_dense=fitting), unusable
+
+
+def as_compressed(X: Any, w: np.ndarray, tags: InputTags) -> Compressed:
+    given, values, _ = _checked_csr(X, w, tags)
+    return Compressed(scipy.sparse.csr_array((np.float64(values), given.indices, given.indptr), X.shape), w.dtype)
+
+
+def _checked_csr(X: Any, w: Any, tags: InputTags) -> tuple[Any, Any, Any]:
+    """A concrete sparse `X` by rows, its cleaned values in the dtype of `w`, and the rows that held an unusable one."""
     platform.require_memory(48 * X.shape[1], f"A model of {X.shape[1]:,} columns", "Hash them to fewer columns.")
     given = sparse_formats.as_csr(X)
     with np.errstate(over="ignore"):
@@ -250,8 +270,7 @@ def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any
         columns = np.flatnonzero(np.bincount(given.indices) >= max(live, X.shape[0] // 16))
         if len(columns):
             warn_if_wiped_out("X", given[:, columns].toarray(), w.dtype, w, tuple(columns))
-    shape = len(w), X.shape[1]
-    return sparse_formats.from_csr(values, given.indices, given.indptr, shape, part_dense=fitting), unusable
+    return given, values, unusable
 
 
 @compiled

@@ -41,6 +41,14 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shard
     return w
 
 
+def as_groups(groups: Any, w: np.ndarray) -> np.ndarray:
+    """The index of each row's group."""
+    groups, missing = split_missing("groups", check_vector("groups", groups, len(w), "X", None))
+    if missing is not None and (row := first_with_weight(missing, w)) is not None:
+        raise ValueError(f"groups holds a missing value in row {row}. Drop the row, or give it sample_weight 0.")
+    return distinct(groups)[1]
+
+
 def check_vector(
     name: str, values: Any, m: int, against: str, shards: Shards | None, *, numbers: bool = False, several: bool = False
 ) -> Any:

@@ -7,7 +7,8 @@ work. One matrix shared by all classes takes four times as many.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
@@ -22,7 +23,7 @@ from jaxml._core.linear.objective import pack, scores, sizes_for, unpack, weight
 from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, from_samples
 from jaxml._core.math.factors import one_at_a_time
 from jaxml._core.math.grams import gram, weighted_grams
-from jaxml._core.math.linalg import diagonal, matmul, safe_divide, safe_rsqrt, top_k
+from jaxml._core.math.linalg import diagonal, matmul, safe_divide, safe_rsqrt, set_at, top_k
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.tracing import cond, for_each
 
@@ -150,8 +151,9 @@ def _low_rank(rows: AnyRows, at: Curvature, ridge: Array, count: int, fit_interc
 def fullest_columns(rows: Rows, columns: Columns) -> Int[Array, "p"]:
     """Of sparse rows: as many as take a few passes' time to factorise."""
     X = rows.columns[0]
-    most = round((X.values.size + X.dense.size + 2**17) ** (1 / 3))
-    filled = safe_divide(columns.mean_square, columns.nonzero_square).astype(jnp.float32)
+    entries = X.matrix.nnz if rows.is_on_host else X.values.size + X.dense.size
+    most = round((entries + 2**17) ** (1 / 3))
+    filled = safe_divide(columns.mean_square, columns.nonzero_square).astype(np.float32)
     return top_k(filled, rows.n if rows.n <= 3 * most else most)[1]
 
 
@@ -160,28 +162,29 @@ def of_sparse_rows(
 ) -> PartlyDense:
     """For `Xᵀ diag(h) X` plus the diagonal `ridge`."""
     X = rows.sum(lambda x, y, w: x)  # they are one block
-    squares, total = squared(X), jnp.sum(h, axis=1, keepdims=True)
+    squares, total = squared(X), xp.sum(h, axis=1, keepdims=True)
     exact, mean = matmul(h, squares), safe_divide(matmul(h, X), total * fit_intercept)
-    units = safe_divide(jnp.sum(total) / len(chosen), jnp.sum(exact[:, chosen], axis=0))
-    size, count = 1 + matmul(squares, jnp.zeros(rows.n, h.dtype).at[chosen].set(units)), 8 * len(chosen)
+    units = safe_divide(xp.sum(total) / len(chosen), xp.sum(exact[:, chosen], axis=0))
+    size, count = 1 + matmul(squares, set_at(xp.zeros(rows.n, h.dtype), chosen, units)), 8 * len(chosen)
 
     def sampled_gram(h: Array) -> Array:
-        index, factor = (jnp.arange(rows.m), 1) if rows.m <= count else stratified_sample(h * size, count)
-        return _gram_with_intercept(X.rows_at(index, chosen), h[index] * factor)
+        index, factor = (xp.arange(rows.m), 1) if rows.m <= count else stratified_sample(h * size, count)
+        return gram(pack(X.rows_at(index, chosen), 1), h[index] * factor)
 
-    grams = lax.map(sampled_gram, h)
+    grams = for_each(sampled_gram, h)
     dense = factorise(grams, pack(ridge[:, chosen], ridge[:, -1]) + _unseen(exact[:, chosen], grams), fit_intercept)
-    return PartlyDense(chosen, dense, mean, safe_rsqrt(_floored(ridge[:, :-1] + exact, h)).at[:, chosen].set(0))
+    scale = safe_rsqrt(_floored(ridge[:, :-1] + exact, h))
+    return PartlyDense(chosen, dense, mean, set_at(scale, (slice(None), chosen), 0))
 
 
 def _floored(diagonals: Float[Array, "C n"], h: Float[Array, "C m"]) -> Float[Array, "C n"]:
     """With more columns than rows, most directions have the penalty's curvature alone. Scaling each rare column by its
     own diagonal would spread that one eigenvalue out, and triple the steps. So they share a floor, but one of at most
     100 times their own curvature, so that no gradient is hidden."""
-    shares = safe_divide(h, jnp.sum(h, axis=1, keepdims=True))
-    common = safe_divide(0.1, jnp.sum(shares**2, axis=1))  # a tenth of the rows that count
-    floor = lax.map(lambda a: weighted_quantile(a[0], jnp.ones_like(a[0]), a[1]), (diagonals, common))
-    return jnp.clip(floor[:, None], diagonals, 100 * diagonals)
+    shares = safe_divide(h, xp.sum(h, axis=1, keepdims=True))
+    common = safe_divide(0.1, xp.sum(shares**2, axis=1))  # a tenth of the rows that count
+    floor = for_each(lambda a: weighted_quantile(a[0], xp.ones_like(a[0]), a[1]), (diagonals, common))
+    return xp.clip(floor[:, None], diagonals, 100 * diagonals)
 
 
 @compiled

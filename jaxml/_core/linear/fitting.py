@@ -128,7 +128,7 @@ def fit_and_weigh(
     init = None if init is None else as_linear("init", init, data, classes)
     if (path := _ridge_path(family, data, penalty, options)) is not None:
         return *_on_path(path, penalty, budget.history), path.weight
-    rows = inputs.placed(data, family, penalty, init, budget, fitting=True, in_one_array=descent is not None)
+    rows = _placed(data, family, penalty, descent, init, budget)
     platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
@@ -156,6 +156,15 @@ def fit_and_weigh(
     driver.report(name, fitted.info, budget, detail)
     result = fitted.params, fitted.info, fitted.loss, rows.weight
     return result if is_traced(result) else jax.device_put(result)
+
+
+def _placed(data: inputs.Checked, family: Family, penalty: Penalty, descent: Descent | None, *others: Any) -> Any:
+    """Sparse rows stay on the host for L-BFGS, unless a column is so full that it may have an offset to subtract."""
+    is_smooth = penalty.l1 is None and family.derivatives is not None and not family.is_of_residuals
+    given = data._replace(tags=data.tags._replace(compressed=is_smooth))
+    rows: Any = inputs.placed(given, family, penalty, others, fitting=True, in_one_array=descent is not None)
+    is_full = rows.is_sparse and rows.is_on_host and rows.columns[0].shares(rows.w).max() > 0.95
+    return inputs.placed(data, fitting=True, in_one_array=True) if is_full else rows
 
 
 def _is_direct(job: _Job) -> bool:
@@ -207,9 +216,9 @@ def _fit(job: _Job) -> _Finished:
     fixed = stop_gradient(job)
     if is_brief and is_traced(fixed):
         return _staged_fit(job)
-    # A pass over sparse rows can be quicker than a step of Python, so their loop is compiled.
-    is_long = job.rows.is_on_host and not job.rows.sized_for(4 * job.scores).is_small
-    is_compiled = job.rows.is_sparse or (job.family.slopes is not None and not job.rows.is_on_host)
+    # A pass over sparse rows on the device can be quicker than a step of Python, so their loop is compiled.
+    is_long = job.rows.is_on_host and (job.rows.is_sparse or not job.rows.sized_for(4 * job.scores).is_small)
+    is_compiled = not job.rows.is_on_host and (job.rows.is_sparse or job.family.slopes is not None)
     with on_host(not is_traced(fixed) and (_is_direct(job) or not is_compiled)), without_blas_threads(is_long):
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
     with on_host(not is_traced(job)):

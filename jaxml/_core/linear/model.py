@@ -5,9 +5,9 @@ from typing import Any
 
 from jax import Array
 
-from jaxml._core.data.blocks import AnyRows, Blocks
+from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.validation import COMPRESSED
 from jaxml._core.host import xp
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.model import Classifier, Scorer, TableModel
@@ -19,7 +19,7 @@ class LinearScorer(Scorer):
     coef: Array
     intercept: Array
 
-    _TAGS = SPARSE
+    _TAGS = COMPRESSED
 
     @property
     def params(self) -> Linear:
@@ -43,7 +43,7 @@ def linear_scores(model: TableModel, params: Linear, X: Any) -> Array:
     """`[*batch, m]`, or `[*batch, m, K]`."""
     depth, shape = len(model.batch_shape), params.intercept.shape
     rows, m = model._rows(X, params)
-    if not isinstance(rows, Blocks):
+    if not rows.is_on_host:
         return model._on_rows(_decision, rows, m, params, results=max(shape[depth:], default=1))
     rows = rows.sized_for(4 * math.prod(shape))  # as in the fit, whose cost then has the same rounding
     return model._on_rows(_decision_of_batch, rows, m, params, depth, results=max(shape[depth:], default=1))
@@ -59,6 +59,6 @@ def _decision(rows: AnyRows, params: Linear) -> Array:
     return z.reshape(len(z), *params.intercept.shape)
 
 
-def _decision_of_batch(rows: Blocks, params: Linear, depth: int) -> Array:
+def _decision_of_batch(rows: AnyRows, params: Linear, depth: int) -> Array:
     """The models of a batch are more columns of one matrix of coefficients."""
     return xp.moveaxis(_decision(rows, params._replace(coef=xp.moveaxis(params.coef, depth, 0))), 0, depth)

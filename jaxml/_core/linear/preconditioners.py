@@ -22,6 +22,7 @@ from jaxml._core.math.linalg import (
     row_products,
     safe_divide,
     safe_rsqrt,
+    set_at,
     vecmat,
 )
 from jaxml._core.tracing import pytree, static
@@ -80,6 +81,8 @@ class PartlyDense:
     scale: Float[Array, "C n"]
     centre_classes: bool = static(default=False)
 
+    suits_numpy = True
+
     def rmatvec(self, grad: Array) -> tuple[Array, Array]:
         coef, intercept = unpack(grad)
         rest = (coef - self.mean * intercept[:, None]) * self.scale
@@ -87,7 +90,7 @@ class PartlyDense:
 
     def matvec(self, direction: Any) -> Array:
         rest, (coef, intercept) = direction[0] * self.scale, unpack(self.dense.matvec(direction[1]))
-        step = pack(rest.at[:, self.chosen].set(coef), intercept - jnp.sum(self.mean * rest, axis=1))
+        step = pack(set_at(rest, (slice(None), self.chosen), coef), intercept - xp.sum(self.mean * rest, axis=1))
         return zero_mean(step) if self.centre_classes else step
 
 

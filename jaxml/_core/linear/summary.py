@@ -12,17 +12,17 @@ from jax import Array
 from jaxml._core import platform
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import names_or_numbers
-from jaxml._core.data.labels import distinct, split_missing
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.shards import local
 from jaxml._core.data.stream import Reader
 from jaxml._core.data.text import listed
-from jaxml._core.data.validation import SPARSE, features, first_with_weight
-from jaxml._core.data.vectors import as_weights, check_vector
+from jaxml._core.data.validation import SPARSE, features
+from jaxml._core.data.vectors import as_groups, as_weights, check_vector
 from jaxml._core.linear.errors import Block, Likelihood, Spread, spread
 from jaxml._core.linear.objective import Penalty
 from jaxml._core.math.linalg import eps
 from jaxml._core.saved import saved_as
+from jaxml._core.tables import Table, Tabular
 from jaxml._core.tracing import is_traced, pytree, static
 
 _MOST_COLUMNS = 10_000
@@ -55,7 +55,7 @@ class Recipe:
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Summary:
+class Summary(Tabular):
     """A row for each coefficient, the intercept first. It prints as a table.
 
     Attributes:
@@ -80,19 +80,10 @@ class Summary:
         numbers = "estimate", "std_error", "p_value", "lower", "upper"
         return {"name": list(map(str, self.names))} | {name: getattr(self, name).tolist() for name in numbers}
 
-    def __repr__(self) -> str:
-        ends = [f"{50 * (1 + side * self.level):g}%" for side in (-1, 1)]
-        lines = [["", "estimate", "std error", "p value", *ends]]
-        for name, *values in zip(
-            self.names, self.estimate, self.std_error, self.p_value, self.lower, self.upper, strict=True
-        ):
-            cells = (
-                format(value, form) for value, form in zip(values, [".5g", ".4g", ".2g", ".5g", ".5g"], strict=True)
-            )
-            lines.append([str(name) if str(name).isprintable() else ascii(name), *cells])
-        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-        table = ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines)
-        return "\n".join([*table, "", *self.notes])
+    def _table(self) -> Table:
+        headings = "", "estimate", "std error", "p value", *(f"{50 * (1 + side * self.level):g}%" for side in (-1, 1))
+        columns = dict(zip(headings, self.to_dict().values(), strict=True))
+        return Table(columns, ("", ".5g", ".4g", ".2g", ".5g", ".5g"), self.notes)
 
 
 class Request(NamedTuple):
@@ -257,7 +248,7 @@ def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
         y = exactly("y", y)
     features(X, names, data.w, tags=tags)
     offset = np.zeros(m) if request.offset is None else exactly("offset", request.offset)
-    groups, count = (np.zeros(m, int), 0) if request.groups is None else _as_groups(request.groups, w * c)
+    groups, count = (np.zeros(m, int), 0) if request.groups is None else _clusters(request.groups, w * c)
     unit, are_whole = 1.0, bool(np.all(w % 1 == 0))
     are_trials = hasattr(model, "_has_trials") and model._has_trials(y[w > 0])
     if request.weight_kind != "frequency" or are_trials:
@@ -279,12 +270,9 @@ def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
     return _Rows(blocks, unit, are_whole, are_trials, count)
 
 
-def _as_groups(groups: Any, w: np.ndarray) -> tuple[np.ndarray, int]:
+def _clusters(groups: Any, w: np.ndarray) -> tuple[np.ndarray, int]:
     """The index of each row's group, and the number of groups that have weight."""
-    groups, missing = split_missing("groups", check_vector("groups", groups, len(w), "X", None))
-    if missing is not None and (row := first_with_weight(missing, w)) is not None:
-        raise ValueError(f"groups holds a missing value in row {row}. Drop the row, or give it sample_weight 0.")
-    index = distinct(groups)[1]
+    index = as_groups(groups, w)
     if (count := len(np.unique(index[w > 0]))) < 2:
         raise ValueError("groups has only one group, and clustered errors need at least two.")
     return index, count

@@ -20,6 +20,11 @@ T = TypeVar("T")
 class Operator:
     """A matrix `[m, n]` that is not an array. `matmul` and `row_products` take one on either side."""
 
+    @property
+    def unit(self) -> Any:
+        """See the function `unit`."""
+        raise NotImplementedError
+
     def products(self, b: Float[Array, "c n"]) -> Float[Array, "c m"]:
         """`b @ selfᵀ`."""
         raise NotImplementedError
@@ -28,15 +33,26 @@ class Operator:
         """`a @ self`."""
         raise NotImplementedError
 
+    def centred_products(self, b: Float[Array, "c n"], point: Float[Array, "n"]) -> Float[Array, "c m"]:
+        """`b @ (self - point)ᵀ`."""
+        raise NotImplementedError
+
+    def squared_distances(self, points: Float[Array, "k n"]) -> Float[Array, "k m"]:
+        raise NotImplementedError
+
+    def residual_sums(self, points: Float[Array, "k n"], index: Array, w: Array) -> Float[Array, "k n"]:
+        """For each of `points`, the sum of `w·(row - point)` over the rows whose `index` it is."""
+        raise NotImplementedError
+
 
 def matmul(a: Any, b: Any) -> Array:
     """`a @ b` at full precision, which GPUs and TPUs do not give unless asked."""
-    if xp.on_host:
-        return a @ b
     if isinstance(b, Operator):
         return b.combined(a) if a.ndim == 2 else b.combined(a[None])[0]
     if isinstance(a, Operator):
         return a.products(b.T).T if b.ndim == 2 else a.products(b[None])[0]
+    if xp.on_host:
+        return a @ b
     if a.ndim == b.ndim == 2 and len(a) == 1:  # as a vector, this runs faster on a CPU
         return matmul(a[0], b)[None]
     if a.ndim + b.ndim == 3:
@@ -46,10 +62,10 @@ def matmul(a: Any, b: Any) -> Array:
 
 def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
     """`a @ bᵀ`, for `a [..., p, n]` and `b [..., q, n]`."""
-    if xp.on_host:
-        return a @ b.mT
     if isinstance(a, Operator) or isinstance(b, Operator):
         return b.products(a) if isinstance(b, Operator) else a.products(b).T
+    if xp.on_host:
+        return a @ b.mT
     if a.ndim == b.ndim == 2 and len(a) == 1:  # with the vector first, the lanes of a `vmap` need no transposing
         return _with_vectors(functools.partial(lax.dot_general, dimension_numbers=(([0], [1]), ([], []))), a[0], b)[
             None
@@ -187,6 +203,8 @@ def add_scaled(a: Any, scale: Any, b: Any) -> Any:
 
 def safe_divide(a: Any, b: Array) -> Array:
     """`a / b`, and 0 where `b` is 0, with finite gradients."""
+    if xp.on_host and np.ndim(b) and b.all():
+        return a / b
     return xp.where(b == 0, 0, a / xp.where(b == 0, 1, b))
 
 
@@ -211,8 +229,10 @@ def soft_threshold(value: Array, by: Array) -> Array:
     return value - xp.clip(value, -by, by)
 
 
-def unit(x: Array) -> Array:
+def unit(x: Any) -> Array:
     """Rows scaled to length 1; a row of zeros stays as it is."""
+    if isinstance(x, Operator):
+        return x.unit
     x = safe_divide(x, stop_gradient(xp.max(abs(x), axis=-1, keepdims=True)))
     return safe_divide(x, safe_sqrt(xp.sum(x * x, axis=-1, keepdims=True)))
 

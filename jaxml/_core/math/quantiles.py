@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.host import xp
+from jaxml._core.math.linalg import safe_divide
 from jaxml._core.tracing import any_lane, select, while_loop
 
 
@@ -42,6 +43,15 @@ def weighted_quantile(values: Float[Array, "m"], w: Float[Array, "m"], allowance
 
     low, _ = while_loop(lambda bounds: any_lane(bounds[0] < bounds[1]), halve, (least(w > 0), greatest(w > 0)))
     return jnp.where(jnp.any(w > 0), low, jnp.max(values))
+
+
+def moving_quantile(values: Float[Array, "m"], w: Float[Array, "m"], allowance: Array) -> Array:
+    """`weighted_quantile`, with the gradient of the values that equal it."""
+    value = weighted_quantile(values, w, allowance)
+    if xp.on_host:
+        return value
+    tied = jnp.where(values == value, lax.stop_gradient(w), 0)
+    return value + safe_divide(jnp.sum(tied * (values - lax.stop_gradient(values))), jnp.sum(tied))
 
 
 def _quantile_on_host(values: Any, w: Any, allowance: Any) -> Any:

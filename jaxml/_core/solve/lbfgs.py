@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -83,20 +83,49 @@ class LBFGS:
 
 
 def _call(program: Any, *arguments: Any) -> tuple[Array, Array, _Pairs]:
-    """The pairs stay on the device."""
+    """The pairs stay on the device, unless the preconditioner `suits_numpy`."""
+    if xp.on_host and getattr(arguments[0], "suits_numpy", False):
+        return program(*arguments)
     step, decrement, pairs = dispatch(program, *arguments)
     return *(to_host((step, decrement)) if xp.on_host else (step, decrement)), pairs
 
 
-def _optimizer(like: Any) -> optax.GradientTransformation:
+def _optimizer(like: Any) -> Any:
     """A memory that does not stay in the cache costs more to read at each step than it saves in steps."""
-    return optax.scale_by_lbfgs(memory_size=8 if sum(leaf.size for leaf in jax.tree.leaves(like)) < 2**17 else 4)
+    size = 8 if sum(leaf.size for leaf in jax.tree.leaves(like)) < 2**17 else 4
+    return _OnHost(size) if xp.on_host else optax.scale_by_lbfgs(memory_size=size)
+
+
+class _OnHost(NamedTuple):
+    """optax's two-loop recursion in NumPy. Compiling that takes twenty times as long as a small sparse fit does."""
+
+    size: int
+
+    def init(self, like: Any) -> tuple[Any, ...]:
+        return None, None, []
+
+    def update(self, grad: Any, state: tuple[Any, ...], position: Any) -> tuple[Any, tuple[Any, ...]]:
+        leaves, structure = jax.tree.flatten(grad)
+        here, slope = (np.concatenate([a.ravel() for a in jax.tree.leaves(tree)]) for tree in (position, grad))
+        before, old_slope, pairs = state
+        if before is not None and (curvature := (here - before) @ (slope - old_slope)) > 0:
+            pairs = [*pairs, (here - before, slope - old_slope, curvature)][-self.size :]
+        direction, amounts = slope.copy(), []
+        for move, change, curvature in reversed(pairs):
+            amounts.append(move @ direction / curvature)
+            direction -= amounts[-1] * change
+        direction *= pairs[-1][2] / (pairs[-1][1] @ pairs[-1][1]) if pairs else 1
+        for move, change, curvature in pairs:
+            direction += (amounts.pop() - change @ direction / curvature) * move
+        parts = np.split(direction, np.cumsum([leaf.size for leaf in leaves])[:-1])
+        shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        return jax.tree.unflatten(structure, shaped), (here, slope, pairs)
 
 
 def _restart(preconditioner: Preconditioner, grad: Array) -> tuple[Array, Array, _Pairs]:
     """The preconditioned gradient's step and decrement, and a memory that holds this point alone."""
     white = preconditioner.rmatvec(grad)
-    position, optimizer = jax.tree.map(jnp.zeros_like, white), _optimizer(white)
+    position, optimizer = jax.tree.map(xp.zeros_like, white), _optimizer(white)
     _, state = optimizer.update(white, optimizer.init(white), position)
     return -preconditioner.matvec(white), inner(white, white), _Pairs(state, position, white)
 
@@ -106,7 +135,7 @@ def _update(preconditioner: Preconditioner, pairs: _Pairs, grad: Array, taken: A
     white, position = preconditioner.rmatvec(grad), add_scaled(pairs.position, -taken, pairs.direction)
     direction, state = _optimizer(white).update(white, pairs.state, position)
     promised, plain = inner(white, direction), inner(white, white)
-    descends = (promised > 0) & jnp.isfinite(promised)  # rounding can give a pair negative curvature
+    descends = (promised > 0) & xp.isfinite(promised)  # rounding can give a pair negative curvature
     direction = select(taken > 0, select(descends, direction, white), pairs.direction)
-    decrement = jnp.where(descends, jnp.maximum(promised, plain), plain)
+    decrement = xp.where(descends, xp.maximum(promised, plain), plain)
     return -preconditioner.matvec(direction), decrement, _Pairs(state, position, direction)

@@ -1,0 +1,157 @@
+"""A transform of some columns, which passes the others on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
+from jaxml._core.data import arrays, frames, inputs
+from jaxml._core.data.frames import Names, names_or_numbers
+from jaxml._core.data.text import listed
+from jaxml._core.host import is_traced, on_host, standard_modes, to_device, with_value, xp
+from jaxml._core.model import Model
+from jaxml._core.saved import saved_as
+from jaxml._core.solve.status import closed_form
+from jaxml._core.tracing import pytree, static
+from jaxml.features._steps import fitted, through
+
+
+@saved_as("features.On")
+@pytree
+class On(Model):
+    """The fitted `step` of the chosen columns.
+
+    Attributes:
+        output_names: those of the step's outputs, and then of the other columns.
+    """
+
+    feature_names: Names = static()
+    output_names: tuple[Any, ...] = static()
+    _places: tuple[int, ...] = static()
+    _columns: int = static()
+    step: Any
+
+    @property
+    def _GAINS_FROM_VMAP(self) -> bool:  # type: ignore[override]
+        return getattr(self.step, "_GAINS_FROM_VMAP", True)
+
+    def transform(self, X: Any) -> Any:
+        """The step's outputs, and then the other columns. It is an array if those are numbers, and else a frame or an
+        array of objects, for `encode`. It is sparse if the step's outputs are."""
+        return self._through(X, None)
+
+    @standard_modes()
+    def _through(self, X: Any, sample_weight: Any) -> Any:
+        if self.batch_shape:
+            raise TypeError("Pick one model of the batch, as in model[0].transform(X).")
+        table, _ = _opened(X, self.feature_names)
+        inputs.check_columns(table.shape[1], self._columns)
+        others = [j for j in range(self._columns) if j not in self._places]
+        Z = through(self.step, _picked(table, self._places), sample_weight)
+        return _joined(Z, table[:, others], self.output_names) if others else Z
+
+    def _sizes(self) -> dict[str, Any]:
+        return {"features": self._columns, "step": self.step}
+
+
+def on(columns: Any, fit: Callable[..., Any]) -> Callable[..., On]:
+    """A step for `jaxml.chain` that applies `fit` to `columns`, and passes the others on after its outputs.
+
+    Args:
+        columns: one name or place, or a list of them.
+        fit: anything that may be an early step of a chain, such as `power`, `tfidf` or another chain.
+
+    >>> from jaxml import features
+    >>> on([1], features.standardize)([[7.0, 1.0], [8.0, 3.0]]).transform([[9.0, 4.0]]).tolist()
+    [[2.0, 9.0]]
+    """
+    columns = [columns] if isinstance(columns, str) or not np.iterable(columns) else list(columns)
+    if not callable(fit):
+        raise TypeError(f"fit must be a function, such as features.power, not {fit!r}.")
+    if not columns or len(set(columns)) < len(columns):
+        raise ValueError(f"columns must name at least one column, and none twice, not [{listed(columns)}].")
+
+    @standard_modes()
+    def on_columns(X: Any, *, sample_weight: Any = None) -> On:
+        table, names = _opened(X, None)
+        if names is None and (given := inputs.STEP_INPUT.get()) is not None and given.values is X:
+            names = given.names
+        places, titles = _places(columns, names, table.shape[1]), names_or_numbers(names, table.shape[1])
+        part, own = _picked(table, places), tuple(titles[j] for j in places)
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        with with_value(inputs.STEP_INPUT, inputs.Named(part, own)):
+            step, Z = fitted("The fit in features.on", fit, part, own, weights)
+        if len(shape := np.shape(Z)) != 2:
+            raise ValueError(f"The fit in features.on must give a table, not shape {list(shape)}.")
+        outputs = getattr(step, "output_names", own if not isinstance(step, Model) and shape[1] == len(own) else None)
+        outputs = outputs or tuple(f"{own[0]}… {i}" for i in range(shape[1]))
+        others = tuple(title for j, title in enumerate(titles) if j not in places)
+        if set(outputs) & set(others):  # as when a word is also the name of a column
+            outputs = tuple(f"{own[0]}: {name}" for name in outputs)
+        info = step.info if isinstance(step, Model) else _no_fit()
+        return On(info, names, (*outputs, *others), places, table.shape[1], step)
+
+    return on_columns
+
+
+def _no_fit() -> Any:
+    with on_host():
+        return to_device(closed_form(xp.zeros(()), None), arrays.float_dtype(np.float64))
+
+
+def _opened(X: Any, wanted: Names) -> tuple[Any, Names]:
+    """A narwhals table or an array."""
+    if frames.is_frame(X):
+        return frames.lined_up("X", X, wanted)
+    if arrays.is_sparse(X) or isinstance(X, arrays.StandIn):
+        raise TypeError("features.on needs a frame or a dense array in memory.")
+    X = X if is_traced(X) else np.array(X, object) if isinstance(X, list | tuple) else np.asarray(frames.plain(X))
+    if X.ndim != 2:
+        raise ValueError(f"X must be 2-D, with shape [m, n], not {list(X.shape)}.")
+    return X, None
+
+
+def _places(columns: list[Any], names: Names, n: int) -> tuple[int, ...]:
+    if names is not None and set(columns) <= set(names):
+        return tuple(map(names.index, columns))
+    if all(isinstance(j, int | np.integer) and not isinstance(j, bool) and -n <= j < n for j in columns):
+        return tuple(dict.fromkeys(int(j) % n for j in columns))
+    known = f"the places 0 to {n - 1}" if names is None else f"the columns {listed(names)}"
+    raise ValueError(f"X lacks {listed([j for j in columns if j not in (names or range(n))])}. It has {known}.")
+
+
+def _picked(table: Any, places: tuple[int, ...]) -> Any:
+    part = table[:, list(places)]
+    return part.to_native() if hasattr(part, "to_native") else part
+
+
+def _joined(Z: Any, others: Any, names: tuple[Any, ...]) -> Any:
+    is_frame = hasattr(others, "to_native")
+    if is_frame:
+        are_numbers = all(dtype.is_numeric() or dtype.is_boolean() for dtype in others.schema.values())
+    else:
+        are_numbers = others.dtype.kind not in "OUST" or not any(isinstance(a, str) for a in others.flat)
+    if arrays.is_sparse(Z):
+        if not are_numbers:
+            raise TypeError("Only numbers can join sparse outputs. Encode the other text first, or join it on.")
+        numbers = np.asarray(arrays.as_numbers("X", others.to_native() if is_frame else others)[0])
+        if not is_traced(Z):
+            return scipy.sparse.hstack([Z, scipy.sparse.csr_array(numbers)], "csr")
+        from jax.experimental import sparse
+
+        return sparse.bcoo_concatenate([Z, sparse.BCOO.from_scipy_sparse(scipy.sparse.coo_array(numbers))], dimension=1)
+    Z = arrays.as_numbers("The result of features.on", Z)[0]
+    if are_numbers:
+        numbers = arrays.as_numbers("X", others.to_native() if is_frame else others)[0]
+        return (jnp if is_traced(Z, numbers) else np).concatenate([Z, numbers], axis=1)
+    if not is_frame:
+        return np.concatenate([np.asarray(Z).astype(object), others], axis=1)
+    import narwhals.stable.v2 as nw
+
+    new = [
+        nw.new_series(name, z, backend=others.implementation) for name, z in zip(names, np.asarray(Z).T, strict=False)
+    ]
+    count = len(others.columns)
+    return others.with_columns(new)[:, [*range(count, count + len(new)), *range(count)]].to_native()
