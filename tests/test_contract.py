@@ -223,7 +223,7 @@ def test_the_solvers_of_large_tables_keep_the_contract(case):
 
 @over([case for case in CASES if case.sparse])
 def test_sparse_rows_give_the_result_of_dense_ones(case):
-    X = case.X * (np.random.default_rng(0).random(case.X.shape) < [1, 0.6, 0.2, 0.2, 0.1])
+    X = case.X * (np.random.default_rng(0).random(case.X.shape) < [1, 0.6, 0.2, 0.2, 0.1][: case.X.shape[1]])
     model, expected = case.fit(scipy.sparse.csr_array(X), w=WEIGHTS[0]), case.fit(X, w=WEIGHTS[0])
     assert_close(case.output(model, scipy.sparse.coo_matrix(X)), case.output(expected, X), 1e-3)
     assert_close(model.info.cost, expected.info.cost, 1e-5)

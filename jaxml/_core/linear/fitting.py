@@ -12,6 +12,7 @@ from jax import Array
 from jaxml._core import compat, loops, platform
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.shards import local
 from jaxml._core.data.sparse_formats import compacted
 from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_host, xp
 from jaxml._core.linear import hessian, least_squares, piecewise, separation
@@ -154,7 +155,7 @@ def fit_and_weigh(
         used = compacted(job.rows.columns[0])[1] if _is_compacted(job, descent) else range(rows.n)  # type: ignore[union-attr]
         detail = separation.blame(fitted.diverging, data.names or used, fitted.info.status)
     driver.report(name, fitted.info, budget, detail)
-    result = fitted.params, fitted.info, fitted.loss, rows.weight
+    result = fitted.params, fitted.info, fitted.loss, local(rows.weight)
     return result if is_traced(result) else jax.device_put(result)
 
 
