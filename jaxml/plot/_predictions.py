@@ -74,10 +74,8 @@ def calibration(
     score = metrics.brier(is_positive, p, classes=[False, True], sample_weight=w)
     index = np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], p)
     total, predicted, found = (np.bincount(index, w * a) for a in (1, p, is_positive))
-    predicted, found = (a[total > 0] / total[total > 0] for a in (predicted, found))
-    ax = _with_diagonal(
-        _curve(ax, predicted, found, label, f"Brier score {score:.3f}", "best", marker="o", markersize=4)
-    )
+    across, up = (a[total > 0] / total[total > 0] for a in (predicted, found))
+    ax = _with_diagonal(_curve(ax, across, up, label, f"Brier score {score:.3f}", "best", marker="o", markersize=4))
     return titled(ax, "predicted probability", "share that is positive")
 
 
