@@ -87,8 +87,9 @@ COUNTS = {
     **dict.fromkeys(["naive-bayes", "ridge", "lasso", "codebook", "documents-bayes", "sms-pca"], _one_pass),
     **dict.fromkeys(["rbf", "rbf-intelex"], _kernel),
     **dict.fromkeys(["rbf-scores", "rbf-scores-intelex"], _kernel_scores),
-    **dict.fromkeys(["ratings", "ratings-converged", "implicit"], _sweeps),
+    **dict.fromkeys(["ratings", "ratings-converged", "implicit", "posterior"], _sweeps),
     "recommend": _all_scores,
+    "new-users": _all_scores,
 }
 
 

@@ -86,3 +86,49 @@ def top_ten(library, data, solver=None):
     model, table = _peer(data, solver), _confidences(data)
     model.item_factors, model.user_factors = factors
     return lambda: model.recommend(users, table, 10)[:1]
+
+
+def posterior(library, data, solver=None):
+    """Gives a function that predicts the held-out ratings, which is not timed."""
+    (users, items, values), test = _columns(data), (data["test_users"], data["test_items"])
+    if library == "jaxml":
+        from jaxml import cofi
+
+        def fit():
+            model = cofi.posterior(cofi.Ratings.from_triples(users, items, values), 16, samples=200)
+            return lambda: Result(model, lambda model: [model.predict(*test)])
+
+        return fit
+    import myfm
+    from sklearn.preprocessing import OneHotEncoder
+
+    def fit():  # its 200 sweeps include the burn-in, where jaxml takes 25 more
+        encoder = OneHotEncoder(handle_unknown="ignore")
+        X = encoder.fit_transform(np.column_stack([users, items]))
+        model = myfm.MyFMRegressor(16).fit(X, values, n_iter=200, group_shapes=list(map(len, encoder.categories_)))
+        return lambda: [model.predict(encoder.transform(np.column_stack(test)))]
+
+    return fit
+
+
+def new_users(library, data, solver=None):
+    """Gives the scores of the ten best items for each of 100 new users, who come one at a time."""
+    factors = data["item_factors"] / 10, data["user_factors"]
+    histories = [(data["items"][own], data["values"][own]) for own in (data["users"] == user for user in range(100))]
+    if library == "jaxml":
+        from jaxml import cofi
+
+        ratings = cofi.Ratings.from_triples(*_columns(data))
+        model = cofi.fit(ratings, RANK, l2=L2, implicit=True, init=factors, max_steps=0, tol=0)
+
+        def serve(items, values):
+            return model.fold_in(cofi.Ratings.from_triples(np.full(len(items), -1), items, values)).recommend(-1)[1]
+    else:
+        model = _peer(data, solver)
+        model.item_factors, model.user_factors = factors
+
+        def serve(items, values):
+            row = scipy.sparse.csr_matrix((1 + values, items, [0, len(items)]), (1, len(factors[0])))
+            return model.recommend(0, row, 10, recalculate_user=True)[1]
+
+    return lambda: [np.array([serve(*history) for history in histories])]

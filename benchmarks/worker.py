@@ -86,6 +86,7 @@ def _serve(name, library, folder):
             start = time.perf_counter()
             result = fit()
             seconds = time.perf_counter() - start
+            result = result() if callable(result) else result
             np.savez(folder / "result.npz", *result)
             reply = {"seconds": seconds, "peak_mb": peak_mb(), **_identity(library)}
             if hasattr(result, "steps"):

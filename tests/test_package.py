@@ -84,6 +84,12 @@ def test_examples_in_the_docs(page):
     exec(example, {"__name__": __name__})
 
 
+def test_examples_print_what_the_page_shows(capsys):
+    example = examples(ROOT / "docs" / "recommenders.md")
+    exec(example, {"__name__": __name__})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)$", example, re.MULTILINE)
+
+
 def test_examples_on_four_devices():
     assert run("-c", examples(ROOT / "docs" / "jax.md") + "print(jax.device_count())").strip() == "4"
 

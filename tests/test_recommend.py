@@ -1,12 +1,18 @@
+import functools
+from pathlib import Path
+
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from sklearn.metrics import ndcg_score
 
+import jaxml
 from benchmarks import datasets
-from jaxml import cofi, metrics
+from jaxml import cofi, metrics, selection
 from jaxml.cofi import Ratings
+from tests import saved
 from tests.support import assert_close
 
 rng = np.random.default_rng(0)
@@ -95,6 +101,122 @@ def test_a_batch_recommends_and_folds_in():
     expected = fit().fold_in(new).recommend(["u00", "z"], 5)
     assert (ids.shape, ids[0].tolist()) == ((2, 2, 5), expected[0].tolist())
     assert_close(scores[0], expected[1], 1e-3)
+
+
+def test_many_users_are_folded_in_as_one_is_and_under_jit():
+    new = Ratings.from_triples(WHO, ITEMS[WHAT], Y[WHO, WHAT])
+    model = cofi.fit(new, 3, l2=3.0, max_steps=8, tol=0)
+    one = model.fold_in(Ratings.from_triples(WHO[WHO == 5], ITEMS[WHAT[WHO == 5]], Y[5, WHAT[WHO == 5]]))
+    assert_close(model.fold_in(new).user_factors[5], one.user_factors[5], 1e-5)
+    assert_close(jax.jit(cofi.CoFi.fold_in)(one, new).params, model.fold_in(new).params, 1e-4)
+
+
+@pytest.mark.parametrize("implicit", [False, True])
+def test_serving_new_users_compiles_nothing_and_replaced_ones_take_no_room(implicit, compilations):
+    model, sizes = fit(implicit), []
+    for turn, count in enumerate([1, 7, 690, 64, 65] * 6):
+        user, rated = f"new{turn % 3}", rng.choice(ITEMS, count, replace=False)
+        model = model.fold_in(Ratings.from_triples([user] * count, rated, np.ones(count)))
+        assert set(ITEMS) - set(model.recommend(user, 700, min_count=1)[0]) == set(rated)
+        sizes.append(sum(leaf.size for leaf in jax.tree.leaves(model)))
+    assert max(sizes[15:]) <= max(sizes[:15]) + 690
+    assert_close(model.recommend(USERS, 3), fit(implicit).recommend(USERS, 3), 1e-6)
+    assert not compilations
+
+
+def allowed(among=None, exclude=(), min_count=0):
+    return np.isin(ITEMS, ITEMS if among is None else among) & ~np.isin(ITEMS, exclude) & (R.sum(axis=0) >= min_count)
+
+
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_filters(count, is_shared):
+    def drawn():
+        return {
+            "among": [*rng.choice(ITEMS, rng.integers(300)), 7],
+            "exclude": rng.choice(ITEMS, rng.integers(300)),
+            "min_count": rng.integers(12),
+        }
+
+    model, filters = fit(), [drawn()] * count if is_shared else [drawn() for _ in range(count)]
+    given = filters[0] if is_shared else {name: [each[name] for each in filters] for name in filters[0]}
+    kept, x = np.array([allowed(**each) for each in filters]), np.asarray(model.item_factors, float)
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    for method, queries, table, left_out in (
+        (model.recommend, USERS[:count], model.predict(USERS[:count, None], ITEMS), R[:count]),
+        (model.similar_items, ITEMS[:count], x[:count] @ x.T, np.eye(count, 700, dtype=bool)),
+    ):
+        table = np.where(kept & ~left_out, table, -np.inf)
+        ids, scores = method(queries, 9, **given)
+        np.testing.assert_allclose(scores, -np.sort(-table)[:, :9], atol=1e-5)
+        found = np.take_along_axis(table, np.searchsorted(ITEMS, ids), 1)
+        np.testing.assert_allclose(np.where(ids < 0, -np.inf, found), scores, atol=1e-5)
+
+
+def test_filters_in_any_container():
+    model, some, users = fit(), ITEMS[100:104], USERS[:2]
+    ids = functools.partial(model.recommend, users, 5, False)
+    expected = ids(among=some)[0].tolist()
+    lists = [some.tolist()] * 2
+    shared = set(some), pd.Series(some), pd.Index(some), pl.Series(some), iter(some), [*some, None], expected[0]
+    for among in *shared, lists, np.array(lists), pd.Series(lists), pl.Series(lists), list(map(set, lists)):
+        assert ids(among=among)[0].tolist() == expected
+    assert ids(among=some[0])[0][:, :2].tolist() == [[some[0], -1]] * 2
+    assert ids(among=[[], some])[0].tolist() == [[-1] * 5, expected[1]]
+    assert np.isinf(ids(among=[])[1]).all() and np.isinf(ids(min_count=10**12)[1]).all()
+    assert ids(exclude=[])[0].tolist() == ids()[0].tolist()
+    for error, message, given in (
+        (TypeError, "among is of the wrong type", {"among": ["7"]}),
+        (TypeError, "exclude is of the wrong type", {"exclude": [[7], ["7"]]}),
+        (TypeError, "mapping", {"exclude": {"u00": [7]}}),
+        (ValueError, "3 lists for 2", {"among": [[7]] * 3}),
+        (ValueError, "3 numbers for 2", {"min_count": [1] * 3}),
+        (ValueError, "at least 0", {"min_count": -1}),
+        (TypeError, "whole number", {"min_count": 0.5}),
+    ):
+        with pytest.raises(error, match=message):
+            ids(**given)
+
+
+def test_filters_and_clip_under_jit():
+    model = cofi.fit(Ratings.from_triples(WHO, WHAT, Y[WHO, WHAT]), 3, l2=0.1, max_steps=8, tol=0)
+    model = model.fold_in(Ratings.from_triples([99, 99], [0, 1], [5, 1]))
+
+    def served(model, users, among, exclude, min_count):
+        ranked = model.recommend(users, 4, among=among, exclude=exclude, min_count=min_count)
+        return ranked, model.predict(users[:, None], np.arange(700), clip=True)
+
+    given = np.array([0, 99]), np.arange(-5, 40), np.array([[2, 3], [4, 900]]), np.array([0, 9])
+    assert_close(jax.jit(served)(model, *given), served(model, *given), 1e-5)
+    unclipped = model.predict(given[0][:, None], np.arange(700))
+    assert unclipped.max() > 5
+    np.testing.assert_array_equal(served(model, *given)[1], np.clip(unclipped, 1, 5))
+
+
+def test_a_model_of_format_version_1_has_counts_but_no_range():
+    model = jaxml.load(Path(__file__).parent / "saved" / "v1" / "cofi.safetensors")
+    ids, counts = np.unique(saved.ITEMS, return_counts=True)
+    assert set(model.recommend("new", 7, min_count=4)[0]) == {*ids[counts >= 4], -1}
+    with pytest.raises(ValueError, match="Fit again"):
+        model.predict("u", ids, clip=True)
+
+
+def test_cross_validation_by_ranking():
+    counts, test = Y[WHO, WHAT] - 1, np.arange(len(WHO)) % 3 == 0  # a count of 0 is no entry
+    ratings, options = Ratings.from_triples(WHO, WHAT, counts), {"implicit": True, "max_steps": 4, "tol": 0}
+    search = functools.partial(selection.cross_validate, cofi.fit, ratings, folds=[(~test, test)], rank=3, **options)
+    scores = np.array(cofi.fit(ratings, 3, sample_weight=~test, **options).predict(np.arange(40)[:, None], range(700)))
+    scores[WHO[~test & (counts > 0)], WHAT[~test & (counts > 0)]] = -99
+    truth = np.zeros(R.shape, bool)
+    truth[WHO[test], WHAT[test]] = counts[test] > 0
+    truth, scores = truth[truth.any(axis=1)], scores[truth.any(axis=1)]
+    recall = np.take_along_axis(truth, np.argsort(-scores)[:, :10], 1).sum(axis=1) / truth.sum(axis=1)
+    assert (search().metric, search().scores[0]) == ("ndcg_at_k", pytest.approx(ndcg_score(truth, scores, k=10)))
+    assert search(metric=metrics.recall_at_k).scores[0] == pytest.approx(recall.mean())
+    with pytest.warns(UserWarning, match="rmse.*implicit.*ndcg_at_k"):
+        search(metric="rmse")
+    with pytest.raises(ValueError, match="does not suit"):
+        selection.cross_validate(jaxml.linear.fit, Y, Y[:, 0], metric="ndcg_at_k")
 
 
 def test_split_parts_the_ratings_and_keeps_the_ids():

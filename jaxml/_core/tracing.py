@@ -128,6 +128,14 @@ def at_index(batch: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], batch)
 
 
+def write_at(buffer: Any, index: Any, value: Any) -> Array:
+    """`buffer` with `value` at `index` of its first axis. On the host, `buffer` itself is changed."""
+    if not xp.on_host:
+        return lax.dynamic_update_index_in_dim(buffer, value, index, 0)
+    buffer[index] = value
+    return buffer
+
+
 def vmap(function: Callable[..., T]) -> Callable[..., T]:
     """`jax.vmap` or, on the host, a Python loop."""
     if not xp.on_host:

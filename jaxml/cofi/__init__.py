@@ -17,6 +17,7 @@ Only the ratings that exist are stored, so time and memory follow their number.
 from jaxml.cofi._fit import fit
 from jaxml.cofi._model import CoFi
 from jaxml.cofi._objective import Offsets, Params, cost, grad
+from jaxml.cofi._posterior import Posterior, SamplerInfo, posterior
 from jaxml.cofi._ratings import Ratings
 
-__all__ = ["CoFi", "Offsets", "Params", "Ratings", "cost", "fit", "grad"]
+__all__ = ["CoFi", "Offsets", "Params", "Posterior", "Ratings", "SamplerInfo", "cost", "fit", "grad", "posterior"]

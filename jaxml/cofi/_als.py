@@ -66,7 +66,7 @@ def improved(
 ) -> tuple[Side, Array, Array]:
     """`own` moved toward its least squares, `gᵀH⁻¹g` as far as the steps have seen it, and a bound on the rest."""
     x, table, shared = _tables(own, other, loss)
-    turn, flat = _common_axes(shared, _gram(table * xp.sqrt(other.masses / len(x))[:, None]))
+    turn, flat = common_axes(shared, _gram(table * xp.sqrt(other.masses / len(x))[:, None]))
     terms, turned = Terms(loss, mean, other.offsets), row_products(table, turn)
     grad = lists.sum(False, x, table, terms) + (matmul(x, shared) if loss.is_implicit else loss.l2 * x)
 
@@ -85,7 +85,7 @@ def improved(
     return Side(x[:, :-1], x[:, -1] * loss.offset_unit, own.masses), decrement, unseen
 
 
-def _common_axes(shared: Array, average: Array) -> tuple[Array, Array]:
+def common_axes(shared: Array, average: Array) -> tuple[Array, Array]:
     """Rows in whose coordinates `shared` is a diagonal, which is returned too, and `average` is the rest of I."""
     both = shared + average
     (factor,), _ = whitener((both + xp.diag(diagonal(both) == 0))[None], 4 * eps(both.dtype))

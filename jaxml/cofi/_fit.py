@@ -11,7 +11,6 @@ from jaxml._core import platform
 from jaxml._core.data import ladder, sampling, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
-from jaxml._core.data.shards import local
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, is_traced, xp
 from jaxml._core.math.linalg import segment_sum
@@ -23,9 +22,9 @@ from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import Scalar, pytree, static
 from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import Grouping, grouped, in_chunks, is_small, on_each_device
-from jaxml.cofi._model import CoFi, rated_from
+from jaxml.cofi._model import CoFi, remembered
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem, as_loss, as_params
-from jaxml.cofi._ratings import Ratings, refuse_shared_pairs
+from jaxml.cofi._ratings import Ratings, in_one_place
 
 _TOLS = 1e-3, 1e-7
 
@@ -83,10 +82,7 @@ def fit(
     job = _Job(loss, key, budget, init, users, items, rank, bias, progress)
     rows = ratings._rows(sample_weight, job, counts=loss.is_implicit)
 
-    # The model remembers who has rated what, so every process needs those pairs in the end.
-    pairs = ratings.users, ratings.items, rows.w
-    pairs = pairs if rows.shards is None else local(pairs)
-    refuse_shared_pairs(ratings, *pairs)
+    values, *pairs = in_one_place(ratings, rows)
     by_user = grouped(pairs[0], users)
     if descent is None:
         with without_blas_threads(rows.is_on_host and not is_small(rows.m, rank)):
@@ -103,8 +99,8 @@ def fit(
             "Lower l2.",
             UserWarning,
         )
-    rated = evaluate(lambda _, *given: rated_from(*given), rows, by_user, pairs[1], pairs[2], items)
-    return CoFi(info, ratings._users, ratings._items, params, jax.device_put(loss), rated)
+    kept = evaluate(lambda _, *given: remembered(*given), rows, by_user, values, pairs[1], pairs[2], items)
+    return CoFi(info, ratings._users, ratings._items, params, jax.device_put(loss), *kept)
 
 
 @pytree

@@ -36,6 +36,8 @@ class Grouping(NamedTuple):
 def grouped(owners: Any, count: int) -> Grouping:
     if is_traced(owners):
         return Grouping(jnp.argsort(owners).astype(jnp.int32), jnp.bincount(owners, length=count).astype(jnp.int32))
+    if count == 1:
+        return Grouping(np.arange(len(owners), dtype=np.int32), np.int32([len(owners)]))  # type: ignore[arg-type]
     # SciPy's counting sort is some fifty times faster than XLA's sort on a CPU.
     m = len(owners)
     columns = np.ones(m, bool), np.asarray(owners), np.arange(m + 1, dtype=np.int32)
@@ -160,14 +162,28 @@ def is_small(ratings: int, rank: int) -> bool:
     return ratings * rank <= 2 * platform.current().on_host
 
 
-def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: int) -> Any:
-    m, owners = len(grouping.order), len(grouping.counts)
-    # A chunk costs about as much as three ratings, and a list is padded by half a chunk.
-    length = 2 ** int(np.clip(np.round(np.log2(6 * m / owners) / 2), 1, 5))
+def _chunk_length(grouping: Grouping) -> int:
+    """A chunk costs about as much as three ratings, and a list is padded by half a chunk."""
+    return 2 ** int(np.clip(np.round(np.log2(6 * max(len(grouping.order), 1) / len(grouping.counts)) / 2), 1, 5))
+
+
+def _chunk_count(grouping: Grouping, length: int) -> int:
     if is_traced(grouping):
-        count = m // length + min(owners, m)
-    else:
-        count = int(np.sum(-(-np.asarray(grouping.counts) // length)))
+        return len(grouping.order) // length + min(len(grouping.counts), len(grouping.order))
+    return int(np.sum(-(-np.asarray(grouping.counts) // length)))
+
+
+def in_one_block(parts: list[tuple[Grouping, Array, Array, Array]], on_ladder: bool) -> list[Chunks]:
+    """For each of `parts`, which are the arguments of `in_chunks`, one block. All have the same shape."""
+    length = max(_chunk_length(grouping) for grouping, *_ in parts)
+    count = max(_chunk_count(grouping, length) for grouping, *_ in parts)
+    shape = 1, ladder.round_up(count, 256) if on_ladder else count, length
+    return [(_in_chunks_on_host if xp.on_host else _in_chunks)(*part, shape) for part in parts]
+
+
+def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, rank: int) -> Any:
+    m, length = len(grouping.order), _chunk_length(grouping)
+    count = _chunk_count(grouping, length)
     if xp.on_host and is_small(m, rank):
         return _in_chunks_on_host(grouping, others, values, w, (1, count, length))
     # Blocks an eighth of the usual size stay in one core's cache, which on a CPU beats sharing them among cores.

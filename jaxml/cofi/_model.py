@@ -1,33 +1,46 @@
 """The fitted recommender."""
 
 import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jaxml._core import compat, platform
+from jaxml._core import platform
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_any_rows, on_whole_rows
-from jaxml._core.data.frames import is_frame, plain
-from jaxml._core.data.labels import Labels, as_vector, check_same_kind, comparable, complete, distinct, exact
+from jaxml._core.data.labels import Labels, check_same_kind, comparable
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import compiled_if_traced, on_host, to_device, to_host, xp
-from jaxml._core.math.linalg import nan_unless, set_at, take_or, unit
+from jaxml._core.host import compiled_if_traced, is_concrete, numpy_if_concrete, on_host, xp
+from jaxml._core.math.linalg import add_at, matmul, nan_unless, set_at, take, take_or, unit
 from jaxml._core.model import Parametric
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static
-from jaxml.cofi import _als, _lists
+from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static, stop_gradient, when
+from jaxml.cofi import _fold_in
+from jaxml.cofi._filters import Filter, as_least, as_lists, find
+from jaxml.cofi._fold_in import Added, NewRatings, merged, stored_at
+from jaxml.cofi._lists import Grouping, grouped
 from jaxml.cofi._objective import Loss, Offsets, Params
 from jaxml.cofi._ranking import Rated, best
 from jaxml.cofi._ratings import Ratings, as_ratings
 
+_FEW_SCORES = 2**22  # which NumPy ranks sooner than a device could compile
 _NO_GRADIENT = (
     "The factors of a fit have no gradient, since any rotation of them is as good. "
     "Differentiate predict or the cost instead."
 )
+
+
+@saved_as("cofi.Seen")
+class Seen(NamedTuple):
+    """Of the training ratings that have weight: the least and the most, and how many each item has."""
+
+    limits: Float[Array, "2"]
+    counts: Int[Array, "items"]
 
 
 @saved_as("cofi.CoFi")
@@ -40,6 +53,8 @@ class CoFi(Parametric):
     params: Params
     _loss: Loss
     _rated: Rated
+    _seen: Seen | None = None  # which a file of format version 1 lacks
+    _added: Added | None = None
 
     _ROLE, _GAINS_FROM_VMAP = "recommender", False
 
@@ -64,49 +79,97 @@ class CoFi(Parametric):
         return self._users.values
 
     @on_any_rows
-    def predict(self, users: Any, items: Any) -> Array:
+    def predict(self, users: Any, items: Any, *, clip: bool = False) -> Array:
         """The predicted rating for each pair of ids; the two arguments broadcast against each other.
 
         An unknown user or item has factors and offset 0, so it gets the baseline of the offsets that are known.
+        `clip=True` keeps to the range of the training ratings, which for an implicit model is 0 to 1.
         """
-        found = _find("users", self._users, users), _find("items", self._items, items)
+        predictions = self._at(*self._pairs(users, items))
+        if not settings.flag("clip", clip):
+            return predictions
+        if self._seen is None and not self._loss.is_implicit:
+            raise ValueError("This model's file does not hold the range of its ratings. Fit again, or use jnp.clip.")
+        return _clipped(predictions, np.float32([0, 1]) if self._loss.is_implicit else self._seen.limits)  # type: ignore
+
+    def _pairs(self, users: Any, items: Any) -> tuple[Any, Any]:
+        found = find("users", self._users, users), find("items", self._items, items)
         try:
             np.broadcast_shapes(found[0].shape, found[1].shape)
         except ValueError:
             shapes = f"users has shape {list(found[0].shape)} but items has shape {list(found[1].shape)}"
             raise ValueError(f"{shapes}. The lengths must match, or broadcast.") from None
-        return self._at(*found)
+        return found
 
     def _at(self, users: Any, items: Any) -> Array:
         """`predict`, for indices."""
-        return self._apply(_predict, (users, items), self.params)
+        return self._apply(predict, (users, items), self.params)
 
     @on_any_rows
-    def recommend(self, users: Any, n: int = 10, exclude_rated: bool = True) -> tuple[Any, Array]:
+    def recommend(
+        self,
+        users: Any,
+        n: int = 10,
+        exclude_rated: bool = True,
+        *,
+        among: Any = None,
+        exclude: Any = None,
+        min_count: Any = 0,
+    ) -> tuple[Any, Array]:
         """The ids of the `n` items with the highest predictions for each user, best first, and those predictions.
 
         An unfilled place scores -inf, and its id is -1 or empty. An unknown user gets the items with the highest
         offsets or, in a model without offsets, those that the average user likes.
+
+        Args:
+            users: one id, or many.
+            n: the length of each list.
+            exclude_rated: leave out what the user has rated.
+            among: give only these items: one list of ids for all users, or a list for each. Unknown ids are ignored.
+            exclude: give none of these items, in the same forms.
+            min_count: give only items that had this many ratings in the fit: one number, or one for each user.
         """
-        users, exclude = _find("users", self._users, users), settings.flag("exclude_rated", exclude_rated)
-        model = self.params, self._rated if exclude else None
-        places, scores = self._apply(_recommend, users, model, self._places(users, n))
-        return self._items.decode(places, gaps=True), scores
+        users, exclude_rated = find("users", self._users, users), settings.flag("exclude_rated", exclude_rated)
+        return self._decoded(*self._ranked(_recommend, users, n, among, exclude, min_count, exclude_rated))
+
+    def _top(self, users: np.ndarray, n: int) -> np.ndarray:
+        """The ids of `recommend`, as indices."""
+        return np.asarray(self._ranked(_recommend, users, n, None, None, 0, True)[0])
 
     @on_any_rows
-    def similar_items(self, items: Any, n: int = 10) -> tuple[Any, Array]:
+    def similar_items(
+        self, items: Any, n: int = 10, *, among: Any = None, exclude: Any = None, min_count: Any = 0
+    ) -> tuple[Any, Array]:
         """The ids of the `n` other items whose factors have the highest cosine with each item's, and the cosines.
 
-        Nothing is similar to an item that is unknown or has no ratings, so its places are unfilled.
+        Nothing is similar to an item that is unknown or has no ratings, so its places are unfilled. The filters are
+        those of `recommend`. An item with few ratings can be near by chance, so `min_count` is worth setting.
         """
-        items = _find("items", self._items, items)
-        places, scores = self._apply(_similar, items, self.params.item_factors, self._places(items, n))
-        return self._items.decode(places, gaps=True), scores
+        return self._decoded(*self._ranked(_similar, find("items", self._items, items), n, among, exclude, min_count))
 
-    def _places(self, queries: Any, n: int) -> int:
+    def _ranked(
+        self,
+        function: Callable[..., Any],
+        queries: Any,
+        n: int,
+        among: Any,
+        exclude: Any,
+        min_count: Any,
+        *options: Any,
+    ) -> tuple[Array, Array]:
         n = settings.count("n", n, most=platform.MOST_COUNTED)
         platform.require_memory(24 * queries.size * n, f"{queries.size:,} lists of n={n:,} items", "Lower n.")
-        return n
+        among = as_lists("among", among, self._items, queries.shape)
+        exclude = as_lists("exclude", exclude, self._items, queries.shape)
+        asked = queries, Filter(among, exclude, as_least(min_count, queries.shape), None)
+        model = self.params, self._rated, self._seen, self._added and self._added._replace(draws=None)
+        if queries.size * len(self._items) > _FEW_SCORES or not is_concrete(asked, model):
+            return self._apply(function, asked, model, n, *options)
+        with on_host():
+            return self._each(function, asked, jax.tree.map(np.asarray, model), n, *options)
+
+    def _decoded(self, places: Array, scores: Array) -> tuple[Any, Array]:
+        return self._items.decode(places, gaps=True), jax.device_put(scores)
 
     @on_whole_rows
     def fold_in(self, ratings: Ratings, *, sample_weight: Any = None) -> Self:
@@ -118,29 +181,42 @@ class CoFi(Parametric):
         rows = ratings._rows(sample_weight, self, counts=self._loss.is_implicit)
         (values, items, _, w), dtype = rows.columns, self.info.cost.dtype
         check_same_kind("ratings.user_ids", ratings.user_ids, self.user_ids)
-        item_places = _find("ratings.item_ids", self._items, ratings.item_ids)
+        item_places = find("ratings.item_ids", self._items, ratings.item_ids)
         if (item_places < 0).all():
             raise ValueError("ratings holds no item that the model knows.")
-        values, w = refuse_gradient((values, w), "fold_in has no gradient.")
-        grouping = _lists.grouped(ratings.users, len(ratings.user_ids))
+        values, w, model = refuse_gradient((values, w, self), "fold_in has no gradient.")
+        grouping = grouped(ratings.users, len(ratings.user_ids))
+        # The halves of a split share their ids, so some may have no rating here. Those users are left alone.
+        given = np.arange(len(ratings.user_ids)) if is_traced(grouping) else np.flatnonzero(grouping.counts)
+        ids, source = _with_users(self._users, ratings.user_ids[given])
         with on_host(rows.is_on_host):
             items = xp.asarray(item_places)[items]
             w = nan_unless(rows.valid, xp.where(items < 0, 0, w).astype(dtype))
-            rank = self.params.item_factors.shape[-1]
-            chunks = _lists.in_chunks(grouping, xp.maximum(items, 0), values.astype(dtype), w, rank)
-            added = rated_from(grouping, items, w, len(self._items))
+            rated = rated_from(grouping, items, w, len(self._items))
+            rated = rated._replace(starts=rated.starts[given], counts=rated.counts[given])
+            new = NewRatings(rated, values[grouping.order, 0].astype(dtype), w[grouping.order])
+            gram = self._item_gram if xp.on_host and self._loss.is_implicit else None
+            model = jax.tree.map(np.asarray, model) if xp.on_host else model
+            theta, of_users, added = self._each(_folded, (new, source), (model, gram))
+        theta, of_users = jax.device_put((theta, of_users))
+        offsets = self.offsets and self.offsets._replace(users=of_users)
+        params = self.params._replace(user_factors=theta, offsets=offsets)
+        folded = dataclasses.replace(self, _users=ids, params=params, _added=added)
+        if gram is not None:
+            vars(folded)["_item_gram"] = gram
+        return folded
 
-        # The halves of a split share their ids, so some may have no rating here. Those users are left alone.
-        given = np.arange(len(ratings.user_ids)) if is_traced(grouping) else np.flatnonzero(grouping.counts)
-        ids, index = distinct(np.concatenate(comparable(self.user_ids, ratings.user_ids[given])))
-        source = np.empty(len(ids), np.int32)
-        source[index[: len(self._users)]] = np.arange(len(self._users))
-        source[index[len(self._users) :]] = len(self._users) + given
-        model = refuse_gradient((self.params, self._loss, self._rated), "fold_in has no gradient.")
-        with on_host(rows.is_on_host):
-            params, rated = self._each(_folded, (chunks, added, source), to_host(model) if xp.on_host else model)
-        params, rated = to_device((params, rated), dtype) if rows.is_on_host else (params, rated)
-        return dataclasses.replace(self, _users=ids, params=params, _rated=rated)
+    @functools.cached_property
+    def _item_gram(self) -> np.ndarray:
+        """Of a concrete model. It takes longer than all the rest of adding a user, so it is kept."""
+        x = np.asarray(self.params.item_factors, np.float64)
+        return x.mT @ x
+
+    def _new_users(self, new: NewRatings, gram: Array | None) -> tuple[Array, Array | None]:
+        """For one model: each user's factors and offset, and a posterior's draws of them."""
+        x = self.params.item_factors
+        gram = matmul(x.T, x) if gram is None and self._loss.is_implicit else gram
+        return _fold_in.least_squares(new, self.params, self._loss, gram), None
 
     def _with_params(self, params: Params) -> Self:
         return dataclasses.replace(self, params=params)
@@ -150,22 +226,46 @@ class CoFi(Parametric):
 
 
 @compiled_if_traced
-def rated_from(grouping: _lists.Grouping, items: Array, w: Array, count: int) -> Rated:
-    order, counts = grouping
-    return Rated(
-        xp.where(w > 0, items, count).astype(np.int32)[order], xp.cumsum(counts, dtype=np.int32) - counts, counts
-    )
+def rated_from(grouping: Grouping, items: Array, w: Array, count: int) -> Rated:
+    return Rated.of(xp.where(w > 0, items, count).astype(np.int32)[grouping.order], grouping.counts)
 
 
-def _find(name: str, known: Labels, ids: Any) -> Any:
-    """The index of each id, or -1."""
-    if isinstance(ids, compat.Tracer):
-        return jnp.where(*known.find(name, ids)[::-1], -1)
-    ids = list(ids) if isinstance(ids, set | frozenset) else ids
-    ids = as_vector(name, ids) if is_frame(ids) else plain(ids)
-    shape = np.shape(ids)
-    index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else exact(ids).ravel())))
-    return np.where(found, index, -1).reshape(shape)
+@compiled_if_traced
+def remembered(grouping: Grouping, values: Array, items: Array, w: Array, count: int) -> tuple[Rated, Seen]:
+    """What a model keeps of its ratings."""
+    values, rated = stop_gradient(values[:, 0]), rated_from(grouping, items, w, count)
+    limits = xp.stack([xp.min(values, where=w > 0, initial=np.inf), xp.max(values, where=w > 0, initial=-np.inf)])
+    return rated, Seen(limits, _item_counts(rated, count))
+
+
+def _item_counts(rated: Rated, count: int) -> Array:
+    return add_at(xp.zeros(count + 1, np.int32), rated.items, xp.ones_like(rated.items))[:count]
+
+
+def _with_users(known: Labels, new: np.ndarray) -> tuple[Labels, np.ndarray]:
+    """All the ids, and for each its place among the `known` ones followed by the `new`. Both are sorted."""
+    old, new = comparable(known.values, new)
+    old, new = (ids.astype(np.result_type(old, new), copy=False) for ids in (old, new))
+    at, source = np.searchsorted(old, new), np.arange(len(old), dtype=np.int32)
+    is_known, numbers = old[np.minimum(at, len(old) - 1)] == new, np.arange(len(old), len(old) + len(new))
+    source[at[is_known]] = numbers[is_known]
+    at = at[~is_known]
+    return Labels(np.insert(old, at, new[~is_known])), np.insert(source, at, numbers[~is_known])
+
+
+def _folded(given: tuple[NewRatings, Array], own: tuple[CoFi, Array | None]) -> tuple[Array, Array | None, Added]:
+    """The users' factors and offsets, and the `Added`."""
+    (new, source), (model, gram) = given, own
+    (_, theta, offsets), (rows, draws) = model.params, model._new_users(new, gram)
+    of_users = None if offsets is None else merged(offsets.users, rows[:, -1], source)
+    added = _fold_in.appended(model._added, len(model._rated.counts), new.rated, draws, source)
+    return merged(theta, rows[:, : theta.shape[1]], source), of_users, added
+
+
+@numpy_if_concrete
+def _clipped(predictions: Array, limits: Float[Array, "*batch 2"]) -> Array:
+    low, high = (limits[..., j][(..., *[None] * (predictions.ndim + 1 - limits.ndim))] for j in range(2))
+    return xp.clip(predictions, low, high)
 
 
 def _of(table: Array, index: Array) -> Array:
@@ -173,10 +273,10 @@ def _of(table: Array, index: Array) -> Array:
     return take_or(table, index, 0)
 
 
-def _predict(places: tuple[Array, Array], params: Params) -> Array:
+def predict(places: tuple[Array, Array], params: Params) -> Array:
     (users, items), (x, theta, offsets) = places, params
 
-    def predict(pairs: Array, w: Array) -> Array:
+    def of_block(pairs: Array, w: Array) -> Array:
         users, items = pairs.T
         products = xp.sum(_of(x, items) * _of(theta, users), axis=1)
         if offsets is None:
@@ -185,52 +285,48 @@ def _predict(places: tuple[Array, Array], params: Params) -> Array:
 
     pairs = xp.stack(xp.broadcast_arrays(users, items), axis=-1)
     rows = Rows.of(pairs.reshape(-1, 2), xp.ones(pairs.size // 2, x.dtype))
-    return rows.map(predict, width=2 * x.shape[1], at_least=len(x) + len(theta)).reshape(pairs.shape[:-1])
+    return rows.map(of_block, width=2 * x.shape[1], at_least=len(x) + len(theta)).reshape(pairs.shape[:-1])
 
 
-def _recommend(users: Array, model: tuple[Params, Rated | None], n: int) -> tuple[Array, Array]:
-    ((x, theta, offsets), rated), shape, users = model, (*users.shape, n), users.ravel()
-    queries = _of(theta, users)
+_Served = tuple[Params, Rated, Seen | None, Added | None]
 
-    def mask(scores: Array, users: Array) -> Array:
-        return scores if rated is None else rated.masked(scores, users)
+
+def _with_counts(wanted: Filter, model: _Served) -> Filter:
+    params, rated, seen, _ = model
+    if wanted.least is None:
+        return wanted
+    return wanted._replace(counts=_item_counts(rated, len(params.item_factors)) if seen is None else seen.counts)
+
+
+def _recommend(asked: tuple[Array, Filter], model: _Served, n: int, exclude_rated: bool) -> tuple[Array, Array]:
+    ((x, theta, offsets), rated, _, added), wanted = model, _with_counts(asked[1], model)
+    shape, users = (*asked[0].shape, n), asked[0].ravel()
+    queries, (in_fit, in_added) = _of(theta, users), stored_at(added, len(rated.counts), users)
+
+    def mask(scores: Array, keys: Array) -> Array:
+        if exclude_rated:
+            scores = rated.masked(scores, take(in_fit, keys))
+            scores = scores if added is None else added.rated.masked(scores, take(in_added, keys))
+        return wanted.masked(scores, keys)
 
     if offsets is None:
         cold = xp.all(queries == 0, axis=1, keepdims=True)
-        scores, places = best(xp.where(cold, xp.mean(theta, axis=0), queries), users, x, n, mask)
+        queries = when(xp.any(cold), lambda: xp.where(cold, xp.mean(theta, axis=0), queries), queries)
+        scores, places = best(queries, x, None, n, mask)
         scores = xp.where(cold & (places >= 0), 0, scores)
     else:
-        queries, x = xp.column_stack([queries, xp.ones_like(queries[:, 0])]), xp.column_stack([x, offsets.items])
-        scores, places = best(queries, users, x, n, mask)
+        scores, places = best(queries, x, offsets.items, n, mask)
         scores = scores + _of(offsets.users, users)[:, None] + offsets.mean
     return places.reshape(shape), scores.reshape(shape)
 
 
-def _similar(items: Array, x: Array, n: int) -> tuple[Array, Array]:
-    shape, items, x = (*items.shape, n), items.ravel(), unit(x)
-    queries = _of(x, items)
+def _similar(asked: tuple[Array, Filter], model: _Served, n: int) -> tuple[Array, Array]:
+    shape, items, x = (*asked[0].shape, n), asked[0].ravel(), unit(model[0].item_factors)
+    queries, wanted = _of(x, items), _with_counts(asked[1], model)
 
-    def mask(scores: Array, items: Array) -> Array:
-        return set_at(scores, (xp.arange(len(items)), xp.maximum(items, 0)), -np.inf)
+    def mask(scores: Array, keys: Array) -> Array:
+        return wanted.masked(set_at(scores, (xp.arange(len(keys)), xp.maximum(take(items, keys), 0)), -np.inf), keys)
 
-    scores, places = best(queries, items, x, n, mask)
+    scores, places = best(queries, x, None, n, mask)
     blank = xp.all(queries == 0, axis=1, keepdims=True)
     return xp.where(blank, -1, places).reshape(shape), xp.where(blank, -np.inf, scores).reshape(shape)
-
-
-def _folded(new: tuple[_lists.Chunks, Rated, Array], model: tuple[Params, Loss, Rated]) -> tuple[Params, Rated]:
-    """The users of `model` and then those of `lists`, picked by `source`."""
-    (lists, added, source), ((x, theta, offsets), loss, rated) = new, model
-    masses, rank = _als.masses_of(lists, loss, len(added.counts)), x.shape[1]
-    mean, of_items = (xp.zeros_like(loss.l2), None) if offsets is None else (offsets.mean, offsets.items)
-    users = _als.Side(xp.zeros((len(masses), rank), x.dtype), offsets and xp.zeros_like(masses), masses)  # type: ignore
-    items = _als.Side(x, of_items, xp.full(len(x), xp.sum(masses) / len(x)))
-    users, *_ = _als.improved(users, items, mean, lists, loss, 8 * (rank + 1))
-
-    def merged(old: Array, new: Any) -> Array:
-        return xp.concatenate([old, new])[source]
-
-    offsets = offsets and offsets._replace(users=merged(offsets.users, users.offsets))
-    starts, counts = merged(rated.starts, added.starts + len(rated.items)), merged(rated.counts, added.counts)
-    rated = Rated(xp.concatenate([rated.items, added.items]), starts, counts)
-    return Params(x, merged(theta, users.factors), offsets), rated

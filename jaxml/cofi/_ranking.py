@@ -16,7 +16,7 @@ from jaxml._core.saved import saved_as
 from jaxml._core.threads import in_threads, without_blas_threads
 from jaxml._core.tracing import any_lane
 
-_GROUP = 16
+_GROUP, _FEW = 16, 8
 _RATINGS_AT_ONCE = 32  # per user of a block
 
 
@@ -28,17 +28,27 @@ class Rated(NamedTuple):
     starts: Int[Array, "users"]
     counts: Int[Array, "users"]
 
+    @classmethod
+    def of(cls, items: Any, counts: Any) -> "Rated":
+        """From lists that follow one another."""
+        return cls(items, xp.cumsum(counts, dtype=np.int32) - counts, counts)
+
+    def entries(self, users: Any) -> tuple[np.ndarray, np.ndarray]:
+        """For each rating of `users`, the place of its user among them, and its own in `items`. On the host."""
+        counts = np.where(users < 0, 0, self.counts[users])
+        rows = np.repeat(np.arange(len(users)), counts)
+        return rows, (self.starts[users] - (np.cumsum(counts) - counts))[rows] + np.arange(len(rows))  # type: ignore
+
     def masked(self, scores: Float[Array, "b items"], users: Int[Array, "b"]) -> Float[Array, "b items"]:
-        """`scores` with -inf for what `users` have rated. A user of -1 has rated nothing."""
+        """`scores` with -inf for what `users` have rated, in place on the host. A user of -1 has rated nothing."""
+        if xp.on_host:
+            rows, places = self.entries(users)
+            items = self.items[places]
+            np.put(scores, (rows * scores.shape[1] + items)[items < scores.shape[1]], -np.inf)  # type: ignore[arg-type]
+            return scores
         counts = xp.where(users < 0, 0, self.counts[users])
         ends, size = xp.cumsum(counts, dtype=np.int32), _RATINGS_AT_ONCE * len(users)
         origins = self.starts[users] - (ends - counts)
-        if xp.on_host:
-            rows = np.repeat(np.arange(len(users)), counts)
-            items = self.items[origins[rows] + np.arange(len(rows))]
-            cells = (rows * scores.shape[1] + items)[items < scores.shape[1]]
-            np.put(scores, cells, -np.inf)  # type: ignore[arg-type]
-            return scores
 
         def mask(state: tuple[Array, Array]) -> tuple[Array, Array]:
             done, scores = state
@@ -52,13 +62,19 @@ class Rated(NamedTuple):
 
 def best(
     queries: Float[Array, "q r"],
-    keys: Int[Array, "q"],
     table: Float[Array, "items r"],
+    offsets: Float[Array, "items"] | None,
     n: int,
     mask: Callable[..., Array],
 ) -> tuple[Float[Array, "q n"], Int[Array, "q n"]]:
-    """The `n` highest of `mask(queries @ tableᵀ, keys)` in each row, and their places; -1 where none is left."""
-    count = len(table)
+    """The `n` highest of `mask(queries @ tableᵀ + offsets, the queries' places)` in each row, and their places; -1
+    where none is left."""
+    count, keys = len(table), xp.arange(len(queries), dtype=np.int32)
+    if xp.on_host and 0 < len(queries) <= _FEW and n <= count:  # too few to repay a copy of the table
+        scores = row_products(queries, table)
+        return _filled(*top_k(mask(scores if offsets is None else scores + offsets, keys), n))
+    if offsets is not None:
+        queries, table = xp.column_stack([queries, xp.ones_like(queries[:, 0])]), xp.column_stack([table, offsets])
     padded = max(-(-count // _GROUP) * _GROUP, n)
     table = xp.pad(table, ((0, padded - count), (0, 0)))
 
@@ -68,8 +84,7 @@ def best(
             scores[:, count:] = -np.inf
         else:
             scores = scores.at[:, count:].set(-np.inf)
-        scores, places = _top(mask(scores, keys), n)
-        return scores, xp.where(scores > -np.inf, places, -1).astype(np.int32)
+        return _filled(*_top(mask(scores, keys), n))
 
     if not len(queries):
         return xp.zeros((0, n), table.dtype), xp.zeros((0, n), np.int32)
@@ -84,6 +99,10 @@ def best(
     with without_blas_threads():
         parts = in_threads(of_part, np.array_split(np.arange(len(queries)), min(platform.cores(), len(queries))))
     return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+
+
+def _filled(scores: Array, places: Array) -> tuple[Array, Array]:
+    return scores, xp.where(scores > -np.inf, places, -1).astype(np.int32)
 
 
 def _top(scores: Float[Array, "b items"], n: int) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from jaxml._core.data.labels import Labels, as_vector, complete, distinct
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded, all_labels
-from jaxml._core.data.shards import Shardable, Shards, together
+from jaxml._core.data.shards import Shardable, Shards, local, together
 from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length, check_vector, on_devices
 from jaxml._core.host import on_host, standard_modes, xp
@@ -190,7 +190,16 @@ def as_ratings(ratings: Any) -> Ratings:
     return ratings
 
 
-def refuse_shared_pairs(ratings: Ratings, users: Any, items: Any, w: Any) -> None:
+def in_one_place(ratings: Ratings, rows: Rows) -> tuple[Any, Any, Any, Any]:
+    """The values, users, items and weights of `rows`. A model remembers who has rated what, so every process needs
+    them all in the end."""
+    columns = rows.columns[0], ratings.users, ratings.items, rows.w
+    columns = columns if rows.shards is None else local(columns)
+    _refuse_shared_pairs(ratings, *columns[1:])
+    return columns
+
+
+def _refuse_shared_pairs(ratings: Ratings, users: Any, items: Any, w: Any) -> None:
     """Each process has merged its own repeats. These are the columns of them all."""
     peers = ratings._shards and ratings._shards.peers
     if not (peers and peers.is_multi_process) or is_traced(users, items, w):
@@ -226,6 +235,8 @@ def _checked(ratings: Ratings) -> Ratings:
 
 def _on_device(ratings: Ratings) -> Ratings:
     with jax.ensure_compile_time_eval():
+        if not is_traced(ratings):
+            return jax.device_put(ratings)
         return jax.tree.map(lambda a: a if is_traced(a) else jax.device_put(a), ratings)
 
 

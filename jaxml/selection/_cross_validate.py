@@ -15,7 +15,7 @@ from jaxml._chain import UntraceableStepError
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.text import listed
-from jaxml._core.solve.status import Status, warn
+from jaxml._core.solve.status import Status, succeeded, warn
 from jaxml._core.tables import Table, Tabular
 from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds
@@ -105,8 +105,10 @@ def cross_validate(
             row indices, such as a scikit-learn splitter's `split(X, y)`.
         metric: a name from `metrics`, `"log_prob"` for a density, or `f(model, X, y, sample_weight)`, which is
             given all the rows, with weight 0 for those that trained, and for which higher is better. By default
-            `"accuracy"`, `"r2"`, `"log_prob"`, for ratings `"rmse"`, and for `glm` the mean `"deviance"`. Of a
-            list of metrics, the first picks the best settings.
+            `"accuracy"`, `"r2"`, `"log_prob"`, for `glm` the mean `"deviance"`, and for ratings `"rmse"` or, with
+            `implicit=True`, `"ndcg_at_k"`. That and `"recall_at_k"` look for each user's held-out entries among the
+            top 10 of the items that the user did not rate in training. Of a list of metrics, the first picks the best
+            settings.
         groups: `[m]` labels, such as patients' ids. Each group's rows stay within one fold.
         sample_weight: `[m]`, for the fits and the metric.
         key: a JAX key or an integer seed, for the shuffle.
@@ -148,7 +150,7 @@ def cross_validate(
     place = tuple(map(int, np.unravel_index(np.nanargmax(merit), merit.shape)))
     best = {setting: values[i] for (setting, values), i in zip(grid.items(), place, strict=True)}
     model, all_scores = job(sample_weight, best), dict(zip(names, scores, strict=True))
-    return CrossValidation(scores[0], best, model, codes == Status.CONVERGED, grid, names[0], place, all_scores)
+    return CrossValidation(scores[0], best, model, succeeded(codes), grid, names[0], place, all_scores)
 
 
 def _warn_of_undefined(

@@ -17,7 +17,7 @@ from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.host import numpy_if_concrete, with_value, xp
 from jaxml._core.model import Model
-from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, warn
+from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, succeeded, warn
 from jaxml._core.tracing import is_traced
 from jaxml.features._steps import ignores_weights
 from jaxml.kmeans import Sweep
@@ -159,7 +159,7 @@ def report(name: str, codes: Any, tol: Any) -> None:
     if is_traced(codes, tol):
         return
     codes = np.asarray(codes)
-    failed = codes[(codes != Status.CONVERGED) & ((codes != Status.MAX_STEPS) | (tol is None or bool(tol != 0)))]
+    failed = codes[~succeeded(codes) & ((codes != Status.MAX_STEPS) | (tol is None or bool(tol != 0)))]
     if failed.size:
         message = Info(failed, failed, failed, None).message  # type: ignore[arg-type]
         warn(f"{name}: {failed.size:,} of {codes.size:,} fits did not converge.\n{message}", ConvergenceWarning)

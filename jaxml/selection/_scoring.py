@@ -19,6 +19,7 @@ from jaxml._core.data.vectors import check_length, check_vector, label_indices
 from jaxml._core.host import is_traced, on_host, xp
 from jaxml._core.math.linalg import eps
 from jaxml._core.model import Classifier
+from jaxml._core.solve.status import warn
 from jaxml.metrics import _undefined
 from jaxml.selection._job import Data
 
@@ -26,7 +27,8 @@ _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
 _OF_SCORES = "roc_auc", "average_precision"
 _OF_PROBABILITIES = "log_loss", "brier"
 _OF_VALUES = "rmse", "mae", "r2", "deviance"
-_NAMES = [*_OF_LABELS, *_OF_PROBABILITIES, *_OF_SCORES, *_OF_VALUES, "silhouette", "log_prob"]
+_OF_RANKINGS, _RANKED = ("ndcg_at_k", "recall_at_k"), 10
+_NAMES = [*_OF_LABELS, *_OF_PROBABILITIES, *_OF_SCORES, *_OF_VALUES, *_OF_RANKINGS, "silhouette", "log_prob"]
 
 
 def last_of(model: Any) -> Any:
@@ -79,11 +81,16 @@ class Scoring:
             self.method = "anomaly_score" if last._ROLE == "detector" else "decision_function"
         if name == "deviance":
             self.method = "decision_function"
-        needs_classes = name not in (*_OF_VALUES, "adjusted_rand", "silhouette", "log_prob")
-        unsuited = is_regression != (name in _OF_VALUES) or (needs_classes and _classes_of(last) is None)
+        if name in _OF_RANKINGS:
+            self.method = "recommend"
+        needs_classes = name not in (*_OF_VALUES, *_OF_RANKINGS, "adjusted_rand", "silhouette", "log_prob")
+        unsuited = is_regression != (name in (*_OF_VALUES, *_OF_RANKINGS)) or (
+            needs_classes and _classes_of(last) is None
+        )
         if unsuited or (name == "deviance" and last._ROLE != "glm") or not hasattr(last, self.method):
             raise ValueError(f"metric={name!r} does not suit a {type(last).__name__}.")
         self.truth: Any = None
+        self.has_warned = False
         self.causes: dict[str, None] = {}  # of undefined scores
         if isinstance(last, cofi.CoFi):
             self.truth = np.asarray(job.X.values)
@@ -107,7 +114,16 @@ class Scoring:
 
     def _score(self, model: Any, prepared: Prepared | None, places: Array, w: Array) -> Array:
         X, name, last = self.job.X, self.name, last_of(model)
+        if name in _OF_RANKINGS:
+            return self._of_rankings(model, places)
         if isinstance(model, cofi.CoFi):
+            if model._loss.is_implicit and not self.has_warned:
+                self.has_warned = True
+                warn(
+                    f"cross_validate: {name} compares an implicit model's predictions, which lie about 0 to 1, with "
+                    "the raw counts, and so favours bad settings. Use metric='ndcg_at_k' or 'recall_at_k'.",
+                    UserWarning,
+                )
             output = model._at(_at(X.users, places), _at(X.items, places))
         else:
             X = seen_by_last(self.job, model, prepared)
@@ -132,6 +148,16 @@ class Scoring:
             rows = _at(arrays.as_numbers("X", X, last.feature_names)[0], places)
             return metrics.silhouette(rows, output, classes=last._sizes()["k"], sample_weight=w)
         return self._against_truth(_at(self.truth, places), output, w)
+
+    def _of_rankings(self, model: cofi.CoFi, places: Any) -> Any:
+        """The mean over the users who have a held-out entry. The model leaves out what they rated in training."""
+        places = places[self.truth[places] != 0] if model._loss.is_implicit else places
+        if not len(places):
+            return np.nan
+        users, items = _at(self.job.X.users, places), _at(self.job.X.items, places)
+        order = np.argsort(users, kind="stable")
+        users, starts = np.unique(users[order], return_index=True)
+        return getattr(metrics, self.name)(np.split(items[order], starts[1:]), model._top(users, _RANKED), _RANKED)
 
     def _against_truth(self, truth: Any, output: Any, w: Any) -> Any:
         """NaN where the metric is undefined, as it is for a fold whose rows all have one y."""
@@ -216,6 +242,8 @@ def _method_at(method: Any, X: Any, places: Array) -> Array:
 
 
 def _default(last: Any) -> str:
+    if isinstance(last, cofi.CoFi) and last._loss.is_implicit:
+        return "ndcg_at_k"
     names = {
         "classifier": "accuracy",
         "recommender": "rmse",

@@ -77,6 +77,10 @@ MODELS = {
     "anomaly": (lambda: jaxml.anomaly.fit(X, components=2), lambda m: (m.explain(X), m.threshold)),
     "cofi": (lambda: cofi.fit(_ratings(), 2, l2=1.0), _recommended),
     "cofi-implicit": (lambda: cofi.fit(_ratings(), 2, l2=1.0, implicit=True), _recommended),
+    "posterior": (
+        lambda: cofi.posterior(_ratings(), 2).fold_in(cofi.Ratings.from_triples(["t"], ITEMS[:1], [5])),
+        lambda m: (*_recommended(m), m.predict_std([["t"], ["u"], ["?"]], ITEMS), m.predict("t", ITEMS, clip=True)),
+    ),
     "chain": (lambda: _CHAIN(TABLE, TWO), lambda m: (*_classified(m, TABLE), m.steps[-1].feature_names)),
     "encoder": (lambda: features.encode(DOSES, drop_first=True), lambda m: (m.transform(DOSES), m.output_names)),
     "study": (

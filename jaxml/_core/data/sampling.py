@@ -120,9 +120,28 @@ def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """Standard normal numbers, by the Box-Muller transform."""
-    tail = (random_bits(fold_in(key, 0), shape).astype(dtype) + 0.5) * 2.0**-32
-    return xp.sqrt(-2 * xp.log(tail)) * xp.cos(2 * math.pi * uniform(fold_in(key, 1), shape, dtype))
+    """Standard normal numbers."""
+    return normal_at(key, xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape), dtype)
+
+
+def normal_at(key: Array, places: Array, dtype: Any) -> Array:
+    """A standard normal number for each of `places`, by the Box-Muller transform."""
+    tail = (_hashed(fold_in(key, 0), places).astype(dtype) + 0.5) * 2.0**-32
+    return xp.sqrt(-2 * xp.log(tail)) * xp.cos(2 * math.pi * _fraction(_hashed(fold_in(key, 1), places)).astype(dtype))
+
+
+def gamma(key: Array, shapes: Array) -> Array:
+    """A Gamma(shape, 1) number for each of `shapes`, which are at least 1 (Marsaglia and Tsang, 2000).
+
+    Each takes the first of eight proposals that is accepted. All fail less than once in 10¹⁰ times.
+    """
+    d, size = shapes[..., None] - 1 / 3, (*shapes.shape, 8)
+    z, u = normal(key, size, shapes.dtype), uniform(fold_in(key, 2), size, shapes.dtype)
+    t = z / xp.sqrt(9 * d)
+    # The log of the chance to accept is 3d·(log(1 + t) - t + t²/2 - t³/3), which cancels at small t.
+    tail = xp.where(abs(t) < 0.03, t**4 * (t / 5 - 1 / 4), xp.log1p(t) - t + t**2 / 2 - t**3 / 3)
+    first = xp.argmax((t > -1) & (xp.log(u) < 3 * d * tail), axis=-1, keepdims=True)
+    return xp.take_along_axis(d * abs(1 + t) ** 3, first, axis=-1)[..., 0]
 
 
 def _hashed(words: Array, places: Array) -> Array:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxml._core import compat, platform
 from jaxml._core.data import settings
@@ -37,6 +37,7 @@ from jaxml._core.tracing import (
     unstacked,
     vmap,
     while_loop,
+    write_at,
 )
 
 _PATIENCE = 40  # steps without progress, and half as many again as were taken
@@ -229,19 +230,12 @@ def advance(method: Method, budget: Budget, run: _Run, until: Any) -> tuple[_Run
             otherwise=new.status,
         )
         at = _held(live, new._replace(status=status), old)
-        history = _recorded(run.history, xp.maximum(index - 1, 0), at.cost) if budget.history else run.history
+        history = write_at(run.history, xp.maximum(index - 1, 0), at.cost) if budget.history else run.history
         more = live & _wanted(at.status, budget.tol) & (index < budget.max_steps)
         return _Run(at, index + 1, select(live, index, run.steps), more, progress, history)
 
     run = while_loop(lambda run: any_lane(run.live) & (run.now <= until), step, run)
     return run, Info(run.at.status, run.steps, run.at.cost, run.history), any_lane(run.live)
-
-
-def _recorded(history: Any, index: Array, cost: Array) -> Array:
-    if not xp.on_host:
-        return lax.dynamic_update_index_in_dim(history, cost, index, 0)
-    history[index] = cost
-    return history
 
 
 Loop = tuple[Callable[..., _Run], Callable[..., tuple[_Run, Info, Array]]]
@@ -265,15 +259,20 @@ _COMPILED = compile_loop(lambda method: method, compiled)
 
 
 def solve(method: Any, budget: Budget, progress: bool | None, programs: Loop = _COMPILED) -> tuple[Any, Info]:
-    """Run `method` to its end and return its `params` and outcome, neither with a gradient.
+    """Run `method` to its end and return its `params` and outcome, neither with a gradient."""
+    last, info = last_iterate(method, budget, progress, programs)
+    return last.params, info
 
-    Between runs of steps, Python can draw the bar and raise KeyboardInterrupt.
-    """
+
+def last_iterate(
+    method: Any, budget: Budget, progress: bool | None, programs: Loop = _COMPILED
+) -> tuple[Iterate, Info]:
+    """`solve`, with the state too. Between runs of steps, Python can draw the bar and raise KeyboardInterrupt."""
     begin, go_on = (start, advance) if xp.on_host else programs
     run = begin(method, budget)
     if not xp.on_host and compat.is_staging():
         run, info, _ = go_on(method, budget, run, np.int32(_FOREVER))
-        return run.at.params, info
+        return run.at, info
     # Processes that work together must stop at the same steps, whatever their clocks say.
     shared = any(not is_traced(leaf) and is_shared(leaf) for leaf in jax.tree.leaves(method))
     until, chunk, more = 0, 1, True
@@ -284,7 +283,7 @@ def solve(method: Any, budget: Budget, progress: bool | None, programs: Loop = _
             more, seconds = bool(live), time.perf_counter() - before
             bar.update(info, more)
             chunk = min(2 * chunk, 16) if shared else int(min(max(chunk * _CHUNK_SECONDS / seconds, 1), 64 * chunk))
-    return run.at.params, info
+    return run.at, info
 
 
 class _Bar:

@@ -46,6 +46,8 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 6
     UNBOUNDED = 7
     NOT_CONVEX = 8
+    SAMPLED = 9
+    NOT_MIXED = 10
 
     @property
     def message(self) -> str:
@@ -76,6 +78,14 @@ _MESSAGES = {
         "The loss is not convex at some rows' scores, so this may not be its minimum. Use a convex loss, or compare "
         "fits from several values of init."
     ),
+    Status.SAMPLED: (
+        "The sampler drew all its samples, and their two halves agree on predictions (split R-hat of at most 1.1). "
+        "That is evidence that the chain has mixed, not proof: no optimum is sought, and one chain can miss a mode."
+    ),
+    Status.NOT_MIXED: (
+        "The two halves of the samples disagree on predictions (split R-hat above 1.1), so the chain has not mixed, "
+        "and its means and intervals are rough. Raise samples, or lower the rank."
+    ),
     Status.INVALID_INPUT: (
         "The result is NaN, since a sum overflowed or a traced input is invalid: "
         "NaN or infinity in a row that has weight, a label "
@@ -85,13 +95,17 @@ _MESSAGES = {
 }
 
 
+def succeeded(codes: Any) -> Any:
+    return (codes == Status.CONVERGED.value) | (codes == Status.SAMPLED.value)
+
+
 @saved_as("Info")
 @pytree
 class Info:
     """The outcome of a fit.
 
     Attributes:
-        converged: whether the model's test of optimality met `tol`.
+        converged: whether the model's test of optimality met `tol` or, for a sampler, its check of mixing passed.
         steps: the steps taken; 0 for a closed form.
         cost: the model's `cost` at its `params` and the fit's settings.
         history: the cost after each step, `max_steps` long, if the fit was given `history=True`; else `None`.
@@ -104,7 +118,7 @@ class Info:
 
     @property
     def converged(self) -> Any:
-        return self._plain_code == Status.CONVERGED.value
+        return succeeded(self._plain_code)
 
     @property
     def status(self) -> Any:

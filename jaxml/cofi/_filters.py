@@ -1,0 +1,128 @@
+"""Looking up ids, and the filters `among`, `exclude` and `min_count`."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxml._core import compat
+from jaxml._core.data import frames
+from jaxml._core.data.labels import Labels, as_vector, complete, exact, split_missing
+from jaxml._core.host import is_traced, xp
+from jaxml.cofi._ranking import Rated
+
+
+def find(name: str, known: Labels, ids: Any) -> Any:
+    """The index of each id, or -1."""
+    if isinstance(ids, compat.Tracer):
+        return jnp.where(*known.find(name, ids)[::-1], -1)
+    ids = list(ids) if isinstance(ids, set | frozenset) else ids
+    ids = as_vector(name, ids) if frames.is_frame(ids) else frames.plain(ids)
+    shape = np.shape(ids)
+    index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else exact(ids).ravel())))
+    return np.where(found, index, -1).reshape(shape)
+
+
+class Filter(NamedTuple):
+    """Which items may be given. Each field has one entry that all queries share, or one for each.
+
+    Attributes:
+        counts: of each item's ratings, if there is a `least`.
+    """
+
+    among: Rated | None
+    exclude: Rated | None
+    least: Int[Array, "entries"] | None
+    counts: Int[Array, "items"] | None
+
+    def masked(self, scores: Float[Array, "b items"], queries: Int[Array, "b"]) -> Float[Array, "b items"]:
+        """`scores` with -inf for what the filter rules out. They may have more columns than there are items."""
+
+        def entries(count: int) -> Array:
+            return xp.zeros(1, np.int32) if count == 1 else queries
+
+        def is_listed(lists: Rated) -> Array:
+            own = entries(len(lists.counts))
+            return lists.masked(xp.zeros((len(own), scores.shape[1]), scores.dtype), own) < 0
+
+        if self.among is not None:
+            scores = xp.where(is_listed(self.among), scores, -np.inf)
+        if self.exclude is not None:
+            scores = xp.where(is_listed(self.exclude), -np.inf, scores)
+        if self.least is not None and self.counts is not None:
+            counts = xp.pad(self.counts, (0, scores.shape[1] - len(self.counts)))
+            scores = xp.where(counts < self.least[entries(len(self.least))][:, None], -np.inf, scores)
+        return scores
+
+
+def as_lists(name: str, given: Any, items: Labels, shape: tuple[int, ...]) -> Rated | None:
+    """One list of item ids, or one for each of the queries, which have `shape`."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        raise TypeError(f"{name} must be item ids, or a list of them for each query in order, not a mapping.")
+    if isinstance(given, compat.Tracer):
+        places = find(name, items, given).reshape(-1, given.shape[-1] if given.ndim else 1)
+        index, counts, is_shared = places.ravel(), np.full(len(places), places.shape[1]), given.ndim < 2
+    else:
+        given = _listed(name, given)
+        is_shared = not (len(given) and _is_list(given[0]))
+        is_table = getattr(given, "ndim", 1) > 1
+        rows = [given] if is_shared else given.reshape(-1, given.shape[-1]) if is_table and given.size else given
+        vectors = [as_vector(name, _listed(name, row)) for row in rows]
+        groups = itertools.groupby(filter(len, vectors), lambda vector: vector.dtype)  # joined, 1 and "1" would merge
+        parts = [_known(name, items, np.concatenate(list(group))) for _, group in groups]
+        index, counts = np.concatenate([np.zeros(0, np.int32), *parts]), np.array([len(vector) for vector in vectors])
+    if not is_shared:
+        _check_count(name, len(counts), shape, "lists")
+    on = jnp if is_traced(index) else np
+    # An unknown id is out of range, and so is one more at the end, which keeps the array from being empty.
+    index = on.append(on.where(index < 0, len(items), index), len(items)).astype(np.int32)
+    return Rated(index, (np.cumsum(counts) - counts).astype(np.int32), counts.astype(np.int32))  # type: ignore
+
+
+def as_least(min_count: Any, shape: tuple[int, ...]) -> Any:
+    """`None` if it rules out nothing."""
+    least = min_count if is_traced(min_count) else np.asarray(frames.plain(min_count))
+    if least.dtype.kind not in "iu":
+        raise TypeError(f"min_count must be a whole number, or one for each query, not {min_count!r}.")
+    if least.ndim:
+        _check_count("min_count", least.size, shape, "numbers")
+    if is_traced(least):
+        return least.ravel().astype(np.int32)
+    if (least < 0).any():
+        raise ValueError(f"min_count must be at least 0, not {least.min()}.")
+    return np.minimum(least.ravel().astype(np.uint64), 2**31 - 1).astype(np.int32) if least.any() else None
+
+
+def _is_list(value: Any) -> bool:
+    return np.iterable(value) and not isinstance(value, str | bytes)
+
+
+def _listed(name: str, given: Any) -> Any:
+    """As a list or an array. One id becomes a list of one."""
+    if frames.is_frame(given):
+        return as_vector(name, given)
+    if (series := frames.as_series(given)) is not None:
+        return series.to_list() if series.dtype.is_nested() else frames.plain(given)
+    if hasattr(given, "__array__"):
+        return np.atleast_1d(frames.plain(given))
+    return list(given) if _is_list(given) else [given]
+
+
+def _known(name: str, items: Labels, ids: np.ndarray) -> np.ndarray:
+    """A missing id, such as that of an unfilled place, is one more that is unknown."""
+    ids, missing = split_missing(name, ids, allow_all=True)
+    if missing is not None and missing.all():
+        return np.full(len(ids), -1)
+    index, found = items.find(name, ids)
+    return np.where(found if missing is None else found & ~missing, index, -1)
+
+
+def _check_count(name: str, count: int, shape: tuple[int, ...], things: str) -> None:
+    if count != (queries := int(np.prod(shape))):
+        raise ValueError(f"{name} has {count:,} {things} for {queries:,} queries. Give one for each, or one for all.")
