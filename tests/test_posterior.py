@@ -123,6 +123,21 @@ def test_the_compiled_sweeps_of_a_long_table_draw_the_same(long_table):
     assert_close(cofi.posterior(ratings, 3, samples=64).predict(*pairs), fitted().predict(*pairs), 0.01)
 
 
+def test_weak_factors_survive_beside_a_strong_one():
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(80, 3)) * [1, 0.01, 0.01] @ rng.normal(size=(3, 60))
+    seen = rng.random(table.shape) < 0.6
+    ratings = Ratings.from_matrix(table + 0.01 * rng.normal(size=table.shape), seen, rows="users")
+    assert np.std(cofi.posterior(ratings, 3).predict(*np.nonzero(~seen)) - table[~seen]) < 0.006
+
+
+def test_fold_in_follows_new_params():
+    model, new = fitted(), Ratings.from_triples([-1, -1], [0, 1], [5, 1])
+    x, theta, offsets = jax.device_get(model.params)
+    turned = model.with_params((-2 * x, -theta / 2, offsets))
+    assert_close(*(each.fold_in(new).predict(-1, range(9)) for each in (turned, model)), 1e-4)
+
+
 def test_a_chain_that_has_not_mixed_says_so():
     with pytest.warns(jaxml.ConvergenceWarning, match="R-hat.*Raise samples"):
         model = cofi.posterior(Ratings.from_triples(*simulated(0.001, 3000)[0]), 2, samples=8)

@@ -165,7 +165,16 @@ def test_filters_in_any_container():
     assert ids(among=[[], some])[0].tolist() == [[-1] * 5, expected[1]]
     assert np.isinf(ids(among=[])[1]).all() and np.isinf(ids(min_count=10**12)[1]).all()
     assert ids(exclude=[])[0].tolist() == ids()[0].tolist()
+    first = ids()[0]
+    for exclude in [None, first[1]], pd.Series([np.nan, first[1]]), pl.Series([None, first[1].tolist()]):
+        assert np.isin(ids(exclude=exclude)[0], first).sum(axis=1)[0] == 5
+        assert not set(ids(exclude=exclude)[0][1]) & set(first[1])
+    assert model.recommend([users], 5, False, among=[lists])[0].tolist() == [expected]
+    assert model.recommend(users[:0], 5, among=np.zeros((0, 3), int), min_count=[])[0].shape == (0, 5)
     for error, message, given in (
+        (TypeError, "not booleans", {"among": np.isin(ITEMS, some)}),
+        (ValueError, "missing value", {"among": [some, None]}),
+        (ValueError, "another order", {"among": pd.Series(lists, users[::-1])}),
         (TypeError, "among is of the wrong type", {"among": ["7"]}),
         (TypeError, "exclude is of the wrong type", {"exclude": [[7], ["7"]]}),
         (TypeError, "mapping", {"exclude": {"u00": [7]}}),

@@ -159,8 +159,9 @@ class CoFi(Parametric):
     ) -> tuple[Array, Array]:
         n = settings.count("n", n, most=platform.MOST_COUNTED)
         platform.require_memory(24 * queries.size * n, f"{queries.size:,} lists of n={n:,} items", "Lower n.")
-        among = as_lists("among", among, self._items, queries.shape)
-        exclude = as_lists("exclude", exclude, self._items, queries.shape)
+        owners = self._users if function is _recommend else self._items
+        among = as_lists("among", among, self._items, queries, owners)
+        exclude = as_lists("exclude", exclude, self._items, queries, owners)
         asked = queries, Filter(among, exclude, as_least(min_count, queries.shape), None)
         model = self.params, self._rated, self._seen, self._added and self._added._replace(draws=None)
         if queries.size * len(self._items) > _FEW_SCORES or not is_concrete(asked, model):

@@ -1,6 +1,7 @@
 """Bayesian matrix factorisation: the fit, and its model."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -45,6 +46,10 @@ class SamplerInfo(Info):
 
     r_hat: Array
 
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return text if "batch_shape" in text else f"{text[:-1]}, r_hat={float(self.r_hat):.3f})"
+
 
 @saved_as("cofi.Draws")
 class Draws(NamedTuple):
@@ -82,6 +87,9 @@ class Posterior(CoFi):
         """
         model = self.params, self._draws, self._added
         return self._apply(_predict_std, self._pairs(users, items), model)
+
+    def _with_params(self, params: Params) -> Self:
+        return dataclasses.replace(self, params=params, _draws=_projected(self._draws, params))
 
     def _new_users(self, new: NewRatings, gram: Array | None) -> tuple[Array, Array]:
         """Each user's Gaussian posterior in the axes of each kept draw, with the items integrated out.
@@ -175,7 +183,7 @@ def _sampled(
 ) -> tuple[SamplerInfo, Params, Draws]:
     sampler, centre, scale = _sampler_of(rows, key, sizes, rank, samples)
     last, info = driver.last_iterate(sampler, budget.given(rows.valid), progress)
-    return _finish(last.state[2], info, sampler.items.masses, centre, scale, sizes, samples)
+    return _finish(last.state[2], info, centre, scale, sizes, samples)
 
 
 @compiled_if_traced
@@ -200,7 +208,6 @@ def _sampler_of(
 def _finish(
     summary: _sampler.Summary,
     info: Info,
-    masses: Array,
     centre: Array,
     scale: Array,
     sizes: tuple[int, int],
@@ -215,22 +222,20 @@ def _finish(
     covariances = matmul(roots.mT, roots).reshape(2, *kept.user_precision.shape)
 
     tables = [xp.swapaxes(table[:, :count], 0, 1).copy() for table, count in zip(kept[:2], sizes, strict=True)]
-    levels = (offsets.items + (offsets.mean - centre)) / scale
-    basis, has_ratings = with_ones(params.item_factors), masses[:items] > 0
-    projections, variances = _projected(kept.items[:, :items], kept.mean, levels, basis, has_ratings, covariances)
-    noise = 1 / kept.noise_precision
-    rest = kept.mean, noise, kept.user_precision, covariances, scale * projections, variances, centre, scale
-    draws = Draws(tables[0], tables[1], *rest)
+    noise, unset = 1 / kept.noise_precision, xp.zeros_like(scale)
+    draws = Draws(tables[0], tables[1], kept.mean, noise, kept.user_precision, covariances, unset, unset, centre, scale)
+    draws = _projected(draws, params)
     r_hat, status = _sampler.outcome(summary, samples)
     status = first_status((info._code == Status.INVALID_INPUT.value, Status.INVALID_INPUT), otherwise=status)
     params, draws, cost = driver.nan_if_invalid(info, (params, draws, scale**2 * summary.cost))
     return SamplerInfo(status, info.steps, cost, None, r_hat), params, draws
 
 
-def _projected(
-    draws: Array, means: Array, levels: Array, basis: Array, has_ratings: Array, covariances: Array
-) -> tuple[Array, Array]:
-    """Regress each of the items' `draws` on `basis`. Returns the coefficients, and each item's residual variance."""
+def _projected(draws: Draws, params: Params) -> Draws:
+    """`draws` with their `projections` and `item_variances`, from regressing each draw of the items on `params`."""
+    assert params.offsets is not None
+    levels = (params.offsets.items + (params.offsets.mean - draws.centre)) / draws.scale
+    basis, has_ratings = with_ones(params.item_factors), xp.any(draws.items[:, 0] != 0, axis=1)
     counted = basis * has_ratings[:, None]
     root = solved(matmul(basis.T, counted), basis[0])[1]
     pseudoinverse = matmul(matmul(counted, root.T), root)
@@ -242,9 +247,10 @@ def _projected(
         left = table - row_products(basis, projection)
         return projection, xp.sum(matmul(left[:, :-1], of_users) * left[:, :-1], axis=1) + left[:, -1] ** 2
 
-    projections, variances = for_each(of_draw, (draws, means, covariances[0]))
-    of_prior = xp.mean(_of_both_priors(covariances) + covariances[1, :, -1, -1])
-    return projections, xp.where(has_ratings, xp.mean(variances, axis=0), of_prior)
+    projections, variances = for_each(of_draw, (xp.swapaxes(draws.items, 0, 1), draws.means, draws.covariances[0]))
+    of_prior = xp.mean(_of_both_priors(draws.covariances) + draws.covariances[1, :, -1, -1])
+    variances = xp.where(has_ratings, xp.mean(variances, axis=0), of_prior)
+    return draws._replace(projections=draws.scale * projections, item_variances=variances)
 
 
 def _of_both_priors(covariances: Float[Array, "2 kept d d"]) -> Float[Array, "kept"]:

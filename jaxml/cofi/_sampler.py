@@ -9,8 +9,8 @@ from jaxtyping import Float, Int
 
 from jaxml._core.data import sampling
 from jaxml._core.host import xp
-from jaxml._core.math.factors import eigh
-from jaxml._core.math.linalg import eps, matmul, safe_divide, safe_rsqrt, take
+from jaxml._core.math.factors import eigh, whitener
+from jaxml._core.math.linalg import diagonal, matmul, row_products, safe_divide, take
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml._core.tracing import cond, pytree, select, static, write_at
@@ -85,7 +85,7 @@ class Sampler:
     def _with(self, summary: Summary, draw: Draw, cost: Array, number: Array) -> Summary:
         """`summary` with sample `number` in it, counting from 0."""
         share, new = (1 / (number + 1)).astype(cost.dtype), self._centred(draw)
-        old = select(number == 0, new, summary.mean)
+        old = cond(number == 0, lambda: _on_axes(new), lambda: summary.mean)
         offsets = jax.tree.map(lambda a, b: a + share * (b - a), old.offsets, new.offsets)
         slots = len(summary.kept.mean)
         slot = xp.minimum((number * np.float32(slots / self.samples) + 1e-3).astype(np.int32), slots - 1)
@@ -116,16 +116,25 @@ def _merged(old: Params, new: Params, share: Array) -> tuple[Array, Array]:
 
 
 def _orthonormal(table: Array) -> Array:
-    """Columns with the same span, of which those beyond its rank are 0."""
-    sizes, axes = eigh(matmul(table.T, table))
-    return matmul(table, axes.T * safe_rsqrt(xp.where(sizes > 64 * eps(table.dtype) * sizes[0], sizes, 0)))
+    """By Cholesky's factor, which ignores the columns' sizes, so that a weak factor survives beside a strong one."""
+    gram = matmul(table.T, table)
+    (factor,), _ = whitener((gram + xp.diag(diagonal(gram) == 0))[None])
+    return row_products(table, factor)
+
+
+def _on_axes(params: Params) -> Params:
+    """The same predictions from orthonormal user factors, and item factors on their principal axes."""
+    theta = _orthonormal(params.user_factors)
+    x = matmul(params.item_factors, matmul(params.user_factors.T, theta))
+    axes = eigh(matmul(x.T, x))[1]
+    return Params(row_products(x, axes), row_products(theta, axes), params.offsets)
 
 
 def balanced(mean: Params) -> Params:
     """The same predictions from factors on their principal axes, as large for the items as for the users."""
-    sizes, axes = eigh(matmul(mean.item_factors.T, mean.item_factors))
-    roots = xp.maximum(sizes, 0) ** 0.25
-    return Params(safe_divide(matmul(mean[0], axes.T), roots), matmul(mean[1], axes.T) * roots, mean.offsets)
+    x, theta, offsets = _on_axes(mean)
+    roots = xp.sum(x * x, axis=0) ** 0.25
+    return Params(safe_divide(x, roots), theta * roots, offsets)
 
 
 def outcome(summary: Summary, samples: int) -> tuple[Array, Array]:
