@@ -100,26 +100,28 @@ def search(library, data, solver=None, tol=None):
     return grid if kind == "GridSearchCV" else path
 
 
-def lloyd(library, data, solver=None):
-    X, starts, steps = data["X"], data["starts"], 20
+def lloyd(library, data, solver=None, tol=None):
+    """For 20 steps or, if the data says that it `converges`, until no row changes. A peer's
+    number of steps stands in for its `tol`."""
+    X, starts, converges = data["X"], data["starts"], "converges" in data
+    steps = 2000 if converges else 20
     k, n = starts.shape[1:]
     if library == "jaxml":
         from jaxml import kmeans
 
-        return lambda: Result(
-            kmeans.fit(X, k, init=starts, refine=False, max_steps=steps, tol=0), lambda model: [model.centroids]
-        )
+        options = {"init": starts, "refine": False, "max_steps": steps, "tol": None if converges else 0}
+        return lambda: Result(kmeans.fit(X, k, **options), lambda model: [model.centroids])
     if library == "faiss":
         import faiss
 
         def run(start):
-            model = faiss.Kmeans(n, k, niter=steps, max_points_per_centroid=len(X))
+            model = faiss.Kmeans(n, k, niter=tol or steps, max_points_per_centroid=len(X))
             return model.train(X, init_centroids=start), model.centroids
     else:
         estimator = _module(library, "cluster").KMeans
 
         def run(start):
-            model = estimator(k, init=start, n_init=1, max_iter=steps, tol=0, algorithm=solver).fit(X)
+            model = estimator(k, init=start, n_init=1, max_iter=tol or steps, tol=0, algorithm=solver).fit(X)
             return model.inertia_, model.cluster_centers_
 
     return lambda: (min(map(run, starts), key=lambda result: result[0])[1],)
@@ -133,6 +135,48 @@ def kmeans_defaults(library, data, solver=None):
         return lambda: Result(kmeans.fit(X, k), lambda model: [model.centroids])
     estimator = _module(library, "cluster").KMeans
     return lambda: (estimator(k, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
+
+
+def many_clusters(library, data, solver=None):
+    X, k = data["X"], 2000
+    if library == "jaxml":
+        from jaxml import kmeans
+
+        return lambda: Result(kmeans.fit(X, k), lambda model: [model.centroids])
+    import faiss
+
+    def fit():
+        model = faiss.Kmeans(X.shape[1], k, max_points_per_centroid=len(X))
+        model.train(X)
+        return (model.centroids,)
+
+    return fit
+
+
+def lasso_path(library, data, solver=None, tol=None):
+    """Fifty penalties, down to a hundredth of the one that leaves no coefficient."""
+    X, y, penalties = data["X"], data["y"], data["l1"]
+    if library == "jaxml":
+        import jax
+
+        from jaxml import linear
+
+        return lambda: Result(jax.vmap(lambda l1: linear.fit(X, y, l1=l1))(penalties))
+    if library == "skglm":
+        from skglm import Lasso
+
+        def fit():
+            coefs = Lasso(tol=tol).path(np.asfortranarray(X), y, penalties / len(X))[1]
+            return coefs[:-1].T, coefs[-1]
+
+        return fit
+    from sklearn.linear_model import lasso_path as path
+
+    def fit():
+        coefs = path(X - X.mean(axis=0), y - y.mean(), alphas=penalties / len(X), tol=tol, max_iter=10**4)[1].T
+        return coefs, y.mean() - coefs @ X.mean(axis=0)
+
+    return fit
 
 
 def topics(library, data, solver=None):

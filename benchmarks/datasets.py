@@ -97,6 +97,12 @@ def sparse_signal(m, n):
     return {"X": X, "y": y.astype(np.float32)}
 
 
+def lasso_path():
+    data = sparse_signal(500, 5000)
+    largest = np.abs((data["y"] - data["y"].mean()) @ data["X"]).max()
+    return data | {"l1": np.geomspace(largest, largest / 100, 50)}
+
+
 def claims(m, power):
     """Insurance policies: 20 correlated columns, 40 dummies of levels that differ in frequency, and the log of the
     years insured. `y` is the number of claims or, if `power` is above 1, their total."""

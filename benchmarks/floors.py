@@ -81,10 +81,12 @@ COUNTS = {
     **dict.fromkeys(["search", "search-path", "search-small"], functools.partial(_gradients, fits=100)),
     **dict.fromkeys(["poisson", "poisson-sklearn", "tweedie", "quantile"], _slopes),
     "bootstrap": functools.partial(_gradients, fits=1000),
-    **dict.fromkeys(["lloyd", "kmeans", "sms-kmeans"], _distances),
+    **dict.fromkeys(["lloyd", "lloyd-mnist", "lloyd-letter", "kmeans", "kmeans-2000", "sms-kmeans"], _distances),
     **dict.fromkeys(["gda", "pca"], _gram),
     **dict.fromkeys(["mixture", "robust"], _densities),
-    **dict.fromkeys(["naive-bayes", "ridge", "lasso", "codebook", "documents-bayes", "sms-pca"], _one_pass),
+    **dict.fromkeys(
+        ["naive-bayes", "ridge", "lasso", "lasso-path", "codebook", "documents-bayes", "sms-pca"], _one_pass
+    ),
     **dict.fromkeys(["rbf", "rbf-intelex"], _kernel),
     **dict.fromkeys(["rbf-scores", "rbf-scores-intelex"], _kernel_scores),
     **dict.fromkeys(["ratings", "ratings-converged", "implicit", "posterior"], _sweeps),

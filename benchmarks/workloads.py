@@ -57,6 +57,22 @@ def _distortion(result, data):
     return objectives.distortion(*result, data["X"])
 
 
+def _along_path(result, data):
+    fits = zip(*result, data["l1"], strict=True)
+    return np.array([objectives.least_squares(coef, b, data["X"], data["y"], 0, float(l1)) for coef, b, l1 in fits])
+
+
+def _to_convergence(title, table, k):
+    def data():
+        X, rng = table()["X"], np.random.default_rng(0)
+        X = X + rng.uniform(0, 0.01, X.shape).astype(X.dtype)  # or ties among whole numbers would part the contenders
+        return {"X": X, "starts": X[rng.choice(len(X), (1, k), replace=False)], "converges": np.True_}
+
+    steps = 20, 25, 30, 40, 50, 60, 70, 80, 100, 125, 150, 200
+    peers = (*_LLOYD, ("faiss", None))
+    return Workload(title, data, contenders.lloyd, _distortion, peers, 2, {"solver": "lloyd"}, 1e-5, steps)
+
+
 def _plays():
     return datasets.plays(20_000, 5_000, 1_800_000)
 
@@ -192,6 +208,20 @@ WORKLOADS = {
         within=1e-3,
         any_peer_counts=True,
     ),
+    "lloyd-mnist": _to_convergence("Lloyd to convergence from given starts, MNIST, k=64", datasets.mnist, 64),
+    "lloyd-letter": _to_convergence("the same, letter, k=100", datasets.letter, 100),
+    "kmeans-2000": Workload(
+        "k-means defaults, 100,000 × 32, k=2,000",
+        Synthetic(datasets.blobs, 100_000, 32, 500, spread=1),
+        contenders.many_clusters,
+        _distortion,
+        (("faiss", None),),
+        1,
+        {},
+        within=0,
+        any_peer_counts=True,
+        judge="faiss",
+    ),
     "gda": Workload(
         "GDA, 200,000 × 256, 10 classes, shared",
         Synthetic(datasets.blobs, 200_000, 256, 10, spread=0.1),
@@ -241,6 +271,16 @@ WORKLOADS = {
         2000,
         (("scikit-learn", "gram"), ("scikit-learn", "rows"), ("intelex", "rows"), ("glum", "irls-cd")),
         "gram",
+    ),
+    "lasso-path": Workload(
+        "50 lasso penalties, 500 × 5,000",
+        datasets.lasso_path,
+        contenders.lasso_path,
+        _along_path,
+        (("scikit-learn", "lasso_path"), ("skglm", None)),
+        1,
+        {"tol": 1e-9},
+        tolerances=TOLERANCES,
     ),
     "poisson": _claims("Poisson, 300,000 × 60 with dummies and an offset, beside glum", 1),
     "poisson-sklearn": _claims("the same, beside scikit-learn", 1, (*_CHOLESKY, ("scikit-learn", "lbfgs")), 1),

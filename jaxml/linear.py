@@ -102,7 +102,7 @@ class LinearRegression(TableModel, Parametric):
     noise_variance: Array
     _recipe: Recipe
 
-    _TAGS, _ROLE = COMPRESSED, "regressor"
+    _TAGS, _ROLE, _PATHS = COMPRESSED, "regressor", "l1"
 
     @property
     def params(self) -> Linear:

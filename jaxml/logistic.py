@@ -34,7 +34,7 @@ Params = Linear
 
 
 def _margins(z: Float[Array, "... m"], y: Int[Array, "m"]) -> Float[Array, "... m"]:
-    return xp.where(y == 1, z, -z)
+    return z * (2 * (y == 1).astype(z.dtype) - 1)
 
 
 def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
@@ -42,6 +42,10 @@ def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, A
     # In terms of the margin, a loss or residual of 1e-20 keeps all its digits. The one exponential is of
     # -|margin|, written with `where` so that derivatives are right at 0.
     margin = _margins(z, y)
+    if xp.on_host:  # NumPy's `where` is slow
+        small = np.exp(-abs(margin))
+        share, loss = 1 / (1 + small), np.log1p(small) - np.minimum(margin, 0)
+        return loss, -_margins(np.maximum(small, margin < 0) * share, y), small * share * share  # type: ignore
     right = margin >= 0
     small = xp.exp(xp.where(right, -margin, margin))
     loss = xp.log1p(small) - xp.where(right, 0, margin)

@@ -102,3 +102,13 @@ def test_bad_arguments_name_their_cause():
         mixture.fit(X, 3, init=(*start("full")[:2], -STARTS["full"]))
     with pytest.raises(ValueError, match=r"GB.*diag"):
         mixture.fit(np.ones((3, 200_000), np.float32), 2)
+
+
+@pytest.mark.parametrize("form", ["diag", "full", "shared", "spherical"])
+def test_extrapolation_beats_plain_em_and_never_raises_the_cost(form):
+    X = datasets.blobs(4000, 2, 3, 0.8)["X"]
+    model = mixture.fit(X, 3, covariance=form, history=True, max_steps=1000, tol=5e-5)
+    steps, history = int(model.info.steps), np.asarray(model.info.history)
+    assert model.info.converged and np.diff(history).max() < 1e-6
+    assert model.info.cost == pytest.approx(-np.mean(np.asarray(model.log_prob(X), float)), rel=2e-6)
+    assert model.info.cost < mixture.fit(X, 3, covariance=form, tol=0, max_steps=2 * steps).info.cost + 5e-7

@@ -35,6 +35,8 @@ class Model:
     _ROLE = ""
     # Whether many fits of it are quicker under `vmap` than one after another.
     _GAINS_FROM_VMAP = True
+    # The penalties along which its fits of concrete rows share their work, under a `vmap` over one of them.
+    _PATHS = ""
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

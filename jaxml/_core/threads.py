@@ -12,26 +12,32 @@ import jax
 import numpy as np
 
 from jaxml._core import platform
-from jaxml._core.host import standard_modes
+from jaxml._core.host import on_host, standard_modes, xp
 
 T = TypeVar("T")
 
 
-def in_threads(function: Callable[[Any], T], items: list[Any]) -> list[T]:
-    """`function` of each item, on several cores at once. XLA shares out only the largest kernels of one call."""
+def in_threads(function: Callable[[Any], T], items: list[Any], with_numpy: bool = False) -> list[T]:
+    """`function` of each item, on several cores at once. XLA shares out only the largest kernels of one call.
+    `with_numpy` runs it inside `on_host`, and with one BLAS thread."""
+    if with_numpy and len(items) == 1:
+        with on_host():
+            return [function(items[0])]
     x64, device, todo, results = jax.enable_x64.value, jax.default_device.value, enumerate(items), list(items)
 
     def work() -> None:
         with jax.enable_x64(x64), jax.default_device(device), standard_modes():  # the settings of the caller's thread
             for place, item in todo:
-                results[place] = jax.tree.map(np.asarray, function(item))
+                with on_host(with_numpy or xp.on_host):
+                    results[place] = jax.tree.map(np.asarray, function(item))
 
-    helpers = [_helpers(os.getpid()).submit(work) for _ in range(min(platform.cores(), len(items)) - 1)]
-    try:
-        work()
-    finally:
-        for helper in helpers:
-            helper.result()
+    with without_blas_threads(with_numpy):
+        helpers = [_helpers(os.getpid()).submit(work) for _ in range(min(platform.cores(), len(items)) - 1)]
+        try:
+            work()
+        finally:
+            for helper in helpers:
+                helper.result()
     return results
 
 

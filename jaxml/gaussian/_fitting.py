@@ -154,8 +154,8 @@ def _refined(rows: AnyRows, form: str, exact: Normals, cov: Array, factors: Arra
     which no row varies keep the variance that the ridge gave them."""
     variances, identity = density.variances(exact.cov), xp.eye(rows.n, dtype=rows.dtype)
     target = (1 - shrinkage) * covariance.whitened(rows, form, exact, factors)
-    target = target + covariance.in_whitened_units(factors, shrinkage * variances)
-    white = target + covariance.in_whitened_units(factors, density.variances(cov) - variances)
+    target = covariance.with_diagonal(target, factors, shrinkage * variances)
+    white = covariance.with_diagonal(target, factors, density.variances(cov) - variances)
     null = covariance.null_projector(white, exact, factors)
     correction, _ = density.factorise(matmul(matmul(identity - null, white), identity - null) + null)
     factors = matmul(correction, factors)

@@ -39,7 +39,7 @@ class GLM(TableModel, Parametric):
     family: Named | Own
     _recipe: Recipe
 
-    _TAGS, _ROLE = COMPRESSED, "glm"
+    _TAGS, _ROLE, _PATHS = COMPRESSED, "glm", "l1 l2"
 
     @property
     def params(self) -> Linear:

@@ -24,10 +24,11 @@ from jaxml._core.solve.status import ConvergenceWarning, Info, warn
 from jaxml._core.threads import without_blas_threads
 from jaxml._core.tracing import Scalar, at_index, is_traced, pytree, static, stop_gradient, vmap
 from jaxml.kmeans import _seeding, _verbs
+from jaxml.kmeans._bounds import Tracker
 from jaxml.kmeans._descent import Distortion, measure_each
 from jaxml.kmeans._lloyd import Lloyd, Run
 from jaxml.kmeans._points import Points
-from jaxml.kmeans._refine import ROUGH_TOL, Refine
+from jaxml.kmeans._refine import MANY_CLUSTERS, ROUGH_TOL, Refine
 
 TOLS, _MINIBATCH_TOLS = (1e-4, 1e-9), (0.02, 0.02)
 
@@ -189,12 +190,14 @@ def by_lloyd(points: Points, starts: Array, k: Any, job: Job) -> Solution:
     """From the first `k` centroids of each of `starts`. The others are not in use."""
     active: Any
     budget, active = job.budget.given(points.rows.valid), np.arange(starts.shape[1]) < k
-    loosest: Any = np.asarray(ROUGH_TOL * job.refine, points.rows.dtype)
-    each, info = driver.best_of(Lloyd(points, active, loosest), starts, budget, job.progress)
+    # Starts with hundreds of clusters end at much the same cost, so only the best seeding is taken further.
+    loosest: Any = np.asarray((ROUGH_TOL if k < MANY_CLUSTERS else 1e3) * job.refine, points.rows.dtype)
+    tracker, lanes = Tracker.if_quicker(points, len(starts)), np.arange(len(starts), dtype=np.int32)
+    each, info = driver.best_of(Lloyd(points, active, loosest, tracker), (starts, lanes), budget, job.progress)
     best = _best(each.params)
     if job.refine and (is_traced(budget.tol) or budget.tol > 0):
         best, later = driver.solve(
-            Refine(points, best.centroids, k, job.key), driver.remainder(budget, info), job.progress
+            Refine(points, best.centroids, k, job.key, tracker), driver.remainder(budget, info), job.progress
         )
         info = driver.joined(info, later)
     return _finish(points, best, each.params, info, active)

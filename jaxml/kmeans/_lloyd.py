@@ -6,13 +6,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import Operator, eps, squared_norms
 from jaxml._core.math.quantiles import first_largest
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
+from jaxml.kmeans._bounds import Tracker
 from jaxml.kmeans._nearest import Search, least_squared_distance
 from jaxml.kmeans._points import Points, SufficientStats
 
@@ -46,8 +46,9 @@ class Run(NamedTuple):
         return ~self.repairable & (self.shift <= tol**2 * self.cost)
 
 
-def measure(points: Points, centroids: Array, active: Array) -> Run:
-    return Run.of(points, centroids, active, points.stats(centroids, active))
+def measure(points: Points, centroids: Array, active: Array, tracker: Tracker | None = None) -> Run:
+    stats = points.stats(centroids, active) if tracker is None else tracker.stats(0, centroids, active)
+    return Run.of(points, centroids, active, stats)
 
 
 def next_centroids(points: Points, run: Run, active: Array) -> Array:
@@ -77,26 +78,29 @@ def distances_to(point: Array, x: Array, w: Array) -> Array:
 
 @pytree
 class Lloyd:
-    """Lloyd's algorithm on the `active` centroids of a start. Its state is the centroids to measure next. `tol` is
-    raised to `loosest`, which is enough if refinement follows."""
+    """Lloyd's algorithm on the `active` centroids of a start. A start, and its state, are the centroids to measure
+    next and its number. `tol` is raised to `loosest`, which is enough if refinement follows."""
 
     points: Points
     active: Array
     loosest: Array
+    tracker: Tracker | None
 
     @property
-    def rows(self) -> AnyRows:
-        return self.points.rows
+    def is_compiled(self) -> bool:
+        return self.tracker is None and not self.points.rows.is_small
 
-    def start(self, first: Float[Array, "k n"]) -> tuple[Run, Array]:
-        first = self.points.project(first)
-        return Run.at(first), first
+    def start(self, first: tuple[Array, Array]) -> tuple[Run, tuple[Array, Array]]:
+        centroids = self.points.project(first[0])
+        return Run.at(centroids), (centroids, first[1])
 
-    def stats(self, centroids: Float[Array, "restarts k n"]) -> SufficientStats:
-        return self.points.stats(centroids, self.active)
+    def stats(self, states: tuple[Array, Array]) -> SufficientStats:
+        if self.tracker is None:
+            return self.points.stats(states[0], self.active)
+        return self.tracker.stats(states[1], states[0], self.active)
 
     def update(self, at: Iterate, stats: SufficientStats, context: StepContext) -> Iterate:
-        run = Run.of(self.points, at.state, self.active, stats)
+        run = Run.of(self.points, at.state[0], self.active, stats)
         tol = select(context.tol > 0, xp.maximum(context.tol, self.loosest), context.tol)
         status = first_status((run.is_settled(tol), Status.CONVERGED))
-        return Iterate(run, run.cost, status, next_centroids(self.points, run, self.active))
+        return Iterate(run, run.cost, status, (next_centroids(self.points, run, self.active), at.state[1]))

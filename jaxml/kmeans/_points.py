@@ -69,12 +69,12 @@ class Points:
         is_quick = self.rows.n <= FEW_COLUMNS or size**2 * self.rows.n <= platform.current().on_host
         return prepare(*given) if is_quick else self.rows.call(prepare, *given)
 
-    def sum(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def sum(self, function: Callable[..., Any], *arguments: Any, blas: bool = False) -> Any:
         """`rows.sum`, with each row projected. A `Search`, if there is one, is the first argument."""
-        return self.rows.sum(_projected, function, self.cosine, *arguments, **self._sizes(*arguments[:1]))
+        return self.rows.sum(_projected, function, self.cosine, *arguments, blas=blas, **self._sizes(*arguments[:1]))
 
-    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.rows.map(_projected, function, self.cosine, *arguments, **self._sizes(*arguments[:1]))
+    def map(self, function: Callable[..., Any], *arguments: Any, blas: bool = False) -> Any:
+        return self.rows.map(_projected, function, self.cosine, *arguments, blas=blas, **self._sizes(*arguments[:1]))
 
     def _sizes(self, search: Any = None) -> dict[str, int]:
         width = self.copies * (search.centroids.size // self.rows.n if isinstance(search, Search) else 1)

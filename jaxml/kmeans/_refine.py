@@ -15,12 +15,14 @@ from jaxml._core.math.linalg import safe_divide, segment_sum, set_at, squared_no
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml._core.tracing import pytree, scan, select, when
+from jaxml.kmeans._bounds import Tracker
 from jaxml.kmeans._lloyd import Run, measure, next_centroids
 from jaxml.kmeans._nearest import Search, first_minimum, squared_distances
 from jaxml.kmeans._points import Points
 
 ROUGH_TOL = 1e-2  # enough to tell a better minimum from a worse one
-_WORTH_KEEPING = 1 - 1e-4
+MANY_CLUSTERS = 256
+_LEAST_GAIN = 1e-4
 
 
 class _State(NamedTuple):
@@ -39,6 +41,7 @@ class Refine:
     first: Array
     k: Array
     key: Array
+    tracker: Tracker | None
 
     @property
     def _spares(self) -> int:
@@ -63,8 +66,11 @@ class Refine:
         late = exploring & ((2 * context.now >= context.max_steps) | (best.cost <= points.least_cost))
         turn = exploring & (context.now > 0) & run.is_settled(xp.maximum(context.tol, ROUGH_TOL)) & ~late
         shrink, judge = turn & (extra > 0), turn & (extra == 0)
-        failed = judge & ~(best.cost < record * _WORTH_KEEPING)
-        breadth = xp.where(late, 0, xp.where(failed, xp.minimum(breadth - 1, breadth * 4 // 5), breadth))
+        # Among hundreds of clusters some round nearly always gains a little, so more is asked of one.
+        is_many = k >= MANY_CLUSTERS
+        failed = judge & ~(best.cost < record * (1 - xp.maximum(_LEAST_GAIN, is_many * breadth / (16 * k))))
+        fewer = xp.where(is_many, breadth // 8, xp.minimum(breadth - 1, breadth * 4 // 5))
+        breadth = xp.where(late, 0, xp.where(failed, fewer, breadth))
         grow, descend = judge & (breadth > 0), exploring & (breadth == 0)
 
         run = select(judge | descend, best, run)
@@ -73,7 +79,7 @@ class Refine:
         centroids = when(shrink, lambda: self._pruned(centroids, extra), centroids)
         centroids = when(grow, lambda: self._split(run, centroids, breadth, rounds), centroids)
         extra = xp.where(grow, breadth, xp.where(shrink, 0, extra))
-        run = measure(points, centroids, in_use(extra))
+        run = measure(points, centroids, in_use(extra), self.tracker)
 
         record = xp.where(judge, best.cost, record)
         best = select((extra == 0) & ((run.cost < best.cost) | (breadth == 0) | (context.now == 0)), run, best)
@@ -104,9 +110,14 @@ class Refine:
             neighbour = index == xp.argmin(xp.where(kept, apart, np.inf))
             return (kept, xp.where(neighbour, np.finfo(loss.dtype).max, loss)), None
 
-        losses = self.points.sum(_losses, self.points.search(centroids, active))[: len(centroids)]
+        if self.tracker is None:
+            losses = self.points.sum(_losses, self.points.search(centroids, active))[: len(centroids)]
+        else:
+            losses = self.tracker.losses(0, centroids, active)
         (kept, _), _ = scan(remove, (active, losses), xp.arange(self._spares))
-        return centroids[xp.argsort(~kept, stable=True)]
+        # The spares that stay fill the gaps, so that no other centroid changes its place.
+        is_gap, stays = ~kept & (index < self.k), kept & (index >= self.k)
+        return centroids[xp.where(is_gap, xp.argsort(~stays, stable=True)[xp.cumsum(is_gap) - 1], index)]
 
 
 def _losses(search: Search, x: Array, w: Array) -> Array:

@@ -18,8 +18,6 @@ from jaxml._core.host import xp
 from jaxml._core.math.density import Normals, is_diagonal, per_class
 from jaxml._core.math.factors import invert_lower, whitener
 from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier, product, row_products, safe_divide
-from jaxml._core.solve.driver import Iterate, StepContext
-from jaxml._core.solve.status import Status, first_status
 from jaxml._core.tracing import at_index, pytree, scan, static, stop_gradient, vmap, when
 from jaxml.gaussian import _objective as gaussian
 from jaxml.mixture._floor import Floor
@@ -73,18 +71,12 @@ def _sums_along_columns(mixture: Components, x: Array, w: Array) -> tuple[Array,
 
 @pytree
 class EM:
-    """The method, for `driver.best_of`. Its `params` are the last point measured, and its state is the next.
-
-    `copies` is how many mixtures share a block under `vmap`.
-    """
+    """The two steps. `copies` is how many mixtures share a block under `vmap`."""
 
     rows: AnyRows
     floor: Floor
     form: str = static()
     copies: int = static(default=1)
-
-    def start(self, first: Components) -> tuple[Point, Point]:
-        return at_first(first), at_first(first)
 
     def stats(self, point: Point) -> Expectations:
         """At one point, or at a batch of them."""
@@ -93,11 +85,6 @@ class EM:
         counts = xp.where(counts > 1e-15 * self.rows.weight, counts, 0)
         means = (safe_divide(a, counts.reshape(counts.shape + (1,) * (a.ndim - counts.ndim))) for a in moments)
         return Expectations(-total / self.rows.weight, counts, *means)
-
-    def update(self, at: Iterate, stats: Expectations, context: StepContext) -> Iterate:
-        following, error = self.maximise(at.state, stats)
-        status = first_status((error <= context.tol**2, Status.CONVERGED))
-        return Iterate(Point(at.state.mixture, following.margin), stats.cost, status, following)
 
     def step(self, point: Point) -> tuple[Point, Array]:
         return self.maximise(point, self.stats(point))

@@ -30,6 +30,7 @@ from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
 from jaxml.mixture._floor import moments_and_floor
 from jaxml.mixture._model import Mixture
 from jaxml.mixture._objective import FORMS, Components, Params, as_params, by_component, factorised, mean_cost, public
+from jaxml.mixture._squarem import SQUAREM
 from jaxml.mixture._starts import starts
 
 _TOLS = 2e-4, 1e-7
@@ -66,7 +67,7 @@ def fit(
         init: the one start, `(weights, means, cov)`.
         max_steps: the most steps to take. A step is one pass over the rows.
         tol: converged means that an EM step, in the Fisher metric and per column, is at most `tol`; 2e-4 in
-            float32, 1e-7 in float64. 0 takes exactly `max_steps`.
+            float32, 1e-7 in float64. 0 takes exactly `max_steps` of plain EM.
         history: keep the best cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.
         batch_size: with `optimizer`, each step sees this many rows, in an order that `key` shuffles for each epoch.
@@ -112,7 +113,7 @@ def _solve(rows: Any, job: _Job, descent: Descent | None) -> Mixture:
     )
     em, budget = EM(rows, columns[2], job.form), job.budget.given(rows.valid)
     if descent is None:
-        each, info = driver.best_of(em, first, budget, job.progress)
+        each, info = driver.best_of(SQUAREM(em), first, budget, job.progress)
         points, costs = each.params, each.cost
     else:
         free = Unconstrained(dataclasses.replace(em, copies=len(first.weights)))

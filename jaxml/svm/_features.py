@@ -3,26 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse import row_sums, squared
 from jaxml._core.data.subsets import with_weight
-from jaxml._core.host import compiled, compiled_if_large, compiled_unless, xp
+from jaxml._core.host import compiled_if_large, compiled_unless, xp
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.curvature import fullest_columns, of_sparse_rows
 from jaxml._core.linear.objective import Linear, pack, scores, unpack
 from jaxml._core.math.factors import whitener
 from jaxml._core.math.grams import gram
 from jaxml._core.math.linalg import eps, matmul, optimization_barrier, row_products, safe_divide
-from jaxml._core.tracing import pytree, stop_gradient
+from jaxml._core.tracing import pytree, stop_gradient, when
 from jaxml.svm._kernels import Kernel
 
 _GRAM_WORK = 2**27  # multiplications, beyond which a sample of the rows serves
+_FEW_ROWS = 512
 
 
 @pytree
@@ -45,7 +45,7 @@ def at_points(kernel: Kernel, points: Array, w: Array) -> Landmarks:
     return Landmarks(kernel, points, whitening * live, size)
 
 
-@compiled
+@compiled_unless_blocks
 def _head(rows: Rows) -> Array:
     return fullest_columns(rows, measure_columns(stop_gradient(rows)))
 
@@ -92,8 +92,8 @@ class Features:
         return total._replace(coef=_whitened(self.landmarks, total.coef))
 
     def hessian(self, curvature: Float[Array, "m"]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-        """Products with one machine's Hessian, and with about its inverse. Of dense rows in one memory, both read
-        only those that have curvature.
+        """Products of packed parameters with one machine's Hessian, and with about its inverse. Where rows can be
+        picked cheaply, both read only those that have curvature.
 
         With no such row the cost is flat in the intercept, which is given a curvature of 1.
         """
@@ -101,16 +101,20 @@ class Features:
         sizes = {"width": self.width(0), "at_least": n}
         curved, few, stride = with_weight(self.rows.weighted(curvature), self.width(0), max(8 * n, _GRAM_WORK // n**2))
 
-        def multiply(p: Linear) -> Linear:
+        def multiply(vector: Array) -> Array:
+            p = unpack(vector)
             coef, intercept = curved.sum(_hessian_times, landmarks, self.of_raw(p), **sizes)
-            return Linear(p.coef + _whitened(landmarks, coef), intercept + (total == 0) * p.intercept)
+            return pack(p.coef + _whitened(landmarks, coef), intercept + (total == 0) * p.intercept)
 
+        if xp.on_host and landmarks is None and not self.rows.is_in_parts and 0 < curved.m <= min(n // 2, _FEW_ROWS):
+            return multiply, _by_woodbury(curved, total)
         if self.head is not None:
-            form = of_sparse_rows(self.rows, curvature[None], self.head, pack(jnp.ones((1, n), dtype), 0), True)  # type: ignore[arg-type]
+            rows = curved if xp.on_host else self.rows.weighted(curvature)
+            form = of_sparse_rows(rows, rows.w[None], self.head, pack(xp.ones((1, n), dtype), 0), True)  # type: ignore[arg-type]
 
-            def with_intercept(g: Linear) -> Linear:
-                step = unpack(form.matvec(form.rmatvec(pack(*g))))
-                return step._replace(intercept=step.intercept + (total == 0) * g.intercept)
+            def with_intercept(g: Array) -> Array:
+                step = form.matvec(form.rmatvec(g))
+                return when(total == 0, lambda: pack(step[:, :-1], step[:, -1] + g[:, -1]), step)
 
             return multiply, with_intercept
 
@@ -121,15 +125,35 @@ class Features:
         white = _inverse_factor(scatter) if is_dense else None
         centre = _whitened(landmarks, mean[None])
 
-        def precondition(g: Linear) -> Linear:
+        def precondition(vector: Array) -> Array:
+            g = unpack(vector)
             coef = g.coef - g.intercept[:, None] * centre
             if white is not None:
                 coef = matmul(optimization_barrier(row_products(coef, white)), white)
             else:  # with few rows the Hessian is the identity and a term of low rank, which scaling would spread out
                 coef = coef / (1 + xp.where(xp.sum(curvature > 0) < n, 0, scatter))
-            return Linear(coef, g.intercept / xp.where(total > 0, total, 1) - xp.sum(coef * centre, axis=1))
+            return pack(coef, g.intercept / xp.where(total > 0, total, 1) - xp.sum(coef * centre, axis=1))
 
         return multiply, precondition
+
+
+def _by_woodbury(rows: Any, total: Array) -> Callable[[Array], Array]:
+    """Products with the inverse Hessian of a few rows with many columns, through the rows' own Gram matrix, in
+    float64. Conjugate gradients then take one step, where they would take dozens."""
+    x = rows.columns[0].matrix if rows.is_sparse else rows.whole()[0].astype(np.float64)
+    roots, transposed = np.sqrt(rows.w, dtype=np.float64), x.T
+    mean = transposed @ safe_divide(roots**2, np.sum(roots**2))
+    along, products = x @ mean - mean @ mean / 2, x @ transposed
+    products = (products.toarray() if rows.is_sparse else products) - along - along[:, None]
+    (white,), _ = whitener((roots * products * roots[:, None] + np.eye(len(roots)))[None])
+
+    def precondition(g: Array) -> Array:
+        coef = g[0, :-1] - g[0, -1] * mean
+        dual = roots * (white @ (roots * (x @ coef - mean @ coef)) @ white)
+        coef = coef - transposed @ dual + mean * dual.sum()
+        return pack(coef[None], g[0, -1] / (total or 1) - coef @ mean).astype(g.dtype)
+
+    return precondition
 
 
 @compiled_if_large
@@ -180,7 +204,4 @@ def _total(landmarks: Landmarks | None, x: Array, curvature: Array) -> tuple[Arr
 @_block_function
 def _scatter(landmarks: Landmarks | None, mean: Array, is_dense: bool, x: Array, curvature: Array) -> Array:
     d = optimization_barrier(_whitened(landmarks, _raw(landmarks, x) - mean))
-    if is_dense and xp.on_host:  # a preconditioner does not need the float64 of `gram`
-        d *= np.sqrt(curvature)[:, None]
-        return d.T @ d
-    return gram(d, curvature) if is_dense else matmul(curvature, d * d)
+    return gram(d, curvature, rough=True) if is_dense else matmul(curvature, d * d)

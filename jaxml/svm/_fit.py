@@ -15,7 +15,7 @@ from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.linear.fitting import on_used_columns
+from jaxml._core.linear.fitting import on_used_columns, placed
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.verbs import as_linear
 from jaxml._core.solve import driver
@@ -109,7 +109,7 @@ def fit(
         else as_linear("init", init, data, shape)
     )  # type: ignore[arg-type]
     given = objective, kernel, w, points, key, init, budget
-    rows = inputs.placed(data, given, fitting=True, in_one_array=descent is not None)
+    rows = placed(data, kernel is None, descent, given)
     kernel = kernel and evaluate(with_default_gamma, rows, kernel, w)
 
     model: Any

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxml._core import loops
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
-from jaxml._core.linear.objective import Linear
+from jaxml._core.linear.objective import Linear, pack, unpack
 from jaxml._core.math.linalg import add_scaled, safe_divide
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import at_root
@@ -42,18 +42,21 @@ def linear_machine(params: Linear, u: Array, y: Array, features: Features, loss:
         # The constraints are added to the Hessian, which makes it definite and its Schur complement nearly diagonal.
         times, precondition = fixed.hessian(curved)
 
+        def inverse(g: Linear) -> Linear:
+            return unpack(conjugate_gradient(times, pack(*g), precondition))
+
         def answer(a: Array) -> Linear:
             rhs = fixed.rmatvec((free * (a - curved * b[1]))[None])
-            return conjugate_gradient(times, add_scaled(b[0], 1, rhs), precondition)
+            return inverse(add_scaled(b[0], 1, rhs))
 
         if loss.squared:
-            return conjugate_gradient(times, b[0], precondition), jnp.zeros_like(y)
+            return inverse(b[0]), jnp.zeros_like(y)
 
         def margins(params: Linear) -> Array:
             return free * fixed.scores(params)[0][0]
 
         def complement(a: Array) -> Array:
-            return margins(conjugate_gradient(times, fixed.rmatvec((free * a)[None]), precondition))
+            return margins(inverse(fixed.rmatvec((free * a)[None])))
 
         a = conjugate_gradient(complement, -free.astype(y.dtype) * b[1] - margins(answer(0 * y)), lambda r: curved * r)
         return answer(a), a

@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.host import xp
-from jaxml._core.linear.objective import Linear
+from jaxml._core.linear.objective import Linear, pack, unpack
 from jaxml._core.math.linalg import eps, optimization_barrier, safe_divide
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, Progress, StepContext
@@ -127,7 +127,7 @@ class Newton:
 
             def solve() -> Linear:
                 multiply, precondition = features.hessian(curvature * wanted)
-                return conjugate_steps(multiply, descent, precondition, 0.01, 200)
+                return unpack(conjugate_steps(multiply, pack(*descent), precondition, 0.01, 200))
 
             return jax.tree.map(lambda a: a[0], when(wanted, solve, jax.tree.map(xp.zeros_like, descent)))
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxml._core import host
 from jaxml._core.math.factors import invert_lower, whitener
 from jaxml._core.math.grams import gram, weighted_grams
 from jaxml._core.solve.conjugate import conjugate_gradient
@@ -59,3 +60,10 @@ def test_a_gram_matrix_in_tiles_and_its_gradient():
     value, slope = jax.jit(lambda *point: jax.jvp(gram, point, (dx, dw)))(x, w)
     x = x.astype(float)
     assert_close((value, slope), (w * x.T @ x, w * dx.T @ x + w * x.T @ dx + dw * x.T @ x), 1e-5)
+
+
+def test_a_large_inverse_factor_on_the_host():
+    x = np.random.default_rng(0).normal(size=(2, 400, 131))
+    with host.on_host():
+        factor, _ = whitener(x.mT @ x)
+    assert_close(factor, np.linalg.inv(np.linalg.cholesky(x.mT @ x)), 1e-12)

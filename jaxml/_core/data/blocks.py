@@ -85,9 +85,11 @@ class Blocks:
     @property
     def is_small(self) -> bool:
         """Whether NumPy sums these rows, as one block."""
-        most = platform.current().on_host * (32 if self._matvecs else 1)
-        step, size, _ = self._layout
-        return self.m * (self.n + self._width) <= most and self.m <= (step if self.is_in_parts else size)
+        most = platform.current().on_host * (64 if self._matvecs else 1)
+        longest = (
+            self._layout[0] if self.is_in_parts else ladder.page_rows(1 if self._matvecs else self.n + self._width)
+        )
+        return self.m * (self.n + self._width) <= most and self.m <= longest
 
     def sized_for(self, width: int, *, many_passes: bool = False, matvecs: bool = False) -> Self:
         """The same rows, for functions that hold `width` numbers for each.
@@ -129,18 +131,18 @@ class Blocks:
         y, w = self.sample(sampling.MEDIAN_ROWS).vectors
         return sampling.weighted_medians(y[:, None], w)[0]
 
-    def sum(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+    def sum(self, function: Callable[..., T], *arguments: Any, **sizes: int) -> T:
         """Add up `function(*arguments, x, *labels, w)` over the blocks, as `Rows.sum` does. It is compiled once for
         each `function`, which must therefore be defined at the top of a module."""
-        return self._pass(function, scan.Gives.SUM, arguments, width, at_least)[0]
+        return self._pass(function, scan.Gives.SUM, arguments, **sizes)[0]
 
-    def map(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+    def map(self, function: Callable[..., T], *arguments: Any, **sizes: int) -> T:
         """Join the results of `function`, which have a row for each row of a block."""
-        return self._pass(function, scan.Gives.ROWS, arguments, width, at_least)[1]
+        return self._pass(function, scan.Gives.ROWS, arguments, **sizes)[1]
 
-    def sum_and_map(self, function: Any, *arguments: Any, width: int = 0, at_least: int = 1) -> tuple[Any, Any]:
+    def sum_and_map(self, function: Any, *arguments: Any, **sizes: int) -> tuple[Any, Any]:
         """`sum` of the first result of `function` and `map` of its second, in one pass."""
-        return self._pass(function, scan.Gives.BOTH, arguments, width, at_least)
+        return self._pass(function, scan.Gives.BOTH, arguments, **sizes)
 
     def sum_of_parts(self, function: Callable[[Self], T]) -> T:
         return function(self)
@@ -148,7 +150,7 @@ class Blocks:
     def sum_by_label(self, classes: int, function: Callable[..., T], *arguments: Any, width: int = 0) -> T:
         def of_class(k: Any, x: Any, w: Any) -> T:
             rows = rows_of(x, w).with_origin(self.origin).sized_for(width)
-            return rows.sum(function, *arguments, k, width=width, at_least=self.n)
+            return rows.sum(function, *arguments, k, width=width, at_least=self.n, blas=True)
 
         pages = ((x, *(vector[span.start : span.stop] for vector in self.vectors)) for span, x, _ in self._read())
         return scan.joined((scan.for_each_class(of_class, page, classes), None) for page in pages)[0]
@@ -241,6 +243,8 @@ class Blocks:
         if self._index is not None:
             yield from ((span, self._gather(slice(span.start, span.stop)), False) for span in self._spans())
             return
+        if in_place is not None and not self.is_in_parts and not self._usable.spans and not self._usable.everywhere:
+            self._check_in_threads()
         X = X if in_place is None else in_place
         pages = X.pages(step) if isinstance(X, Stream) else (X[span.start : span.stop] for span in self._spans())
         for span, x in zip(self._spans(), pages, strict=True):
@@ -248,7 +252,14 @@ class Blocks:
             if checked is x:
                 self._usable.spans.add(span)
             yield span, checked, checked is x
-        self._usable.everywhere = self._usable.spans.issuperset(self._spans())
+        self._usable.everywhere |= self._usable.spans.issuperset(self._spans())
+
+    def _check_in_threads(self) -> None:
+        """Mark the pages that need no cleaning. The others are checked again in order, to name the first bad row."""
+        X: Any = self._source
+        spans = list(self._spans())
+        clean = in_threads(lambda span: self._check(x := X[span.start : span.stop], None) is x, spans)
+        self._usable.spans.update(itertools.compress(spans, clean))
 
     def _padded_vectors(self, span: range, size: int) -> tuple[Any, ...]:
         """Padding has weight 0, and repeats a label, since a loss need not be finite at a label of 0."""
@@ -295,10 +306,42 @@ class Blocks:
             self._copies["windows"] = [(span, *jax.device_put(window)) for span, *window in self._windows()]
         return [paging.Page(span, *jax.device_put(page)) for span, *page in self._pages(self._copies["windows"])]
 
-    def _pass(self, function: Any, gives: scan.Gives, arguments: Any, width: int, at_least: int) -> tuple[Any, Any]:
-        runs_on_host = getattr(function, "runs_on_host", lambda arguments: True)
+    def _pass_in_numpy(self, function: Callable[..., tuple[Any, Any]], size: int) -> tuple[Any, Any]:
+        """Each core takes a run of tiles of at most `size` rows, and checks each while it is in the cache."""
+        cores = platform.cores() if self.m * self.n > 4 * platform.current().tile else 1
+        each, were_clean = -(-self.m // (cores * size)), []
+        edges = np.linspace(0, self.m, cores * each + 1).astype(int).tolist()
+
+        def of_tile(start: int, stop: int) -> tuple[Any, Any]:
+            x = self._gather(slice(start, stop)) if self._index is not None else self._source[start:stop]  # type: ignore
+            if self._index is None and not self._usable.everywhere:
+                given, x = x, self._check(x, start)
+                were_clean.append(x is given)
+            if self.origin is not None or x.dtype != self.dtype or not x.flags.c_contiguous:
+                x = self._centred(x, np.empty(x.shape, self.dtype))
+            return function(np.asarray(x), *(vector[start:stop] for vector in self.vectors))
+
+        def of_core(own: list[int]) -> tuple[Any, Any]:
+            return scan.joined(of_tile(*pair) for pair in itertools.pairwise(own))
+
+        try:
+            results = in_threads(of_core, [edges[j * each : (j + 1) * each + 1] for j in range(cores)], with_numpy=True)
+        except ValueError:
+            collections.deque(self._read(), 0)  # so that the first bad row is the one named
+            raise
+        self._usable.everywhere |= bool(were_clean) and all(were_clean)
+        return scan.joined(results)
+
+    def _pass(
+        self, function: Any, gives: scan.Gives, arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
+    ) -> tuple[Any, Any]:
+        runs_on_host, device = getattr(function, "runs_on_host", lambda arguments: True), platform.current()
         if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
+        blas = blas or (not self._keeps and self.m * (self.n + width) <= 8 * device.on_host)  # too brief to compile for
+        if blas and self.n >= device.blas_columns and self.m >= 16 and not self.is_in_parts and runs_on_host(arguments):
+            size = max(2 * device.tile // (self.n + width // 2), 2 * at_least)
+            return self._pass_in_numpy(lambda *block: gives.split(function(*arguments, *block)), size)
         tile = min(ladder.tile_rows(self.m, self.n + width, at_least), paging.largest_tile(self._layout[1]))
         origin, arguments = paging.placed((None if self._layout[2] is None else self.origin, arguments))
 

@@ -94,5 +94,8 @@ class Compressed(Operator):
         """For each column, the share of the weight `w` whose rows have an entry in it."""
         return np.bincount(self.matrix.indices, w[self._owners], self.shape[1]) / w.sum(dtype=np.float64)
 
+    def with_rows(self, index: Any) -> "Compressed":
+        return Compressed(self.matrix[index], self.dtype)
+
     def with_columns(self, columns: Any) -> "Compressed":
         return Compressed(self.matrix[:, columns], self.dtype)

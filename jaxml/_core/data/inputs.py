@@ -189,9 +189,13 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
     return assemble(X, labels, w, unusable, *flagged, shards=shards)
 
 
+def are_blocks(data: Checked) -> bool:
+    return _is_on_host(data) and not arrays.is_sparse(data.X)
+
+
 def as_blocks(data: Checked) -> Blocks | None:
     """The rows as `Blocks`, if they are concrete and dense."""
-    if not _is_on_host(data) or arrays.is_sparse(data.X):
+    if not are_blocks(data):
         return None
     X = data.X if isinstance(data.X, Reader) else np.asarray(data.X)
     return Blocks(X, block_check(X, data.names, data.w, data.tags), (*data.labels, data.w))

@@ -123,7 +123,7 @@ class Rows:
 
     def with_labels(self, values: Array) -> "Rows":
         """Rows `(x, values, 1)`, where `values` has a row for each."""
-        columns = self.columns[0], values, jnp.ones(len(values), self.dtype)
+        columns = self.columns[0], values, xp.ones(len(values), self.dtype)
         return dataclasses.replace(self, columns=columns, differentiable=(0,) * (0 in self.differentiable) + (1,))
 
     def densified(self) -> "Rows":
@@ -144,27 +144,39 @@ class Rows:
         found = function(dataclasses.replace(self, columns=(X.dense, *rest), origin=origin)) if X.dense.size else 0
         return jnp.full(self.n, elsewhere, self.dtype).at[X.dense_columns].set(found)
 
-    def sum(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+    def sum(
+        self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
+    ) -> T:
         """Add up `function(*arguments, x, *labels, w)` over all blocks. Rows of weight 0 must add 0.
 
         Args:
             width: the numbers per row that `function` holds, besides the row itself.
             at_least: the fewest rows in a block. Set it when the result is as large as a block.
+            blas: whether the work is mostly products, which NumPy does as fast as XLA with nothing to compile.
         """
         return self._pass(function, scan.Gives.SUM, width, at_least, *arguments)[0]
 
-    def map(self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1) -> T:
+    def map(
+        self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
+    ) -> T:
         """Join the results of `function`, which have a row for each row of a block."""
         return self._pass(function, scan.Gives.ROWS, width, at_least, *arguments)[1]
 
     def sum_and_map(
-        self, function: Callable[..., tuple[Any, Any]], *arguments: Any, width: int = 0, at_least: int = 1
+        self,
+        function: Callable[..., tuple[Any, Any]],
+        *arguments: Any,
+        width: int = 0,
+        at_least: int = 1,
+        blas: int = False,
     ) -> tuple[Any, Any]:
         """`sum` of the first result of `function` and `map` of its second, in one pass."""
 
         return self._pass(function, scan.Gives.BOTH, width, at_least, *arguments)
 
     def _pass(self, function: Any, gives: scan.Gives, width: int, at_least: int, *arguments: Any) -> tuple[Any, Any]:
+        if self.is_small and xp.on_host:
+            return gives.split(function(*arguments, *self.columns))
         if xp.on_host and not self.is_on_host:
             return to_host(dispatch(Rows._pass, self, function, gives, width, at_least, *arguments))
 

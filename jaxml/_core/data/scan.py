@@ -1,6 +1,7 @@
 """The compiled loops under `Rows` and `Blocks`: rows cut into blocks of one size, and the results added up."""
 
 import enum
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -98,9 +99,9 @@ def joined(results: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
     """From NumPy's results for each block: the sum of the first, added in float64, and the second joined."""
     total, parts = None, []
     for term, rows in results:
-        total = jax.tree.map(np.float64, term) if total is None else jax.tree.map(np.add, total, term)
+        total = term if total is None else jax.tree.map(functools.partial(np.add, dtype=np.float64), total, term)
         parts.append(rows)
-    total = jax.tree.map(lambda a, like: a.astype(like.dtype), total, term)
+    total = jax.tree.map(lambda a, like: a.astype(like.dtype, copy=False), total, term)
     return total, jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
 
 

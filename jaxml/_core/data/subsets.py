@@ -75,6 +75,10 @@ class _SomeRows(NamedTuple):
 def with_weight(rows: AnyRows, width: int, most: int) -> tuple[Any, Any, Any]:
     """For rows `(x, w)` of which few have weight: those rows, at most `most` of them, and how many each of these stands
     for. They have only `sum`. Rows that cannot be picked cheaply are all kept."""
+    if rows.is_sparse and rows.is_on_host:
+        X, index = rows.columns[0], np.flatnonzero(rows.w) if rows.w.any() else np.zeros(1, int)  # type: ignore[union-attr]
+        some: Any = Rows.of(X.with_rows(index), rows.w[index])
+        return some, some, 1
     if rows.is_sparse or rows.is_in_parts:
         return rows, rows, 1
     if isinstance(rows, Blocks):

@@ -37,14 +37,16 @@ class Columns(NamedTuple):
 
 @compiled_unless_blocks
 def measure_columns(rows: AnyRows) -> Columns:
-    sizes, squares = rows.sum(_sizes)
+    sizes, squares = rows.sum(_sizes, blas=True)
     return Columns(squares / rows.weight, safe_divide(squares, sizes) ** 2, outlier_limits(rows))
 
 
 @compiled_if_traced
 def _sizes(x: Array, *vectors: Array) -> tuple[Array, Array]:
     w = vectors[-1]
-    return matmul(w, entrywise(abs, x)), matmul(w, entrywise(xp.square, x))
+    sizes = entrywise(abs, x)
+    total = matmul(w, sizes)
+    return total, matmul(w, np.square(sizes, out=sizes) if isinstance(sizes, np.ndarray) else entrywise(xp.square, x))
 
 
 def outlier_limits(rows: AnyRows) -> Float[Array, "n"]:

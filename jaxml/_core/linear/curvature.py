@@ -22,12 +22,13 @@ from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, scores, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, from_samples
 from jaxml._core.math.factors import one_at_a_time
-from jaxml._core.math.grams import gram, weighted_grams
+from jaxml._core.math.grams import gram, gram_blocks, weighted_grams
 from jaxml._core.math.linalg import diagonal, matmul, safe_divide, safe_rsqrt, set_at, top_k
 from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.tracing import cond, for_each
 
 FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
+WIDE = 512  # columns, from which NumPy's products outweigh its passes over each tile
 _RANK = 384
 _OUT_OF_SCALE = 1e4  # times the typical column's squared size
 
@@ -59,13 +60,15 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
     # Whichever is cheaper than some 25 passes over the rows; a pass costs about m·n·(60 + 4·classes) flops.
     dense = n <= 128 or (2 * n <= m and classes * n * n * 11 <= 25 * m * (60 + 4 * classes))
     dense &= classes * n * n <= max(m * n, 2**24)
+    if xp.on_host and at.theta[:, :-1].any():  # a warm start
+        at = at._replace(is_rough=False)
     if not dense:
         count = min(_RANK, power_of_four(max(m, 64)), power_of_two(max(m * n, 2**24) // (classes * n)))
         return _low_rank(rows, at, ridge, count, fit_intercept)
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= FEW_COLUMNS or m <= 2 * count:
         if xp.on_host and at.is_rough and classes > 1:  # one Gram matrix then serves all the classes
-            grams = _rough_curvature(rows, classes)[:, :, None] * rows.sum(_gram_of_block, at_least=max(n, 512))
+            grams = _rough_curvature(rows, at)[:, :, None] * rows.sum(_gram_of_block, **gram_blocks(n))
             return factorise(grams, ridge, fit_intercept)
         width = (n + 1) * min(n + 1, classes) // 2
         grams = rows.sum(_grams, at.family, at.theta, rows.weight, width=width, at_least=max(n, 512))
@@ -74,14 +77,14 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
     return factorise(grams, ridge + _unseen(exact, grams), fit_intercept)
 
 
-def _rough_curvature(rows: AnyRows, classes: int) -> Float[Array, "C 1"]:
-    p = 1 / max(classes, 2)
-    return xp.full((classes, 1), p * (1 - p), rows.dtype) / rows.weight
+def _rough_curvature(rows: AnyRows, at: Curvature) -> Float[Array, "C 1"]:
+    p = 1 / max(len(at.theta), 2)
+    return xp.full((len(at.theta), 1), p * (1 - p), rows.dtype) / rows.weight
 
 
 @compiled_if_traced
 def _gram_of_block(x: Array, y: Array, w: Array) -> Array:
-    return gram(pack(x, 1), w)
+    return gram(pack(x, 1), w, rough=True)
 
 
 def _curvatures(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Array) -> Float[Array, "C m"]:
@@ -110,11 +113,11 @@ def _surveyed(rows: AnyRows, at: Curvature) -> tuple[AnyRows, Array, Array, Arra
 
     def exactly() -> tuple[Array, Array, Array]:
         given = at.family, at.theta, rows.weight, safe_divide(1 / n, at.columns.mean_square)
-        exact, (h, size) = pool.sum_and_map(_survey, *given, **sizes_for(classes))
+        exact, (h, size) = pool.sum_and_map(_survey, *given, blas=n >= WIDE, **sizes_for(classes))
         return exact, h.T, size
 
     def roughly() -> tuple[Array, Array, Array]:
-        h = _rough_curvature(rows, classes)
+        h = _rough_curvature(rows, at)
         return h * xp.sum(pool.w) * at.columns.mean_square, h * pool.w, xp.ones_like(pool.w)
 
     return pool, *cond(at.family.margins is not None and at.is_rough, roughly, exactly)
@@ -126,14 +129,14 @@ def _sampled_grams(rows: AnyRows, at: Curvature, count: int) -> tuple[Array, Arr
     @one_at_a_time
     def of_class(pool: AnyRows, size: Array, h: Array) -> Array:
         index, factor = stratified_sample(h * size, count)
-        return _gram_with_intercept(pool.take(index)[0], h[index] * factor)
+        if xp.on_host:
+            few = pool.with_vectors(h, h).subset(index, factor)  # type: ignore[union-attr]
+            return few.sum(_gram_of_block, **gram_blocks(pool.n))
+        return gram(pack(pool.take(index)[0], 1), h[index] * factor)
 
+    if xp.on_host and at.is_rough and (h == h[0]).all():
+        return exact, xp.repeat(of_class(pool, size, h[0])[None], len(h), axis=0)
     return exact, for_each(lambda h: of_class(pool, size, h), h)
-
-
-@compiled
-def _gram_with_intercept(x: Array, h: Array) -> Array:
-    return gram(pack(x, 1), h)
 
 
 def _unseen(exact: Float[Array, "C n"], grams: Float[Array, "C n+1 n+1"]) -> Float[Array, "C n+1"]:
@@ -161,7 +164,7 @@ def of_sparse_rows(
     rows: Rows, h: Float[Array, "C m"], chosen: Int[Array, "p"], ridge: Float[Array, "C n+1"], fit_intercept: bool
 ) -> PartlyDense:
     """For `Xᵀ diag(h) X` plus the diagonal `ridge`."""
-    X = rows.sum(lambda x, y, w: x)  # they are one block
+    X = rows.sum(lambda x, *vectors: x)  # they are one block
     squares, total = squared(X), xp.sum(h, axis=1, keepdims=True)
     exact, mean = matmul(h, squares), safe_divide(matmul(h, X), total * fit_intercept)
     units = safe_divide(xp.sum(total) / len(chosen), xp.sum(exact[:, chosen], axis=0))

@@ -42,6 +42,7 @@ class Family:
         has_offset: whether `y` is `[m, 2]`, its second column being added to the score.
         is_exponential: whether the loss is true only below `largest_exponent`.
         is_foreign: whether it is a user's, so that it may not be convex and its scores have no known unit.
+        is_path: whether there are several scores, each of a model of its own.
         if_unbounded: the status of a fit that has no minimum, if that is to be tested for without `margins`.
         numbers: arrays that the functions take, such as a power.
         label_origin: the score of parameters that are all 0, or `None` for 0. It is subtracted from `y`, if the loss
@@ -58,6 +59,7 @@ class Family:
     has_offset: bool = static(default=False)
     is_exponential: bool = static(default=False)
     is_foreign: bool = static(default=False)
+    is_path: bool = static(default=False)
     if_unbounded: Status | None = static(default=None)
     numbers: tuple[Any, ...] = ()
     label_origin: Any = None
@@ -83,7 +85,7 @@ class Family:
 
     def arguments(self, z: Float[Array, "C m"], y: Array) -> tuple[Any, ...]:
         """Those of its functions."""
-        own = z if self.is_shift_invariant else z[0]
+        own = z if self.is_shift_invariant or self.is_path else z[0]
         if self.is_of_residuals:
             return own, self.labels(y), *self.numbers
         y, shift = (y[:, 0], y[:, 1]) if self.has_offset else (y, None)

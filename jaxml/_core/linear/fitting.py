@@ -18,8 +18,9 @@ from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host,
 from jaxml._core.linear import hessian, least_squares, piecewise, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
 from jaxml._core.linear.family import Family, largest_exponent
-from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_loss, mean_statistic, pack
-from jaxml._core.linear.problem import Problem
+from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_loss, mean_statistic, pack, unpack
+from jaxml._core.linear.path import Path, suits_together, together
+from jaxml._core.linear.problem import Problem, sized
 from jaxml._core.linear.proximal import OnSupport, ProximalNewton
 from jaxml._core.linear.pseudoinverse import Pseudoinverse
 from jaxml._core.linear.ridge_path import RidgePath, ridge_path
@@ -33,7 +34,7 @@ from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import Descent, as_descent, descend
 from jaxml._core.solve.status import Info, Status, closed_form, first_status
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, select, static, stop_gradient, when
+from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, select, stacked, static, stop_gradient, when
 
 T = TypeVar("T")
 _TOLS = 1e-4, 1e-9
@@ -127,9 +128,15 @@ def fit_and_weigh(
     budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     init = None if init is None else as_linear("init", init, data, classes)
-    if (path := _ridge_path(family, data, penalty, options)) is not None:
-        return *_on_path(path, penalty, budget.history), path.weight
-    rows = _placed(data, family, penalty, descent, init, budget)
+    if (ridge := _ridge_path(family, data, penalty, options)) is not None:
+        return *_on_path(ridge, penalty, budget.history), ridge.weight
+    is_smooth = penalty.l1 is None and family.derivatives is not None and not family.is_of_residuals
+    has_path = descent is None and _runs_to_the_end(budget) and family.slopes is None and inputs.are_blocks(data)
+    # A direct solver under `vmap` shares its Gram matrix as it is.
+    path = Path.of(penalty, family, init, budget) if has_path and (is_smooth or penalty.l1 is not None) else None
+    if path is not None:
+        mapped, penalty = penalty, path.at(penalty, path.values[-1])
+    rows = placed(data, is_smooth, descent, family, penalty, init, budget)
     platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
@@ -138,6 +145,8 @@ def fit_and_weigh(
     budget = dataclasses.replace(budget, valid=rows.valid)
     shared = options.shared if rows.is_on_host else None
     job = _Job(rows, family, penalty, init, budget, classes, fit_intercept, progress, options.link, shared)
+    if path is not None:
+        return *path.picked(mapped, _along(path, job)), rows.weight
     if descent is not None:
         fitted = _unrolled(job, descent) if descent.unrolls else _finish(job, _descend(stop_gradient(job), descent))
     elif _is_direct(job):
@@ -159,13 +168,32 @@ def fit_and_weigh(
     return result if is_traced(result) else jax.device_put(result)
 
 
-def _placed(data: inputs.Checked, family: Family, penalty: Penalty, descent: Descent | None, *others: Any) -> Any:
-    """Sparse rows stay on the host for L-BFGS, unless a column is so full that it may have an offset to subtract."""
-    is_smooth = penalty.l1 is None and family.derivatives is not None and not family.is_of_residuals
-    given = data._replace(tags=data.tags._replace(compressed=is_smooth))
-    rows: Any = inputs.placed(given, family, penalty, others, fitting=True, in_one_array=descent is not None)
+def placed(data: inputs.Checked, may_compress: bool, descent: Descent | None, *others: Any) -> Any:
+    """Sparse rows stay on the host if they `may_compress`, unless a column is so full that it may have an offset to
+    subtract. `others` are the fit's other arguments."""
+    given = data._replace(tags=data.tags._replace(compressed=may_compress))
+    rows: Any = inputs.placed(given, others, fitting=True, in_one_array=descent is not None)
     is_full = rows.is_sparse and rows.is_on_host and rows.columns[0].shares(rows.w).max() > 0.95
     return inputs.placed(data, fitting=True, in_one_array=True) if is_full else rows
+
+
+def _runs_to_the_end(budget: Budget) -> bool:
+    """If not, the result depends on the start, and so on the other fits of a path."""
+    return not is_traced(budget) and budget.history is None and budget.tol > 0 and bool(budget.max_steps >= 100)
+
+
+def _along(path: Path, job: _Job) -> Fitted:
+    """The fits at all the values of `path`. From the strongest penalty down, each starts where the last ended."""
+    with on_host(), without_blas_threads(not sized(job.rows, job.family, job.scores).is_small):
+        job = _on_host(job)
+        problem, init, fits = _problem(job), job.init, []
+        if suits_together(problem, path) and (found := together(problem, path, job.budget.tol)):
+            return Fitted(unpack(problem.uncentred(found[0])), found[1], found[1].cost)
+        for value in path.values[::-1]:
+            own = dataclasses.replace(job, penalty=path.at(job.penalty, value), init=init)
+            fits.append(Fitted(*_finish(own, _solve(own, dataclasses.replace(problem, penalty=own.penalty)))[:3]))
+            init = fits[-1].params if fits[-1].info.converged else job.init
+    return stacked(fits[::-1])
 
 
 def _is_direct(job: _Job) -> bool:
@@ -218,7 +246,7 @@ def _fit(job: _Job) -> _Finished:
     if is_brief and is_traced(fixed):
         return _staged_fit(job)
     # A pass over sparse rows on the device can be quicker than a step of Python, so their loop is compiled.
-    is_long = job.rows.is_on_host and (job.rows.is_sparse or not job.rows.sized_for(4 * job.scores).is_small)
+    is_long = job.rows.is_on_host and (job.rows.is_sparse or not sized(job.rows, job.family, job.scores).is_small)
     is_compiled = not job.rows.is_on_host and (job.rows.is_sparse or job.family.slopes is not None)
     with on_host(not is_traced(fixed) and (_is_direct(job) or not is_compiled)), without_blas_threads(is_long):
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
@@ -244,12 +272,14 @@ def _on_host(tree: T) -> T:
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Rows))
 
 
-def _solve(job: _Job) -> _Outcome:
-    direct, budget, progress = _is_direct(job), job.budget, job.progress
-    problem = Problem.of(
-        job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=not direct, link=job.link
-    )
-    if direct:
+def _problem(job: _Job) -> Problem:
+    measure = not _is_direct(job)
+    return Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=measure, link=job.link)
+
+
+def _solve(job: _Job, problem: Problem | None = None) -> _Outcome:
+    problem, budget, progress = problem or _problem(job), job.budget, job.progress
+    if _is_direct(job):
         solution, info, inverse, lost = least_squares.solve(problem, budget, job.shared if xp.on_host else None)
         return _Outcome(problem, solution, info, None, inverse, lost)
 

@@ -38,6 +38,8 @@ class LinearScorer(Scorer):
 class LinearClassifier(LinearScorer, Classifier):
     """Linear scores that are log probabilities."""
 
+    _PATHS = "l1 l2"
+
 
 def linear_scores(model: TableModel, params: Linear, X: Any) -> Array:
     """`[*batch, m]`, or `[*batch, m, K]`."""

@@ -4,12 +4,11 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.host import compiled, compiled_if_large, xp
+from jaxml._core.host import compiled_if_large, xp
 from jaxml._core.linear.objective import pack, unpack
 from jaxml._core.math.factors import whitener
 from jaxml._core.math.linalg import (
@@ -25,7 +24,7 @@ from jaxml._core.math.linalg import (
     set_at,
     vecmat,
 )
-from jaxml._core.tracing import pytree, static
+from jaxml._core.tracing import for_each, pytree, static
 
 
 @pytree
@@ -66,7 +65,7 @@ class LowRank:
 
     def matvec(self, direction: tuple[Array, Array, Array]) -> Array:
         coef = direction[0] * self.scale
-        step = pack(coef, direction[2] * self.intercept_scale - jnp.sum(self.mean * coef, axis=1))
+        step = pack(coef, direction[2] * self.intercept_scale - xp.sum(self.mean * coef, axis=1))
         return zero_mean(step) if self.centre_classes else step
 
 
@@ -80,8 +79,6 @@ class PartlyDense:
     mean: Float[Array, "C n"]
     scale: Float[Array, "C n"]
     centre_classes: bool = static(default=False)
-
-    suits_numpy = True
 
     def rmatvec(self, grad: Array) -> tuple[Array, Array]:
         coef, intercept = unpack(grad)
@@ -113,32 +110,32 @@ def factorise(grams: Float[Array, "C n+1 n+1"], ridge: Array, fit_intercept: boo
     return Dense(whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
 
 
-@compiled
+@compiled_if_large
 def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: Array, fit_intercept: bool) -> LowRank:
     """For Hessians with the diagonals `exact`. Each class has a sample: some rows, their own curvatures, and the
     curvatures of all the rows that each stands for. If there is only one, the classes are alike."""
     distinct = len(samples[0])
     each = *samples, exact[:distinct], ridge[:distinct]
-    blocks = lax.map(functools.partial(_low_rank_block, fit_intercept), each)
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (len(exact), *a.shape[1:])), blocks)
+    blocks = for_each(functools.partial(_low_rank_block, fit_intercept), each)
+    return jax.tree.map(lambda a: xp.broadcast_to(a, (len(exact), *a.shape[1:])), blocks)
 
 
 def _low_rank_block(fit_intercept: bool, of_class: tuple[Array, ...]) -> LowRank:
     x, own, h, exact, ridge = of_class
-    left_out = jnp.maximum(exact - matmul(own, x * x), 0)
-    total, base = jnp.sum(h) * fit_intercept, ridge[:-1] + 0.4 * left_out + 1e-4 * exact
-    mean, scale, root_h = optimization_barrier((safe_divide(matmul(h, x), total), safe_rsqrt(base), jnp.sqrt(h)))
+    left_out = xp.maximum(exact - matmul(own, x * x), 0)
+    total, base = xp.sum(h) * fit_intercept, ridge[:-1] + 0.4 * left_out + 1e-4 * exact
+    mean, scale, root_h = optimization_barrier((safe_divide(matmul(h, x), total), safe_rsqrt(base), xp.sqrt(h)))
     u = (x - mean) * root_h[:, None] * scale
     products = optimization_barrier(row_products(u, u))
     # A row stands for others only as far as rows point alike. Elsewhere its weight would overstate the curvature
     # along it, so the part that it borrows is shrunk, in the manner of Ledoit and Wolf.
     sizes = diagonal(products)
-    noise = jnp.sum(sizes**2)
-    signal = jnp.maximum(jnp.sum(products * products) - noise - jnp.sum(sizes) ** 2 / u.shape[1], 0)
+    noise = xp.sum(sizes**2)
+    signal = xp.maximum(xp.sum(products * products) - noise - xp.sum(sizes) ** 2 / u.shape[1], 0)
     alike = optimization_barrier(safe_divide(signal, noise + signal) ** 2)
-    kept = optimization_barrier(jnp.sqrt(alike + (1 - alike) * safe_divide(own, h)))
+    kept = optimization_barrier(xp.sqrt(alike + (1 - alike) * safe_divide(own, h)))
     u, products = u * kept[:, None], optimization_barrier(products * kept[:, None] * kept)
     # Woodbury's formula subtracts nearly equal numbers, so the low-rank part may not be far larger than the diagonal.
-    shrink = optimization_barrier(jnp.minimum(1, 0.01 / eps(u.dtype) / jnp.sqrt(jnp.sum(products * products))))
-    factor, _ = whitener((shrink * products + jnp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
-    return LowRank(mean, scale, safe_rsqrt(total + ridge[-1]) * fit_intercept, u * jnp.sqrt(shrink), factor[0])
+    shrink = optimization_barrier(xp.minimum(1, 0.01 / eps(u.dtype) / xp.sqrt(xp.sum(products * products))))
+    factor, _ = whitener((shrink * products + xp.eye(len(u), dtype=u.dtype))[None], eps(u.dtype) / 4)
+    return LowRank(mean, scale, safe_rsqrt(total + ridge[-1]) * fit_intercept, u * xp.sqrt(shrink), factor[0])

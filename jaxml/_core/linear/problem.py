@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
 from jaxml._core.host import compiled_if_on_device, xp
 from jaxml._core.linear import curvature, separation
@@ -69,7 +70,7 @@ class Problem:
             if not family.is_of_residuals and (link or family.has_offset):
                 label_origin = _level(*rows.vectors, link)
             rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
-        rows = rows.sized_for(4 * scores, many_passes=True, matvecs=family.slopes is not None)
+        rows = sized(rows, family, scores)
         classes = family.margins and separation.count_classes(rows.vectors[0], rows.w, fit_intercept)
         columns: Any = measure_columns(rows) if measure else None
         return cls(rows, family, penalty, columns, classes, fit_intercept)
@@ -174,6 +175,13 @@ class Problem:
     def preconditioner(self, theta: Array) -> Callable[[Array], Array]:
         form = self.precondition_with(theta, self.l2, self.family.is_shift_invariant)
         return lambda grad: form.matvec(form.rmatvec(grad))
+
+
+def sized(rows: AnyRows, family: Family, scores: int) -> AnyRows:
+    """The rows, laid out for the passes of a fit."""
+    # The products must outweigh the arithmetic on the scores, and BLAS is slow at those of a large table with a few.
+    is_wide = rows.n >= 64 * scores and (scores == 1 or rows.m * rows.n <= 8 * platform.current().on_host)
+    return rows.sized_for(4 * scores, many_passes=True, matvecs=family.slopes is not None or is_wide)
 
 
 @compiled_unless_blocks

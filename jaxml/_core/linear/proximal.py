@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.data.ladder import round_up
+from jaxml._core.data.ladder import round_count, round_up
 from jaxml._core.data.sparse import squared
 from jaxml._core.host import compiled, compiled_if_large, xp
+from jaxml._core.linear.curvature import WIDE
 from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, residual_sum, scores, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal
@@ -37,7 +38,7 @@ from jaxml._core.solve.lasso import Product, l1_change, solve_lasso
 from jaxml._core.solve.newton import Point, Proposal, Search
 from jaxml._core.tracing import placeholder, pytree, when
 
-_FIRST_WORKING_SET, _TRACED_WORKING_SET, _LARGEST_WORKING_SET = 512, 1024, 4096
+_FIRST_WORKING_SET, _ALL_AT_ONCE, _TRACED_WORKING_SET, _LARGEST_WORKING_SET = 96, 512, 1024, 4096
 
 
 class _Memory(NamedTuple):
@@ -75,7 +76,10 @@ class ProximalNewton:
                 step, decrement = _by_products(problem, point, search.enough)
                 return step, decrement, None
             corners = problem.l1, *(problem.bounds or ())
-            chosen, outside = _working_set(problem, point, _next_size(problem, point.params, memory))
+            chosen, gains = _working_set(problem, point, _next_size(problem, point.params, memory))
+            if xp.on_host and memory is not None and len(chosen) == len(memory.chosen) < point.params.size:
+                chosen = chosen if np.delete(gains, memory.chosen).any() else memory.chosen  # to keep its Hessian
+            outside = xp.sum(set_at(gains, chosen, 0))
             updated = _updated(problem, point, search, memory, chosen, context)
             step, decrement = _on_working_set(point, corners, chosen, updated.hessian, search.enough)
             if updated.stride and _is_slow(problem, point, search, decrement + outside, context):
@@ -94,7 +98,7 @@ class ProximalNewton:
 
 
 def _is_matrix_free(problem: Problem, theta: Array) -> bool:
-    return problem.rows.is_sparse and theta.size - len(theta) > _FIRST_WORKING_SET
+    return problem.rows.is_sparse and theta.size - len(theta) > _ALL_AT_ONCE
 
 
 def _size(problem: Problem, theta: Array, most: int) -> int:
@@ -105,23 +109,32 @@ def _size(problem: Problem, theta: Array, most: int) -> int:
 
 def _next_size(problem: Problem, theta: Array, memory: _Memory | None) -> int:
     """A working set that is smaller than the support still converges, but slowly."""
-    if memory is None:
-        return _size(problem, theta, _FIRST_WORKING_SET)
-    size = len(memory.chosen) - len(theta)
-    if xp.on_host and np.count_nonzero(theta[:, :-1]) > 0.9 * size:
-        return _size(problem, theta, min(2 * size, _LARGEST_WORKING_SET))
-    return len(memory.chosen)
+    if not xp.on_host:
+        return len(memory.chosen)  # type: ignore[union-attr]
+    used, size = int(np.count_nonzero(theta[:, :-1])), 0 if memory is None else len(memory.chosen) - len(theta)
+    if used < 0.8 * size:
+        return size + len(theta)
+    wanted = round_count(max(2 * size, 3 * used // 2 + 16, _FIRST_WORKING_SET), 32)
+    is_all = (
+        theta.size <= 4 * wanted and problem.rows.m > theta.size
+    )  # which spares gathering columns from a long table
+    return _size(
+        problem, theta, theta.size if is_all and theta.size <= _ALL_AT_ONCE else min(wanted, _LARGEST_WORKING_SET)
+    )
 
 
 def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]:
-    """The places of the parameters to optimise, and the descent that the others offer, each on its own."""
+    """The places of the parameters to optimise, and the descent that each parameter offers on its own."""
     theta, rows, mean_square = point.params, problem.rows, problem.columns.mean_square
     if size == theta.size:
-        return xp.arange(size, dtype=np.int32), 0
+        return xp.arange(size, dtype=np.int32), xp.zeros(size, theta.dtype)
     (coef, _), (grad, _), (l1, _) = unpack(theta), unpack(point.grad), unpack(problem.l1)
     h = mean_square
     if not problem.family.is_quadratic:
-        h = rows.sum(_hessian_diagonal, problem.family, theta, **sizes_for(len(theta))) / rows.weight
+        h = (
+            rows.sum(_hessian_diagonal, problem.family, theta, blas=rows.n >= WIDE, **sizes_for(len(theta)))
+            / rows.weight
+        )
     h = h + problem.l2[:-1] + eps(rows.dtype) * mean_square
     pull = soft_threshold(h * coef - grad, l1) - h * coef
     if problem.penalty.bounds is not None:
@@ -132,7 +145,7 @@ def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]
     rank = xp.where(mean_square > 0, rank, -np.inf)
     rank = xp.where((coef != 0) & (xp.count_nonzero(coef) <= 0.9 * size), np.finfo(rank.dtype).max, rank)
     chosen = xp.sort(top_k(pack(rank, np.inf).ravel(), size)[1]).astype(np.int32)
-    return chosen, xp.sum(set_at(pack(gain, 0).ravel(), chosen, 0))
+    return chosen, pack(gain, 0).ravel()
 
 
 @block_function
@@ -171,7 +184,8 @@ def _first_stride(problem: Problem, size: int, context: StepContext) -> int | No
 def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"], stride: int | None) -> Float[Array, "s s"]:
     rows, size = problem.rows, len(chosen)
     few = rows.densified() if stride is None else rows.subsample(stride)  # type: ignore[union-attr]
-    total = few.sum(_block_hessian, problem.family, theta, chosen, width=size, at_least=min(4 * size, 2**24 // rows.n))
+    sizes = {"width": size, "at_least": min(4 * size, 2**24 // rows.n)}
+    total = few.sum(_block_hessian, problem.family, theta, chosen, blas=True, **sizes)
     hessian, column = total * ((stride or 1) / rows.weight), chosen % (rows.n + 1)
     ridge = problem.l2[column]
     if stride is not None:  # a column that these rows lack must not seem to have no effect
@@ -184,10 +198,11 @@ def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"], stride: in
 
 @block_function
 def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Array, w: Array) -> Array:
-    _, residual, curvature = family.terms(scores(unpack(theta), x), y)
+    z = y[None] if family.is_quadratic else scores(unpack(theta), x)  # whose curvature is the same everywhere
+    _, residual, curvature = family.terms(z, y)
     h, (owner, column) = weighted(w, curvature), xp.divmod(chosen, theta.shape[1])
     if len(theta) == 1:  # the intercept is the last of the chosen
-        return gram(pack(x if len(chosen) == theta.size else x[:, column[:-1]], 1), h[0])
+        return gram(pack(x if len(chosen) == theta.size else xp.take(x, column[:-1], axis=1), 1), h[0])
     a = pack(x, 1)[:, column]
     within, between = a * xp.sqrt(h).T[:, owner], a * family.probabilities(residual, y).T[:, owner]  # type: ignore[misc]
     return xp.where(owner[:, None] == owner, gram(within, xp.ones_like(w)), -gram(between, w))

@@ -54,9 +54,10 @@ def whitened(rows: AnyRows, form: str, fit: Normals, factors: Float[Array, "G n 
     )
 
 
-def in_whitened_units(factors: Float[Array, "G n n"], diagonals: Float[Array, "G n"]) -> Float[Array, "G n n"]:
-    """`W diag(d) Wᵀ`."""
-    return row_products(factors * diagonals[:, None, :], factors)
+def with_diagonal(white: Array, factors: Float[Array, "G n n"], diagonals: Float[Array, "G n"]) -> Array:
+    """`white + W diag(d) Wᵀ`."""
+    is_zero = xp.on_host and not diagonals.any()
+    return white if is_zero else white + row_products(factors * diagonals[:, None, :], factors)
 
 
 def null_projector(white: Float[Array, "G n n"], fit: Normals, factors: Array) -> Float[Array, "G n n"]:

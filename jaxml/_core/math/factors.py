@@ -18,7 +18,7 @@ from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier
 from jaxml._core.tracing import any_lane, while_loop
 
 T = TypeVar("T")
-_LARGEST_BY_HAND = 32
+_LARGEST_BY_HAND, _LARGEST_AT_ONCE = 32, 48
 
 
 def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
@@ -61,10 +61,25 @@ def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[A
 
 
 def _inverse_cholesky_on_host(a: Any) -> Any:
+    if a.shape[-1] > _LARGEST_AT_ONCE:
+        return _by_halves(a)
     try:
-        return np.tril(np.linalg.inv(np.linalg.cholesky(a)))
+        return np.linalg.inv(np.linalg.cholesky(a)) * _lower_triangle(a.shape[-1])
     except np.linalg.LinAlgError:
         return np.stack([_inverse_cholesky_on_host(each) for each in a]) if a.ndim > 2 else np.full_like(a, np.nan)
+
+
+_lower_triangle = functools.cache(functools.partial(np.tri, dtype=bool))
+
+
+def _by_halves(a: Any) -> Any:
+    """NumPy has no triangular inverse, and its general one takes ten times as long as these products."""
+    half, inverse = a.shape[-1] // 2, np.zeros_like(a)
+    top = inverse[..., :half, :half] = _inverse_cholesky_on_host(a[..., :half, :half])
+    left = a[..., half:, :half] @ top.mT
+    bottom = inverse[..., half:, half:] = _inverse_cholesky_on_host(a[..., half:, half:] - left @ left.mT)
+    inverse[..., half:, :half] = -bottom @ (left @ top)
+    return inverse
 
 
 def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:

@@ -17,8 +17,11 @@ from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 _TILE = 64
 
 
-def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
-    """`xᵀ diag(w) x`, for weights from 0 up."""
+def gram(x: Float[Array, "m n"], w: Float[Array, "m"], rough: bool = False) -> Float[Array, "n n"]:
+    """`xᵀ diag(w) x`, for weights from 0 up. A `rough` one is for a preconditioner."""
+    if xp.on_host and (rough or x.size > platform.current().tile):  # BLAS's symmetric product takes half the time
+        scaled: Any = x if (w == 1).all() else x * np.sqrt(w)[:, None]
+        return scaled.T @ scaled
     if xp.on_host:  # one large value would swamp NumPy's running sums in float32
         wide: Any = x.astype(np.float64)
         return ((w * wide.T) @ wide).astype(x.dtype)
@@ -29,7 +32,7 @@ def gram(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n n"]:
 
 def gram_blocks(n: int) -> dict[str, int]:
     """The sizes for a `Rows.sum` of `gram`: it copies its block, which must be long enough to outweigh the result."""
-    return {"width": n, "at_least": max(min(8 * n, 1024), n)}
+    return {"width": n, "at_least": max(min(8 * n, 1024), n), "blas": True}
 
 
 @jax.custom_jvp

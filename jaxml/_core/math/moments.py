@@ -60,7 +60,7 @@ def estimate(rows: AnyRows, classes: int, form: str, *, near: Array | None = Non
     """
     counts = class_weights(rows, classes)[:, None]
     if near is None:
-        sums, seen = rows.sum(_sums, classes, gaps, width=rows.n * (gaps is not None))
+        sums, seen = rows.sum(_sums, classes, gaps, width=rows.n * (gaps is not None), blas=True)
         counts = counts if seen is None else seen
         overall = safe_divide(xp.sum(sums, axis=0), xp.sum(counts, axis=0))
         near = stop_gradient(xp.where(counts > 0, safe_divide(sums, counts), overall))

@@ -35,8 +35,26 @@ def conjugate_gradient(multiply: Multiply, b: Any, precondition: Multiply) -> An
 
 def conjugate_steps(multiply: Multiply, b: Any, precondition: Multiply, share: float, most: int) -> Any:
     """Approach the solution of a definite system until `share` of the squared residual is left, in `most` steps."""
+    if xp.on_host and isinstance(b, np.ndarray):
+        return _steps_in_place(multiply, b, precondition, share, most)
     b, size = _at_unit_size(b)
     return jax.tree.map(lambda leaf: size * leaf, _iterate(multiply, b, precondition, share, most, inner).x)
+
+
+def _steps_in_place(multiply: Multiply, b: Any, precondition: Multiply, share: float, most: int) -> Any:
+    """`conjugate_steps` for one NumPy array. With sparse rows, Python's share of a step is otherwise the larger one."""
+    (residual, size), x = _at_unit_size(b), np.zeros_like(b)
+    direction = precondition(residual)
+    norm = initial = np.vdot(residual, direction)
+    for _ in range(most):
+        if not norm > share * initial or not (curvature := np.vdot(direction, image := multiply(direction))):
+            break
+        x += norm / curvature * direction
+        residual = residual - norm / curvature * image
+        smoothed, before = precondition(residual), norm
+        norm = np.vdot(residual, smoothed)
+        direction = smoothed + norm / before * direction
+    return size * x
 
 
 def conjugate_rows(multiply: Multiply, b: Float[Array, "m n"], precondition: Multiply, most: int) -> Solved:

@@ -172,7 +172,7 @@ class Restarts(NamedTuple):
     row sum."""
 
     method: Callable[[Any], Method]
-    rows: Any = None
+    is_compiled: bool = True
 
     def start(self, first: Any) -> tuple[Any, Any]:
         return self.method(first).start()

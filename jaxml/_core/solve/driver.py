@@ -19,7 +19,6 @@ from jax import Array
 
 from jaxml._core import compat, platform
 from jaxml._core.data import settings
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import is_shared
 from jaxml._core.host import compiled, compiled_if_traced, xp
@@ -87,7 +86,8 @@ class Restartable(Protocol):
     """A method whose step is cut at the row sum, so that many starts can share each pass over the rows."""
 
     @property
-    def rows(self) -> AnyRows: ...
+    def is_compiled(self) -> bool:
+        """Whether `stats` is compiled for the number of states, also on the host."""
 
     def start(self, first: Any) -> tuple[Any, Any]:
         """The first `params` and `state`."""
@@ -134,7 +134,7 @@ class BestOf:
     def _on_host(self, lanes: list[Iterate], update: Callable[[Iterate, Any], Iterate], tol: Array) -> list[Iterate]:
         """NumPy skips the starts that have stopped. A compiled pass takes them all, so that it keeps its shape."""
         running = [i for i, lane in enumerate(lanes) if _wanted(lane.status, tol)]
-        asked = running if self.method.rows.is_small else range(len(lanes))
+        asked = range(len(lanes)) if self.method.is_compiled else running
         stats = dict(zip(asked, unstacked(self.method.stats(stacked([lanes[i].state for i in asked]))), strict=True))
         return [update(lane, stats[i]) if i in running else lane for i, lane in enumerate(lanes)]
 

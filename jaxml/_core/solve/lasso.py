@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from jaxml._core.host import xp
 from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import eps, matmul
+from jaxml._core.math.linalg import eps, matmul, set_at
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.tracing import any_lane, repeat, select, while_loop
 
@@ -42,7 +42,9 @@ def solve_lasso(
     is small beside `enough`, or beside what it has gained. `limits` are the least and the greatest d.
     """
     held = not isinstance(hessian, Product)
-    cheap = held and len(start) <= 160  # to factorise, so that a Newton step is worth trying early
+    cheap = held and len(start) <= (
+        512 if xp.on_host else 160
+    )  # to factorise, so that a Newton step is worth trying early
 
     def times(v: Array) -> Array:
         if isinstance(hessian, Product):
@@ -54,10 +56,11 @@ def solve_lasso(
         if isinstance(hessian, Product):
             x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS)
             return x, xp.sum(x * b)
-        face = xp.where(free[:, None] & free, hessian, xp.eye(len(b), dtype=b.dtype))
-        (factor,), _ = whitener(face[None], 4 * eps(b.dtype))
-        white = matmul(factor, b)
-        return matmul(white, factor), xp.sum(white**2)
+        if xp.on_host and free.any():  # the free entries are often few
+            index = np.flatnonzero(free)
+            x, descent = _solved(hessian[index][:, index], b[index])
+            return set_at(xp.zeros_like(b), index, x), descent
+        return _solved(xp.where(free[:, None] & free, hessian, xp.eye(len(b), dtype=b.dtype)), b)
 
     rate = 1 / _largest_eigenvalue(times, start)
 
@@ -97,7 +100,7 @@ def solve_lasso(
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, d, _, going = state
         d, _, _ = repeat(
-            select(cheap & (count == 0), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS),
+            select(cheap & (count <= 2 * xp.on_host), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS),
             accelerate,
             (d, d, xp.zeros((), d.dtype)),
         )
@@ -109,6 +112,12 @@ def solve_lasso(
     state = np.int32(0), xp.zeros_like(start), xp.full_like(enough, xp.inf), np.True_
     _, d, left, _ = while_loop(lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state)
     return d, left
+
+
+def _solved(hessian: Array, b: Array) -> tuple[Array, Array]:
+    (factor,), _ = whitener(hessian[None], 4 * eps(b.dtype))
+    white = matmul(factor, b)
+    return matmul(white, factor), xp.sum(white**2)
 
 
 def l1_change(before: Array, move: Array) -> Array:

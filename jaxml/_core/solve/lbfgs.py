@@ -83,8 +83,8 @@ class LBFGS:
 
 
 def _call(program: Any, *arguments: Any) -> tuple[Array, Array, _Pairs]:
-    """The pairs stay on the device, unless the preconditioner `suits_numpy`."""
-    if xp.on_host and getattr(arguments[0], "suits_numpy", False):
+    """The pairs stay where the preconditioner is."""
+    if xp.on_host and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments[0])):
         return program(*arguments)
     step, decrement, pairs = dispatch(program, *arguments)
     return *(to_host((step, decrement)) if xp.on_host else (step, decrement)), pairs

@@ -1,0 +1,62 @@
+"""A long table on a CPU takes Lloyd's steps with bounds. They must be those of the plain algorithm."""
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from benchmarks import datasets, objectives
+from jaxml import kmeans
+from jaxml.kmeans import _bounds
+from tests.support import assert_close
+
+pytestmark = pytest.mark.usefixtures("long_table")
+
+
+def plain_lloyd(X, w, centroids, steps):
+    X, centroids = X.astype(float), centroids.astype(float)
+    for _ in range(steps):
+        members = (cdist(X, centroids).argmin(axis=1) == np.arange(len(centroids))[:, None]) * w
+        centroids = (members @ X / members.sum(axis=1, keepdims=True)).astype(np.float32).astype(float)
+    return centroids, w @ cdist(X, centroids, "sqeuclidean").min(axis=1) / w.sum()
+
+
+@pytest.mark.parametrize(("n", "k", "apart"), [(1, 5, 0), (2, 40, 0), (20, 30, 0), (3, 12, 1e4), (70, 2, 0)])
+def test_the_steps_are_those_of_plain_lloyd(n, k, apart, monkeypatch, compilations):
+    monkeypatch.setattr(_bounds, "_WORTH_THREADS", 1e5)
+    rng = np.random.default_rng(n)
+    X, w = datasets.blobs(3000, n, k, 1)["X"], rng.integers(0, 4, 3000) / 10
+    X[::2] += apart
+    start = X[np.flatnonzero(w)[:k]]
+    model = kmeans.fit(X, k, init=start, sample_weight=w, refine=False, max_steps=25, tol=0)
+    centroids, cost = plain_lloyd(X, w, start, 25)
+    np.testing.assert_allclose(model.centroids, centroids, atol=1e-5, rtol=1e-6)
+    assert model.info.cost == pytest.approx(cost, rel=1e-5)
+    assert n < 12 or not compilations
+
+
+def test_most_distances_are_skipped(monkeypatch):
+    measure, work = _bounds._Assignment._measure, []
+
+    def counted(self, panel, index, reassign):
+        work.append(len(panel.chosen) * len(self.labels[index]))
+        return measure(self, panel, index, reassign)
+
+    monkeypatch.setattr(_bounds._Assignment, "_measure", counted)
+    X = datasets.blobs(20_000, 2, 50, 10)["X"]
+    model = kmeans.fit(X, 50, init=X[:50], refine=False)
+    assert model.info.converged and sum(work) < 0.25 * model.info.steps * 50 * len(X)
+
+
+def test_clusters_of_equal_rows_cost_exactly_0():
+    X = np.repeat(np.random.default_rng(0).normal(size=(6, 3)) * [1, 1e3, 1e6], 200, axis=0).astype(np.float32)
+    model = kmeans.fit(X, 6, init=X[:6] + np.arange(6)[:, None])
+    assert model.info.converged and model.info.cost == 0
+    assert_close(np.sort(model.centroids, axis=0), np.sort(X[::200], axis=0), 0)
+
+
+def test_hundreds_of_clusters_are_all_found():
+    data = datasets.blobs(12_000, 4, 400, 40)
+    means = np.array([data["X"][data["y"] == j].mean(axis=0) for j in range(400)])
+    model = kmeans.fit(data["X"], 400)
+    assert model.info.converged and model.restart_costs.shape == (4,)
+    assert objectives.distortion(model.centroids, data["X"]) < 1.001 * objectives.distortion(means, data["X"])

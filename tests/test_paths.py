@@ -1,0 +1,55 @@
+"""A bare `vmap` over a penalty is solved as a path, on the host."""
+
+import jax
+import numpy as np
+import pytest
+from sklearn.linear_model import lasso_path
+
+from benchmarks import datasets, objectives
+from jaxml import Status, glm, linear, logistic, selection, softmax
+from tests.support import assert_close, classification, excess_cost
+
+PENALTIES = np.float32([30, 0.01, 1000, 1, 30])
+
+
+@pytest.mark.parametrize(("m", "strength", "fit_intercept"), [(60, 20, True), (6000, 1.5, True), (6000, 4, False)])
+def test_a_logistic_path_reaches_each_optimum(m, strength, fit_intercept, compilations):
+    (X, y), w = classification(m, 7, strength=strength), np.arange(m) % 3
+    X = X * np.float32(np.logspace(-1, 3, 7)) + 50 * fit_intercept
+    X[:, 0] *= np.arange(m) % 500 == 1  # a column that a sample of the rows may miss
+    path = jax.vmap(lambda l2: logistic.fit(X, y, l2=l2, sample_weight=w, fit_intercept=fit_intercept))(PENALTIES)
+    assert path.info.converged.all() and len(compilations) < 12
+    for l2, model in zip(PENALTIES, path, strict=True):
+        assert excess_cost(model, X, y, l2, w, fit_intercept=fit_intercept) < 1e-6
+        assert model.info.cost == pytest.approx(objectives.linear(*model.params, X, y, l2, w), rel=1e-5)
+
+
+def test_a_lasso_path_is_that_of_coordinate_descent():
+    data = datasets.sparse_signal(80, 700)
+    X, y, l1 = data["X"], data["y"], np.geomspace(200, 4, 12)
+    path = jax.vmap(lambda l1: linear.fit(X, y, l1=l1, fit_intercept=False))(l1)
+    coefs = lasso_path(X.astype(float), y.astype(float), alphas=l1 / 80, tol=1e-12, max_iter=10**6)[1].T
+    assert_close(path.coef, coefs, 2e-3)
+    assert_close(path.noise_variance, np.mean((coefs @ X.T - y) ** 2, axis=1), 1e-3)
+
+
+@pytest.mark.parametrize("fit", [softmax.fit, lambda X, y, l2: glm.fit(X, y, family="poisson", l2=l2)])
+def test_nested_maps_and_other_families(fit):
+    X, y = classification(200, 4, 3)
+    path = jax.vmap(jax.vmap(lambda l2: fit(X, y, l2=l2)))(PENALTIES[:4].reshape(2, 2))
+    assert_close(path[1, 1].params, fit(X, y, l2=1.0).params, 1e-3)
+
+
+def test_each_fit_has_its_own_status():
+    X = np.float32([[0], [1], [2], [3]])
+    path = jax.vmap(lambda l2: logistic.fit(X, [0, 0, 1, 1], l2=l2))(np.float32([1, 0]))
+    assert path.info.status.tolist() == [Status.CONVERGED, Status.SEPARABLE]
+
+
+def test_a_large_search_scores_as_single_fits_do():
+    (X, y), test = classification(4000, 30), np.arange(4000) % 4 == 0
+    grid = {"l2": np.logspace(-1, 4, 40)}
+    result = selection.cross_validate(logistic.fit, X, y, grid=grid, folds=[(~test, test)], metric="log_loss")
+    for l2, score in zip(grid["l2"][::13], result.scores[::13, 0], strict=True):
+        model = logistic.fit(X[~test], y[~test], l2=l2)
+        assert score == pytest.approx(objectives.linear(*model.params, X[test], y[test], 0), rel=1e-4)
