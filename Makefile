@@ -1,13 +1,16 @@
 # Each target sets up the environment that it needs, in a folder named after the Python version.
 PYTHON ?= python3
-VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')$(if $(LOWEST),-lowest)
 DEVICE ?= cpu
 BIN = $(VENV)/bin
 comma = ,
 ACCELERATOR_gpu = $(comma)cuda$(comma)torch
 ACCELERATOR_tpu = $(comma)tpu
+# With LOWEST=1, what users install is held to the oldest versions that pyproject.toml allows.
+PINS = $(if $(LOWEST),$(shell $(PYTHON) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	e = p["optional-dependencies"]; print(*(d.replace(">=", "==") for d in p["dependencies"] + e["plot"] + e["sklearn"]))'))
 
-.PHONY: test lint demo notebooks api bench
+.PHONY: test lint demo notebooks docs examples bench bench-short
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -q $(ARGS)
@@ -23,17 +26,23 @@ demo: $(VENV)/installed-plot,sklearn
 notebooks: $(VENV)/installed-notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)
 
-api: $(VENV)/installed-dev
-	$(BIN)/python -m docs.reference
+docs: $(VENV)/installed-docs
+	$(BIN)/python -m mkdocs build --strict
+
+examples: $(VENV)/installed-dev
+	$(BIN)/python -m docs.examples $(ARGS)
 
 bench: $(VENV)/installed-bench$(ACCELERATOR_$(DEVICE))
 	$(BIN)/python -m benchmarks $(WORKLOAD) --device $(DEVICE) $(ARGS)
+
+bench-short: $(VENV)/installed-bench$(ACCELERATOR_$(DEVICE))
+	$(BIN)/python -m benchmarks --short --device $(DEVICE)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
 
 .PRECIOUS: $(BIN)/python

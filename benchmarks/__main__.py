@@ -1,6 +1,7 @@
-"""Run workloads, and write the JSON, the table and the chart."""
+"""Run the benchmark, and write its figures into the docs."""
 
 import argparse
+import importlib
 import json
 import os
 import platform
@@ -14,6 +15,11 @@ from benchmarks.race import race
 from benchmarks.worker import Failed
 from benchmarks.workloads import WORKLOADS
 
+DOCS = Path(__file__).parents[1] / "docs"
+# The tables beside the workloads, each with the module whose `table()` measures it.
+TABLES = {"scripts": "first_call", "shapes": "shapes", "growth": "growth", "largest": "scale", "choice": "choice"}
+SHORT = ["logistic", "bootstrap", "search", "lloyd", "gda", "mixture", "pca", "ridge", "lasso", "poisson", "implicit"]
+
 
 def _processor():
     info = Path("/proc/cpuinfo")
@@ -21,43 +27,55 @@ def _processor():
     return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
 
 
-def main():
+def _arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join([*WORKLOADS, *TABLES])}; by default all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu", "tpu"], help="where jaxml runs")
+    parser.add_argument("--short", action="store_true", help="print a few workloads, and write nothing")
     parser.add_argument("--also", action="append", default=[], metavar="PYTHON", help="time another jax beside it")
     parser.add_argument("--rows", type=int, help="multiply the made-up rows; by default 1 on a CPU, else 10")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--keep-settings", action="store_true", help="reuse the peers' settings from the last run")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs", help="the folder to write to")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
+    if unknown := set(args.names) - {*WORKLOADS, *TABLES}:
+        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join([*WORKLOADS, *TABLES])}")
+    args.names = args.names or (SHORT if args.short else [*WORKLOADS, *(TABLES if args.device == "cpu" else ())])
+    args.rows = args.rows or (1 if args.device == "cpu" or args.short else 10)
+    return args
 
-    args.out.mkdir(parents=True, exist_ok=True)
-    file, page = args.out / f"speed-{args.device}.json", args.out / "speed.md"
-    earlier = json.loads(file.read_text()) if file.exists() else {"workloads": {}}
-    settings = {name: row["peers"] for name, row in earlier["workloads"].items() if args.keep_settings}
-    pythons = [sys.executable, *map(os.path.abspath, args.also)]
-    factor = args.rows or (1 if args.device == "cpu" else 10)
-    for name in args.workloads or WORKLOADS:
+
+def _read(device):
+    file = DOCS / f"speed-{device}.json"
+    return json.loads(file.read_text()) if file.exists() else {"workloads": {}}
+
+
+def main():
+    args = _arguments()
+    earlier = _read("cpu" if args.short else args.device)
+    settings = {name: row["peers"] for name, row in earlier["workloads"].items() if args.keep_settings or args.short}
+    pythons, results = [sys.executable, *map(os.path.abspath, args.also)], {"workloads": {}} if args.short else earlier
+    for name in args.names:
         print(name, file=sys.stderr)
         try:
-            row = race(name, args.device, pythons, args.repeats, settings.get(name), factor)
+            if name in TABLES:
+                table = "\n".join(importlib.import_module(f"benchmarks.{TABLES[name]}").table())
+                print(table) if args.short else report.write_block(DOCS, f"{args.device} {name}", table)
+                continue
+            row = race(name, args.device, pythons, args.repeats, settings.get(name), args.rows)
         except MissingData as reason:
             print(f"  skipped: it {reason}", file=sys.stderr)
             continue
         except Failed as failure:
             sys.exit(f"{name} could not run: {failure}")
         machine = _processor() + ("" if args.device == "cpu" else f" and {row['jaxml'][0]['device']}")
-        rows = (earlier["workloads"] if earlier.get("machine") == machine else {}) | {name: row}
-        earlier = {"device": args.device, "machine": machine, "workloads": {k: rows[k] for k in WORKLOADS if k in rows}}
-        file.write_text(json.dumps(earlier, indent=1) + "\n")
-        page.touch()
-        report.write_table(earlier, page)
-        report.write_chart(earlier, file.with_suffix(".png"))
-        speedup = report.as_multiple(report.speedup(row))
-        print(f"  {speedup} the fastest peer; the target is {row['target']:g}×", file=sys.stderr)
+        rows = (results["workloads"] if results.get("machine") == machine else {}) | {name: row}
+        results = {"device": args.device, "machine": machine, "workloads": {k: rows[k] for k in WORKLOADS if k in rows}}
+        if not args.short:
+            report.write(results, DOCS)
+        first, warm = (report.as_multiple(report.speedup(row, of=of)) for of in ("first", "median"))
+        print(f"  {first} the fastest peer at first, {warm} warm; the target is {row['target']:g}×", file=sys.stderr)
+    if args.short and results["workloads"]:
+        print(report.speeds(results))
 
 
 if __name__ == "__main__":

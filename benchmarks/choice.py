@@ -1,4 +1,4 @@
-"""Print the warm time and held-out accuracy of the classifiers, on tables of several shapes."""
+"""The time of one fit, any compiling included, and the held-out accuracy of classifiers on tables of several shapes."""
 
 import time
 
@@ -26,15 +26,14 @@ def _tables():
 
 
 def _measure(fit, X, y, X_test, y_test):
-    for _ in range(2):
-        start = time.perf_counter()
-        model = jax.block_until_ready(fit(X, y))
-        seconds = time.perf_counter() - start
+    start = time.perf_counter()
+    model = jax.block_until_ready(fit(X, y))
+    seconds = time.perf_counter() - start
     return f"{seconds:.2g} s, {metrics.accuracy(y_test, model.predict(X_test)):.1%}"
 
 
-if __name__ == "__main__":
-    print(f"| table | {' | '.join(FITS)} |\n" + "| --- " * (len(FITS) + 1) + "|")
-    for name, *table in _tables():
-        cells = " | ".join(_measure(fit, *table) for fit in FITS.values())
-        print(f"| {name}, {len(table[0]):,} × {table[0].shape[1]:,} | {cells} |", flush=True)
+def table():
+    yield f"| table | {' | '.join(FITS)} |\n" + "| --- " * (len(FITS) + 1) + "|"
+    for name, *data in _tables():
+        cells = " | ".join(_measure(fit, *data) for fit in FITS.values())
+        yield f"| {name}, {len(data[0]):,} × {data[0].shape[1]:,} | {cells} |"

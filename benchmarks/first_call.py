@@ -1,4 +1,4 @@
-"""Print the time of whole scripts, imports included and with no compilation cache: small ones that fit 700 × 13 values
+"""The time of whole scripts, imports included and with no compilation cache: small ones that fit 700 × 13 values
 and predict, and whole studies. Then the time to compile the gradient of a small ridge fit."""
 
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks import datasets, studies
+from benchmarks import datasets, report, studies
 
 DATA = """
 import numpy as np
@@ -73,47 +73,30 @@ def run(*lines, **variables):
     return time.perf_counter() - start, printed
 
 
-def warm_ms(imports, work):
-    timing = f"import timeit; print(np.median(timeit.repeat(lambda: {work}, number=1, repeat=21)))"
-    return 1000 * float(run(imports, timing)[1])
-
-
 def in_turn(measure, *contenders):
-    """The median of 5 rounds for each. A round before them writes the bytecode."""
-    rounds = [[measure(contender) for contender in contenders] for _ in range(6)][1:]
-    own, other = map(statistics.median, zip(*rounds, strict=True))
-    return f"{own:.2f} s | {other:.2f} s | {own / other:.2f}"
+    """The median of 3 rounds for each, the speedup, and the last of what `measure` gives beside the seconds."""
+    rounds = [[measure(contender) for contender in contenders] for _ in range(3)]
+    own, other = (statistics.median(seconds for seconds, _ in each) for each in zip(*rounds, strict=True))
+    return [f"{own:.1f} / {other:.1f} s", report.marked(other / own)], [printed.strip() for _, printed in rounds[-1]]
 
 
-def script_line(name, ours, theirs):
-    times = in_turn(lambda lines: run(*lines)[0], ours, theirs)
-    return f"| {name} | {times} | {warm_ms(*ours):.1f} / {warm_ms(*theirs):.1f} ms |"
+def _study(study):
+    read = f"FILE = {str(datasets.path(study.file))!r}"
+    times, results = in_turn(lambda script: run(read, script), study.ours, study.theirs)
+    return [study.title, *times, f"{1 / study.target:.1f}×", " / ".join(results)]
 
 
-def study_line(study):
-    try:
-        read = f"FILE = {str(datasets.path(study.file))!r}"
-    except datasets.MissingData as reason:
-        return f"| {study.title} | skipped: it {reason} |"
-    times = in_turn(lambda script: run(read, script)[0], study.ours, study.theirs)
-    results = " / ".join(run(read, script)[1].strip() for script in (study.ours, study.theirs))
-    return f"| {study.title} | {times} | {study.target} | {results} |"
-
-
-def gradient_line(name, call):
+def _gradient(name, call):
     def seconds(function):
-        return float(run(_RIDGE, call.format(function), "print(time.perf_counter() - start)")[1])
+        return float(run(_RIDGE, call.format(function), "print(time.perf_counter() - start)")[1]), ""
 
-    return f"| {name} | {in_turn(seconds, 'ours', 'plain')} |"
+    return [f"compiling a ridge fit's gradient, where {name}", *in_turn(seconds, "ours", "plain")[0], "0.4×", ""]
 
 
-if __name__ == "__main__":
-    print("| script | jaxml | scikit-learn | ratio | warm, jaxml / scikit-learn |\n" + "| --- " * 5 + "|")
+def table():
+    rows = [_study(study) for study in studies.STUDIES]
     for name, scripts in SCRIPTS.items():
-        print(script_line(name, *scripts), flush=True)
-    print("\n| study | jaxml | peer | ratio | target | result, jaxml / peer |\n" + "| --- " * 6 + "|")
-    for study in studies.STUDIES:
-        print(study_line(study), flush=True)
-    print("\n| compiling a gradient in `l2` | jaxml | `jnp.linalg.solve` | ratio |\n" + "| --- " * 4 + "|")
-    for name, call in GRADIENTS.items():
-        print(gradient_line(name, call), flush=True)
+        target = "0.7×" if "SVM" in name or name == "mixture" else "0.8×"
+        rows.append([f"700 × 13: {name}", *in_turn(lambda lines: run(*lines), *scripts)[0], target, ""])
+    rows += [_gradient(name, call) for name, call in GRADIENTS.items()]
+    return report.lines(["script", "jaxml / peer", "speedup", "target", "result, jaxml / peer"], rows)

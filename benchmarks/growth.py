@@ -1,7 +1,6 @@
-"""Print each model's time and peak memory at one and at ten times the rows, with its default settings."""
+"""Each model's time and peak memory at one and at ten times the rows, with its default settings."""
 
 import functools
-import sys
 
 import jaxml
 from benchmarks import datasets
@@ -53,13 +52,11 @@ def _fit(name, **data):
 
 def line(name):
     make, m, _ = MODELS[name]
-    small, large = (alone(functools.partial(_fit, name), make(rows), warm=3) for rows in (m, 10 * m))
+    small, large = (alone(functools.partial(_fit, name), make(rows), warm=2) for rows in (m, 10 * m))
     times = f"{small.warm:.3g} → {large.warm:.3g} ({large.warm / small.warm:.1f}×)"
     pairs = (f"{getattr(small, field):.0f} → {getattr(large, field):.0f}" for field in ("steps", "data_mb", "peak_mb"))
     return f"| {name} | {m:,} | {times} | {' | '.join(pairs)} |"
 
 
-if __name__ == "__main__":
-    print("| model | rows | seconds | steps | data, MB | peak, MB |\n" + "| --- " * 6 + "|")
-    for name in sys.argv[1:] or MODELS:
-        print(line(name), flush=True)
+def table():
+    return ["| model | rows | seconds | steps | data, MB | peak, MB |", "| --- " * 6 + "|", *map(line, MODELS)]

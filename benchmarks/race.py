@@ -104,7 +104,9 @@ def _tune(workload, start, gap, library, solver, dtype, best):
             else:
                 return peer | {"note": "misses the objective"}
             peer["searched"] = reply["seconds"]
-            for threads in [1, os.cpu_count()] * 2 if reply["seconds"] < _HOPELESS * best else []:
+            for threads in (
+                [1, os.cpu_count()] * (1 + (reply["seconds"] < 2)) if reply["seconds"] < _HOPELESS * best else []
+            ):
                 seconds = worker.run(setting | {"threads": threads})[0]["seconds"]
                 if seconds < peer["searched"]:
                     peer |= {"searched": seconds, "setting": setting | {"threads": threads}}

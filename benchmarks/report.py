@@ -1,109 +1,121 @@
-"""The table and the chart, from the JSON of a run."""
+"""The tables and the chart, from the results of a run. Each goes between its two markers in a page of the docs."""
 
+import json
 import re
 
 import numpy as np
 
 
-def speedup(row, index=0):
+def speedup(row, index=0, of="median"):
     """NaN if there is nothing to compare: no peer reached the objective, or jaxml did not."""
     ours = row["jaxml"][index]
-    return row["baseline"]["median"] / ours["median"] if row["baseline"] and ours["gap"] <= row["within"] else np.nan
+    return row["baseline"][of] / ours[of] if row["baseline"] and ours["gap"] <= row["within"] else np.nan
 
 
 def as_multiple(ratio):
     """Rounded down, so that a miss never reads as its target."""
-    return f"{np.floor(10 * ratio) / 10:.1f}×"
+    return f"{np.floor(10 * ratio) / 10:.1f}×" if not ratio < 0.1 else f"{np.floor(100 * ratio) / 100:.2f}×"
 
 
-def _spread(entry):
-    return f"{entry['median']:.3g} ({min(entry['times']):.3g}–{max(entry['times']):.3g})"
+def marked(ratio):
+    """A loss is in bold."""
+    return as_multiple(ratio) if ratio >= 1 else f"**{as_multiple(ratio)}**"
+
+
+def lines(header, rows):
+    return ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
 
 
 def _peer(peer):
     return " ".join(filter(None, [peer["library"], peer["setting"]["solver"]]))
 
 
-def _floor(floor, seconds):
-    sizes = f"{floor['flops'] / 1e9:.3g}", f"{floor['bytes'] / 1e9:.3g}", f"{floor['seconds']:.2g}"
-    return floor["counted"], *sizes, f"{seconds / floor['seconds']:.1f}×"
-
-
-def _ceilings(rows):
-    def span(kind):
-        rates = [row["floor"]["ceilings"][kind] / 1e9 for row in rows]
-        return " to ".join(dict.fromkeys(f"{rate:.0f}" for rate in (min(rates), max(rates))))
-
-    return f"The floors, at the measured {span('flops')} GFLOP/s and {span('bytes')} GB/s:"
-
-
-def _lines(header, rows):
-    return ["| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows]]
-
-
-def table(results):
-    speeds, costs, floors, others = [], [], [], []
+def speeds(results):
+    rows = []
     for row in results["workloads"].values():
-        (ours, *older), peer, ratio = row["jaxml"], row["baseline"], speedup(row)
-        verdict = f"{row['target']:g}×, {'met' if ratio >= row['target'] else '**missed**'}"
-        beside = [
-            f"jax {e['version']}: {e['median']:.3g}, {as_multiple(speedup(row, i + 1))}" for i, e in enumerate(older)
+        ours, peer = row["jaxml"][0], row["baseline"]
+        times = [
+            " / ".join(f"{e[of]:.2g}" if e[of] < 10 else f"{e[of]:.0f}" for e in (ours, peer) if e)
+            + f" s, {marked(speedup(row, of=of))}"
+            for of in ("first", "median")
         ]
-        against = [_peer(peer), _spread(peer)] if peer else ["none", ""]
-        speeds.append([row["title"], _spread(ours), *against, f"**{as_multiple(ratio)}**", verdict, "; ".join(beside)])
-        pairs = [("first", ".2f"), ("peak_mb", ".0f"), ("gap", ".0e")]
-        costs.append([row["title"], *(" / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in pairs)])
-        floors.append([row["title"], *_floor(row["floor"], ours["median"])])
-        notes = [f"{_peer(p)} {p.get('note') or format(p.get('median', p['searched']), '.2g')}" for p in row["peers"]]
-        others.append([row["title"], "; ".join(notes)])
+        verdict = f"{row['target']:g}×, {'met' if speedup(row) >= row['target'] else 'missed'}"
+        rows.append([row["title"], peer["library"] if peer else "none", *times, verdict])
     entries = [e for row in results["workloads"].values() for e in [row["jaxml"][0], *row["peers"]] if "version" in e]
     versions = sorted({f"{e['library'].replace('jaxml', 'jax')} {e['version']}" for e in entries})
+    header = ["workload", "fastest peer", "first call, jaxml / peer", "warm, jaxml / peer", "warm target"]
+    return "\n".join([f"{results['machine']}; {', '.join(versions)}.", "", *lines(header, rows)])
+
+
+def headline(results):
+    rows = results["workloads"].values()
+    first, warm = (np.array([speedup(row, of=of) for row in rows]) for of in ("first", "median"))
+    return (
+        f"Of {len(rows)} workloads on an {results['machine']}, jaxml beats the fastest peer in {np.sum(first >= 1)} on "
+        f"its first call, compiling included, and in {np.sum(warm >= 1)} when warm. The median speedups are "
+        f"{as_multiple(np.nanmedian(first))} and {as_multiple(np.nanmedian(warm))}."
+    )
+
+
+def details(results):
+    costs, peers, rates = [], [], [row["floor"]["ceilings"] for row in results["workloads"].values()]
+    for row in results["workloads"].values():
+        (ours, *older), peer, floor = row["jaxml"], row["baseline"], row["floor"]
+        pairs = (
+            " / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in [("peak_mb", ".0f"), ("gap", ".0e")]
+        )
+        beside = "; ".join(f"{e['version']}: {e['first']:.2g} and {e['median']:.2g} s" for e in older)
+        spread = f"{min(ours['times']):.2g} to {max(ours['times']):.2g} s"
+        costs.append([row["title"], spread, beside, *pairs, f"{floor['seconds']:.2g} s for {floor['counted']}"])
+        outcomes = [f"{p['median']:.2g} s" if "median" in p else "did not race" for p in row["peers"]]
+        peers.append([row["title"], "; ".join(f"{_peer(p)}: {o}" for p, o in zip(row["peers"], outcomes, strict=True))])
+    flops, read = (max(rate[kind] for rate in rates) / 1e9 for kind in ("flops", "bytes"))
+    header = ["workload", "warm range", "older jax, first and warm", "peak MB", "above the objective", "floor"]
     return "\n".join(
         [
-            f"{results['machine']}; {', '.join(versions)}. Times are in seconds.",
+            f"Pairs are jaxml / the fastest peer. Floors are at the measured {flops:.0f} GFLOP/s and {read:.0f} GB/s.",
             "",
-            *_lines(["workload", "jaxml, warm", "fastest peer", "its time", "speedup", "target", "older jax"], speeds),
+            *lines(header, costs),
             "",
-            "jaxml / the fastest peer:",
-            "",
-            *_lines(["workload", "first call", "peak memory, MB", "above the objective"], costs),
-            "",
-            _ceilings(results["workloads"].values()),
-            "",
-            *_lines(["workload", "counted", "GFLOP", "GB", "floor", "jaxml over it"], floors),
-            "",
-            *_lines(["workload", "every peer at its best setting"], others),
+            *lines(["workload", "each peer at its best setting, warm"], peers),
         ]
     )
 
 
-def write_table(results, page):
-    """Replace this device's table in `page`, or add it at the end."""
-    opening, closing = f"<!-- {results['device']} -->", f"<!-- /{results['device']} -->"
-    block, text = f"{opening}\n{table(results)}\n{closing}", page.read_text(encoding="utf-8")
-    text, found = re.subn(f"{opening}.*{closing}", lambda match: block, text, flags=re.DOTALL)
-    page.write_text(text if found else f"{text}\n## {results['device'].upper()}\n\n{block}\n", encoding="utf-8")
+def write_block(docs, name, text):
+    """Replace the block called `name` in each page that has it. If none has, add it to the speed page."""
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    block, pages = f"{opening}\n{text}\n{closing}", [*docs.glob("*.md"), *docs.parent.glob("README.md")]
+    found = {page: old for page in pages if opening in (old := page.read_text(encoding="utf-8"))}
+    for page, old in found.items():
+        page.write_text(re.sub(f"{opening}.*{closing}", lambda match: block, old, flags=re.DOTALL), encoding="utf-8")
+    if not found:
+        with (docs / "speed.md").open("a", encoding="utf-8") as page:
+            page.write(f"\n## {name}\n\n{block}\n")
+
+
+def write(results, docs):
+    file = docs / f"speed-{results['device']}.json"
+    file.write_text(json.dumps(results, indent=1) + "\n")
+    for table in headline, speeds, details:
+        write_block(docs, f"{results['device']} {table.__name__}", table(results))
+    write_chart(results, file.with_suffix(".png"))
 
 
 def write_chart(results, file):
     from matplotlib.figure import Figure
 
     rows = [row for row in results["workloads"].values() if row["baseline"]]
-    figure = Figure(figsize=(10, 0.9 + 0.2 * len(rows)), layout="constrained")
-    ax, places = figure.subplots(), np.arange(len(rows))
-    ours, peers = [row["jaxml"][0] for row in rows], [row["baseline"]["median"] for row in rows]
-    warm = [entry["median"] for entry in ours]
-    ax.hlines(places, warm, peers, color="0.8", zorder=0)
-    ax.plot(warm, places, "o", color="#1f6fb2", label="jaxml, warm")
-    ax.plot(peers, places, "s", color="#d9822b", label="fastest peer")
-    ax.plot([e["first"] for e in ours], places, "o", color="#1f6fb2", mfc="none", label="jaxml, first call")
-    for place, seconds, row in zip(places, np.minimum(warm, peers), rows, strict=True):
-        ax.annotate(
-            as_multiple(speedup(row)), (seconds, place), (-8, 0), textcoords="offset points", ha="right", va="center"
-        )
-    ax.set(xscale="log", xlabel=f"seconds ({results['machine']})", xlim=(min(warm + peers, default=1) / 3, None))
-    ax.set_yticks(places, [row["title"] for row in rows])
-    ax.invert_yaxis()
-    ax.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=3, frameon=False)
-    figure.savefig(file, dpi=110)
+    figure, places = Figure(figsize=(10, 1 + 0.19 * len(rows)), layout="constrained"), np.arange(len(rows))
+    axes = figure.subplots(1, 2, sharex=True, sharey=True)
+    for ax, of, title in zip(axes, ("first", "median"), ("first call, compiling included", "warm"), strict=True):
+        ratios = np.array([speedup(row, of=of) for row in rows])
+        bars = ax.barh(places, ratios - 1, left=1, color=np.where(ratios >= 1, "#1f6fb2", "#d9822b"))
+        ax.bar_label(bars, list(map(as_multiple, ratios)), padding=2, fontsize=8)
+        ax.set(xscale="log", title=title, xlim=(0.02, 400), ylim=(len(rows) - 0.5, -0.5))
+        ax.set_xticks([0.1, 1, 10, 100], ["0.1×", "1×", "10×", "100×"])
+        ax.axvline(1, color="0.3", linewidth=0.8)
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[0].set_yticks(places, [row["title"] for row in rows], fontsize=8)
+    figure.supxlabel(f"speedup over the fastest peer ({results['machine']})", fontsize=10)
+    figure.savefig(file, dpi=100)

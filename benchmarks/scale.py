@@ -1,7 +1,6 @@
-"""Print the time and the peak memory of the largest fits. Arguments pick the jobs whose titles hold them."""
+"""The time and the peak memory of the largest fits."""
 
 import functools
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from benchmarks import datasets
 from benchmarks.worker import alone
 from jaxml import cofi, svm
 
-ON_DISK = 10_000_000, 256
+ON_DISK = 4_000_000, 256
 
 
 def _recommender(users, items, values):
@@ -54,7 +53,7 @@ JOBS = {
     "sparse: logistic, l1=1": _of_documents(functools.partial(jaxml.logistic.fit, l2=0.0, l1=1.0)),
     "sparse: ridge, l2=1": _of_documents(functools.partial(jaxml.linear.fit, l2=1.0)),
     "sparse: linear SVM": _of_documents(svm.fit),
-    "a 10.2 GB file, 10,000,000 × 256: logistic": _streamed(jaxml.logistic.fit),
+    "a 4.1 GB file, 4,000,000 × 256: logistic": _streamed(jaxml.logistic.fit),
     "the file: GDA": _streamed(jaxml.gda.fit),
     "the file: PCA, k=8": _streamed(lambda X, y: jaxml.pca.fit(X, 8)),
 }
@@ -64,10 +63,9 @@ def _fit(name, **data):
     return JOBS[name][1](**data)
 
 
-if __name__ == "__main__":
-    print("| job | first call | steps | peak memory |\n| --- | --- | --- | --- |")
+def table():
+    yield "| job | first call | steps | peak memory |\n| --- | --- | --- | --- |"
     with tempfile.TemporaryDirectory() as folder:
         for name, (data, _) in JOBS.items():
-            if any(part in name for part in sys.argv[1:] or [""]):
-                run = alone(functools.partial(_fit, name), data(folder))
-                print(f"| {name} | {run.first:.0f} s | {run.steps} | {run.peak_mb / 1024:.2f} GB |", flush=True)
+            run = alone(functools.partial(_fit, name), data(folder))
+            yield f"| {name} | {run.first:.0f} s | {run.steps} | {run.peak_mb / 1024:.2f} GB |"

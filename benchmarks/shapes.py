@@ -1,7 +1,6 @@
 """Warm times at odd shapes, beside scikit-learn at the loosest tolerance that reaches jaxml's objective."""
 
 import functools
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -11,11 +10,11 @@ import jax
 import numpy as np
 
 import jaxml
-from benchmarks import datasets, objectives
+from benchmarks import datasets, objectives, report
 
 TABLES = {"50 × 10": (50, 10), "200,000 × 2": (200_000, 2), "5,000 × 2,000": (5000, 2000), "200 × 2,000": (200, 2000)}
 TOLERANCES = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8
-_LONGEST = 15  # seconds, past which a peer's tolerance is not tightened
+_LONGEST = 8  # seconds, past which a peer's tolerance is not tightened
 
 
 class Model(NamedTuple):
@@ -72,7 +71,7 @@ MODELS = {
         lambda X, y: jaxml.pca.fit(X, 2),
         "PCA",
         ({"n_components": 2}, {"n_components": 2, "svd_solver": "arpack"}),
-        lambda components, mean, X, y: objectives.reconstruction(components, mean, X) + 1e-3,
+        lambda components, mean, X, y: objectives.reconstruction(components, mean, X) + 1,  # 0 for two columns
         ("components_", "mean_"),
     ),
     "k-means, k=2": Model(
@@ -136,16 +135,10 @@ def cell(model, shape):
     params = jax.tree.leaves(jax.device_get(model.ours(X, y).params))
     own = seconds(lambda: model.ours(X, y))
     other, is_equal = _peer_seconds(model, X, y, model.objective and model.objective(*params, X, y))
-    return {"jaxml": own, "peer": other, "equal": is_equal}
+    return f"{1000 * own:,.{int(own < 0.01)}f} ms, {report.marked(other / own)}" + " †" * (not is_equal)
 
 
-def measure(names=MODELS):
+def table():
     with warnings.catch_warnings(action="ignore"):
-        for name in names:
-            yield name, {title: cell(MODELS[name], shape) for title, shape in TABLES.items()}
-
-
-if __name__ == "__main__":
-    for name, cells in measure(sys.argv[1:] or MODELS):
-        shown = [f"{1e3 * c['jaxml']:.1f} / {1e3 * c['peer']:.1f} ms" + "*" * (not c["equal"]) for c in cells.values()]
-        print(f"{name}: {'; '.join(shown)}", flush=True)
+        rows = [[name, *(cell(model, shape) for shape in TABLES.values())] for name, model in MODELS.items()]
+    return report.lines(["jaxml, and its speedup", *TABLES], rows)

@@ -104,7 +104,7 @@ def _least_squares(title, l2, l1, peers, exact):
         contenders.regression,
         lambda result, data: objectives.least_squares(*result, **data),
         peers,
-        2,
+        3 if l1 else 2,
         {"solver": exact, "tol": 1e-12},
         tolerances=TOLERANCES,
     )
@@ -163,20 +163,20 @@ _LLOYD = (("intelex", "lloyd"), ("scikit-learn", "lloyd"), ("scikit-learn", "elk
 
 WORKLOADS = {
     "logistic": _regression(
-        "logistic, 200,000 × 100, correlated", Synthetic(datasets.correlated, 200_000, 100), _BINARY, 3
+        "logistic, 200,000 × 100, correlated", Synthetic(datasets.correlated, 200_000, 100), _BINARY, 5
     ),
     "logistic-raw": _regression(
-        "the same, scales 0.1 to 100, offset 5", Synthetic(datasets.correlated, 200_000, 100, raw=True), _BINARY, 5
+        "the same, scales 0.1 to 100, offset 5", Synthetic(datasets.correlated, 200_000, 100, raw=True), _BINARY, 6
     ),
-    "letter": _regression("softmax, letter, raw", datasets.letter, (*_CHOLESKY, *_FIRST_ORDER), 20),
+    "letter": _regression("softmax, letter, raw", datasets.letter, (*_CHOLESKY, *_FIRST_ORDER), 60),
     "mnist": _regression(
-        "softmax, MNIST 10,000 × 784", datasets.mnist, _FIRST_ORDER, 3, exact="newton-cg", within=1e-4
+        "softmax, MNIST 10,000 × 784", datasets.mnist, _FIRST_ORDER, 5, exact="newton-cg", within=1e-4
     ),
     "bootstrap": _regression(
         "1,000 bootstrap logistic fits, 500 × 20",
         lambda: datasets.resampled(500, 20, 1000),
         (*_CHOLESKY, ("scikit-learn", "lbfgs"), ("intelex", "lbfgs"), ("glum", "irls-ls")),
-        30,
+        60,
         contender=contenders.bootstrap,
         objective=_each_resample,
     ),
@@ -186,7 +186,7 @@ WORKLOADS = {
         10,
         ("intelex", "GridSearchCV, lbfgs"),
     ),
-    "search-path": _search("the same, beside LogisticRegressionCV", "LogisticRegressionCV", 3),
+    "search-path": _search("the same, beside LogisticRegressionCV", "LogisticRegressionCV", 5),
     "search-small": _search("the same search of 2,000 × 20, beside GridSearchCV", "GridSearchCV", 10, shape=(2000, 20)),
     "lloyd": Workload(
         "k-means, 100,000 × 64, k=128, 4 starts × 20 steps",
@@ -203,7 +203,7 @@ WORKLOADS = {
         contenders.kmeans_defaults,
         _distortion,
         _LLOYD,
-        2,
+        6,
         datasets.BEST_KNOWN["birch1"][1] / 100_000,
         within=1e-3,
         any_peer_counts=True,
@@ -228,7 +228,7 @@ WORKLOADS = {
         contenders.discriminant,
         lambda result, data: objectives.shared_gaussians(*result, data["X"], data["y"]),
         (("scikit-learn", "lsqr"), ("scikit-learn", "eigen")),
-        3,
+        6,
         {"solver": "lsqr"},
     ),
     "mixture": Workload(
@@ -237,7 +237,7 @@ WORKLOADS = {
         contenders.em,
         lambda result, data: objectives.mixture(*result, data["X"]),
         (("scikit-learn", None),),
-        5,
+        10,
         {},
     ),
     "pca": Workload(
@@ -246,7 +246,7 @@ WORKLOADS = {
         contenders.principal_axes,
         lambda result, data: objectives.reconstruction(*result, data["X"]),
         (("scikit-learn", "covariance_eigh"), ("intelex", "covariance_eigh"), ("scikit-learn", "randomized")),
-        1,
+        1.2,
         {"solver": "covariance_eigh"},
     ),
     "naive-bayes": Workload(
@@ -322,11 +322,11 @@ WORKLOADS = {
         machines.linear,
         lambda result, data: objectives.hinge(*result, **data),
         tuple(("scikit-learn", f"LIBLINEAR, intercept ×{scaling}") for scaling in (1, 2, 4)),
-        1,
+        1.2,
         {"solver": "×10", "tol": 1e-4},
         tolerances=(0.1, 0.03, *TOLERANCES[:5]),
     ),
-    "sms": _regression("sparse logistic, SMS spam, 5,574 × 8,713", datasets.sms, _SPARSE, 1, **_OF_WORDS),
+    "sms": _regression("sparse logistic, SMS spam, 5,574 × 8,713", datasets.sms, _SPARSE, 1.2, **_OF_WORDS),
     "documents": _regression("sparse logistic, 100,000 × 1,000,000", _DOCUMENTS, _SPARSE, 1, **_OF_WORDS),
     "documents-bayes": Workload(
         "multinomial naive Bayes, the same",
@@ -344,7 +344,7 @@ WORKLOADS = {
         machines.linear,
         lambda result, data: objectives.hinge(*result, **data),
         tuple(("scikit-learn", f"LIBLINEAR, intercept ×{scaling}") for scaling in (10, 30)),
-        1,
+        1.2,
         {"solver": "×30", "tol": 1e-7},
         tolerances=TOLERANCES,
         sparse=True,
@@ -372,7 +372,7 @@ WORKLOADS = {
         sparse=True,
     ),
     "rbf": _kernel_fit("Gaussian-kernel SVM, 16,000 rows of a9a, beside LIBSVM", "scikit-learn", 10),
-    "rbf-intelex": _kernel_fit("the same, beside intelex", "intelex", 1),
+    "rbf-intelex": _kernel_fit("the same, beside intelex", "intelex", 2),
     "rbf-scores": _kernel_scores("its scores of the other 16,561 rows, beside LIBSVM", "scikit-learn", 10),
     "rbf-scores-intelex": _kernel_scores("the same scores, beside intelex", "intelex", 1),
     "ratings": _ratings("explicit ratings, ml-latest-small, to RMSE 0.847", tol=0.03),
@@ -393,7 +393,7 @@ WORKLOADS = {
         recommenders.implicit,
         lambda result, data: objectives.implicit_feedback(*result, **data, l2=recommenders.L2),
         (("implicit", "cg"), ("implicit", "cholesky")),
-        1.2,
+        1.5,
         {"solver": "cg"},
         within=1e-3,
         judge="implicit",

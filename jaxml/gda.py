@@ -4,6 +4,10 @@
 
 A `"shared"` covariance gives linear boundaries (LDA), and `"full"` or `"diag"` ones, per class, quadratic.
 
+`decision_function` is `log p(x, y)`, less a term that all classes share. A column that was constant in training is
+ignored. A class with no weight has prior 0 and score `-inf`. `cost` reads the form from the shape of `cov`, so with as
+many classes as columns a diagonal one needs `covariance="diag"`. Shrinkage and singular data are as in `gaussian`.
+
 >>> from jaxml import gda
 >>> model = gda.fit([[0.0], [2.0], [7.0], [9.0]], ["low", "low", "high", "high"])
 >>> model.means.tolist(), model.predict([[4.0], [5.0]]).tolist()

@@ -4,6 +4,22 @@
 
 With no penalty this is least squares, the MLE. `l2` gives ridge regression, `l1` the lasso, and both the elastic net.
 
+On dense rows the solver is direct, and as accurate as a QR factorisation: in float64 it gives nine digits on NIST's
+reference sets.
+
+- Columns that are dependent to within their own rounding count as collinear, and get the coefficients of least norm, as
+  do more columns than rows. Second derivatives through such a fit are NaN.
+- A difference of large columns, such as two timestamps, is kept if it is larger than their rounding or explains much of
+  `y`.
+- `noise_variance` and `info.cost` are those of `predict`, so with large offsets they include its rounding.
+- A long table may be solved with the Hessian of some of its rows. That answer is kept only if it is within about 7e-6
+  of the coefficients' size, or 2e-12 in float64.
+- Several targets share one factorisation, unless the columns are collinear or there is `l1` or a bound. `info.cost` is
+  the sum of their costs.
+- Sparse rows are solved directly if they outnumber the columns, and there are at most 256 columns or `m·n² ≤ 2³⁴`.
+  Otherwise the fit iterates. At `l2=0` it then finds the solution of least norm, after scaling down any column whose
+  values are over 100 times the usual size, and it may run out of steps on nearly dependent columns.
+
 >>> from jaxml import linear
 >>> model = linear.fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0])
 >>> round(float(model.predict([[10.0]])[0]), 3)

@@ -2,6 +2,19 @@
 
     cost = (Σ wᵢ·[log(1 + eᶻ) - yᵢ·z] + λ/2·‖coef‖² + l1·‖coef‖₁) / Σ wᵢ
 
+The default solver is Newton's method or, for a large model, L-BFGS with a preconditioner. A step is one pass over the
+rows. At convergence the cost is about `tol²/2` above its minimum, relatively.
+
+With `l1` or `bounds`, here and in `linear`, `softmax` and `glm`, the solver is proximal Newton. It has converged when
+its step promises at most `tol²·cost`. It holds the Hessian of up to 4,096 coefficients, or 1,024 in a traced fit, and
+needs many more steps if more are in use. Gradients hold the zeros fixed. An `optimizer=` only hovers about 0, so give
+it a falling learning rate and `tol=1e-3`; once it has converged, the zeros are made exact. It is projected onto any
+bounds after each step.
+
+A penalty for each column may be a pandas series or a dict, which goes by the columns' names. Among dependent columns
+only `l2` determines the coefficients. In float32 their gradients then need an `l2` of at least about `1e-6·m` times the
+columns' variance, and are NaN or noise below it. Gradients of predictions and costs are not affected.
+
 >>> from jaxml import logistic
 >>> model = logistic.fit([[0.0], [1.0], [2.0], [3.0]], ["no", "no", "yes", "yes"])
 >>> model.predict([[0.5], [2.5]]).tolist()

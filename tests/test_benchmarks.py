@@ -21,10 +21,9 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     results, page = ({"device": "cpu", "machine": "a machine", "workloads": {"logistic": row}}, tmp_path / "speed.md")
     page.write_text("# Speed\n")
     for _ in range(2):
-        report.write_table(results, page)
-    assert page.read_text(encoding="utf-8").count("| small |") == 4
-    report.write_chart(results, tmp_path / "speed.png")
-    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+        report.write(results, tmp_path)
+    assert page.read_text(encoding="utf-8").count("| small |") == 3
+    assert (tmp_path / "speed-cpu.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
     assert np.isnan(report.speedup(row))
 

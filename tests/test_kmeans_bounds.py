@@ -44,7 +44,7 @@ def test_most_distances_are_skipped(monkeypatch):
     monkeypatch.setattr(_bounds._Assignment, "_measure", counted)
     X = datasets.blobs(20_000, 2, 50, 10)["X"]
     model = kmeans.fit(X, 50, init=X[:50], refine=False)
-    assert model.info.converged and sum(work) < 0.25 * model.info.steps * 50 * len(X)
+    assert model.info.converged and sum(work) < 0.25 * int(model.info.steps) * 50 * len(X)
 
 
 def test_clusters_of_equal_rows_cost_exactly_0():

@@ -107,7 +107,7 @@ def test_bad_arguments_name_their_cause():
 @pytest.mark.parametrize("form", ["diag", "full", "shared", "spherical"])
 def test_extrapolation_beats_plain_em_and_never_raises_the_cost(form):
     X = datasets.blobs(4000, 2, 3, 0.8)["X"]
-    model = mixture.fit(X, 3, covariance=form, history=True, max_steps=1000, tol=5e-5)
+    model = mixture.fit(X, 3, covariance=form, history=True, max_steps=1000)
     steps, history = int(model.info.steps), np.asarray(model.info.history)
     assert model.info.converged and np.diff(history).max() < 1e-6
     assert model.info.cost == pytest.approx(-np.mean(np.asarray(model.log_prob(X), float)), rel=2e-6)

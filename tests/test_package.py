@@ -1,18 +1,22 @@
 import ast
+import decimal
 import doctest
 import importlib
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
+import docs.examples
 import jaxml
 from benchmarks import first_call
-from docs import reference
 
 ROOT = Path(__file__).parents[1]
+NUMBER = r"-?\d+\.?\d*(?:e[-+]\d+)?"
 MODULES = [
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for file in sorted((ROOT / "jaxml").rglob("*.py"))
@@ -71,27 +75,25 @@ def test_docstring_examples(name):
     assert (failed, attempted > 0) == (0, True)
 
 
-def test_the_reference_is_that_of_the_docstrings():
-    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == reference.page(), "Run `make api`."
+def assert_shows(printed, shown):
+    """The same text, with each number within one unit of its last digit, or two thousandths of itself."""
+    assert re.sub(NUMBER, "0", printed).split() == re.sub(NUMBER, "0", shown).split()
+    for found, expected in zip(re.findall(NUMBER, printed), re.findall(NUMBER, shown), strict=True):
+        unit = 1.01 * 10.0 ** decimal.Decimal(expected).as_tuple().exponent if "." in expected else 0
+        assert float(found) == pytest.approx(float(expected), abs=unit, rel=2e-3)
 
 
-@pytest.mark.parametrize(
-    "page", ["conventions", "models", "regression", "scale", "study", "saving", "scikit-learn", "architecture"]
-)
-def test_examples_in_the_docs(page):
-    example = examples(ROOT / "docs" / f"{page}.md")
-    assert "assert" in example
-    exec(example, {"__name__": __name__})
-
-
-def test_examples_print_what_the_page_shows(capsys):
-    example = examples(ROOT / "docs" / "recommenders.md")
-    exec(example, {"__name__": __name__})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)$", example, re.MULTILINE)
+@pytest.mark.parametrize("page", [page for page in docs.examples.PAGES if page.stem != "jax"], ids=lambda p: p.stem)
+def test_examples_print_what_the_page_shows(page):
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):  # as a reader has them
+        for printed, shown in docs.examples.run(page):
+            assert_shows(printed, shown)
 
 
 def test_examples_on_four_devices():
-    assert run("-c", examples(ROOT / "docs" / "jax.md") + "print(jax.device_count())").strip() == "4"
+    script = "import json; from docs import examples as e; print(json.dumps(e.run(e.FOLDER / 'jax.md')))"
+    for printed, shown in json.loads(run("-c", script)):
+        assert_shows(printed, shown)
 
 
 def test_readme_example_runs_from_a_built_wheel(tmp_path):

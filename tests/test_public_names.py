@@ -1,15 +1,37 @@
 """A program written against a release must keep working, so the lines of `public.txt` are only ever added to."""
 
+import dataclasses
 import enum
 import inspect
 from pathlib import Path
 
 import jaxml
 import jaxml.sklearn
-from docs.reference import fields, members, signature
 from jaxml._core.solve.status import Info
 
 PINNED = Path(__file__).with_name("public.txt")
+
+
+def members(owner):
+    """The public names of a module, or those that a class has from this package, with what they stand for."""
+    if inspect.ismodule(owner):
+        return {name: getattr(owner, name) for name in owner.__all__}
+    found = {}
+    for base in reversed(owner.__mro__):
+        if base.__module__.startswith("jaxml"):
+            found |= {name: getattr(owner, name) for name in vars(base) if hasattr(owner, name) and name[0] != "_"}
+    return {k: v for k, v in sorted(found.items()) if inspect.isroutine(v) or isinstance(v, property)}
+
+
+def signature(function):
+    """Without annotations, which differ among versions of Python."""
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([p for p in parameters if p.name != "self"]))
+
+
+def fields(kind):
+    names = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return [name for name in getattr(kind, "_fields", names) if name[0] != "_"]
 
 
 def describe(name, thing):

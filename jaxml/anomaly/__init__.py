@@ -1,5 +1,10 @@
 """Anomaly detection: fit a density p to the rows, and flag those where `-log p(x)` reaches a threshold.
 
+A robust fit finds the half of the rows whose covariance has the least determinant, from 64 starts, and refits on all
+rows that this finds ordinary. A column or a direction that is constant in that half, such as a rare flag, is measured
+by its overall variance. Gradients hold the choice of rows fixed. To flag all the anomalies among the training rows,
+`false_alarm_rate` must be at least their share.
+
 >>> import numpy as np
 >>> from jaxml import anomaly
 >>> model = anomaly.fit(np.random.default_rng(0).normal(size=(1000, 2)))

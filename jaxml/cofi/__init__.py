@@ -7,6 +7,10 @@ value is above 0.
 
 Only the ratings that exist are stored, so time and memory follow their number.
 
+`fit` has converged when `√(gᵀH⁻¹g / cost) ≤ tol`, H being the blocks of the Hessian that belong to one user or item.
+For explicit ratings that is an estimate, from two steps of conjugate gradients. A count of 0 is the same as no entry.
+An unfilled place has the id -1, or the largest value of an unsigned type.
+
 >>> from jaxml import cofi
 >>> ratings = cofi.Ratings.from_triples(["a", "a", "b"], [10, 20, 10], [1.0, 2.0, 2.0])
 >>> model = cofi.fit(ratings, 1, l2=1e-3, bias=False)

@@ -4,6 +4,16 @@
 
 With `metric="cosine"`, rows and centroids are scaled to length 1 first, so each term is `2 - 2·cos`.
 
+- The cost never rises, and `max_steps` counts the Lloyd steps of both the restarts and the refinement, which follows
+  Fritzke's breathing k-means. From 256 clusters up, only the best of the seeded starts is taken further.
+- An empty cluster moves to the row that is farthest from any centroid. With fewer distinct rows than k, the cost is 0
+  and the fit warns.
+- Gradients hold the assignments fixed.
+- A row of zeros has no direction, so the cosine metric refuses it. Among sparse rows, or from an earlier step of a
+  chain, it is left out.
+- Sparse rows have dense centroids, and the fit holds `m·k` distances.
+- In mini-batch k-means, each centroid is a running mean of its rows in which early batches count less.
+
 >>> from jaxml import kmeans
 >>> model = kmeans.fit([[0.0], [2.0], [10.0], [12.0]], 2)
 >>> sorted(model.centroids[:, 0].tolist()), float(model.info.cost)

@@ -125,7 +125,8 @@ class _Assignment:
 
         # A sum that was once far larger has lost digits, and an empty cluster must have exactly 0.
         self.peaks = np.maximum(self.peaks, self.sums[:, -2:])
-        if (stale := (self.sums[:, -2:] < self.peaks / 8).any(axis=1)).any():
+        stale: Any = (self.sums[:, -2:] < self.peaks / 8).any(axis=1)
+        if stale.any():
             self.sums[stale] = self._sums_of(np.flatnonzero(stale[self.labels]))[stale]
             self.peaks[stale] = self.sums[stale, -2:]
 

@@ -1,5 +1,18 @@
 """Cross-validation, the bootstrap, calibration and importances. A fold or a resample is a vector of weights.
 
+A small search fits one model after another, which compiles little or nothing, and runs a chain's first steps once for
+each fold. From 32 fits that add up to about 4 million numbers, the numeric settings run together under `vmap`, in
+chunks of about 1 GB on a CPU and 4 GB on an accelerator. On a CPU, one penalty of a linear model is solved as a path.
+Kernel SVMs, texts and `cofi` always go in turn.
+
+- `"f1"` and its kin are of the last class or, among more than two, macro averages. For a detector, `y` is 1 for an
+  anomaly.
+- If a metric is undefined in a fold, one warning says where and why. A setting with a NaN score cannot be best.
+- A `glm`'s `offset=` follows the rows.
+- A calibration curve never falls. With more than two classes each has its own, and every fold must train on all of
+  them. `predict` is then the class of highest probability, which may not be that of highest score.
+- A bootstrap warns if a resample lacks a rare level of a category.
+
 >>> import numpy as np
 >>> from jaxml import linear, selection
 >>> X = np.random.default_rng(0).normal(size=(50, 2))

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import datasets
 from jaxml import linear, logistic, softmax
+from jaxml._core import platform
 from jaxml._core.data import inputs, sampling
 from jaxml._core.data.blocks import Blocks
 from jaxml._core.host import on_host
@@ -65,7 +66,8 @@ IRREGULAR = ["heavy tails", "uneven weights", "rare column", "rare difference", 
 
 @pytest.fixture
 def strides(monkeypatch):
-    """The stride of each subsample that is taken."""
+    """The stride of each subsample that is taken, where a Gram matrix is so slow that these tables repay one."""
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(gram_columns=20))
     seen, subsample = [], Blocks.subsample
     monkeypatch.setattr(Blocks, "subsample", lambda rows, stride: seen.append(stride) or subsample(rows, stride))
     return seen

@@ -64,6 +64,11 @@ class Summary(Tabular):
         p_value: two-sided, for a true value of 0.
         lower, upper: the ends of the interval at `level`.
         notes: how the errors were found, and any reason to doubt them.
+
+    It is computed on the host in float64, for up to 10,000 columns. `l1`, or a coefficient at a bound, needs the
+    bootstrap instead. The sandwich is the default after `class_weight`, and has normal intervals. Clustered errors have
+    statsmodels' correction for few groups. `"precision"` weights estimate the dispersion in any family. For `"survey"`
+    weights, pass the sampling units as `groups`; strata are not modelled.
     """
 
     names: tuple[Any, ...]
