@@ -49,7 +49,9 @@ def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
     listen = "import jax; events = []; jax.monitoring.register_event_listener(lambda name, **_: events.append(name))"
     fits = [line for ours, _ in first_call.SCRIPTS.values() for line in ours]
     # A small fit compiles nothing, so long ones are added.
-    fits.append("X, three = np.tile(X, (40, 1)), np.tile(three, 40)")
+    fits.append("X, three = np.tile(X, (300, 1)), np.tile(three, 300)")
+    fits += ["mixture.fit(X, 3, tol=0, max_steps=2).predict(X)", "logistic.fit(X, three > 0).predict(X)"]
+    fits += ["jax.jit(gda.fit, static_argnames='classes')(X[:99], three[:99], classes=3).predict(X)"]
     fits += ["softmax.fit(X, three).predict(X)", "kmeans.fit(X, 3, tol=0, max_steps=2).predict(X)", "gda.fit(X, three)"]
     count = "print(*(events.count(f'/jax/compilation_cache/cache_{kind}') for kind in ('hits', 'misses')))"
     first, second = (first_call.run(listen, *fits, count, **first_call.cache_in(tmp_path))[1].split() for _ in range(2))

@@ -194,8 +194,6 @@ def inner(a: Any, b: Any) -> Array:
     """The inner product of two pytrees."""
     if isinstance(a, np.ndarray):
         return (a * b).sum()
-    if xp.on_host and isinstance(a, tuple):
-        return functools.reduce(xp.add, map(inner, a, b))
     return functools.reduce(xp.add, jax.tree.leaves(jax.tree.map(lambda x, y: xp.sum(x * y), a, b)))
 
 
