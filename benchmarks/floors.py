@@ -47,7 +47,7 @@ def _gram(data, result, steps):
 
 
 def _distances(data, result, steps):
-    (values, size), starts = _entries(data["X"]), len(data.get("starts", [0]))
+    (values, size), starts = _entries(data["X"]), len(data.get("starts", ())) or 1
     return f"the distances of {starts * steps} steps", 2 * values * len(result[0]) * starts * steps, size * steps
 
 
@@ -76,6 +76,11 @@ def _all_scores(data, result, steps):
     return "every user's score for every item", 2 * len(users) * items.size, 4 * (users.size + items.size)
 
 
+def _scores_in_turn(data, result, steps):
+    users, size = len(result[0]), data["item_factors"].size
+    return "each new user's score for every item", 2 * users * size, 4 * users * size
+
+
 COUNTS = {
     **dict.fromkeys(["logistic", "logistic-raw", "letter", "mnist", "svm", "sms", "documents", "sms-svm"], _gradients),
     **dict.fromkeys(["search", "search-path", "search-small"], functools.partial(_gradients, fits=100)),
@@ -91,7 +96,7 @@ COUNTS = {
     **dict.fromkeys(["rbf-scores", "rbf-scores-intelex"], _kernel_scores),
     **dict.fromkeys(["ratings", "ratings-converged", "implicit", "posterior"], _sweeps),
     "recommend": _all_scores,
-    "new-users": _all_scores,
+    "new-users": _scores_in_turn,
 }
 
 

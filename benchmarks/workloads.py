@@ -277,7 +277,7 @@ WORKLOADS = {
         datasets.lasso_path,
         contenders.lasso_path,
         _along_path,
-        (("scikit-learn", "lasso_path"), ("skglm", None)),
+        (("skglm", None), ("scikit-learn", "lasso_path")),  # skglm compiles, so it must not have a time to beat
         1,
         {"tol": 1e-9},
         tolerances=TOLERANCES,

@@ -94,7 +94,7 @@ show("linear", "diabetes", lambda: linear.fit(patients, progress), "held-out R²
 show("linear, l1", "diabetes", lambda: linear.fit(patients, progress, l1=1000), "held-out R²", diabetes_r2)
 show("glm, gamma", "diabetes", lambda: glm.fit(patients, progress, family="gamma"), "held-out R²", diabetes_r2)
 
-# %% Forty penalties are one program under `vmap`.
+# %% Forty penalties are one call under `vmap`.
 penalties = np.logspace(-3, 4, 40)
 
 
