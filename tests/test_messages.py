@@ -46,6 +46,20 @@ def test_every_cast_to_float32_says_when_it_wipes_out_a_column(name):
         CASTS[name](TIMES)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_a_cast_says_when_it_wipes_out_the_difference_of_two_columns(dtype):
+    rng = np.random.default_rng(0)
+    start, share = rng.uniform(1.7e9, 1.73e9, 400), rng.uniform(size=400)
+
+    def events(duration):
+        return pd.DataFrame({"start": start, "guests": HALVES, "end": start + duration}).astype(dtype)
+
+    for duration in 86_400 * share, 60, 0:  # a difference that float32 holds, and two that do not vary
+        linear.fit(events(duration), share)
+    with pytest.raises(jaxml.PrecisionWarning, match="the difference of X columns 'start' and 'end'"):
+        linear.fit(events(60 * share), share, fit_intercept=False)
+
+
 def test_integers_that_float64_cannot_hold_are_named(x64):
     whole = 2**62 + np.arange(400)[:, None]
     for table in whole, pd.DataFrame(whole):
