@@ -89,3 +89,11 @@ def test_a_traced_diagonal_that_looks_shared_is_not_misread():
     X, y = classification(60, 2)
     model = gda.fit(X * np.where(y[:, None] == 0, [3, 1], [2, 3]), y, covariance="diag")
     assert np.isnan(jax.jit(gda.cost)(model.params, X, y))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["concrete", "jit"])
+def test_a_column_that_depends_on_others_favours_no_class(wrap):
+    wider = np.c_[X, X[:, 2], X[:, 0] - X[:, 1]]
+    model = wrap(lambda X: gda.fit(X, Y, covariance="full"))(wider)
+    expected = scipy.special.softmax(reference(X, Y, "full")[1], axis=1)
+    np.testing.assert_allclose(model.predict_proba(wider), expected, atol=1e-4)

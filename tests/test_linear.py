@@ -128,3 +128,12 @@ def test_bad_targets_name_their_cause():
         linear.fit(X, Y[1:])
     with pytest.warns(jaxml.PrecisionWarning, match="variation of y"):
         linear.fit(X, Y.astype(float) + 1e9)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["concrete", "jit"])
+def test_wide_ridge_keeps_the_digits_of_small_columns(wrap):
+    rng = np.random.default_rng(0)
+    plain = rng.normal(size=(40, 60)) + rng.normal(size=(40, 1))
+    X, y = np.float32(plain * np.geomspace(1e-3, 1e6, 60)), np.float32(plain[:, 0] + rng.normal(size=40))
+    coef = least_norm(X, y, 1.0)[0]
+    np.testing.assert_allclose(wrap(linear.fit)(X, y, l2=1.0).coef, coef, atol=1e-4 * abs(coef).max())

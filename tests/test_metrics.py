@@ -182,3 +182,11 @@ def test_a_score_that_is_defined_is_quiet():
         y = np.full(2, label)
         assert metrics.confusion_matrix(y, y).tolist() == jax.jit(metrics.confusion_matrix)(y, y).tolist() == expected
     assert metrics.log_loss([0, 1], [1 - 1e-10, 1]) == pytest.approx(-np.log(1e-10) / 2)
+
+
+@pytest.mark.parametrize("name", RATES)
+def test_scoring_one_of_many_classes_by_default_warns(name):
+    rate, y, predicted = getattr(metrics, name), list("aabbc"), list("bbaac")
+    with pytest.warns(UserWarning, match="only the last of these 3 classes"):
+        assert rate(y, predicted) == 1
+    assert rate(y, predicted, positive="c") == 1

@@ -16,14 +16,14 @@ from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled, compiled_if_large, compiled_if_traced, on_host, xp
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.math import covariance, density, moments
-from jaxml._core.math.density import Normals
+from jaxml._core.math.density import Normals, per_class
 from jaxml._core.math.factors import with_ridge
 from jaxml._core.math.linalg import eps, matmul, nan_unless
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import straight_through
 from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, PrecisionWarning, closed_form, warn
-from jaxml._core.tracing import FALSE, Scalar, is_traced, when
+from jaxml._core.tracing import FALSE, Scalar, is_traced, stop_gradient, when
 from jaxml.gaussian import _objective
 
 _TOLS = 1e-4, 1e-9
@@ -124,14 +124,18 @@ def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str,
     target = exact._replace(cov=covariance.shrunk(exact.cov, shrinkage))
     cov, constant = covariance.floored(target)
     factors, ridge = _factorise(cov)
-    params = exact._replace(cov=cov if form == "diag" else with_ridge(cov, ridge))
+    widened, shared = cov, None
+    if form == "full" and classes > 1:
+        as_is = xp.zeros_like(cov[0]), cov, factors, ridge
+        shared, widened, factors, ridge = when(xp.any(ridge > 0), lambda: _thickened(rows, exact, cov), as_is)
+    params = exact._replace(cov=cov if form == "diag" else with_ridge(widened, ridge))
     cost, condition = _cost_and_condition(params, factors, target)
     singular = FALSE
     if form != "diag":
         # Rounding in the moments, harmless otherwise, is magnified by an ill-conditioned inverse.
         magnified = xp.any(ridge > 0) | (eps(rows.dtype) * (condition - rows.n) > 2e-5 * xp.maximum(abs(cost), rows.n))
         factors, cost, singular = when(
-            magnified, lambda: _refined(rows, form, exact, cov, factors, shrinkage), (factors, cost, singular)
+            magnified, lambda: _refined(rows, form, exact, cov, shared, factors, shrinkage), (factors, cost, singular)
         )
     info = closed_form(cost, history, xp.isfinite(shrinkage) & rows.valid)
     params, factors = driver.nan_if_invalid(info, (params, factors))
@@ -149,18 +153,33 @@ def _cost_and_condition(params: Normals, factors: Array, target: Normals) -> tup
     return _objective.cost_of_moments(params, factors, target), xp.sum(target.priors * xp.sum(scaled, axis=(1, 2)))
 
 
-def _refined(rows: AnyRows, form: str, exact: Normals, cov: Array, factors: Array, shrinkage: Array) -> tuple[Any, ...]:
-    """Better `factors` of `cov` from a second pass, the cost with them, and whether `cov` is singular. Directions in
-    which no row varies keep the variance that the ridge gave them."""
+def _thickened(rows: AnyRows, exact: Normals, cov: Array) -> tuple[Array, ...]:
+    """The thickness that all classes share, `cov` with it, and the factors and the ridge of that."""
+    pooled = xp.sum(per_class(exact.priors, cov) * exact.cov, axis=0, keepdims=True)
+    shared = covariance.thickness(*stop_gradient((rows, exact._replace(cov=pooled))))
+    cov = cov + matmul(shared.T, shared)
+    return shared, cov, *_factorise(cov)
+
+
+def _refined(
+    rows: AnyRows, form: str, exact: Normals, cov: Array, shared: Array | None, factors: Array, shrinkage: Array
+) -> tuple[Any, ...]:
+    """Better `factors` of `cov` and its `shared` thickness from a second pass, the cost with them, and whether `cov`
+    is singular. Other directions in which no row varies keep the variance that the ridge gave them."""
     variances, identity = density.variances(exact.cov), xp.eye(rows.n, dtype=rows.dtype)
     target = (1 - shrinkage) * covariance.whitened(rows, form, exact, factors)
     target = covariance.with_diagonal(target, factors, shrinkage * variances)
     white = covariance.with_diagonal(target, factors, density.variances(cov) - variances)
+    is_thickened = FALSE
+    if shared is not None:
+        added = matmul(factors, shared.T)
+        white, is_thickened = white + matmul(added, added.mT), xp.any(shared != 0)
     null = covariance.null_projector(white, exact, factors)
     correction, _ = density.factorise(matmul(matmul(identity - null, white), identity - null) + null)
     factors = matmul(correction, factors)
     peaks = density.log_peak(factors) + xp.where(exact.priors == 0, 0, density.log_priors(exact.priors))
-    return factors, xp.sum(exact.priors * (density.whitened_trace(correction, target) / 2 - peaks)), xp.any(null != 0)
+    cost = xp.sum(exact.priors * (density.whitened_trace(correction, target) / 2 - peaks))
+    return factors, cost, is_thickened | xp.any(null != 0)
 
 
 def warn_of_outliers(name: str, rows: AnyRows, singular: Array, names: Names) -> None:

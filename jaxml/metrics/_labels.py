@@ -104,7 +104,8 @@ def f1(
     """`2PR / (P + R)`, from precision and recall. If the class occurs nowhere, it is 0, with a warning.
 
     Args:
-        positive: the class to score against the rest; by default the last in sorted order.
+        positive: the class to score against the rest; by default the last in sorted order, with a warning if
+            there are more than two.
         average: `"binary"` scores `positive`. Over all classes: `"macro"` (the plain mean), `"weighted"` (by
             each class's true count), `"micro"` (of the pooled counts), or `None` for one score per class.
         classes: a count or the labels. Traced labels are taken to be 0 and 1 if `average` is `"binary"`.
@@ -124,6 +125,11 @@ def _rate(
     in_order = average is None or (is_binary and positive is None)
     given, known = indexed(y_true, y_pred, classes, 2 if is_binary else None, sample_weight, in_order)
     chosen = _inputs.positive_index(known, positive) if is_binary else 0
+    note(
+        is_binary and positive is None and len(known) > 2,
+        f"{name} scores only the last of these {len(known)} classes. Pass average='macro' to score them all, or name "
+        "one in positive=.",
+    )
     unless = f"{name} is undefined for {'the positive' if is_binary else 'a'} class, which {cause}. It counts as 0."
     return _inputs.measure(_averaged, *given, of_true, chosen, len(known), average, unless=unless)
 

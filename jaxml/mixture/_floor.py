@@ -9,19 +9,14 @@ from jaxtyping import Float
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_traced, xp
 from jaxml._core.math import covariance, density, moments
-from jaxml._core.math.density import Normals
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import eps, matmul
-from jaxml._core.tracing import stop_gradient, when
-
-_HEADROOM = 32  # a component may be this many times wider than the data and still be stored exactly
+from jaxml._core.math.linalg import eps
+from jaxml._core.tracing import stop_gradient
 
 
 class Floor(NamedTuple):
     """The covariance `diag(least) + thicknessᵀ thickness`.
 
-    Dependent columns leave directions in which no row varies. If each component had a thickness of its own there,
-    the thinnest would take all the rows. `thickness` is 0 for independent columns, and `None` for diagonal forms.
+    `thickness` is from `covariance.thickness`: 0 for independent columns, and `None` for diagonal forms.
     """
 
     least: Float[Array, "n"]
@@ -38,18 +33,4 @@ def moments_and_floor(rows: AnyRows, form: str) -> tuple[Float[Array, "n"], Floa
     # A few spacings of float32 at the column's size, but no more than 1e-5 of its spread.
     narrowest = xp.minimum((8 * eps(np.float32)) ** 2 * (floored + fit.means[0] ** 2), 1e-10 * floored)
     least = xp.where(constant, floored, xp.maximum(narrowest, 1e3 * np.finfo(rows.dtype).tiny))
-    return fit.means[0], variances[0], Floor(least, _thickness(rows, fit) if is_full else None)
-
-
-def _thickness(rows: AnyRows, fit: Normals) -> Array:
-    variances = density.variances(fit.cov)
-    constant = (variances == 0).astype(rows.dtype)
-    factors, (ridge,) = whitener(density.with_variances(fit.cov, constant))
-
-    def in_null_directions() -> Array:
-        # Tight clusters far apart also make `cov` singular. Only the whitened rows tell the two cases apart.
-        white = density.with_variances(covariance.whitened(rows, "shared", fit, factors), constant)
-        null = covariance.null_projector(white, fit._replace(means=fit.means * (1 - constant)), factors)
-        return _HEADROOM**0.5 * ridge * matmul(null[0], factors[0] * variances)
-
-    return when(ridge > 0, in_null_directions, xp.zeros_like(fit.cov[0]))
+    return fit.means[0], variances[0], Floor(least, covariance.thickness(rows, fit) if is_full else None)

@@ -66,7 +66,7 @@ def _warn_if_collapsed(model: Mixture) -> None:
         warn(
             f"mixture.sweep: at the best k, {len(weights)}, a component has no spread in X column "
             f"{listed([names[j] for j in flat])}, which flatters its score. Drop a column that has few distinct "
-            "values, or try smaller ks.",
+            "values, drop outlying rows, or try smaller ks.",
             UserWarning,
         )
 

@@ -140,8 +140,11 @@ def _padded(block: tuple[Array, ...]) -> tuple[Array, ...]:
 @compiled_if_large
 def _row_space(family: Family, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
     """A basis of the rows and the rows in it. Then the sums of `x` and of `x²`, and the right-hand side."""
-    basis = orthonormal_rows(x)
-    return basis, row_products(x, basis), matmul(w, x), matmul(w, x * x), residual_sum((w * family.labels(y))[None], x)
+    squares = matmul(w, x * x)
+    # QR keeps the digits of small columns only if the large ones come first (Cox and Higham, 1998).
+    order = xp.argsort(-squares)
+    basis = orthonormal_rows(x[:, order])[:, xp.argsort(order)]
+    return basis, row_products(x, basis), matmul(w, x), squares, residual_sum((w * family.labels(y))[None], x)
 
 
 def _accurate_factor(rows: Any, family: Family, found: Moments, per_weight: Array, ridge: Array) -> tuple[Array, Array]:

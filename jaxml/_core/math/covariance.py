@@ -10,9 +10,11 @@ from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.math import moments
 from jaxml._core.math.density import Normals, is_diagonal, per_class, variances, with_variances
-from jaxml._core.math.factors import eigh
+from jaxml._core.math.factors import eigh, whitener
 from jaxml._core.math.linalg import eps, matmul, matvec, row_products, safe_divide
-from jaxml._core.tracing import for_each, stop_gradient
+from jaxml._core.tracing import for_each, stop_gradient, when
+
+_HEADROOM = 32  # a Gaussian may be this many times wider than the pooled one and still be stored exactly
 
 
 def shrunk(cov: Array, shrinkage: Array) -> Array:
@@ -72,3 +74,22 @@ def null_projector(white: Float[Array, "G n n"], fit: Normals, factors: Array) -
     rounding = 8 * epsilon * xp.sum(matmul(abs(axes), abs(white)) * abs(axes), axis=2) + n * (8 * epsilon) ** 2
     is_null = along <= rounding + matvec(matmul(axes, factors) ** 2, noise)
     return matmul(axes.mT * is_null[:, None, :], axes)
+
+
+def thickness(rows: AnyRows, pooled: Normals) -> Float[Array, "n n"]:
+    """`T` such that adding `TᵀT` to a covariance fills the directions in which no row varies; 0 if there are none.
+
+    If each of several Gaussians had a thickness of its own there, the thinnest would be favoured for every row.
+    `pooled` is the fit of `rows` with one shared covariance.
+    """
+    spread = variances(pooled.cov)
+    constant = (spread == 0).astype(rows.dtype)
+    factors, (ridge,) = whitener(with_variances(pooled.cov, constant))
+
+    def in_null_directions() -> Array:
+        # Tight clusters far apart also make `cov` singular. Only the whitened rows tell the two cases apart.
+        white = with_variances(whitened(rows, "shared", pooled, factors), constant)
+        null = null_projector(white, pooled._replace(means=pooled.means * (1 - constant)), factors)
+        return _HEADROOM**0.5 * ridge * matmul(null[0], factors[0] * spread)
+
+    return when(ridge > 0, in_null_directions, xp.zeros_like(pooled.cov[0]))
