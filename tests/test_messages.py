@@ -101,7 +101,8 @@ def test_a_numpy_step_is_cross_validated_at_any_size_and_named_where_it_is_trace
     X, y = classification(2000, 60)
     fit, grid = jaxml.chain(features.standardize, np.tanh, logistic.fit), {"l2": np.logspace(-1, 2, 8)}
     expected = selection.cross_validate(fit, X, y, grid={"l2": grid["l2"][:1]}).scores
-    assert selection.cross_validate(fit, X, y, grid=grid).scores[:1].tolist() == expected.tolist()
+    found = selection.cross_validate(fit, X, y, grid=grid).scores[:1]
+    np.testing.assert_array_equal(np.rint(400 * found), np.rint(400 * expected))  # the rows that each fold got right
     with pytest.raises(TypeError, match=r"Step 1 of the chain, tanh,.*jax\.numpy"):
         selection.bootstrap(fit, X, y, resamples=2)
     with pytest.raises(ValueError, match="Step 1 of the chain, fit, raised"):

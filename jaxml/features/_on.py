@@ -130,7 +130,9 @@ def _picked(table: Any, places: tuple[int, ...]) -> Any:
 def _joined(Z: Any, others: Any, names: tuple[Any, ...]) -> Any:
     is_frame = hasattr(others, "to_native")
     if is_frame:
-        are_numbers = all(dtype.is_numeric() or dtype.is_boolean() for dtype in others.schema.values())
+        import narwhals.stable.v2 as nw
+
+        are_numbers = all(dtype.is_numeric() or dtype == nw.Boolean for dtype in others.schema.values())
     else:
         are_numbers = others.dtype.kind not in "OUST" or not any(isinstance(a, str) for a in others.flat)
     if arrays.is_sparse(Z):
@@ -148,8 +150,6 @@ def _joined(Z: Any, others: Any, names: tuple[Any, ...]) -> Any:
         return (jnp if is_traced(Z, numbers) else np).concatenate([Z, numbers], axis=1)
     if not is_frame:
         return np.concatenate([np.asarray(Z).astype(object), others], axis=1)
-    import narwhals.stable.v2 as nw
-
     new = [
         nw.new_series(name, z, backend=others.implementation) for name, z in zip(names, np.asarray(Z).T, strict=False)
     ]

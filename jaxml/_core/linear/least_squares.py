@@ -108,10 +108,12 @@ def _from_subsample(problem: Problem, stride: int) -> tuple[Array, Array] | None
         # Coefficients can be far off at almost no cost, if columns are nearly collinear or explain little of `y`. So
         # the step must be small too, beside both the residuals and the coefficients.
         left = max(decrement, size(step) / 16)
-        if left <= allowed * point.cost + eps(rows.dtype) ** 2 * size(theta) and size(step) <= allowed * size(theta):
+        is_near = left <= allowed * point.cost + eps(rows.dtype) ** 2 * size(theta)
+        if is_near and size(step) <= allowed * size(theta):
             return theta - step, point.cost
         move = momentum * move - (1 - momentum) ** 2 * step
-        theta, before, regular = theta + move, decrement, decrement < before / 4
+        # Near the end, a slow step or two is still cheaper than the Gram matrix of all the rows.
+        theta, before, regular = theta + move, decrement, decrement < before / (1.5 if is_near else 4)
     return None
 
 
