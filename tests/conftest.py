@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 
 # Tests run in a process for each core, where idle BLAS threads would spin and slow the others.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -22,6 +23,11 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
 
+_SLOWEST = {
+    *("blocks", "compiles", "constraints", "contract", "descent", "glm", "hard_use"),
+    *("linear_rounding", "long_tables", "meshes", "shard", "sklearn", "sparse", "text"),
+}
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
@@ -31,9 +37,25 @@ def pytest_runtest_call(item):
         pytest.skip(str(reason))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="of the slowest files' tests, run one case in four")
+
+
+def _sampled(items):
+    """Every test function keeps a case, and each starts from another, so that every model is still met."""
+    functions = {}
+    for item in items:
+        functions.setdefault((item.path.stem, item.originalname), []).append(item)
+    for (file, name), cases in functions.items():
+        step = min(len(cases), 4) if file.removeprefix("test_") in _SLOWEST else 1
+        yield from cases[zlib.crc32(name.encode()) % step :: step]
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Compiling is most of the time, so tests that share programs go to the same process."""
+    if config.getoption("--sample"):
+        items[:] = _sampled(items)
     for item in items:
         case = getattr(item, "callspec", None) and item.callspec.params.get("case")
         if not item.get_closest_marker("xdist_group"):

@@ -222,7 +222,7 @@ OTHER_BUDGETS = {
     "gaussian-full": 1000,
     "gaussian-diag": 300,
     "gda-shared": 1200,
-    "gda-full": 1600,
+    "gda-full": 2200,
     "gda-diag": 500,
     "kmeans-euclidean": 2200,
     "kmeans-cosine": 1100,

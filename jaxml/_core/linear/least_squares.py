@@ -109,11 +109,12 @@ def _from_subsample(problem: Problem, stride: int) -> tuple[Array, Array] | None
         # the step must be small too, beside both the residuals and the coefficients.
         left = max(decrement, size(step) / 16)
         is_near = left <= allowed * point.cost + eps(rows.dtype) ** 2 * size(theta)
-        if is_near and size(step) <= allowed * size(theta):
+        # Steps that stop shrinking this near the end are the gradient's rounding, which no better Hessian removes.
+        regular = decrement < before / 4
+        if is_near and size(step) <= allowed * (1 if regular else 4) * size(theta):
             return theta - step, point.cost
         move = momentum * move - (1 - momentum) ** 2 * step
-        # Near the end, a slow step or two is still cheaper than the Gram matrix of all the rows.
-        theta, before, regular = theta + move, decrement, decrement < before / (1.5 if is_near else 4)
+        theta, before = theta + move, decrement
     return None
 
 
