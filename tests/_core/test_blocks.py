@@ -33,7 +33,9 @@ def inside_a_buffer(m, n, lead):
 
 
 @pytest.mark.parametrize("n", [1, 3, 16])
-@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, lambda X: X.astype(float), lambda X: Reader(jaxml.stream(X))])
+@pytest.mark.parametrize(
+    "form", [np.asarray, np.asfortranarray, lambda X: X.astype(float), lambda X: Reader(jaxml.stream(X))]
+)
 def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
     for m in 1, 64, 129, 130, 161, 544, 545, 1024, 1026, 1500:
         for lead in 0, 4, 16, 60:
