@@ -153,7 +153,7 @@ def _cost_and_condition(params: Normals, factors: Array, target: Normals) -> tup
     return _objective.cost_of_moments(params, factors, target), xp.sum(target.priors * xp.sum(scaled, axis=(1, 2)))
 
 
-def _thickened(rows: AnyRows, exact: Normals, cov: Array) -> tuple[Array, ...]:
+def _thickened(rows: AnyRows, exact: Normals, cov: Array) -> tuple[Array, Array, Array, Array]:
     """The thickness that all classes share, `cov` with it, and the factors and the ridge of that."""
     pooled = xp.sum(per_class(exact.priors, cov) * exact.cov, axis=0, keepdims=True)
     shared = covariance.thickness(*stop_gradient((rows, exact._replace(cov=pooled))))
