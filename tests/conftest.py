@@ -42,7 +42,7 @@ def pytest_addoption(parser):
 
 
 def _sampled(items):
-    """Every test function keeps a case, and each starts from another, so that every model is still met."""
+    """Every test function keeps at least one case. Its name picks the first, so the models kept vary."""
     functions = {}
     for item in items:
         functions.setdefault((item.path.stem, item.originalname), []).append(item)

@@ -124,10 +124,10 @@ def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str,
     target = exact._replace(cov=covariance.shrunk(exact.cov, shrinkage))
     cov, constant = covariance.floored(target)
     factors, ridge = _factorise(cov)
-    widened, shared = cov, None
+    widened, thickness = cov, None
     if form == "full" and classes > 1:
         as_is = xp.zeros_like(cov[0]), cov, factors, ridge
-        shared, widened, factors, ridge = when(xp.any(ridge > 0), lambda: _thickened(rows, exact, cov), as_is)
+        thickness, widened, factors, ridge = when(xp.any(ridge > 0), lambda: _thickened(rows, exact, cov), as_is)
     params = exact._replace(cov=cov if form == "diag" else with_ridge(widened, ridge))
     cost, condition = _cost_and_condition(params, factors, target)
     singular = FALSE
@@ -135,7 +135,9 @@ def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str,
         # Rounding in the moments, harmless otherwise, is magnified by an ill-conditioned inverse.
         magnified = xp.any(ridge > 0) | (eps(rows.dtype) * (condition - rows.n) > 2e-5 * xp.maximum(abs(cost), rows.n))
         factors, cost, singular = when(
-            magnified, lambda: _refined(rows, form, exact, cov, shared, factors, shrinkage), (factors, cost, singular)
+            magnified,
+            lambda: _refined(rows, form, exact, cov, thickness, factors, shrinkage),
+            (factors, cost, singular),
         )
     info = closed_form(cost, history, xp.isfinite(shrinkage) & rows.valid)
     params, factors = driver.nan_if_invalid(info, (params, factors))
@@ -156,24 +158,24 @@ def _cost_and_condition(params: Normals, factors: Array, target: Normals) -> tup
 def _thickened(rows: AnyRows, exact: Normals, cov: Array) -> tuple[Array, Array, Array, Array]:
     """The thickness that all classes share, `cov` with it, and the factors and the ridge of that."""
     pooled = xp.sum(per_class(exact.priors, cov) * exact.cov, axis=0, keepdims=True)
-    shared = covariance.thickness(*stop_gradient((rows, exact._replace(cov=pooled))))
-    cov = cov + matmul(shared.T, shared)
-    return shared, cov, *_factorise(cov)
+    thickness = covariance.thickness(*stop_gradient((rows, exact._replace(cov=pooled))))
+    cov = cov + matmul(thickness.T, thickness)
+    return thickness, cov, *_factorise(cov)
 
 
 def _refined(
-    rows: AnyRows, form: str, exact: Normals, cov: Array, shared: Array | None, factors: Array, shrinkage: Array
+    rows: AnyRows, form: str, exact: Normals, cov: Array, thickness: Array | None, factors: Array, shrinkage: Array
 ) -> tuple[Any, ...]:
-    """Better `factors` of `cov` and its `shared` thickness from a second pass, the cost with them, and whether `cov`
-    is singular. Other directions in which no row varies keep the variance that the ridge gave them."""
+    """Better `factors` of `cov` and its `thickness` from a second pass, the cost with them, and whether
+    `cov` is singular. Other directions in which no row varies keep the variance that the ridge gave them."""
     variances, identity = density.variances(exact.cov), xp.eye(rows.n, dtype=rows.dtype)
     target = (1 - shrinkage) * covariance.whitened(rows, form, exact, factors)
     target = covariance.with_diagonal(target, factors, shrinkage * variances)
     white = covariance.with_diagonal(target, factors, density.variances(cov) - variances)
     is_thickened = FALSE
-    if shared is not None:
-        added = matmul(factors, shared.T)
-        white, is_thickened = white + matmul(added, added.mT), xp.any(shared != 0)
+    if thickness is not None:
+        added = matmul(factors, thickness.T)
+        white, is_thickened = white + matmul(added, added.mT), xp.any(thickness != 0)
     null = covariance.null_projector(white, exact, factors)
     correction, _ = density.factorise(matmul(matmul(identity - null, white), identity - null) + null)
     factors = matmul(correction, factors)
