@@ -38,6 +38,7 @@ from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
+from jaxml._core.math.linalg import log1p
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import Scalar, pytree
 
@@ -57,7 +58,7 @@ def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, A
     margin = _margins(z, y)
     if xp.on_host:  # NumPy's `where` is slow
         small = np.exp(-abs(margin))
-        share, loss = 1 / (1 + small), np.log1p(small) - np.minimum(margin, 0)
+        share, loss = 1 / (1 + small), log1p(small) - np.minimum(margin, 0)
         return loss, -_margins(np.maximum(small, margin < 0) * share, y), small * share * share  # type: ignore
     right = margin >= 0
     small = xp.exp(xp.where(right, -margin, margin))

@@ -176,7 +176,9 @@ def _refined(
     if thickness is not None:
         added = matmul(factors, thickness.T)
         white, is_thickened = white + matmul(added, added.mT), xp.any(thickness != 0)
-    null = covariance.null_projector(white, exact, factors)
+    is_of_rows_alone = xp.on_host and shrinkage == 0 and not is_thickened
+    rank = covariance.most_rank(rows, variances) if is_of_rows_alone else np.inf
+    null = covariance.null_projector(white, exact, factors, rank)
     correction, _ = density.factorise(matmul(matmul(identity - null, white), identity - null) + null)
     factors = matmul(correction, factors)
     peaks = density.log_peak(factors) + xp.where(exact.priors == 0, 0, density.log_priors(exact.priors))

@@ -17,6 +17,8 @@ from jaxml._core.math.linalg import safe_divide
 def exp(t: Array) -> Terms:
     """`eᵗ` and two derivatives. Far above any `y` it goes on as a parabola, so that a large score stays finite."""
     most = largest_exponent(t.dtype)
+    if xp.on_host and t.size and t.max() < most:
+        return (xp.exp(t),) * 3
     value, beyond = xp.exp(xp.where(t < most, t, most)), xp.where(t < most, 0, t - most)
     return value * (1 + beyond + beyond**2 / 2), value * (1 + beyond), value
 
@@ -44,6 +46,10 @@ def poisson(z: Array, y: Array) -> Terms:
     return xp.where(is_near, y * xp.expm1(d * is_near), mean - y) - y * d, slope - y, curvature
 
 
+def poisson_curvature(z: Array, y: Array) -> Array:
+    return exp(z)[2]
+
+
 def gamma(z: Array, y: Array) -> Terms:
     """`y/μ - 1 + log(μ / y)`."""
     d = z - _log(y)
@@ -54,11 +60,24 @@ def gamma(z: Array, y: Array) -> Terms:
 def tweedie(z: Array, y: Array, power: Array) -> Terms:
     """`(μ^a - y^a) / a - y·(μ^b - y^b) / b`, where `a = 2 - power` and `b = 1 - power`."""
     a, b, log_y = 2 - power, 1 - power, _log(y)
-    first, at_y = exp(a * z), xp.exp(a * log_y) * (y > 0)
-    second = [xp.where(y > 0, 1, y) * term for term in exp(b * z + log_y)]  # y·μ^b, though μ^b may overflow
+    first, second, at_y = exp(a * z), _times_exp(y, b * z), xp.exp(a * log_y) * (y > 0)
     loss = _rise(a, z - log_y, first[0], at_y) - _rise(b, z - log_y, second[0], at_y)
-    # Above a power of 2 the curvature can be negative, and a part of the Fisher information stands in for it.
-    return loss, first[1] - second[1], xp.maximum(a * first[2] - b * second[2], (a < 0) * first[2] / 4)
+    return loss, first[1] - second[1], _positive_curvature(first[2], second[2], power)
+
+
+def tweedie_curvature(z: Array, y: Array, power: Array) -> Array:
+    return _positive_curvature(exp((2 - power) * z)[2], _times_exp(y, (1 - power) * z)[2], power)
+
+
+def _positive_curvature(first: Array, second: Array, power: Array) -> Array:
+    """Above a power of 2 Tweedie's can be negative, and a part of the Fisher information stands in for it."""
+    return xp.maximum((2 - power) * first - (1 - power) * second, (power > 2) * first / 4)
+
+
+def _times_exp(y: Array, t: Array) -> list[Array]:
+    """`y` times `exp(t)`, even where that alone overflows."""
+    factor = xp.where(y > 0, 1, y)
+    return [factor * term for term in exp(t + _log(y))]
 
 
 def _sigmoids(t: Array) -> tuple[Array, Array, Array]:
@@ -102,11 +121,12 @@ def quantile_slopes(level: Array) -> tuple[Array, Array, float]:
 
 def gamma_pearson(z: Array, y: Array) -> Array:
     """`(y - μ)² / V(μ)`."""
-    return gamma(z, y)[1] ** 2
+    return (1 - exp(_log(y) - z)[1]) ** 2
 
 
 def tweedie_pearson(z: Array, y: Array, power: Array) -> Array:
-    return (tweedie(z, y, power)[1] * exp((power / 2 - 1) * z)[0]) ** 2
+    half = 1 - power / 2
+    return (exp(half * z)[1] - _times_exp(y, (half - 1) * z)[1]) ** 2
 
 
 def information(name: str, z: Array, number: Any) -> Array:

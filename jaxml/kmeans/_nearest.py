@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxml._core import platform
+from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import (
@@ -100,7 +101,7 @@ def first_minimum(d: Float[Array, "k m"], bias: Float[Array, "k"]) -> Int[Array,
 def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
     search, x = stop_gradient((search, x))
     if isinstance(x, Operator):
-        return first_minimum(x.squared_distances(search.centroids), search.mask)
+        return with_least(search, x)[0]
     if x.shape[1] <= FEW_COLUMNS:
         return first_minimum(_by_difference(search.centroids, x), search.mask)
     return cond(
@@ -123,6 +124,8 @@ def least_squared_distance(search: Search, x: Float[Array, "m n"]) -> Float[Arra
 
 def with_least(search: Search, x: Operator) -> tuple[Int[Array, "m"], Float[Array, "m"]]:
     """Of sparse rows: `nearest`, and the squared distance from that centroid."""
+    if isinstance(x, Compressed):
+        return x.nearest(search.centroids, search.mask)
     distances = x.squared_distances(search.centroids)
     index = first_minimum(*stop_gradient((distances, search.mask)))
     return index, xp.take_along_axis(distances, index[None], axis=0)[0]

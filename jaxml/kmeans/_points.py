@@ -99,7 +99,8 @@ class Points:
         means = centroids + safe_divide(stats.residual_sums, stats.counts[..., None])
         if not self.cosine:
             return means
-        return xp.where(xp.any(means != 0, axis=-1, keepdims=True), unit(means), centroids)
+        has_direction = xp.any(means != 0, axis=-1, keepdims=True)
+        return unit(means) if xp.on_host and has_direction.all() else xp.where(has_direction, unit(means), centroids)
 
 
 def _projected(function: Callable[..., Any], cosine: bool, *arguments: Any) -> Any:

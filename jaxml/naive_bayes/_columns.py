@@ -40,7 +40,8 @@ class Layout:
     def tags(self) -> InputTags:
         counts = self.places("multinomial")
         warns = self.kind not in ("bernoulli", "multinomial")  # counts have no offset to lose digits to
-        return InputTags(sparse=True, missing=True, counts=counts if len(counts) else None, warns=warns)
+        counts = counts if len(counts) else None
+        return InputTags(sparse=True, compressed=self.kind == "multinomial", missing=True, counts=counts, warns=warns)
 
     def places(self, kind: str) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))

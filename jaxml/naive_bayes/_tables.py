@@ -25,7 +25,7 @@ from jaxml._core.math.linalg import (
     squared_norms,
     take_or,
 )
-from jaxml._core.math.moments import without_gaps
+from jaxml._core.math.moments import without_gaps, zero_for_gaps
 from jaxml._core.saved import saved_as
 from jaxml._core.tracing import for_each
 from jaxml.naive_bayes._columns import Layout
@@ -93,7 +93,9 @@ def _marks(x: Any, test: Callable[[Array], Array]) -> Any:
 def _stats_of_entries(layout: Layout, classes: int, x: Any, y: Array, w: Array) -> tuple[SufficientStats, Array]:
     """As `_stats`, for sparse rows of one kind."""
     if layout.kind == "multinomial":
-        amounts = entrywise(lambda a: without_gaps(a)[0], x).by_label(y, w, classes)
+        amounts = entrywise(zero_for_gaps, x).by_label(y, w, classes)
+        if xp.on_host:  # where a negative count has already been refused
+            return SufficientStats(multinomial=amounts), xp.zeros((), w.dtype)
         return SufficientStats(multinomial=amounts), xp.sum(w * row_sums(_marks(x, lambda a: a < 0)))
 
     def on_and_off(w: Array) -> tuple[Array, Array]:
@@ -107,7 +109,7 @@ def _stats_of_entries(layout: Layout, classes: int, x: Any, y: Array, w: Array) 
 
 def _scores_of_entries(x: Any, params: Params) -> Array:
     if params.multinomial is not None:
-        amounts = entrywise(lambda a: xp.where(a < 0, np.nan, without_gaps(a)[0]), x)
+        amounts = entrywise(lambda a: xp.where(a < 0, np.nan, zero_for_gaps(a)), x)
         return row_products(amounts, _log(params.multinomial))
     off = _log(1 - params.bernoulli)
     on = row_products(_marks(x, lambda a: a > 0), _log(params.bernoulli) - off)
@@ -116,7 +118,7 @@ def _scores_of_entries(x: Any, params: Params) -> Array:
 
 def _stats(layout: Layout, classes: int, x: Array, y: Array, w: Array) -> tuple[SufficientStats, Array]:
     """The sums of the discrete columns, and the weight of the rows that have a negative count."""
-    found, amounts = SufficientStats(), without_gaps(layout.pick(x, "multinomial"))[0]
+    found, amounts = SufficientStats(), zero_for_gaps(layout.pick(x, "multinomial"))
     if layout.has("bernoulli"):
         sides = _on_and_off(layout.pick(x, "bernoulli"))
         found = found._replace(bernoulli=tuple(moments.class_sums(side, (y, w), classes) for side in sides))
@@ -156,9 +158,10 @@ def estimate(found: SufficientStats, layout: Layout, smoothing: Array) -> tuple[
 
     def shares(counts: Array, possible: Any, total: Any) -> Array:
         counts = counts + smoothing * possible
-        return xp.where(
-            total(counts) > 0, safe_divide(counts, total(counts)), safe_divide(possible, total(possible + 0 * counts))
-        )
+        totals = total(counts)
+        if xp.on_host and (totals > 0).all():
+            return counts / totals
+        return xp.where(totals > 0, safe_divide(counts, totals), safe_divide(possible, total(possible + 0 * counts)))
 
     if found.bernoulli is not None:
         on = shares(xp.stack(found.bernoulli), 1.0, lambda a: xp.sum(a, axis=0))[0]
@@ -228,7 +231,7 @@ def _scores(layout: Layout, params: Params, constant: Array, logs: Array | None,
         on, off = _on_and_off(layout.pick(x, "bernoulli"))
         total += row_products(on, _log(params.bernoulli)) + row_products(off, _log(1 - params.bernoulli))
     if params.multinomial is not None:
-        amounts, _ = without_gaps(layout.pick(x, "multinomial"))
+        amounts = zero_for_gaps(layout.pick(x, "multinomial"))
         total += row_products(xp.where(amounts < 0, np.nan, amounts), _log(params.multinomial))
     if logs is not None:
         total += xp.sum(take_or(logs, _places(layout, x), 0), axis=1)

@@ -36,7 +36,7 @@ def decompose(rows: AnyRows, k: int, retain: Array | None) -> Spectrum:
     # Wide rows span at most m directions, so the work is done in a basis of those.
     mean, variances = centred_moments(rows)
     x, w = rows.whole()
-    basis = orthonormal_rows(x - mean)
+    basis = orthonormal_rows(x)
     origin = None if rows.origin is None else xp.zeros(len(basis), rows.dtype)
     within = _of_tall(Rows((row_products(x - mean, basis), w), rows.weight, origin), k, retain)
     return Spectrum(within.values, matmul(within.axes, basis), within.rest, mean, variances)

@@ -1,14 +1,26 @@
 """A sparse matrix on the host. SciPy multiplies it, so a concrete call compiles no pass over its rows."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy
 
+from jaxml._core import platform
 from jaxml._core.math.linalg import Operator, eps
+from jaxml._core.threads import in_threads
+
+_WORTH_A_THREAD = 2**18  # entries
+
+
+class _Run(NamedTuple):
+    rows: slice
+    matrix: Any
+    transposed: Any
 
 
 @jax.tree_util.register_static
@@ -27,8 +39,40 @@ class Compressed(Operator):
         return Compressed(scipy.sparse.csr_array(parts, self.shape), self.dtype)
 
     @functools.cached_property
-    def _transposed(self) -> Any:
-        return self.matrix.T
+    def _runs(self) -> list[_Run]:
+        """A run of rows for each thread, with about as many entries in each. They share the matrix's arrays."""
+        matrix, count = self.matrix, min(platform.cores(), self.matrix.nnz // max(_WORTH_A_THREAD, self.shape[1]))
+        if count < 2:
+            return [_Run(slice(None), matrix, matrix.T)]
+        edges, runs = [0, *np.searchsorted(matrix.indptr, np.arange(1, count) * (matrix.nnz // count)), len(self)], []
+        for start, stop in itertools.pairwise(edges):
+            starts, shape = matrix.indptr[start : stop + 1], (stop - start, self.shape[1])
+            # The constructors would copy a view of less than half an array.
+            rows, columns = scipy.sparse.csr_array(shape), scipy.sparse.csc_array(shape[::-1])
+            for part in rows, columns:
+                part.data, part.indices = (a[starts[0] : starts[-1]] for a in (matrix.data, matrix.indices))
+                part.indptr = starts - starts[0]
+            runs.append(_Run(slice(start, stop), rows, columns))
+        return runs
+
+    def times(self, b: np.ndarray) -> np.ndarray:
+        """`matrix @ b`, in float64."""
+        if len(self._runs) == 1:
+            return self.matrix @ b
+        b = np.ascontiguousarray(b, np.float64)
+        return np.concatenate(in_threads(lambda run: run.matrix @ b, self._runs, with_numpy=True))
+
+    def transposed_times(self, a: np.ndarray) -> np.ndarray:
+        """`matrixᵀ @ a`, in float64."""
+        if len(self._runs) == 1:
+            return self._runs[0].transposed @ a
+        parts = in_threads(lambda run: run.transposed @ a[run.rows], self._runs, with_numpy=True)
+        return functools.reduce(operator.iadd, parts)
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """Of the entries in each column."""
+        return self._with_values(np.ones(self.matrix.nnz)).transposed_times(np.ones(len(self)))
 
     @functools.cached_property
     def _owners(self) -> np.ndarray:
@@ -40,7 +84,7 @@ class Compressed(Operator):
 
     @functools.cached_property
     def _squared_norms(self) -> np.ndarray:
-        return self.squared.matrix @ np.ones(self.shape[1])
+        return self.squared.times(np.ones(self.shape[1]))
 
     @functools.cached_property
     def unit(self) -> "Compressed":
@@ -52,32 +96,49 @@ class Compressed(Operator):
         return self._with_values(function(self.matrix.data, *(a[self.matrix.indices] for a in of_columns)))
 
     def row_sums(self) -> Any:
-        return (self.matrix @ np.ones(self.shape[1])).astype(self.dtype)
+        return self.times(np.ones(self.shape[1])).astype(self.dtype)
 
     def products(self, b: Any) -> Any:
-        return (self.matrix @ b.T).T.astype(self.dtype)
+        return self.times(b.T).T.astype(self.dtype)
 
     def combined(self, a: Any) -> Any:
-        return (self._transposed @ a.T).T.astype(self.dtype, order="C")
+        return self.transposed_times(a.T).T.astype(self.dtype, order="C")
 
     def centred_products(self, b: Any, point: Any) -> Any:
-        return (self.matrix @ b.T - b @ np.float64(point)).T.astype(self.dtype)
+        return (self.times(b.T) - b @ np.float64(point)).T.astype(self.dtype)
 
     def squared_distances(self, points: Any) -> Any:
         columns = np.array(points.T, np.float64, order="C")
         sizes = self._squared_norms[:, None] + np.einsum("nk,nk->k", columns, columns)
-        distances = self.matrix @ columns
+        distances = self.times(columns)
         distances *= -2
         distances += sizes * (1 - 8 * eps(np.float64))  # so that a row is at 0 from its own copy
         return np.maximum(distances.astype(self.dtype), 0).T
 
+    def nearest(self, points: Any, mask: Any) -> tuple[Any, Any]:
+        """Each row's nearest of the `points` whose `mask` is not infinite, and its squared distance from that one."""
+        columns = np.multiply(points.T, -2, dtype=np.float64, order="C")
+        shrink, partial = 1 - 8 * eps(np.float64), self.times(columns)
+        partial += np.einsum("nk,nk->k", columns, columns) * (shrink / 4) + mask
+        index = partial.argmin(axis=1)
+        least = partial[np.arange(len(self)), index] + self._squared_norms * shrink
+        return index.astype(np.int32), np.maximum(least.astype(self.dtype), 0)
+
     def residual_sums(self, points: Any, index: Any, w: Any) -> Any:
-        (k, n), lengths = points.shape, np.diff(self.matrix.indptr)
-        cells = np.repeat(n * index.astype(np.intp), lengths) + self.matrix.indices
-        values = self.matrix.data if (w == 1).all() else self.matrix.data * np.repeat(w, lengths)
-        sums = np.bincount(cells, values, k * n).reshape(k, n)
-        sums -= np.bincount(index, w, k)[:, None] * points
+        sums = self._by_label(index, w, len(points))
+        sums -= np.bincount(index, w, len(points))[:, None] * points
         return sums.astype(self.dtype)
+
+    def by_label(self, labels: Any, w: Any, classes: int) -> Any:
+        return self._by_label(labels, w, classes).astype(self.dtype)
+
+    def _by_label(self, labels: Any, w: Any, classes: int) -> np.ndarray:
+        """One product, with a matrix in which each class has columns of its own."""
+        matrix, shape = self.matrix, (classes * self.shape[1], len(self))
+        platform.require_countable(shape[0], "pairs of a class and a column", "Hash the columns to fewer.")
+        cells = np.repeat(self.shape[1] * labels.astype(matrix.indices.dtype), np.diff(matrix.indptr))
+        cells += matrix.indices
+        return (scipy.sparse.csc_array((matrix.data, cells, matrix.indptr), shape) @ w).reshape(classes, -1)
 
     def rows_at(self, index: Any, columns: Any = None) -> Any:
         rows = self.matrix[index]
@@ -92,6 +153,8 @@ class Compressed(Operator):
 
     def shares(self, w: Any) -> np.ndarray:
         """For each column, the share of the weight `w` whose rows have an entry in it."""
+        if w.min() == w.max():
+            return self.counts / len(w)
         return np.bincount(self.matrix.indices, w[self._owners], self.shape[1]) / w.sum(dtype=np.float64)
 
     def with_rows(self, index: Any) -> "Compressed":
@@ -99,3 +162,14 @@ class Compressed(Operator):
 
     def with_columns(self, columns: Any) -> "Compressed":
         return Compressed(self.matrix[:, columns], self.dtype)
+
+    def compacted(self) -> tuple["Compressed", np.ndarray]:
+        """The columns that have entries, and their places."""
+        used = np.flatnonzero(self.counts) if self.matrix.nnz else np.arange(1)
+        if len(used) == self.shape[1]:
+            return self, used
+        places = np.cumsum(self.counts > 0, dtype=self.matrix.indices.dtype) - 1
+        parts = self.matrix.data, places[self.matrix.indices], self.matrix.indptr
+        compact = Compressed(scipy.sparse.csr_array(parts, (len(self), len(used))), self.dtype)
+        compact.counts = self.counts[used]
+        return compact, used

@@ -18,7 +18,7 @@ from jaxml._core.data.shards import WHOLE, Shards
 from jaxml._core.data.sparse import FILLED, Densified, Sparse
 from jaxml._core.data.stream import Paged
 from jaxml._core.host import compiled, dispatch, standard_modes, to_host, xp
-from jaxml._core.math.linalg import long_segment_sum, segment_sum, set_at, top_k
+from jaxml._core.math.linalg import long_segment_sum, segment_sum, top_k
 from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
 T = TypeVar("T")
@@ -138,8 +138,11 @@ class Rows:
             return function(self)
         if self.is_small:
             filled = np.flatnonzero(X.shares(self.w) >= FILLED)
-            own = dataclasses.replace(self, columns=(Densified(X.with_columns(filled)), *rest), origin=None)
-            return set_at(np.full(self.n, elsewhere, self.dtype), filled, function(own) if len(filled) else 0)
+            values: Any = np.full(self.n, elsewhere, self.dtype)
+            if len(filled):
+                own = Densified(X.with_columns(filled)), *rest
+                values[filled] = function(dataclasses.replace(self, columns=own, origin=None))
+            return values
         origin = None if self.origin is None else self.origin[X.dense_columns]
         found = function(dataclasses.replace(self, columns=(X.dense, *rest), origin=origin)) if X.dense.size else 0
         return jnp.full(self.n, elsewhere, self.dtype).at[X.dense_columns].set(found)

@@ -88,8 +88,7 @@ def from_csr(
 def compacted(X: Any) -> tuple[Any, np.ndarray]:
     """The columns of a concrete `X` that have entries, and their places. The fullest come first, to share a cache."""
     if isinstance(X, Compressed):
-        used = np.flatnonzero(np.bincount(X.matrix.indices, minlength=X.shape[1])) if X.matrix.nnz else np.arange(1)
-        return (X, np.arange(len(used))) if len(used) == X.shape[1] else (X.with_columns(used), used)
+        return X.compacted()
     counts = np.bincount(np.asarray(X.indices).ravel(), minlength=X.shape[1])
     counts[np.asarray(X.dense_columns)] += 1
     used = np.argsort(-np.frexp(counts)[1].astype(np.int8), kind="stable").astype(np.int32)

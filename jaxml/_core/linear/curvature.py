@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
 from jaxml._core.data.ladder import power_of_four, power_of_two
 from jaxml._core.data.rows import Rows
@@ -64,6 +65,8 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
         at = at._replace(is_rough=False)
     if not dense:
         count = min(_RANK, power_of_four(max(m, 64)), power_of_two(max(m * n, 2**24) // (classes * n)))
+        if xp.on_host and classes * count * n <= platform.current().update_on_host:  # which compiles nothing
+            count = min(count, m)
         return _low_rank(rows, at, ridge, count, fit_intercept)
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= FEW_COLUMNS or m <= 2 * count:
@@ -88,7 +91,7 @@ def _gram_of_block(x: Array, y: Array, w: Array) -> Array:
 
 
 def _curvatures(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Array) -> Float[Array, "C m"]:
-    return weighted(w / total, family.terms(scores(unpack(theta), x), y)[2])
+    return weighted(w / total, family.curvatures(scores(unpack(theta), x), y))
 
 
 @block_function
@@ -98,7 +101,7 @@ def _grams(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Ar
 
 @block_function
 def _survey(family: Family, theta: Array, total: Array, units: Array, x: Array, y: Array, w: Array) -> tuple[Any, Any]:
-    h, squares = _curvatures(family, theta, total, x, y, w), x * x
+    h, squares = _curvatures(family, theta, total, x, y, w), xp.square(x)
     return matmul(h, squares), (h.T, 1 + matmul(squares, units))
 
 
@@ -113,7 +116,9 @@ def _surveyed(rows: AnyRows, at: Curvature) -> tuple[AnyRows, Array, Array, Arra
 
     def exactly() -> tuple[Array, Array, Array]:
         given = at.family, at.theta, rows.weight, safe_divide(1 / n, at.columns.mean_square)
-        exact, (h, size) = pool.sum_and_map(_survey, *given, blas=n >= WIDE, **sizes_for(classes))
+        # A fit takes this pass once or twice, which seldom repays compiling it.
+        blas = n >= WIDE or (n >= 48 * classes and pool.m * classes <= 2**19)
+        exact, (h, size) = pool.sum_and_map(_survey, *given, blas=blas, **sizes_for(classes))
         return exact, h.T, size
 
     def roughly() -> tuple[Array, Array, Array]:

@@ -31,6 +31,7 @@ class Family:
         loss: that of each row, `[m]`.
         derivatives: the loss and its first two derivatives in each score, if autodiff would lose digits or time.
             It is written with `host.xp`, so a small concrete fit compiles nothing.
+        curvature: the last of those alone, where the loss takes far longer. NumPy computes all that is written.
         margins: for a classifier, by how much each row's own class leads each of the others. It turns on the tests for
             separable classes.
         probabilities: for a loss with a score for each class, which a shift of all scores leaves as it is: from the
@@ -51,6 +52,7 @@ class Family:
 
     loss: Callable[..., Array] = static()
     derivatives: Callable[..., Terms] | None = static(default=None)
+    curvature: Callable[..., Array] | None = static(default=None)
     margins: Callable[[Array, Array], Array] | None = static(default=None)
     probabilities: Callable[[Array, Array], Array] | None = static(default=None)
     slopes: Callable[..., tuple[Any, Any, float]] | None = static(default=None)
@@ -99,6 +101,10 @@ class Family:
         loss, residual, curvature = (self.derivatives or self._by_autodiff)(*self.arguments(z, y))
         curvature = xp.abs(curvature) if self.is_foreign and not signed else curvature
         return loss, residual.reshape(z.shape), curvature.reshape(z.shape)
+
+    def curvatures(self, z: Float[Array, "C m"], y: Array) -> Float[Array, "C m"]:
+        """The last of `terms`."""
+        return self.terms(z, y)[2] if self.curvature is None else self.curvature(*self.arguments(z, y))[None]
 
     def _by_autodiff(self, z: Array, *rest: Array) -> Terms:
         ones = jnp.ones_like(z)

@@ -116,7 +116,7 @@ def mean_loss(family: Family, theta: Array, rows: AnyRows) -> Array:
 
 
 def mean_statistic(family: Family, theta: Array, rows: AnyRows) -> Array:
-    return rows.sum(_statistic, family, theta, **sizes_for(len(theta))) / rows.weight
+    return rows.sum(_statistic, family, theta, blas=True, **sizes_for(len(theta))) / rows.weight
 
 
 @block_function

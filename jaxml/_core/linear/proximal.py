@@ -150,7 +150,7 @@ def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]
 
 @block_function
 def _hessian_diagonal(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return matmul(weighted(w, family.terms(scores(unpack(theta), x), y)[2]), squared(x))
+    return matmul(weighted(w, family.curvatures(scores(unpack(theta), x), y)), squared(x))
 
 
 def _updated(

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.ladder import round_up
 from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
@@ -130,9 +131,10 @@ def _of_block(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _padded(block: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Concrete rows, with rows of zeros up to a size from the ladder, if they are still fewer than the columns."""
+    """Concrete rows that are to be compiled for, with rows of zeros up to a size from the ladder, if they are still
+    fewer than the columns."""
     m, n = block[0].shape
-    if not xp.on_host or round_up(m, 64) >= n:
+    if not xp.on_host or m * n <= platform.current().update_on_host or round_up(m, 64) >= n:
         return block
     return tuple(xp.pad(a, [(0, round_up(m, 64) - m)] + [(0, 0)] * (a.ndim - 1)) for a in block)
 

@@ -67,7 +67,15 @@ def has_drifted(rows: AnyRows, family: Family, penalty: Penalty, columns: Column
         widening, narrowing, total, _ = _changes(rows, family, penalty, solution.earlier, travel)
         return xp.any((widening > total / 2) & (narrowing < 0.05 * widening))
 
-    return when(may_move_scores(travel, columns, family) & ~xp.any(columns.has_outliers), drifts, FALSE)
+    may_drift = may_move_scores(travel, columns, family) & ~xp.any(columns.has_outliers)
+    if xp.on_host and may_drift and not family.is_foreign:  # a far lighter pass than that of `drifts`
+        may_drift = rows.sum(_moved_rows, travel, blas=True) > 0
+    return when(may_drift, drifts, FALSE)
+
+
+def _moved_rows(step: Array, x: Array, y: Array, w: Array) -> Array:
+    """A margin, or the log of a curvature, moves at most about twice as far as the scores do."""
+    return xp.sum((abs(scores(unpack(step), x)) > 0.05) & (w > 0), dtype=w.dtype)
 
 
 def may_move_scores(step: Array, columns: Columns, family: Family) -> Array:

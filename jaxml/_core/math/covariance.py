@@ -6,15 +6,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.data import sampling
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.math import moments
 from jaxml._core.math.density import Normals, is_diagonal, per_class, variances, with_variances
-from jaxml._core.math.factors import eigh, whitener
+from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
 from jaxml._core.math.linalg import eps, matmul, matvec, row_products, safe_divide
 from jaxml._core.tracing import for_each, stop_gradient, when
 
 _HEADROOM = 32  # a Gaussian may be this many times wider than the pooled one and still be stored exactly
+_SPARE = 8  # directions beyond its rank, which make a random basis hold all of a range
 
 
 def shrunk(cov: Array, shrinkage: Array) -> Array:
@@ -62,18 +64,39 @@ def with_diagonal(white: Array, factors: Float[Array, "G n n"], diagonals: Float
     return white if is_zero else white + row_products(factors * diagonals[:, None, :], factors)
 
 
-def null_projector(white: Float[Array, "G n n"], fit: Normals, factors: Array) -> Float[Array, "G n n"]:
+def null_projector(
+    white: Float[Array, "G n n"], fit: Normals, factors: Array, rank: float = math.inf
+) -> Float[Array, "G n n"]:
     """Projects onto the directions in which the result of `whitened` is no more than the rounding of the rows. They
-    come from columns that depend on each other, such as a full set of dummies. It has no gradient."""
+    come from columns that depend on each other, such as a full set of dummies. It has no gradient.
+
+    `rank` is a bound on that of `white`. If it is low, only so many directions need to be looked at.
+    """
     white, fit, factors = stop_gradient((white, fit, factors))
     epsilon, n = eps(white.dtype), white.shape[-1]
     squares = fit.means**2 if len(white) == len(fit.means) else matmul(fit.priors, fit.means**2)
     noise = epsilon**2 * (squares / 8 + 16 * math.sqrt(n) * variances(fit.cov))
-    axes = for_each(lambda a: eigh(a)[1], white)
+    is_low = 2 * (rank + _SPARE) < n
+    axes = for_each(lambda a: _axes_of_range(a, int(rank)) if is_low else eigh(a)[1], white)
     along = xp.sum(matmul(axes, white) * axes, axis=2)
     rounding = 8 * epsilon * xp.sum(matmul(abs(axes), abs(white)) * abs(axes), axis=2) + n * (8 * epsilon) ** 2
     is_null = along <= rounding + matvec(matmul(axes, factors) ** 2, noise)
+    if is_low:
+        return xp.eye(n, dtype=white.dtype) - matmul(axes.mT * ~is_null[:, None, :], axes)
     return matmul(axes.mT * is_null[:, None, :], axes)
+
+
+def _axes_of_range(a: Float[Array, "n n"], rank: int) -> Float[Array, "r n"]:
+    """The leading eigenvectors of a matrix of at most this `rank`, by subspace iteration."""
+    basis = sampling.normal(np.zeros(2, np.uint32), (rank + _SPARE, len(a)), a.dtype)  # type: ignore[arg-type]
+    for _ in range(2):
+        basis = orthonormal_rows(matmul(basis, a))
+    return matmul(eigh(row_products(matmul(basis, a), basis))[1], basis)
+
+
+def most_rank(rows: AnyRows, spread: Float[Array, "G n"]) -> float:
+    """For concrete rows, a bound on the rank of their covariance once each `spread` of 0 has been raised."""
+    return rows.m + int(np.sum(spread == 0, axis=1).max()) if xp.on_host else math.inf
 
 
 def thickness(rows: AnyRows, pooled: Normals) -> Float[Array, "n n"]:
@@ -89,7 +112,8 @@ def thickness(rows: AnyRows, pooled: Normals) -> Float[Array, "n n"]:
     def in_null_directions() -> Array:
         # Tight clusters far apart also make `cov` singular. Only the whitened rows tell the two cases apart.
         white = with_variances(whitened(rows, "shared", pooled, factors), constant)
-        null = null_projector(white, pooled._replace(means=pooled.means * (1 - constant)), factors)
+        varying = pooled._replace(means=pooled.means * (1 - constant))
+        null = null_projector(white, varying, factors, most_rank(rows, spread))
         return _HEADROOM**0.5 * ridge * matmul(null[0], factors[0] * spread)
 
     return when(ridge > 0, in_null_directions, xp.zeros_like(pooled.cov[0]))

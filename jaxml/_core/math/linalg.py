@@ -85,6 +85,8 @@ def vecmat(v: Float[Array, "... p"], a: Float[Array, "... p n"]) -> Float[Array,
 
 def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
     """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
+    if xp.on_host and x.shape[-1] >= 64:
+        return np.vecdot(x, x)
     return (x * x) @ np.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
 
 
@@ -192,8 +194,8 @@ def eps(dtype: Any) -> float:
 
 def inner(a: Any, b: Any) -> Array:
     """The inner product of two pytrees."""
-    if isinstance(a, np.ndarray):
-        return (a * b).sum()
+    if xp.on_host:
+        return np.vdot(a, b) if isinstance(a, np.ndarray) else sum(jax.tree.leaves(jax.tree.map(np.vdot, a, b)))
     return functools.reduce(xp.add, jax.tree.leaves(jax.tree.map(lambda x, y: xp.sum(x * y), a, b)))
 
 
@@ -225,6 +227,14 @@ def safe_rsqrt(a: Array) -> Array:
     return xp.where(a > np.finfo(a.dtype).tiny * 1e4, 1 / xp.sqrt(a), 0)
 
 
+def log1p(a: Array) -> Array:
+    """For a finite `a` from 0 up. On most CPUs NumPy's own is scalar code, and takes three times as long as this."""
+    if not xp.on_host or a.size < 512:
+        return xp.log1p(a)
+    rounded = 1 + a
+    return xp.log(rounded) - (rounded - 1 - a) / rounded
+
+
 def soft_threshold(value: Array, by: Array) -> Array:
     return value - xp.clip(value, -by, by)
 
@@ -233,6 +243,10 @@ def unit(x: Any) -> Array:
     """Rows scaled to length 1; a row of zeros stays as it is."""
     if isinstance(x, Operator):
         return x.unit
+    if xp.on_host and x.size:  # one pass each for the norms and the result, unless a square leaves the range
+        squares, least = squared_norms(x)[..., None], math.sqrt(np.finfo(x.dtype).tiny)
+        if least < squares.min() and squares.max() < np.inf:
+            return x / np.sqrt(squares)
     x = safe_divide(x, stop_gradient(xp.max(abs(x), axis=-1, keepdims=True)))
     return safe_divide(x, safe_sqrt(xp.sum(x * x, axis=-1, keepdims=True)))
 

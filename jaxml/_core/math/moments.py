@@ -90,7 +90,11 @@ def deviation_sums(
 def _sums(classes: int, gaps: Gaps | None, x: Array, *vectors: Array) -> tuple[Array, Array | None]:
     if gaps is None:
         return class_sums(x, vectors, classes), None
-    x, present = without_gaps(gaps.pick(x))
+    x = gaps.pick(x)
+    if _is_complete(x):
+        weights = class_sums(xp.ones_like(x[:, :1]), vectors, classes)
+        return class_sums(x, vectors, classes), xp.repeat(weights, x.shape[1], axis=1)
+    x, present = without_gaps(x)
     return class_sums(x, vectors, classes), class_sums(present, vectors, classes)
 
 
@@ -98,7 +102,7 @@ def _deviations(
     form: str, origins: Array, factors: Array | None, gaps: Gaps | None, x: Array, *vectors: Array
 ) -> tuple[Array, Array]:
     *labels, w = vectors
-    d = x - own(origins, labels) if gaps is None else without_gaps(gaps.pick(x) - own(origins, labels))[0]
+    d = x - own(origins, labels) if gaps is None else zero_for_gaps(gaps.pick(x) - own(origins, labels))
     d = d if factors is None else row_products(d, factors[0])
     scatter = class_sums(d * d, vectors, len(origins)) if form == "diag" else gram(d, w)[None]
     return class_sums(d, vectors, len(origins)), scatter
@@ -111,4 +115,13 @@ def _deviations_of_class(origins: Array, factors: Array | None, k: Array, x: Arr
 
 def without_gaps(x: Array) -> tuple[Array, Array]:
     """`x` with 0 for NaN, and 1 where it has a value."""
-    return xp.where(xp.isnan(x), 0, x), (~xp.isnan(x)).astype(x.dtype)
+    return zero_for_gaps(x), (~xp.isnan(x)).astype(x.dtype)
+
+
+def zero_for_gaps(x: Array) -> Array:
+    return x if _is_complete(x) else xp.where(xp.isnan(x), 0, x)
+
+
+def _is_complete(x: Array) -> bool:
+    """Whether `x` is known to have no NaN."""
+    return xp.on_host and not np.isnan(x).any()

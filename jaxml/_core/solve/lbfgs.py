@@ -108,8 +108,8 @@ class _OnHost(NamedTuple):
         leaves, structure = jax.tree.flatten(grad)
         here, slope = (np.concatenate([a.ravel() for a in jax.tree.leaves(tree)]) for tree in (position, grad))
         before, old_slope, pairs = state
-        if before is not None and (curvature := (here - before) @ (slope - old_slope)) > 0:
-            pairs = [*pairs, (here - before, slope - old_slope, curvature)][-self.size :]
+        if before is not None and (curvature := (move := here - before) @ (change := slope - old_slope)) > 0:
+            pairs = [*pairs, (move, change, curvature)][-self.size :]
         direction, amounts = slope.copy(), []
         for move, change, curvature in reversed(pairs):
             amounts.append(move @ direction / curvature)
