@@ -66,7 +66,12 @@ def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, A
     return loss, -_margins(xp.where(right, small, 1) / (1 + small), y), small / (1 + small) ** 2
 
 
-_FAMILY = Family.with_derivatives(_log_loss, margins=_margins)
+def _curvature(z: Float[Array, "m"], y: Int[Array, "m"]) -> Array:
+    small = xp.exp(-abs(z))
+    return small / (1 + small) ** 2
+
+
+_FAMILY = Family.with_derivatives(_log_loss, curvature=_curvature, margins=_margins)
 
 
 @on_any_rows

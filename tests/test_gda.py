@@ -97,3 +97,14 @@ def test_a_column_that_depends_on_others_favours_no_class(wrap):
     model = wrap(lambda X: gda.fit(X, Y, covariance="full"))(wider)
     expected = scipy.special.softmax(reference(X, Y, "full")[1], axis=1)
     np.testing.assert_allclose(model.predict_proba(wider), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["shared", "full"])
+def test_far_more_columns_than_rows_give_what_a_traced_fit_does(form):
+    """A concrete fit looks for the directions that vary among fewer candidates."""
+    rng, y = np.random.default_rng(0), np.arange(24) % 3
+    X = np.float32((rng.standard_normal((24, 120)) + y[:, None]) * np.geomspace(0.01, 100, 120) + 3)
+    X[:, 5] = 2
+    model, traced = gda.fit(X, y, covariance=form), jax.jit(lambda X: gda.fit(X, y, covariance=form))(X)
+    assert_close(model.info.cost, traced.info.cost, 0.01)
+    np.testing.assert_array_equal(model.predict(X), y)

@@ -12,8 +12,9 @@ import sklearn.svm
 from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
-from jaxml import linear, logistic, naive_bayes, softmax, svm
-from jaxml._core.data import validation
+from jaxml import linear, logistic, naive_bayes, pca, softmax, svm
+from jaxml._core import platform
+from jaxml._core.data import compressed, validation
 from jaxml._core.math.linalg import matmul, row_products
 from tests.support import assert_close, classification, device_rows
 
@@ -147,3 +148,28 @@ def test_bad_entries():
         naive_bayes.fit(-X, y, kind="multinomial")
     with pytest.raises(TypeError, match="sparse"):
         svm.fit(X, y, kernel="rbf")
+
+
+@pytest.mark.parametrize("cores", [1, 2, 5])
+def test_threads_share_the_products_without_copying_the_rows(cores, monkeypatch):
+    monkeypatch.setattr(compressed, "_WORTH_A_THREAD", 10)
+    monkeypatch.setattr(platform, "cores", lambda: cores)
+    rng = np.random.default_rng(0)
+    dense = rng.random((300, 40)) * (rng.random((300, 40)) < 0.1) * (np.arange(40) % 4 > 0)
+    dense[:20] = dense[-5:] = 0
+    X, a, b = compressed.Compressed(scipy.sparse.csr_array(dense), np.dtype(float)), rng.random((3, 300)), dense[50:53]
+    assert len(X._runs) == cores
+    assert all(np.shares_memory(run.transposed.data, X.matrix.data) for run in X._runs)
+    assert_close((X.products(b), X.combined(a), X.counts), (b @ dense.T, a @ dense, (dense != 0).sum(axis=0)), 1e-12)
+    compact, used = X.compacted()
+    np.testing.assert_array_equal(used, np.flatnonzero(dense.any(axis=0)))
+    np.testing.assert_array_equal(compact.matrix.toarray(), dense[:, used])
+
+
+@pytest.mark.parametrize("size", [1e-9, 1, 1e6])
+@pytest.mark.parametrize("largest", [1, 300])
+def test_principal_axes_of_sparse_rows_in_any_unit(size, largest):
+    X = scipy.sparse.random_array((400, 600), density=0.03, random_state=0).toarray() * np.append(largest, np.ones(599))
+    X = np.float32(size * X)
+    values = np.linalg.svd(X - X.mean(axis=0, dtype=float), compute_uv=False) ** 2
+    np.testing.assert_allclose(pca.fit(scipy.sparse.csr_array(X), 8).explained_ratio, values[:8] / values.sum(), 1e-5)

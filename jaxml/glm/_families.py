@@ -25,7 +25,12 @@ _SOLVERS = {
     "binomial": _of(_losses.binomial, if_unbounded=Status.SEPARABLE),
     "poisson": _of_exp(_losses.poisson, curvature=_losses.poisson_curvature, if_unbounded=Status.UNBOUNDED),
     "gamma": _of_exp(_losses.gamma, statistic=_losses.gamma_pearson),
-    "tweedie": _of_exp(_losses.tweedie, curvature=_losses.tweedie_curvature, statistic=_losses.tweedie_pearson, if_unbounded=Status.UNBOUNDED),
+    "tweedie": _of_exp(
+        _losses.tweedie,
+        curvature=_losses.tweedie_curvature,
+        statistic=_losses.tweedie_pearson,
+        if_unbounded=Status.UNBOUNDED,
+    ),
     "negative_binomial": _of(_losses.negative_binomial, if_unbounded=Status.UNBOUNDED),
     "huber": _of(_losses.huber, slopes=_losses.huber_slopes),
     "quantile": _of(_losses.quantile, slopes=_losses.quantile_slopes),

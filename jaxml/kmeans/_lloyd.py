@@ -58,10 +58,14 @@ def next_centroids(points: Points, run: Run, active: Array) -> Array:
         centroids, empty, gaps = state
         which = (xp.arange(len(active)) == xp.argmax(empty)) & empty
         row = points.project(points.rows.take(first_largest(gaps)[None])[0])
-        return xp.where(which[:, None], row, centroids), empty & ~which, xp.minimum(gaps, points.map(distances_to, row))
+        return (
+            xp.where(which[:, None], row, centroids),
+            empty & ~which,
+            xp.minimum(gaps, points.map(distances_to, row, blas=True)),
+        )
 
     def repaired() -> Array:
-        gaps = points.map(_gaps, points.search(run.centroids, active))
+        gaps = points.map(_gaps, points.search(run.centroids, active), blas=True)
         start = run.means, active & (run.counts == 0) & run.repairable, gaps
         return while_loop(lambda state: any_lane(state[1]), fill, start)[0]
 

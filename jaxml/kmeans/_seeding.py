@@ -72,7 +72,7 @@ class _Pool(NamedTuple):
     def of(cls, x: Array, w: Array, mean: Any) -> "_Pool":
         centred, ones = x - mean, xp.ones_like(w)
         norms = squared_norms(centred)
-        return cls(x, w, xp.column_stack([-2 * centred, norms, ones]), xp.vstack([centred.T, ones, norms]))
+        return cls(x, w, xp.column_stack([-2 * centred, norms, ones]), xp.column_stack([centred, ones, norms]).T)
 
     def greedy(self, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
         """Greedy k-means++: draw a few rows by their squared distance, and keep the one that lowers the cost most.

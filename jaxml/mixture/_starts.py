@@ -27,8 +27,8 @@ def _entropy_power(z: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array,
     It is small for a column in clumps. Measured by its standard deviation, such a column would look like noise.
     """
     bins = xp.clip(xp.round(z / _WIDTH).astype(np.int32) + _BINS // 2, 0, _BINS)
-    cells = (bins.T + (_BINS + 1) * xp.arange(len(z.T))[:, None]).ravel()
-    shares = segment_sum(xp.tile(w, len(z.T)), cells, (_BINS + 1) * len(z.T)).reshape(len(z.T), -1)
+    cells = (bins + (_BINS + 1) * xp.arange(len(z.T))).ravel()
+    shares = segment_sum(xp.repeat(w, len(z.T)), cells, (_BINS + 1) * len(z.T)).reshape(len(z.T), -1)
     entropy = -xp.sum(shares * xp.log(xp.where(shares > 0, shares, 1)), axis=1)
     return (_WIDTH * xp.exp(entropy)) ** 2 / (2 * math.pi * math.e)
 

@@ -38,9 +38,8 @@ class Layout:
 
     @property
     def tags(self) -> InputTags:
-        counts = self.places("multinomial")
+        counts = self.places("multinomial") if self.has("multinomial") else None
         warns = self.kind not in ("bernoulli", "multinomial")  # counts have no offset to lose digits to
-        counts = counts if len(counts) else None
         return InputTags(sparse=True, compressed=self.kind == "multinomial", missing=True, counts=counts, warns=warns)
 
     def places(self, kind: str) -> np.ndarray:

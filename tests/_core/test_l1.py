@@ -91,3 +91,15 @@ def test_repeated_and_constant_columns():
     model = linear.fit(X, y, l1=20, init=(np.ones(30), 0))
     assert violation(model, X, y, 20) < 1e-3
     assert model.coef[2] == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_optimum_from_any_start_on_correlated_columns(seed):
+    rng = np.random.default_rng(seed)
+    m, n, shared = rng.choice([40, 300]), rng.choice([10, 150]), rng.choice([0, 1, 10])
+    X = np.float32(rng.standard_normal((m, n)) + shared * rng.standard_normal((m, 2)) @ rng.standard_normal((2, n)))
+    y = np.float32(X[:, :5] @ rng.standard_normal(5) + rng.standard_normal(m))
+    l1 = np.abs((y - y.mean()) @ X).max() * rng.choice([0.3, 0.01])
+    model = linear.fit(X, y, l1=l1, init=(rng.standard_normal(n), 0.0) if seed % 2 else None)
+    assert model.info.converged
+    assert violation(model, X, y, l1) < 2e-3

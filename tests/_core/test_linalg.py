@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jaxml._core import host
-from jaxml._core.math.factors import invert_lower, whitener
+from jaxml._core.math.factors import invert_lower, orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, weighted_grams
+from jaxml._core.math.linalg import log1p, unit
 from jaxml._core.solve.conjugate import conjugate_gradient
 from tests.support import assert_close
 
@@ -67,3 +68,26 @@ def test_a_large_inverse_factor_on_the_host():
     with host.on_host():
         factor, _ = whitener(x.mT @ x)
     assert_close(factor, np.linalg.inv(np.linalg.cholesky(x.mT @ x)), 1e-12)
+
+
+@pytest.mark.parametrize("kind", ["plain", "graded", "nearly dependent", "dependent", "with zeros"])
+def test_orthonormal_rows_on_the_host(kind):
+    a = rng.standard_normal((60, 300)) * (np.geomspace(1e3, 1e-3, 300) if kind == "graded" else 1)
+    a[9] = {"nearly dependent": a[0] + 1e-5 * a[9], "dependent": a[0], "with zeros": 0}.get(kind, a[9])
+    with host.on_host():
+        basis = orthonormal_rows(a := np.float32(a)).astype(float)
+    assert_close(basis @ basis.T, np.eye(60), 1e-6)
+    assert_close(np.tril(a @ basis.T) @ basis, a, 1e-6)
+
+
+def test_log1p_on_the_host_keeps_the_digits_of_small_values():
+    a = np.float32([0, *np.geomspace(1e-30, 10, 5000)])
+    with host.on_host():
+        np.testing.assert_allclose(log1p(a), np.log1p(a.astype(float)), rtol=4e-7)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_unit_rows_of_any_size_on_the_host(size):
+    a = rng.standard_normal((5, 100))
+    with host.on_host():
+        assert_close(unit(np.float32(size * a)), a / np.linalg.norm(a, axis=1, keepdims=True), 1e-6)

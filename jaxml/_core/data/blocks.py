@@ -23,6 +23,7 @@ from jaxml._core.threads import in_threads
 
 T = TypeVar("T")
 _IN_FLIGHT = 2  # pages that have been sent to the device, and whose results are still to come
+_LONG_ROW = 512  # columns, from which NumPy keeps up with XLA over many passes too
 
 
 @dataclasses.dataclass
@@ -338,7 +339,8 @@ class Blocks:
         runs_on_host, device = getattr(function, "runs_on_host", lambda arguments: True), platform.current()
         if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
-        blas = blas or (not self._keeps and self.m * (self.n + width) <= 8 * device.on_host)  # too brief to compile for
+        is_brief = self.m * (self.n + width) <= 8 * device.on_host and (not self._keeps or self.n >= _LONG_ROW)
+        blas = blas or is_brief  # it would not repay compiling
         if blas and self.n >= device.blas_columns and self.m >= 16 and not self.is_in_parts and runs_on_host(arguments):
             size = max(2 * device.tile // (self.n + width // 2), 2 * at_least)
             return self._pass_in_numpy(lambda *block: gives.split(function(*arguments, *block)), size)

@@ -104,7 +104,7 @@ class Family:
 
     def curvatures(self, z: Float[Array, "C m"], y: Array) -> Float[Array, "C m"]:
         """The last of `terms`."""
-        return self.terms(z, y)[2] if self.curvature is None else self.curvature(*self.arguments(z, y))[None]
+        return self.terms(z, y)[2] if self.curvature is None else self.curvature(*self.arguments(z, y)).reshape(z.shape)
 
     def _by_autodiff(self, z: Array, *rest: Array) -> Terms:
         ones = jnp.ones_like(z)

@@ -24,7 +24,8 @@ from jaxml._core.math.linalg import (
     set_at,
     vecmat,
 )
-from jaxml._core.tracing import for_each, pytree, static
+from jaxml._core.threads import in_threads
+from jaxml._core.tracing import for_each, pytree, stacked, static, unstacked
 
 
 @pytree
@@ -116,7 +117,9 @@ def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: 
     curvatures of all the rows that each stands for. If there is only one, the classes are alike."""
     distinct = len(samples[0])
     each = *samples, exact[:distinct], ridge[:distinct]
-    blocks = for_each(functools.partial(_low_rank_block, fit_intercept), each)
+    of_class = functools.partial(_low_rank_block, fit_intercept)
+    is_shared_out = xp.on_host and distinct > 1
+    blocks = stacked(in_threads(of_class, unstacked(each), True)) if is_shared_out else for_each(of_class, each)
     return jax.tree.map(lambda a: xp.broadcast_to(a, (len(exact), *a.shape[1:])), blocks)
 
 

@@ -195,7 +195,8 @@ def eps(dtype: Any) -> float:
 def inner(a: Any, b: Any) -> Array:
     """The inner product of two pytrees."""
     if xp.on_host:
-        return np.vdot(a, b) if isinstance(a, np.ndarray) else sum(jax.tree.leaves(jax.tree.map(np.vdot, a, b)))
+        parts: Any = [np.vdot(a, b)] if isinstance(a, np.ndarray) else jax.tree.leaves(jax.tree.map(np.vdot, a, b))
+        return functools.reduce(np.add, parts)
     return functools.reduce(xp.add, jax.tree.leaves(jax.tree.map(lambda x, y: xp.sum(x * y), a, b)))
 
 
@@ -227,7 +228,7 @@ def safe_rsqrt(a: Array) -> Array:
     return xp.where(a > np.finfo(a.dtype).tiny * 1e4, 1 / xp.sqrt(a), 0)
 
 
-def log1p(a: Array) -> Array:
+def log1p(a: Any) -> Array:
     """For a finite `a` from 0 up. On most CPUs NumPy's own is scalar code, and takes three times as long as this."""
     if not xp.on_host or a.size < 512:
         return xp.log1p(a)

@@ -116,7 +116,7 @@ def solve_lasso(
     return d, left
 
 
-def _by_active_sets(hessian: Any, slope: Any, l1: Any, start: Any) -> tuple[Array, Array] | None:
+def _by_active_sets(hessian: Any, slope: Any, l1: Any, start: Any) -> tuple[Any, Any] | None:
     """`solve_lasso` by guessing the signs and solving for them. Entries that come out with the wrong sign are set to 0,
     and those at 0 that most want to move are freed. `None` if that does not settle, or meets a nearly singular matrix.
     """
