@@ -112,7 +112,7 @@ def write_chart(results, file):
         ratios = np.array([speedup(row, of=of) for row in rows])
         bars = ax.barh(places, ratios - 1, left=1, color=np.where(ratios >= 1, "#1f6fb2", "#d9822b"))
         ax.bar_label(bars, list(map(as_multiple, ratios)), padding=2, fontsize=8)
-        ax.set(xscale="log", title=title, xlim=(0.02, 400), ylim=(len(rows) - 0.5, -0.5))
+        ax.set(xscale="log", title=title, xlim=(0.01, 400), ylim=(len(rows) - 0.5, -0.5))
         ax.set_xticks([0.1, 1, 10, 100], ["0.1×", "1×", "10×", "100×"])
         ax.axvline(1, color="0.3", linewidth=0.8)
         ax.spines[["top", "right"]].set_visible(False)

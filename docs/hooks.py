@@ -14,6 +14,7 @@ import jaxml
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 MODULES = [*(name for name in jaxml.__all__ if isinstance(getattr(jaxml, name), type(jaxml))), "sklearn"]
+SEARCH_WEIGHTS = {"Reference": 1, "Notebooks": 1, "The project": 0.1}  # so that a search shows the guide first
 
 
 class FencedDoctests(Extension, Preprocessor):
@@ -48,8 +49,9 @@ def on_files(files, config):
         add(f"reference/{name}.md", f"# jaxml.{name}\n\n::: jaxml.{name}\n")
 
 
-def on_page_markdown(markdown, **context):
+def on_page_markdown(markdown, page, **context):
     """In the repository a link leads to a notebook's file, and a module's name to its source."""
+    page.meta["search"] = {"boost": SEARCH_WEIGHTS.get(page.parent and page.parent.title, 4)}
     markdown = re.sub(r"\]\(\.\./notebooks/([\w-]+)\.ipynb\)", r"](notebooks/\1.md)", markdown)
     return re.sub(r"\]\(\.\./jaxml/(\w+)(\.py|/__init__\.py)\)", r"](reference/\1.md)", markdown)
 

@@ -4,13 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import threadpoolctl
 
 import jaxml
 from jaxml import linear, logistic, softmax
 from jaxml._core import host, platform
 from jaxml._core.data import inputs, ladder
 from jaxml._core.data.stream import Reader
+from jaxml._core.threads import in_threads
 from tests.support import assert_close, classification
+
+BLAS = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
 @host.compiled
@@ -124,3 +128,13 @@ def test_the_array_may_be_overwritten_once_the_call_returns(module, transform):
     X = given.copy()
     assert X.nbytes > 2**24
     assert_close(run(X, lambda: X.fill(1)), run(given, lambda: None), 1e-5)
+
+
+@pytest.mark.skipif(BLAS != "scipy-openblas", reason="not the BLAS of the wheels")
+def test_numpy_has_one_blas_thread_while_a_pass_is_shared_out():
+    def counts(item):
+        return np.array([own["num_threads"] for own in threadpoolctl.threadpool_info() if "numpy" in own["filepath"]])
+
+    before = counts(None)
+    assert np.ravel(in_threads(counts, [0, 1], with_numpy=True)).tolist() == [1, 1]
+    assert counts(None) == before
