@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from sklearn.linear_model import lasso_path
+from sklearn.linear_model import LogisticRegression, lasso_path
 
 from benchmarks import datasets, objectives
 from jaxml import Status, glm, linear, logistic, selection, softmax
@@ -53,3 +53,13 @@ def test_a_large_search_scores_as_single_fits_do():
     for l2, score in zip(grid["l2"][::13], result.scores[::13, 0], strict=True):
         model = logistic.fit(X[~test], y[~test], l2=l2)
         assert score == pytest.approx(objectives.linear(*model.params, X[test], y[test], 0), rel=1e-4)
+
+
+def test_a_path_follows_a_column_that_keeps_losing_curvature():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2500, 30))
+    y = X[:, 0] + rng.normal(size=2500) > 0
+    X = np.column_stack([X, np.arange(2500) == y.argmax()])
+    path = jax.vmap(lambda l2: logistic.fit(X, y, l2=l2, tol=3e-4))(np.float32([1e-4, 1e-3, 1e-2]))
+    exact = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y, np.full(2500, 1e4))
+    assert path.coef[0, -1] == pytest.approx(exact.coef_[0, -1], rel=0.03)

@@ -12,7 +12,7 @@ import sklearn.svm
 from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
-from jaxml import linear, logistic, naive_bayes, pca, softmax, svm
+from jaxml import kmeans, linear, logistic, naive_bayes, pca, softmax, svm
 from jaxml._core import platform
 from jaxml._core.data import compressed, validation
 from jaxml._core.math.linalg import matmul, row_products
@@ -173,3 +173,26 @@ def test_principal_axes_of_sparse_rows_in_any_unit(size, largest):
     X = np.float32(size * X)
     values = np.linalg.svd(X - X.mean(axis=0, dtype=float), compute_uv=False) ** 2
     np.testing.assert_allclose(pca.fit(scipy.sparse.csr_array(X), 8).explained_ratio, values[:8] / values.sum(), 1e-5)
+
+
+def test_the_little_variance_beyond_nearly_low_rank_rows():
+    S = scipy.sparse.random_array((1500, 600), density=0.01, format="csr", random_state=0)
+    X = (scipy.sparse.hstack([S[:, :5]] * 120) + 1e-4 * S).tocsr().astype(np.float32)
+    values = np.linalg.eigvalsh(np.cov(X.toarray().T, bias=True))
+    assert pca.fit(X, 5).info.cost == pytest.approx(values[:-5].sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("offset", "spread"), [(1, 0), (1e6, 0), (1e6, 1), (-1.7e12, 0)])
+def test_a_column_far_from_0_moves_no_distance(offset, spread):
+    S = scipy.sparse.random_array((400, 600), density=0.02, random_state=0).toarray()
+    dense = np.float32(np.column_stack([S, offset + spread * (np.arange(400) % 3)]))
+    X, centred = scipy.sparse.csr_array(dense), dense - np.append(np.zeros(600), dense[0, -1])
+    values, model = np.linalg.eigvalsh(np.cov(centred.T, bias=True))[::-1], pca.fit(X, 5)
+    np.testing.assert_allclose(model.explained_ratio, values[:5] / values.sum(), 1e-4)
+    clusters = kmeans.fit(X, 3)
+    centroids = np.asarray(clusters.centroids, float) - (dense[0] - centred[0])
+    distances = scipy.spatial.distance.cdist(centred, centroids, "sqeuclidean")
+    assert clusters.info.cost == pytest.approx(distances.min(axis=1).mean(), rel=1e-4)
+    np.testing.assert_array_equal(clusters.predict(X), distances.argmin(axis=1))
+    assert [clusters.predict(X[[i]])[0] for i in range(8)] == list(distances.argmin(axis=1)[:8])
+    assert_close(model.transform(X[[1]]), model.transform(dense[[1]]), 1e-4)

@@ -32,7 +32,10 @@ def in_threads(function: Callable[[Any], T], items: list[Any], with_numpy: bool 
                     results[place] = jax.tree.map(np.asarray, function(item))
 
     with without_blas_threads(with_numpy):
-        helpers = [_helpers(os.getpid()).submit(work) for _ in range(min(platform.cores(), len(items)) - 1)]
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # once the main thread has ended, a pool takes no more work
+            for _ in range(min(platform.cores(), len(items)) - 1):
+                helpers.append(_helpers(os.getpid()).submit(work))
         try:
             work()
         finally:

@@ -43,8 +43,9 @@ def lanczos(rows: Any, k: int, key: Any, budget: Budget) -> Spectrum | None:
         return scale * np.maximum(values[::-1], 0, dtype=float), np.ascontiguousarray(vectors[:, ::-1], float)
 
     def has_digits(values: Any) -> bool:
-        """Whether float32, in which ARPACK takes half the time, resolves the last of these variances."""
-        return bool(values[-1] * tol > 32 * eps(np.float32) * values[0])
+        """Whether float32, in which ARPACK takes half the time, resolves the last of these variances, and the rest."""
+        least, rest = 32 * eps(np.float32) / tol, variances.sum() - values.sum()
+        return bool(values[-1] > least * values[0] and rest > least * values.sum())
 
     is_wide, size = rows.m < rows.n, min(X.shape)
     scale = variances.max() or 1  # for tiny eigenvalues, ARPACK's tolerance is not relative

@@ -1,5 +1,8 @@
 """The rows of a concrete call. Each is read once, within the caller's array, and only during the call."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,3 +141,14 @@ def test_numpy_has_one_blas_thread_while_a_pass_is_shared_out():
     before = counts(None)
     assert np.ravel(in_threads(counts, [0, 1], with_numpy=True)).tolist() == [1, 1]
     assert counts(None) == before
+
+
+def test_a_thread_that_outlives_the_main_one_can_fit():
+    script = """
+import threading, numpy as np, jaxml
+X = np.random.default_rng(0).normal(size=(2**17, 32))
+fit = lambda: print(round(float(jaxml.linear.fit(X, 3 * X[:, 0]).coef[0]), 3))
+fit()
+threading.Thread(target=lambda: (threading.main_thread().join(), fit())).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["3.0", "3.0"]

@@ -9,7 +9,7 @@ import pytest
 from jaxml._core import host
 from jaxml._core.math.factors import invert_lower, orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, weighted_grams
-from jaxml._core.math.linalg import log1p, unit
+from jaxml._core.math.linalg import inner, log1p, unit
 from jaxml._core.solve.conjugate import conjugate_gradient
 from tests.support import assert_close
 
@@ -91,3 +91,9 @@ def test_unit_rows_of_any_size_on_the_host(size):
     a = rng.standard_normal((5, 100))
     with host.on_host():
         assert_close(unit(np.float32(size * a)), a / np.linalg.norm(a, axis=1, keepdims=True), 1e-6)
+
+
+def test_a_long_inner_product_keeps_its_digits():
+    a = np.random.default_rng(0).standard_normal((5000, 2000), np.float32)
+    with host.on_host():
+        assert inner(a, a) == pytest.approx(np.einsum("ij,ij", a, a, dtype=float), rel=1e-6)

@@ -1,6 +1,5 @@
 """Turning what users hold into float arrays, on the host, in one pass."""
 
-import concurrent.futures
 import contextlib
 import sys
 from typing import Any
@@ -16,6 +15,7 @@ from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.text import listed
 from jaxml._core.host import aligned, dispatch, to_host
 from jaxml._core.solve.status import warn
+from jaxml._core.threads import in_threads
 from jaxml._core.tracing import is_traced
 
 _CHUNK = 2**17
@@ -180,8 +180,7 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool, length: int = 0) -> tup
         return out, convert(starts)
     share = -(-len(starts) // platform.cores())
     parts = [starts[i : i + share] for i in range(0, len(starts), share)]
-    with concurrent.futures.ThreadPoolExecutor(len(parts)) as pool:
-        return out, all(list(pool.map(convert, parts)))
+    return out, all(in_threads(convert, parts))
 
 
 def is_within(X: np.ndarray, limit: float) -> bool:

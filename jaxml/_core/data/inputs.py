@@ -179,7 +179,10 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
         if not in_one_array and (blocks := as_blocks(data)):
             return blocks
         if not in_one_array and tags.compressed and arrays.is_sparse(X) and _suits_the_host(X):
-            return Rows((as_compressed(X, w, tags), *labels, w), w.sum(dtype=np.float64).astype(w.dtype))
+            compressed = as_compressed(X, w, tags)
+            if not (tags.centred and compressed.has_offsets(w)):
+                return Rows((compressed, *labels, w), w.sum(dtype=np.float64).astype(w.dtype))
+            tags = tags._replace(warns=False)  # it has just warned
         padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
         X = np.asarray(X) if isinstance(X, jax.Array) else X
         labels = tuple(np.pad(y, [padding, (0, 0)][: y.ndim], "edge") for y in labels)

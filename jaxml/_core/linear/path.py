@@ -26,7 +26,6 @@ from jaxml._core.tracing import at_index
 T = TypeVar("T")
 _MOST_VALUES = 256  # past which compiling is repaid
 _ROWS_PER_COLUMN, _MOST_STEPS = 64, 20
-_SETTLED = 0.01  # the share of the cost that is left when steps no longer change the Hessian much
 
 
 class Path(NamedTuple):
@@ -101,12 +100,11 @@ def together(problem: Problem, path: Path, tol: Array) -> tuple[Any, Info] | Non
         return loss + np.sum(l2 * theta**2, axis=1) / 2, (grad + l2 * theta).astype(x.dtype)
 
     theta: Any = np.zeros_like(l2)
-    before = errors = np.full(len(l2), np.inf)
+    before: Any = np.inf
     for steps in range(_MOST_STEPS):
         costs, grad = measured(theta)
-        if not (errors <= _SETTLED).all():
-            h = family.curvatures(theta @ columns, y[few]) * (stride * w[few])
-            inverse = factorise((products @ h.T).T.take(place, axis=1), l2, problem.fit_intercept)
+        h = family.curvatures(theta @ columns, y[few]) * (stride * w[few])
+        inverse = factorise((products @ h.T).T.take(place, axis=1), l2, problem.fit_intercept)
         white = inverse.rmatvec(grad)
         # The sample's own rows bound the Hessian from below, so the true decrement is at most `stride` times this.
         errors = stride * np.sum(white**2, axis=1) / costs

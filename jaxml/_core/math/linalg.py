@@ -195,9 +195,18 @@ def eps(dtype: Any) -> float:
 def inner(a: Any, b: Any) -> Array:
     """The inner product of two pytrees."""
     if xp.on_host:
-        parts: Any = [np.vdot(a, b)] if isinstance(a, np.ndarray) else jax.tree.leaves(jax.tree.map(np.vdot, a, b))
+        parts: Any = [_vdot(a, b)] if isinstance(a, np.ndarray) else jax.tree.leaves(jax.tree.map(_vdot, a, b))
         return functools.reduce(np.add, parts)
     return functools.reduce(xp.add, jax.tree.leaves(jax.tree.map(lambda x, y: xp.sum(x * y), a, b)))
+
+
+def _vdot(a: Any, b: Any) -> Any:
+    """BLAS adds in sequence, which loses digits over millions of terms, so long vectors are summed in pieces."""
+    size = 2**17
+    if np.size(a) <= size:
+        return np.vdot(a, b)
+    a, b = a.ravel(), b.ravel()
+    return np.sum([np.vdot(a[i : i + size], b[i : i + size]) for i in range(0, len(a), size)])
 
 
 def add_scaled(a: Any, scale: Any, b: Any) -> Any:
