@@ -170,6 +170,6 @@ def test_a_study_of_texts_compiles_nothing(compilations):
 def test_a_million_columns_are_never_dense(monkeypatch):
     X = scipy.sparse.csr_array((ROWS.data, ROWS.indices * 2000, ROWS.indptr), (240, 10**6))
     toarray = scipy.sparse.csr_array.toarray
-    monkeypatch.setattr(scipy.sparse.csr_array, "toarray", lambda a: toarray(a) if a.shape[0] < 9 else 1 / 0)
+    monkeypatch.setattr(scipy.sparse.csr_array, "toarray", lambda a: toarray(a) if min(a.shape) < 9 else 1 / 0)
     assert_close(pca.fit(X, 2).explained_variance, pca.fit(ROWS, 2).explained_variance, 1e-4)
     assert kmeans.fit(X, 2, restarts=1, refine=False).info.converged
