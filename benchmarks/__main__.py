@@ -24,7 +24,7 @@ SHORT = ["logistic", "bootstrap", "search", "lloyd", "gda", "mixture", "pca", "r
 def _processor():
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{name[1] if name else platform.machine()}, {os.cpu_count()} cores"
+    return re.sub(r"\((R|TM)\)| Processor", "", name[1] if name else platform.machine()) + f", {os.cpu_count()} cores"
 
 
 def _arguments():
