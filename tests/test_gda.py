@@ -99,6 +99,13 @@ def test_a_column_that_depends_on_others_favours_no_class(wrap):
     np.testing.assert_allclose(model.predict_proba(wider), expected, atol=1e-4)
 
 
+def test_the_rounding_of_the_means_does_not_decide_the_class():
+    """The classes are 11 standard deviations apart, so a new row's class is plain."""
+    rng, y = np.random.default_rng(0), np.arange(524) % 3
+    X = np.float32((rng.standard_normal((524, 120)) + y[:, None]) * np.geomspace(0.01, 100, 120) + 3)
+    assert np.mean(gda.fit(X[:24], y[:24], covariance="shared").predict(X[24:]) == y[24:]) > 0.99
+
+
 @pytest.mark.parametrize("form", ["shared", "full"])
 def test_far_more_columns_than_rows_give_what_a_traced_fit_does(form):
     """A concrete fit looks for the directions that vary among fewer candidates."""

@@ -12,6 +12,7 @@ from jaxml._core.host import xp
 from jaxml._core.math import moments
 from jaxml._core.math.density import Normals, is_diagonal, per_class, variances, with_variances
 from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
+from jaxml._core.math.grams import gram
 from jaxml._core.math.linalg import eps, matmul, matvec, row_products, safe_divide
 from jaxml._core.tracing import for_each, stop_gradient, when
 
@@ -52,10 +53,12 @@ def whitened(rows: AnyRows, form: str, fit: Normals, factors: Float[Array, "G n 
     When large columns nearly cancel, as two timestamps do, the small variance of their difference is lost in the
     rounding of `cov`. It is not lost in rows that have been multiplied by `W` first.
     """
-    _, scatter = moments.deviation_sums(rows, form, fit.means, factors * (variances(fit.cov) > 0)[:, None, :])
-    return (
-        safe_divide(scatter / rows.weight, per_class(fit.priors, scatter)) if form == "full" else scatter / rows.weight
-    )
+    sums, scatter = moments.deviation_sums(rows, form, fit.means, factors * (variances(fit.cov) > 0)[:, None, :])
+    # The rounding of the means would pass for directions in which the rows vary.
+    shifts = safe_divide(sums / rows.weight, fit.priors[:, None])
+    if form == "full":
+        return safe_divide(scatter / rows.weight, per_class(fit.priors, scatter)) - shifts[:, :, None] * shifts[:, None]
+    return scatter / rows.weight - gram(shifts, fit.priors)[None]
 
 
 def with_diagonal(white: Array, factors: Float[Array, "G n n"], diagonals: Float[Array, "G n"]) -> Array:
