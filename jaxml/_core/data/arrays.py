@@ -185,10 +185,10 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool, length: int = 0) -> tup
 
 def is_within(X: np.ndarray, limit: float) -> bool:
     """Whether no value is NaN, or larger in size than `limit`."""
+    if X.dtype.kind == "f" and X.itemsize >= 4 and X.flags.c_contiguous and float(np.vdot(X, X)) ** 0.5 <= limit:
+        return True  # the norm bounds every value, and takes a third of the time of the test below
     size = max(1, _CHUNK // X.shape[1])
     chunks = (X[start : start + size] for start in range(0, len(X), size))  # each stays in the cache for both tests
-    if X.dtype.kind == "f" and X.itemsize >= 4 and X.flags.c_contiguous and float(np.vdot(X, X)) ** 0.5 <= limit:
-        return True  # in one pass, at a third of the time
     return all(float(chunk.max()) <= limit and float(chunk.min()) >= -limit for chunk in chunks)
 
 

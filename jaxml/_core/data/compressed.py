@@ -71,7 +71,7 @@ class Compressed(Operator):
 
     @functools.cached_property
     def counts(self) -> np.ndarray:
-        """Of the entries in each column."""
+        """The number of entries in each column."""
         return self._with_values(np.ones(self.matrix.nnz)).transposed_times(np.ones(len(self)))
 
     @functools.cached_property

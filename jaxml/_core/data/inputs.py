@@ -182,7 +182,7 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
             compressed = as_compressed(X, w, tags)
             if not (tags.centred and compressed.has_offsets(w)):
                 return Rows((compressed, *labels, w), w.sum(dtype=np.float64).astype(w.dtype))
-            tags = tags._replace(warns=False)  # it has just warned
+            tags = tags._replace(warns=False)  # `as_compressed` has already given any warning
         padding = 0, 0 if isinstance(X, Reader) else ladder.round_up(len(w)) - len(w)
         X = np.asarray(X) if isinstance(X, jax.Array) else X
         labels = tuple(np.pad(y, [padding, (0, 0)][: y.ndim], "edge") for y in labels)

@@ -31,7 +31,7 @@ class Family:
         loss: that of each row, `[m]`.
         derivatives: the loss and its first two derivatives in each score, if autodiff would lose digits or time.
             It is written with `host.xp`, so a small concrete fit compiles nothing.
-        curvature: the last of those alone, where the loss takes far longer. NumPy computes all that is written.
+        curvature: the second derivative alone, if that is far cheaper. Unlike XLA, NumPy does not skip unused results.
         margins: for a classifier, by how much each row's own class leads each of the others. It turns on the tests for
             separable classes.
         probabilities: for a loss with a score for each class, which a shift of all scores leaves as it is: from the
@@ -103,7 +103,7 @@ class Family:
         return loss, residual.reshape(z.shape), curvature.reshape(z.shape)
 
     def curvatures(self, z: Float[Array, "C m"], y: Array) -> Float[Array, "C m"]:
-        """The last of `terms`."""
+        """The loss's second derivative in each score, as `terms` gives it."""
         return self.terms(z, y)[2] if self.curvature is None else self.curvature(*self.arguments(z, y)).reshape(z.shape)
 
     def _by_autodiff(self, z: Array, *rest: Array) -> Terms:

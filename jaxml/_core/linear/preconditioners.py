@@ -118,8 +118,10 @@ def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: 
     distinct = len(samples[0])
     each = *samples, exact[:distinct], ridge[:distinct]
     of_class = functools.partial(_low_rank_block, fit_intercept)
-    is_shared_out = xp.on_host and distinct > 1
-    blocks = stacked(in_threads(of_class, unstacked(each), True)) if is_shared_out else for_each(of_class, each)
+    if xp.on_host and distinct > 1:
+        blocks = stacked(in_threads(of_class, unstacked(each), with_numpy=True))
+    else:
+        blocks = for_each(of_class, each)
     return jax.tree.map(lambda a: xp.broadcast_to(a, (len(exact), *a.shape[1:])), blocks)
 
 

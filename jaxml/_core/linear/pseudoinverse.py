@@ -131,8 +131,8 @@ def _of_block(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _padded(block: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Concrete rows that are to be compiled for, with rows of zeros up to a size from the ladder, if they are still
-    fewer than the columns."""
+    """Concrete rows, padded with rows of zeros up to a size from the ladder, so that a new size seldom compiles. They
+    stay as they are if NumPy will factorise them, or if the padded rows would be as many as the columns."""
     m, n = block[0].shape
     if not xp.on_host or m * n <= platform.current().update_on_host or round_up(m, 64) >= n:
         return block

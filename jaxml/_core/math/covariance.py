@@ -10,7 +10,7 @@ from jaxml._core.data import sampling
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.math import moments
-from jaxml._core.math.density import Normals, is_diagonal, per_class, variances, with_variances
+from jaxml._core.math.density import Normals, is_diagonal, outer, per_class, variances, with_variances
 from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
 from jaxml._core.math.grams import gram
 from jaxml._core.math.linalg import eps, matmul, matvec, row_products, safe_divide
@@ -54,10 +54,10 @@ def whitened(rows: AnyRows, form: str, fit: Normals, factors: Float[Array, "G n 
     rounding of `cov`. It is not lost in rows that have been multiplied by `W` first.
     """
     sums, scatter = moments.deviation_sums(rows, form, fit.means, factors * (variances(fit.cov) > 0)[:, None, :])
-    # The rounding of the means would pass for directions in which the rows vary.
+    # The means are rounded. Unless their error is subtracted, it looks like a direction in which the rows vary.
     shifts = safe_divide(sums / rows.weight, fit.priors[:, None])
     if form == "full":
-        return safe_divide(scatter / rows.weight, per_class(fit.priors, scatter)) - shifts[:, :, None] * shifts[:, None]
+        return safe_divide(scatter / rows.weight, per_class(fit.priors, scatter)) - outer(shifts, scatter)
     return scatter / rows.weight - gram(shifts, fit.priors)[None]
 
 
