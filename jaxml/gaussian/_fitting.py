@@ -85,7 +85,7 @@ def checked(name: str, params: Normals, priors: str = "priors") -> Normals:
     if not is_traced(params.priors) and (np.asarray(params.priors) < 0).any():
         raise ValueError(f"{name}: {priors} must not be negative.")
     with on_host():
-        if not is_traced(params.cov) and not np.isfinite(density.factorise(np.asarray(params.cov))[0]).all():  # type: ignore[arg-type]
+        if not is_traced(params.cov) and not xp.isfinite(density.factorise(np.asarray(params.cov))[0]).all():  # type: ignore[arg-type]
             raise ValueError(f"{name}: cov must be positive definite, with every variance above 0.")
     return params
 

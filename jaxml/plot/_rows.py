@@ -64,7 +64,8 @@ def clusters(model: Any, X: Any, *, ax: "Axes | None" = None) -> "Axes":
     colours, counts = colours_for(found[-1] + 1), np.bincount(labels)[found]
     scatter(ax, points[shown], len(points[shown]), c=colours[labels[shown]])
     means = np.transpose([np.bincount(labels, np.nan_to_num(column))[found] / counts for column in points.T])
-    ax.scatter(means[:, 0], means[:, 1], s=170 if len(found) <= 50 else 60, color="white", edgecolors=colours[found])
+    size = 170 if len(found) <= 50 else 60
+    ax.scatter(means[:, 0], means[:, 1], s=size, color="white", edgecolors=colours[found].tolist())
     for cluster, mean in zip(found[:_MOST_NUMBERS], means, strict=False):
         ax.text(mean[0], mean[1], str(cluster), ha="center", va="center_baseline", size=8 if len(found) <= 50 else 5)
     if len(found) <= _MOST_KEYS:

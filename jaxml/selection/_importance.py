@@ -1,6 +1,7 @@
 """How much a fitted model relies on each column."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ def permutation_importance(
     data = Data(X, y, sample_weight, {"offset": offset})
     scoring, live = as_scoring(metric, data, model), np.flatnonzero(data.w)
     baseline, is_undefined = scoring(model, None, live, data.w[live])
-    if np.isnan(baseline):
+    if math.isnan(baseline):
         raise ValueError(f"The metric {scoring.name} is NaN on these rows, which may all have one y.")
     note(is_undefined, " ".join(scoring.causes))
 

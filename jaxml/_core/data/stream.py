@@ -79,7 +79,7 @@ class Stream(StandIn):
         for near in np.split(wanted, np.flatnonzero(np.diff(wanted // self.page)) + 1):
             for span in near[:, None] if len(near) <= _FEW_ROWS else [near]:
                 found.append(self.read(int(span[0]), int(span[-1]) + 1)[span - span[0]])
-        return (np.ma.concatenate if np.ma.isMaskedArray(found[0]) else np.concatenate)(found)[order]
+        return (np.ma.concatenate(found) if np.ma.isMaskedArray(found[0]) else np.concatenate(found))[order]
 
 
 def stream(source: Any) -> Stream:

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.data.blocks import Blocks
-from jaxml._core.host import on_host
+from jaxml._core.host import on_host, xp
 from jaxml._core.linear import rank
 from jaxml._core.linear.objective import Linear
 from jaxml._core.math.linalg import eps, matvec
@@ -47,7 +47,7 @@ def ridge_path(rows: Blocks, fit_intercept: bool) -> RidgePath | None:
         x, y = np.sqrt(w)[:, None] * (x - mean), np.sqrt(w) * (y - mean_label)
         u, s, vt = np.linalg.svd(x, full_matrices=False)
         noise = rank.rounding(rows.with_origin(mean), np.sum(x * x, axis=0))
-        if not s[-1] > max(1e-9 * s[0], 1e-12) or s[0] > 1e18 or noise.matters(vt / s[:, None]):
+        if not s[-1] > max(1e-9 * s[0], 1e-12) or s[0] > 1e18 or noise.matters(xp.divide(vt, s[:, None])):
             return None
     explained = y @ u
     terms, unexplained = vt.T * (explained / s), np.sum((y - u @ explained) ** 2)

@@ -25,7 +25,7 @@ def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
     """The inverses of lower triangular matrices, by substitution."""
     if xp.on_host:
         identity = np.eye(lower.shape[-1], dtype=lower.dtype)
-        if not (np.isfinite(lower).all() and diagonal(lower).all()):
+        if not (xp.isfinite(lower).all() and diagonal(lower).all()):
             return lower * np.nan
         return np.linalg.solve(lower.mT, identity).mT  # with an upper triangle, elimination swaps no rows  # type: ignore[return-value]
 

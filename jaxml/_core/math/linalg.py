@@ -86,7 +86,7 @@ def vecmat(v: Float[Array, "... p"], a: Float[Array, "... p n"]) -> Float[Array,
 def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
     """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
     if xp.on_host and x.shape[-1] >= 64:
-        return np.vecdot(x, x)
+        return xp.vecdot(x, x)
     return (x * x) @ np.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
 
 

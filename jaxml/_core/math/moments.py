@@ -124,4 +124,4 @@ def zero_for_gaps(x: Array) -> Array:
 
 def _is_complete(x: Array) -> bool:
     """Whether `x` is known to have no NaN."""
-    return xp.on_host and not np.isnan(x).any()
+    return xp.on_host and not xp.isnan(x).any()

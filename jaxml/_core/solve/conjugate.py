@@ -61,7 +61,7 @@ def conjugate_rows(multiply: Multiply, b: Float[Array, "m n"], precondition: Mul
     """At most `most` steps, with each row of `b` a system of its own."""
 
     def dots(a: Array, b: Array) -> Array:
-        return (np.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1))[:, None]
+        return (xp.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1))[:, None]
 
     return _iterate(multiply, b, precondition, (16 * eps(b.dtype)) ** 2, most, dots)
 

@@ -163,7 +163,7 @@ def closed_form(cost: Array, history: int | None, valid: Any = True) -> Info:
 def first_status(*cases: tuple[Array, Status], otherwise: Array | Status = Status.MAX_STEPS) -> Array:
     """The status of the first case whose condition holds."""
     if xp.on_host:
-        return np.int32(next((status for condition, status in cases if condition), otherwise))  # type: ignore[return-value]
+        return np.int32(next((status for condition, status in cases if condition), otherwise))  # type: ignore[arg-type, return-value]
     code = xp.asarray(otherwise.value if isinstance(otherwise, Status) else otherwise, xp.int32)
     for condition, status in reversed(cases):
         code = xp.where(condition, status.value, code)
