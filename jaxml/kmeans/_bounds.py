@@ -22,6 +22,7 @@ from jaxml.kmeans._points import Points, SufficientStats
 
 _SAMPLE = 512  # rows, from which the work of a pass is estimated
 _WORTH_THREADS = 1e6  # nanoseconds
+_LONG_ROW = 512  # distances, from which `argmin` along a row is as quick as `min` down the columns
 
 
 @jax.tree_util.register_static
@@ -165,7 +166,10 @@ class _Assignment:
             index = span.start + np.flatnonzero(upper >= lower)
             if not len(index):
                 return np.zeros_like(self.sums)
-        own, other, labels = self._measure(plan.all, index, reassign=True)
+        if len(plan.all.chosen) >= _LONG_ROW:
+            own, other, labels = self._search(plan.all, index)
+        else:
+            own, other, labels = self._measure(plan.all, index, reassign=True)
         upper, lower = self._bound(own, index, 1), self._bound(other, index, -1)
         for close in _pieces(np.flatnonzero(upper >= lower), self.tracker.block_rows(len(plan.all.chosen))):
             exact = _squared_distances(self.tracker.exact(_at(index, close)), self.centroids[plan.all.chosen])
@@ -176,6 +180,14 @@ class _Assignment:
         before = None if self.is_new else before[changed]
         self.labels[index], self.upper[index], self.lower[index] = labels, upper, lower
         return self._sums_of(_at(index, changed), before)
+
+    def _search(self, panel: _Panel, index: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `_measure` with `reassign`, but with no use of the present labels."""
+        table, right, count = self.tracker.table, np.ascontiguousarray(panel.products.T), len(self.labels[index])
+        size = max(2 * platform.current().tile // len(panel.chosen), 64)
+        found = (_two_least(table[_at(index, part)] @ right) for part in _slices(count, size))
+        nearest, own, other = map(np.concatenate, zip(*found, strict=True))
+        return own, other, panel.chosen[nearest]
 
     def _measure(self, panel: _Panel, index: Any, reassign: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For the rows at `index`: the product with their own centroid, which is infinite if that is not in `panel`,
