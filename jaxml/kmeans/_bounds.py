@@ -182,7 +182,7 @@ class _Assignment:
         return self._sums_of(_at(index, changed), before)
 
     def _search(self, panel: _Panel, index: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `_measure` with `reassign`, but with no use of the present labels."""
+        """The results of `_measure` with `reassign`, from a row of distances for each row of the table."""
         table, right, count = self.tracker.table, np.ascontiguousarray(panel.products.T), len(self.labels[index])
         size = max(2 * platform.current().tile // len(panel.chosen), 64)
         found = (_two_least(table[_at(index, part)] @ right) for part in _slices(count, size))
