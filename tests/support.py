@@ -12,7 +12,9 @@ def assert_close(actual, expected, tol):
     """Each pair of leaves agrees to `tol` times the size of the expected one."""
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tol * np.abs(b).max(initial=1e-30), equal_nan=False)
+        b = np.asarray(b)
+        size = np.abs(b[np.isfinite(b)]).max(initial=1e-30)  # an infinite one would allow anything
+        np.testing.assert_allclose(a, b, rtol=0, atol=tol * size, equal_nan=False)
 
 
 def device_rows(X, w=None, y=None, classes=None, **options):
@@ -28,7 +30,7 @@ def newton(X, y, l2=1.0, w=None, classes=None, fit_intercept=True):
     mean = np.median(X, axis=0) * fit_intercept
     A = np.column_stack([X - mean, np.full(len(X), float(fit_intercept))])
     Y = np.eye(classes)[y] if classes else np.asarray(y, float)[:, None]
-    ridge = np.append(np.full(X.shape[1], l2), 0.0)[:, None] * np.ones(Y.shape[1])
+    ridge = np.append(np.full(X.shape[1], l2, float), 0.0)[:, None] * np.ones(Y.shape[1])
 
     def public(theta):
         coef, intercept = theta[:-1], theta[-1] - mean @ theta[:-1]
