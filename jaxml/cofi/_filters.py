@@ -84,7 +84,7 @@ def as_lists(name: str, given: Any, items: Labels, queries: Any, owners: Labels)
         _check_count(name, len(counts), queries.shape, "lists")
     on = jnp if is_traced(index) else np
     # An unknown id is out of range, and so is one more at the end, which keeps the array from being empty.
-    index = on.append(on.where(index < 0, len(items), index), len(items)).astype(np.int32)
+    index = on.append(on.where(index < 0, len(items), index), np.int32(len(items))).astype(np.int32)
     return Rated(index, (np.cumsum(counts) - counts).astype(np.int32), counts.astype(np.int32))  # type: ignore
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -124,8 +124,10 @@ def _public(function: F, takes: _Takes) -> F:
 
 
 def _is_data(node: Any) -> bool:
-    """A list may be a long table, and a mapping's keys may not be sortable."""
-    return isinstance(node, list) or (isinstance(node, dict) and not all(isinstance(key, str) for key in node))
+    """A list may be a long table, a mapping's keys may not be sortable, and JAX deprecates iterators as leaves."""
+    if isinstance(node, dict):
+        return not all(isinstance(key, str) for key in node)
+    return isinstance(node, list | Iterator | ValuesView)
 
 
 def _arrays_of(rows: Any) -> list[Any]:
