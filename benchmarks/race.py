@@ -47,15 +47,13 @@ def race(name, device, pythons, repeats, peers=None, factor=1):
             workers = [start("jaxml", python) for python in pythons] + [start(p["library"]) for p in finalists]
             entries = list(zip(map(stack.enter_context, workers), ours + finalists, strict=True))
             result = _time_in_turn(entries, repeats, gap)
-    eligible = [peer for peer in finalists if peer["gap"] <= workload.within or workload.any_peer_counts]
-    baseline = min(eligible, key=lambda peer: peer["median"], default=None)
     row = {
         "title": workload.title + f", at {factor}× the rows" * (factor > 1),
         "target": workload.target,
         "within": workload.within,
         "floor": floors.floor(name, data, result, ours[0].get("steps"), device),
     }
-    return row | {"jaxml": ours, "baseline": baseline, "peers": peers}
+    return row | {"jaxml": ours, "peers": peers}
 
 
 def _time_in_turn(entries, repeats, gap):

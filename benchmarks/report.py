@@ -6,10 +6,15 @@ import re
 import numpy as np
 
 
+def fastest(row, of="median"):
+    """The quickest peer that raced, if any did. A peer that starts processes may be quickest only when it is warm."""
+    return min((peer for peer in row["peers"] if of in peer), key=lambda peer: peer[of], default=None)
+
+
 def speedup(row, index=0, of="median"):
     """NaN if there is nothing to compare: no peer reached the objective, or jaxml did not."""
-    ours = row["jaxml"][index]
-    return row["baseline"][of] / ours[of] if row["baseline"] and ours["gap"] <= row["within"] else np.nan
+    ours, peer = row["jaxml"][index], fastest(row, of)
+    return peer[of] / ours[of] if peer and ours["gap"] <= row["within"] else np.nan
 
 
 def as_multiple(ratio):
@@ -33,14 +38,15 @@ def _peer(peer):
 def speeds(results):
     rows = []
     for row in results["workloads"].values():
-        ours, peer = row["jaxml"][0], row["baseline"]
+        ours, peers = row["jaxml"][0], {of: fastest(row, of) for of in ("first", "median")}
         times = [
             " / ".join(f"{e[of]:.2g}" if e[of] < 10 else f"{e[of]:.0f}" for e in (ours, peer) if e)
             + f" s, {marked(speedup(row, of=of))}"
-            for of in ("first", "median")
+            for of, peer in peers.items()
         ]
+        libraries = " and ".join(dict.fromkeys(peer["library"] if peer else "none" for peer in peers.values()))
         verdict = f"{row['target']:g}×, {'met' if speedup(row) >= row['target'] else 'missed'}"
-        rows.append([row["title"], peer["library"] if peer else "none", *times, verdict])
+        rows.append([row["title"], libraries, *times, verdict])
     entries = [e for row in results["workloads"].values() for e in [row["jaxml"][0], *row["peers"]] if "version" in e]
     versions = sorted({f"{e['library'].replace('jaxml', 'jax')} {e['version']}" for e in entries})
     header = ["workload", "fastest peer", "first call, jaxml / peer", "warm, jaxml / peer", "warm target"]
@@ -60,7 +66,7 @@ def headline(results):
 def details(results):
     costs, peers, rates = [], [], [row["floor"]["ceilings"] for row in results["workloads"].values()]
     for row in results["workloads"].values():
-        (ours, *older), peer, floor = row["jaxml"], row["baseline"], row["floor"]
+        (ours, *older), peer, floor = row["jaxml"], fastest(row), row["floor"]
         pairs = (
             " / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in [("peak_mb", ".0f"), ("gap", ".0e")]
         )
@@ -105,7 +111,7 @@ def write(results, docs):
 def write_chart(results, file):
     from matplotlib.figure import Figure
 
-    rows = [row for row in results["workloads"].values() if row["baseline"]]
+    rows = [row for row in results["workloads"].values() if fastest(row)]
     figure, places = Figure(figsize=(10, 1 + 0.19 * len(rows)), layout="constrained"), np.arange(len(rows))
     axes = figure.subplots(1, 2, sharex=True, sharey=True)
     for ax, of, title in zip(axes, ("first", "median"), ("first call, compiling included", "warm"), strict=True):

@@ -33,7 +33,7 @@ class Workload:
     reference: dict | float  # the options of `judge` for the float64 answer, or the answer itself
     within: float = 1e-5
     tolerances: tuple = ()
-    any_peer_counts: bool = False  # whether a peer that misses the objective may still be the baseline
+    any_peer_counts: bool = False  # whether a peer that misses the objective may still race
     sparse: bool = False
     judge: str = "scikit-learn"
 

@@ -13,7 +13,7 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     monkeypatch.setitem(workloads.WORKLOADS, "logistic", small)
     monkeypatch.setattr(race, "_SETTLE_SECONDS", 0)
     row = json.loads(json.dumps(race.race("logistic", "cpu", [race.sys.executable], repeats=2)))
-    for entry in row["jaxml"][0], row["baseline"]:
+    for entry in row["jaxml"][0], report.fastest(row):
         assert abs(entry["gap"]) <= 1e-5
         assert len(entry["times"]) == 2
     assert row["floor"]["bytes"] == 300 * 4 * 4 * (row["jaxml"][0]["steps"] + 1) > 0
@@ -26,6 +26,17 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     assert (tmp_path / "speed-cpu.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
     assert np.isnan(report.speedup(row))
+
+
+def test_a_speedup_is_over_whichever_peer_that_raced_is_quickest_by_that_measure():
+    peers = [
+        {"first": 3.0, "median": 1.0, "gap": 1e-4},
+        {"first": 2.0, "median": 1.5, "gap": 0.0},
+        {"note": "misses the objective"},
+    ]
+    row = {"within": 1e-5, "jaxml": [{"first": 4.0, "median": 0.5, "gap": 0.0}], "peers": peers}
+    assert (report.speedup(row, of="first"), report.speedup(row)) == (0.5, 2)
+    assert np.isnan(report.speedup(row | {"peers": peers[2:]}))
 
 
 @pytest.mark.parametrize("name", ["logistic", "lloyd", "gda", "mixture", "pca", "naive-bayes", "ridge", "lasso"])
