@@ -151,7 +151,8 @@ def test_memory_stops_growing_at_32_samples():
 
 @pytest.mark.parametrize("triples", [([0], [0], [4.0]), ([0, 0, 1], [0, 1, 1], [2.0] * 3)])
 def test_ratings_that_are_all_equal(triples):
-    model = cofi.posterior(Ratings.from_triples(*triples), 3)
+    # The R-hat of a single pair is noisy: with 200 samples, about one chain in 13 is above 1.1 and warns.
+    model = cofi.posterior(Ratings.from_triples(*triples), 3, samples=2000)
     assert model.predict([0, 9], [0, 9]).tolist() == pytest.approx([triples[2][0]] * 2)
 
 
