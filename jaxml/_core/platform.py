@@ -29,7 +29,6 @@ class Platform(NamedTuple):
         call: the numbers in the rows that a concrete call passes to one compiled loop.
         largest_transfer: the numbers in the largest result that a concrete fit brings to the host.
         gram_columns: the columns at which a Gram matrix takes as long as a pass for a gradient.
-        blas_columns: the columns from which NumPy takes a pass that is mostly products.
         shares_memory: whether the device can read a NumPy array in place.
         has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
         batches_lapack: whether factorisations may run side by side.
@@ -45,7 +44,6 @@ class Platform(NamedTuple):
     call: int
     largest_transfer: float
     gram_columns: int
-    blas_columns: float
     shares_memory: bool
     has_caches: bool
     batches_lapack: bool
@@ -64,7 +62,6 @@ CPU = Platform(
     call=2**23,
     largest_transfer=math.inf,
     gram_columns=45,
-    blas_columns=12,
     shares_memory=True,
     has_caches=True,
     batches_lapack=False,
@@ -80,7 +77,6 @@ ACCELERATOR = Platform(
     call=2**24,
     largest_transfer=2**20,
     gram_columns=20,
-    blas_columns=math.inf,
     shares_memory=False,
     has_caches=False,
     batches_lapack=True,

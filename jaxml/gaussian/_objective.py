@@ -39,7 +39,7 @@ def _loss(peak: Array, distances: Array, w: Array) -> Array:
 
 def _loss_of_all(peaks: Array, means: Array, factors: Array, x: Array, *vectors: Array) -> Array:
     *labels, w = vectors
-    d = x - moments.own(means, labels)
+    d = moments.less_own(x, means, labels)
     z = density.whiten(factors[0], d) if len(factors) == 1 else d * moments.own(factors, labels)
     return _loss(moments.own(peaks, labels), xp.sum(z * z, axis=1), w)
 

@@ -13,13 +13,14 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import (
     Operator,
+    differences,
     eps,
     matmul,
     matvec,
     optimization_barrier,
     row_products,
     squared_norms,
-    take,
+    transposed,
 )
 from jaxml._core.tracing import any_lane, cond, for_each, stop_gradient, vmap
 
@@ -68,7 +69,7 @@ def prepare(centroids: Array, centre: Array, active: Array, is_sparse: bool = Fa
 def _by_difference(centroids: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
     if x.shape[1] > FEW_COLUMNS:
         return for_each(lambda centroid: squared_norms(x - centroid), centroids)
-    columns = optimization_barrier(x.T)
+    columns = transposed(x)
     return functools.reduce(xp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])
 
 
@@ -111,15 +112,10 @@ def nearest(search: Search, x: Float[Array, "m n"]) -> Int[Array, "m"]:
     )
 
 
-def residuals(centroids: Array, index: Int[Array, "m"], x: Float[Array, "m n"]) -> Float[Array, "m n"]:
-    """Each row's difference from its centroid, which is exact however the centroid was found."""
-    return x - take(centroids, index)
-
-
 def least_squared_distance(search: Search, x: Float[Array, "m n"]) -> Float[Array, "m"]:
     if isinstance(x, Operator):
         return with_least(search, x)[1]
-    return squared_norms(residuals(search.centroids, nearest(search, x), x))
+    return squared_norms(differences(x, search.centroids, nearest(search, x)))
 
 
 def with_least(search: Search, x: Operator) -> tuple[Int[Array, "m"], Float[Array, "m"]]:
@@ -138,7 +134,7 @@ def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k
     def by_product() -> Array:
         products, bias = _by_product(search, x)
         index = first_minimum(*stop_gradient((products, bias)))  # rounding matters only for the nearest
-        exact = squared_norms(residuals(search.centroids, index, x))
+        exact = squared_norms(differences(x, search.centroids, index))
         rough = products + bias[:, None] + squared_norms(x - search.centre)
         return xp.where(index == xp.arange(len(bias))[:, None], exact, rough)
 

@@ -14,6 +14,7 @@ from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.math.linalg import (
     Operator,
+    differences,
     eps,
     long_segment_sum,
     nan_unless,
@@ -25,7 +26,7 @@ from jaxml._core.math.linalg import (
     unit,
 )
 from jaxml._core.tracing import for_each, pytree, static, stop_gradient, vmap
-from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, prepare, residuals, with_least
+from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, prepare, with_least
 
 
 class SufficientStats(NamedTuple):
@@ -128,7 +129,7 @@ def _stats(search: Search, x: Array, w: Array) -> SufficientStats:
 
 
 def _add_up(centroids: Array, index: Array, x: Array, w: Array) -> SufficientStats:
-    d = residuals(centroids, index, x)
+    d = differences(x, centroids, index)
     terms = w, w[:, None] * d, w * squared_norms(d)
     return SufficientStats(*(segment_sum(term, index, len(centroids)) for term in terms))
 

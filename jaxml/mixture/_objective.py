@@ -14,7 +14,7 @@ from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.host import is_traced, xp
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, is_diagonal
-from jaxml._core.math.linalg import matmul, optimization_barrier
+from jaxml._core.math.linalg import matmul, optimization_barrier, transposed
 from jaxml._core.tracing import stop_gradient
 from jaxml.gaussian import _fitting
 
@@ -83,7 +83,7 @@ def factorised(params: Params, form: str) -> Components:
 
 def whitened(mixture: Components, x: Float[Array, "m n"]) -> Float[Array, "k n m"]:
     """Each row's whitened difference from each mean. Rows come last, so sums over the rest are vector adds."""
-    d, factors = optimization_barrier(x.T) - mixture.means[:, :, None], mixture.factors
+    d, factors = transposed(x) - mixture.means[:, :, None], mixture.factors
     return d * factors[:, :, None] if is_diagonal(factors) else optimization_barrier(matmul(factors, d))
 
 

@@ -23,7 +23,7 @@ from jaxml._core.threads import in_threads
 
 T = TypeVar("T")
 _IN_FLIGHT = 2  # pages that have been sent to the device, and whose results are still to come
-_LONG_ROW = 512  # columns, from which NumPy keeps up with XLA over many passes too
+_SHORT_ROW = 12  # columns. NumPy is slow along fewer, so it gets such a block in column-major order.
 
 
 @dataclasses.dataclass
@@ -165,10 +165,7 @@ class Blocks:
         """All the rows as one block."""
         if self._index is not None:
             return self.take(slice(None))
-        x = host.aligned((self.m, self.n), self.dtype)
-        for span, rows, _ in self._read():
-            self._centred(rows, x[span.start : span.stop])
-        return x, *self.vectors
+        return self._copied_to(host.aligned((self.m, self.n), self.dtype)), *self.vectors
 
     def sample(self, count: int, importance: Any = None, key: Any = None) -> Self:
         """Rows that are drawn by weight, and reweighted so that their sums estimate those of all rows. There are at
@@ -206,10 +203,19 @@ class Blocks:
         return x if self._usable.everywhere else self._check(x, None)
 
     def _centred(self, x: Any, out: np.ndarray) -> np.ndarray:
-        if self.origin is not None:
-            return np.subtract(x, self.origin, out=out, dtype=self.dtype, casting="unsafe")
-        out[...] = x
+        if self.origin is None:
+            out[...] = x
+            return out
+        order: Any = "K" if out.flags.c_contiguous else "F"
+        return np.subtract(x, self.origin, out=out, dtype=self.dtype, casting="unsafe", order=order)
+
+    def _copied_to(self, out: np.ndarray) -> np.ndarray:
+        for span, rows, _ in self._read():
+            self._centred(rows, out[span.start : span.stop])
         return out
+
+    def _empty_block(self, m: int) -> np.ndarray:
+        return np.empty((m, self.n), self.dtype, "F" if self.n < _SHORT_ROW else "C")
 
     @functools.cached_property
     def _layout(self) -> tuple[int, int, np.ndarray | None]:
@@ -273,7 +279,7 @@ class Blocks:
     @property
     def _only_block(self) -> tuple[Any, ...]:
         if "block" not in self._copies:
-            self._copies["block"] = self.whole()[0]
+            self._copies["block"] = self._copied_to(self._empty_block(self.m))
         return self._copies["block"], *self.vectors
 
     def _windows(self) -> Iterator[tuple[range, Any, Any]]:
@@ -307,19 +313,24 @@ class Blocks:
             self._copies["windows"] = [(span, *jax.device_put(window)) for span, *window in self._windows()]
         return [paging.Page(span, *jax.device_put(page)) for span, *page in self._pages(self._copies["windows"])]
 
-    def _pass_in_numpy(self, function: Callable[..., tuple[Any, Any]], size: int) -> tuple[Any, Any]:
+    def _pass_in_numpy(self, function: Callable[..., tuple[Any, Any]], size: int, is_brief: bool) -> tuple[Any, Any]:
         """Each core takes a run of tiles of at most `size` rows, and checks each while it is in the cache."""
-        cores = platform.cores() if self.m * self.n > 4 * platform.current().tile else 1
+        cores = platform.cores() if self.m * self.n > 8 * platform.current().tile else 1
+        X: Any = self._source
+        needs_copy = self.origin is not None or X.dtype != self.dtype or not X.flags.c_contiguous or self.n < _SHORT_ROW
+        kept = self._only_block if "block" in self._copies or (is_brief and self._keeps and needs_copy) else None
         each, were_clean = -(-self.m // (cores * size)), []
         edges = np.linspace(0, self.m, cores * each + 1).astype(int).tolist()
 
         def of_tile(start: int, stop: int) -> tuple[Any, Any]:
-            x = self._gather(slice(start, stop)) if self._index is not None else self._source[start:stop]  # type: ignore
+            if kept is not None:
+                return function(*(column[start:stop] for column in kept))
+            x = self._gather(slice(start, stop)) if self._index is not None else X[start:stop]
             if self._index is None and not self._usable.everywhere:
                 given, x = x, self._check(x, start)
                 were_clean.append(x is given)
-            if self.origin is not None or x.dtype != self.dtype or not x.flags.c_contiguous:
-                x = self._centred(x, np.empty(x.shape, self.dtype))
+            if self.origin is not None or x.dtype != self.dtype or not x.flags.c_contiguous or self.n < _SHORT_ROW:
+                x = self._centred(x, self._empty_block(len(x)))
             return function(np.asarray(x), *(vector[start:stop] for vector in self.vectors))
 
         def of_core(own: list[int]) -> tuple[Any, Any]:
@@ -339,11 +350,11 @@ class Blocks:
         runs_on_host, device = getattr(function, "runs_on_host", lambda arguments: True), platform.current()
         if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
-        is_brief = self.m * (self.n + width) <= 8 * device.on_host and (not self._keeps or self.n >= _LONG_ROW)
-        blas = blas or is_brief  # it would not repay compiling
-        if blas and self.n >= device.blas_columns and self.m >= 16 and not self.is_in_parts and runs_on_host(arguments):
+        is_brief = self.m * (self.n + width) <= 8 * device.on_host  # so that it would not repay compiling
+        is_at_hand = device.shares_memory and not self.is_in_parts
+        if (blas or is_brief) and is_at_hand and self.m >= 16 and runs_on_host(arguments):
             size = max(2 * device.tile // (self.n + width // 2), 2 * at_least)
-            return self._pass_in_numpy(lambda *block: gives.split(function(*arguments, *block)), size)
+            return self._pass_in_numpy(lambda *block: gives.split(function(*arguments, *block)), size, is_brief)
         tile = min(ladder.tile_rows(self.m, self.n + width, at_least), paging.largest_tile(self._layout[1]))
         origin, arguments = paging.placed((None if self._layout[2] is None else self.origin, arguments))
 

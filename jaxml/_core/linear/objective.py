@@ -76,7 +76,7 @@ def shaped_like(public: Linear, params: Linear) -> Linear:
 def pack(coef: Float[Array, "... n"], intercept: Any) -> Float[Array, "... n+1"]:
     """`theta`, or anything else that has a value for each coefficient and then one for the intercept."""
     if xp.on_host:
-        packed: Any = np.empty((*coef.shape[:-1], coef.shape[-1] + 1), coef.dtype)
+        packed: Any = np.empty_like(coef, shape=(*coef.shape[:-1], coef.shape[-1] + 1))
         packed[..., :-1], packed[..., -1] = coef, intercept
         return packed
     last = jnp.broadcast_to(jnp.asarray(intercept, coef.dtype), coef.shape[:-1])

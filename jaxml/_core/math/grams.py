@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jaxml._core import platform
 from jaxml._core.host import standard_modes, xp
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
+from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, transposed
 
 _TILE = 64
 
@@ -81,7 +81,7 @@ def _weighted_grams(x: Array, weights: Array) -> Array:
         return matmul(weights[:, None, :] * x.T, x)
     # The products of all pairs of columns are the smaller intermediate, and take half the arithmetic.
     i, j, place = pairs(n)
-    columns = np.ascontiguousarray(x.T) if xp.on_host else optimization_barrier(x.T)
+    columns = transposed(x)
     return optimization_barrier(row_products(weights, optimization_barrier(columns[i] * columns[j])))[:, place]
 
 

@@ -109,6 +109,16 @@ def optimization_barrier(value: T) -> T:
     return value if xp.on_host else lax.optimization_barrier(value)
 
 
+def transposed(x: Float[Array, "m n"]) -> Float[Array, "n m"]:
+    """`x.T`, with each column of `x` in one run of memory, so that arithmetic along the rows is vector code."""
+    return np.ascontiguousarray(x.T) if xp.on_host else lax.optimization_barrier(x.T)  # type: ignore[return-value]
+
+
+def is_column_major(x: Any) -> bool:
+    """Whether `x` is a NumPy block whose columns each lie in one run of memory, as those of short rows do."""
+    return isinstance(x, np.ndarray) and x.ndim == 2 and x.strides[0] < x.strides[1]
+
+
 def top_k(values: Any, k: int) -> tuple[Array, Array]:
     """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
     if xp.on_host:
@@ -127,6 +137,11 @@ def take(table: Any, index: Any) -> Array:
     return jnp.copy(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def differences(x: Float[Array, "m n"], points: Float[Array, "k n"], index: Any) -> Float[Array, "m n"]:
+    """Each row of `x` less the one of `points` at its `index`."""
+    return x - (points.T.take(index, axis=1).T if is_column_major(x) else take(points, index))
+
+
 def take_or(table: Any, index: Any, fill: Any) -> Array:
     """The rows of `table` at `index`, and `fill` where that is negative or too large."""
     if not xp.on_host:
@@ -141,6 +156,8 @@ def segment_sum(values: Any, index: Any, count: int) -> Array:
     bounds. NumPy adds in float64."""
     if not xp.on_host:
         return add_at(jnp.zeros((count, *values.shape[1:]), values.dtype), index, values)
+    if is_column_major(values) and len(values) > 64 * values.shape[1]:
+        return np.stack([np.bincount(index, column, count) for column in values.T], axis=1).astype(values.dtype)  # type: ignore[return-value]
     width = math.prod(values.shape[1:])
     cells = index if values.ndim == 1 else (index.astype(np.intp)[:, None] * width + np.arange(width)).ravel()
     return np.bincount(cells, values.ravel(), count * width).astype(values.dtype).reshape(count, *values.shape[1:])  # type: ignore[return-value]

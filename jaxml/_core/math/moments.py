@@ -15,7 +15,7 @@ from jaxml._core.data.rows import weight_by_label
 from jaxml._core.host import xp
 from jaxml._core.math.density import Normals, is_diagonal, outer, per_class, variances
 from jaxml._core.math.grams import gram, gram_blocks
-from jaxml._core.math.linalg import eps, matmul, row_products, safe_divide, segment_sum, take
+from jaxml._core.math.linalg import differences, eps, matmul, row_products, safe_divide, segment_sum, take
 from jaxml._core.tracing import stop_gradient
 
 _FEW_CLASSES = 32  # up to which a matrix product is quicker than a scatter
@@ -49,6 +49,11 @@ def class_weights(rows: AnyRows, classes: int) -> Float[Array, "K"]:
 def own(values: Array, labels: list[Array]) -> Array:
     """Each row's entry of `values`, which has one per class."""
     return take(values, labels[0]) if labels else values[0]
+
+
+def less_own(x: Array, points: Array, labels: list[Array]) -> Array:
+    """`x - own(points, labels)`."""
+    return differences(x, points, labels[0]) if labels else x - points[0]
 
 
 def estimate(rows: AnyRows, classes: int, form: str, *, near: Array | None = None, gaps: Gaps | None = None) -> Normals:
@@ -102,7 +107,7 @@ def _deviations(
     form: str, origins: Array, factors: Array | None, gaps: Gaps | None, x: Array, *vectors: Array
 ) -> tuple[Array, Array]:
     *labels, w = vectors
-    d = x - own(origins, labels) if gaps is None else zero_for_gaps(gaps.pick(x) - own(origins, labels))
+    d = less_own(x, origins, labels) if gaps is None else zero_for_gaps(less_own(gaps.pick(x), origins, labels))
     d = d if factors is None else row_products(d, factors[0])
     scatter = class_sums(d * d, vectors, len(origins)) if form == "diag" else gram(d, w)[None]
     return class_sums(d, vectors, len(origins)), scatter
