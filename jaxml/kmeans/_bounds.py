@@ -15,7 +15,7 @@ import scipy
 
 from jaxml._core import platform
 from jaxml._core.data.blocks import Blocks
-from jaxml._core.math.linalg import eps
+from jaxml._core.math.linalg import eps, segment_sum
 from jaxml._core.threads import in_threads
 from jaxml._core.tracing import stacked
 from jaxml.kmeans._points import Points, SufficientStats
@@ -209,9 +209,12 @@ class _Assignment:
             buffer[cells] = np.inf
             d.min(axis=0, out=other[part])
             if reassign and len(lost := np.flatnonzero(other[part] < own[part])):
-                nearest, first, second = _two_least(np.ascontiguousarray(d[:k].T[lost]))
+                is_many = 4 * len(lost) > count
+                rest, first = (d, other[part]) if is_many else (d.take(lost, axis=1), other[part][lost])
+                nearest, second = (a[lost] if is_many else a for a in _place_and_next(rest[:k], first))
                 lost += part.start
-                labels[lost], other[lost], own[lost] = panel.chosen[nearest], np.minimum(second, own[lost]), first
+                labels[lost] = panel.chosen.take(nearest)
+                own[lost], other[lost] = other[lost], np.minimum(second, own[lost])
         return own, other, labels
 
     def _bound(self, product: np.ndarray, index: Any, side: int) -> np.ndarray:
@@ -243,6 +246,14 @@ def _two_least(d: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return nearest, first, d.take(starts + d.argmin(axis=1))
 
 
+def _place_and_next(d: np.ndarray, least: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The place of each column's `least` entry, and its next least. Down columns, `argmin` is scalar code."""
+    places = np.arange(len(d), dtype=np.min_scalar_type(len(d)))
+    nearest = ((d == least) * places[:, None]).max(axis=0).astype(np.intp)
+    d.put(nearest * d.shape[1] + np.arange(d.shape[1]), np.inf)
+    return nearest, d.min(axis=0)
+
+
 def _squared_distances(x: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     """From differences, which settle what the rounding of products leaves open."""
     pieces = _pieces(x, max(platform.current().tile // centroids.size, 1))
@@ -253,8 +264,7 @@ def _squared_distances(x: np.ndarray, centroids: np.ndarray) -> np.ndarray:
 
 def _by_label(d: np.ndarray, labels: np.ndarray, w: np.ndarray, k: int) -> np.ndarray:
     if d.size < 2**14:
-        cells = (labels * d.shape[1])[:, None] + np.arange(d.shape[1])
-        return np.bincount(cells.ravel(), (d * w[:, None]).ravel(), k * d.shape[1]).reshape(k, -1)
+        return segment_sum(np.multiply(d, w[:, None], dtype=np.float64), labels, k)
     return scipy.sparse.csc_array((w, labels, np.arange(len(w) + 1)), (k, len(w))) @ d
 
 
