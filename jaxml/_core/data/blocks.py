@@ -16,14 +16,13 @@ import jax
 import numpy as np
 
 from jaxml._core import host, platform
-from jaxml._core.data import ladder, paging, sampling, scan
+from jaxml._core.data import ladder, paging, sampling, scan, tiles
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.stream import Stream
 from jaxml._core.threads import in_threads
 
 T = TypeVar("T")
 _IN_FLIGHT = 2  # pages that have been sent to the device, and whose results are still to come
-_SHORT_ROW = 12  # columns. NumPy is slow along fewer, so it gets such a block in column-major order.
 
 
 @dataclasses.dataclass
@@ -96,7 +95,7 @@ class Blocks:
         """The same rows, for functions that hold `width` numbers for each.
 
         For `many_passes` over an array in memory, what has to be copied is kept after the first, and each core takes
-        pages of its own. If the passes are `matvecs`, NumPy is as quick as XLA, and takes a larger table.
+        pages of its own. If the passes are `matvecs`, NumPy is nearly as quick as XLA, and takes larger tables.
         """
         keeps, on_cpu = many_passes and not self.is_in_parts, platform.current().shares_memory
         return self._replace(_width=width, _keeps=keeps, _threaded=keeps and on_cpu, _matvecs=matvecs and on_cpu)
@@ -159,7 +158,9 @@ class Blocks:
     def take(self, index: Any) -> tuple[Any, ...]:
         """The block `(x, *labels, w)` of the rows at `index`."""
         x = self._gather(index)
-        return self._centred(x, host.aligned(x.shape, self.dtype)), *(vector[index] for vector in self.vectors)
+        return tiles.centred(x, self.origin, host.aligned(x.shape, self.dtype)), *(
+            vector[index] for vector in self.vectors
+        )
 
     def whole(self) -> tuple[Any, ...]:
         """All the rows as one block."""
@@ -202,20 +203,10 @@ class Blocks:
         )
         return x if self._usable.everywhere else self._check(x, None)
 
-    def _centred(self, x: Any, out: np.ndarray) -> np.ndarray:
-        if self.origin is None:
-            out[...] = x
-            return out
-        order: Any = "K" if out.flags.c_contiguous else "F"
-        return np.subtract(x, self.origin, out=out, dtype=self.dtype, casting="unsafe", order=order)
-
     def _copied_to(self, out: np.ndarray) -> np.ndarray:
         for span, rows, _ in self._read():
-            self._centred(rows, out[span.start : span.stop])
+            tiles.centred(rows, self.origin, out[span.start : span.stop])
         return out
-
-    def _empty_block(self, m: int) -> np.ndarray:
-        return np.empty((m, self.n), self.dtype, "F" if self.n < _SHORT_ROW else "C")
 
     @functools.cached_property
     def _layout(self) -> tuple[int, int, np.ndarray | None]:
@@ -279,7 +270,7 @@ class Blocks:
     @property
     def _only_block(self) -> tuple[Any, ...]:
         if "block" not in self._copies:
-            self._copies["block"] = self._copied_to(self._empty_block(self.m))
+            self._copies["block"] = self._copied_to(tiles.empty(self.m, self.n, self.dtype))
         return self._copies["block"], *self.vectors
 
     def _windows(self) -> Iterator[tuple[range, Any, Any]]:
@@ -297,7 +288,7 @@ class Blocks:
                 window = next(buffers), 0
                 out = window[0][: x.size].reshape(x.shape)
                 if in_place is None:  # here it costs next to nothing
-                    self._centred(x, out)
+                    tiles.centred(x, self.origin, out)
                 else:
                     out[...] = x
             yield span, window[0], np.int32(window[1])
@@ -313,36 +304,33 @@ class Blocks:
             self._copies["windows"] = [(span, *jax.device_put(window)) for span, *window in self._windows()]
         return [paging.Page(span, *jax.device_put(page)) for span, *page in self._pages(self._copies["windows"])]
 
-    def _pass_in_numpy(self, function: Callable[..., tuple[Any, Any]], size: int, is_brief: bool) -> tuple[Any, Any]:
-        """Each core takes a run of tiles of at most `size` rows, and checks each while it is in the cache."""
-        cores = platform.cores() if self.m * self.n > 8 * platform.current().tile else 1
+    def _pass_in_numpy(
+        self, function: Callable[..., Any], is_brief: bool, width: int, at_least: int
+    ) -> tuple[Any, Any]:
+        """Each tile is checked and centred while it is in the cache, but a brief pass of many keeps its copy."""
         X: Any = self._source
-        needs_copy = self.origin is not None or X.dtype != self.dtype or not X.flags.c_contiguous or self.n < _SHORT_ROW
-        kept = self._only_block if "block" in self._copies or (is_brief and self._keeps and needs_copy) else None
-        each, were_clean = -(-self.m // (cores * size)), []
-        edges = np.linspace(0, self.m, cores * each + 1).astype(int).tolist()
+        is_ready = self.origin is None and X.dtype == self.dtype and X.flags.c_contiguous and self.n >= tiles.SHORT_ROW
+        kept = self._only_block if "block" in self._copies or (is_brief and self._keeps and not is_ready) else None
+        were_clean = []
 
-        def of_tile(start: int, stop: int) -> tuple[Any, Any]:
+        def of_tile(span: slice) -> tuple[Any, Any]:
             if kept is not None:
-                return function(*(column[start:stop] for column in kept))
-            x = self._gather(slice(start, stop)) if self._index is not None else X[start:stop]
+                return function(*(column[span] for column in kept))
+            x = X[span] if self._index is None else self._gather(span)
             if self._index is None and not self._usable.everywhere:
-                given, x = x, self._check(x, start)
+                given, x = x, self._check(x, span.start)
                 were_clean.append(x is given)
-            if self.origin is not None or x.dtype != self.dtype or not x.flags.c_contiguous or self.n < _SHORT_ROW:
-                x = self._centred(x, self._empty_block(len(x)))
-            return function(np.asarray(x), *(vector[start:stop] for vector in self.vectors))
-
-        def of_core(own: list[int]) -> tuple[Any, Any]:
-            return scan.joined(of_tile(*pair) for pair in itertools.pairwise(own))
+            if not is_ready or x.dtype != self.dtype:
+                x = tiles.centred(x, self.origin, tiles.empty(*x.shape, self.dtype))
+            return function(np.asarray(x), *(vector[span] for vector in self.vectors))
 
         try:
-            results = in_threads(of_core, [edges[j * each : (j + 1) * each + 1] for j in range(cores)], with_numpy=True)
+            results = tiles.sum_and_map(of_tile, self.m, self.n, width, at_least)
         except ValueError:
             collections.deque(self._read(), 0)  # so that the first bad row is the one named
             raise
         self._usable.everywhere |= bool(were_clean) and all(were_clean)
-        return scan.joined(results)
+        return results
 
     def _pass(
         self, function: Any, gives: scan.Gives, arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
@@ -351,10 +339,9 @@ class Blocks:
         if self.is_small and runs_on_host((*arguments, *self._only_block)):
             return gives.split(function(*arguments, *self._only_block))
         is_brief = self.m * (self.n + width) <= 8 * device.on_host  # so that it would not repay compiling
-        is_at_hand = device.shares_memory and not self.is_in_parts
-        if (blas or is_brief) and is_at_hand and self.m >= 16 and runs_on_host(arguments):
-            size = max(2 * device.tile // (self.n + width // 2), 2 * at_least)
-            return self._pass_in_numpy(lambda *block: gives.split(function(*arguments, *block)), size, is_brief)
+        suits_numpy = blas or is_brief or (self._matvecs and self.m * self.n <= 256 * device.on_host)
+        if suits_numpy and device.shares_memory and not self.is_in_parts and self.m >= 16 and runs_on_host(arguments):
+            return self._pass_in_numpy(lambda *x: gives.split(function(*arguments, *x)), is_brief, width, at_least)
         tile = min(ladder.tile_rows(self.m, self.n + width, at_least), paging.largest_tile(self._layout[1]))
         origin, arguments = paging.placed((None if self._layout[2] is None else self.origin, arguments))
 

@@ -52,7 +52,7 @@ def matmul(a: Any, b: Any) -> Array:
     if isinstance(a, Operator):
         return a.products(b.T).T if b.ndim == 2 else a.products(b[None])[0]
     if xp.on_host:
-        return a @ b
+        return _numpy_product(a, b)
     if a.ndim == b.ndim == 2 and len(a) == 1:  # as a vector, this runs faster on a CPU
         return matmul(a[0], b)[None]
     if a.ndim + b.ndim == 3:
@@ -65,12 +65,18 @@ def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
     if isinstance(a, Operator) or isinstance(b, Operator):
         return b.products(a) if isinstance(b, Operator) else a.products(b).T
     if xp.on_host:
-        return a @ b.mT
+        return _numpy_product(a, b.mT)
     if a.ndim == b.ndim == 2 and len(a) == 1:  # with the vector first, the lanes of a `vmap` need no transposing
         return _with_vectors(functools.partial(lax.dot_general, dimension_numbers=(([0], [1]), ([], []))), a[0], b)[
             None
         ]
     return jnp.einsum("...pn,...qn->...pq", a, b, precision=lax.Precision.HIGHEST)
+
+
+def _numpy_product(a: Any, b: Any) -> Any:
+    """`a @ b` holds Python's lock if its result has up to 500 numbers, however long it takes, and `np.dot` does not."""
+    is_plain = a.ndim <= 2 and b.ndim <= 2 and a.flags.forc and b.flags.forc
+    return np.dot(a, b) if is_plain and a.size * b.size <= 500 * len(b) ** 2 else a @ b
 
 
 def matvec(a: Float[Array, "... p n"], v: Float[Array, "... n"]) -> Float[Array, "... p"]:
