@@ -179,10 +179,9 @@ class Problem:
 
 def sized(rows: AnyRows, family: Family, scores: int) -> AnyRows:
     """The rows, laid out for the passes of a fit."""
-    # The products must outweigh the arithmetic on the scores, and BLAS is slow at those of a large table with a few.
-    is_brief = rows.m * rows.n <= 8 * platform.current().on_host
-    is_wide = rows.n >= 32 * scores if is_brief else scores == 1 and rows.n >= 32
-    return rows.sized_for(4 * scores, many_passes=True, matvecs=family.is_of_residuals or is_wide)
+    # With several scores, the products must outweigh the arithmetic on them, and BLAS is slow at those of a long table.
+    is_wide = rows.m * rows.n <= 8 * platform.current().on_host and rows.n >= 32 * scores
+    return rows.sized_for(4 * scores, many_passes=True, matvecs=scores == 1 or is_wide)
 
 
 @compiled_unless_blocks
