@@ -107,6 +107,13 @@ def test_nor_does_it_for_any_other_model(fit, cold, compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("shape", [(200_000, 2), (70_000, 40)])
+@pytest.mark.parametrize("fit", [linear.fit, logistic.fit, glm.fit, svm.fit, gda.fit, naive_bayes.fit])
+def test_nor_does_a_fit_of_a_long_one_with_one_score(fit, shape, cold, compilations):
+    assert fit(*classification(*shape, 2), **{"family": "poisson"} if fit is glm.fit else {}).info.converged
+    assert not compilations
+
+
 def test_nor_does_a_study_of_one(cold, compilations):
     X, y = classification(703, 7)
     table = pd.DataFrame(X).assign(text=np.where(y, "a", None))
@@ -142,7 +149,7 @@ def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, cold, com
     X, y = classification(30_000, n, classes)
     for m in ROW_COUNTS:
         use(fit(X[:m], y[:m], l2=1.0), X[:m])
-    assert 0 < len(compilations) <= 24
+    assert len(compilations) <= 24
 
 
 @each_other
@@ -177,14 +184,14 @@ def test_a_new_k_a_new_fold_and_a_new_batch_compile_nothing(fit, compilations):
 def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, long_table, compilations):
     def held_after(columns):
         for n in columns:
-            features.standardize(np.ones((20, n)))
+            kmeans.cost(np.ones((2, n)), np.ones((20, n)))
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
 
     monkeypatch.setattr(host, "_MOST_PROGRAMS", 6)
     monkeypatch.setattr(host, "_PROGRAMS", host.Programs())
     before = held_after([])
-    assert before < held_after(range(1, 3))
+    assert before < held_after(range(1, 3)) and compilations
     assert held_after(range(3, 12)) <= before + 6
     compilations.clear()
     held_after([10, 11])

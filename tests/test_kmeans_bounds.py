@@ -21,7 +21,8 @@ def plain_lloyd(X, w, centroids, steps):
 
 
 @pytest.mark.parametrize(
-    ("n", "k", "apart"), [(1, 5, 0), (2, 40, 0), (20, 30, 0), (3, 12, 1e4), (70, 2, 0), (16, 600, 0), (16, 600, 1e3)]
+    ("n", "k", "apart"),
+    [(1, 5, 0), (2, 40, 0), (20, 30, 0), (3, 12, 1e4), (70, 2, 0), (8, 300, 0), (16, 600, 0), (16, 600, 1e3)],
 )
 def test_the_steps_are_those_of_plain_lloyd(n, k, apart, monkeypatch, compilations):
     monkeypatch.setattr(_bounds, "_WORTH_THREADS", 1e5)
@@ -33,7 +34,7 @@ def test_the_steps_are_those_of_plain_lloyd(n, k, apart, monkeypatch, compilatio
     centroids, cost = plain_lloyd(X, w, start, 25)
     np.testing.assert_allclose(model.centroids, centroids, atol=1e-5, rtol=1e-6)
     assert model.info.cost == pytest.approx(cost, rel=1e-5)
-    assert n < 12 or not compilations
+    assert not compilations
 
 
 def test_most_distances_are_skipped(monkeypatch):

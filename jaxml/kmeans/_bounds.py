@@ -262,7 +262,7 @@ def _squared_distances(x: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     )
 
 
-def _by_label(d: np.ndarray, labels: np.ndarray, w: np.ndarray, k: int) -> np.ndarray:
+def _by_label(d: np.ndarray, labels: np.ndarray, w: np.ndarray, k: int) -> Any:
     if d.size < 2**14:
         return segment_sum(np.multiply(d, w[:, None], dtype=np.float64), labels, k)
     return scipy.sparse.csc_array((w, labels, np.arange(len(w) + 1)), (k, len(w))) @ d

@@ -13,7 +13,7 @@ from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_ki
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length
-from jaxml._core.host import compiled, is_concrete, on_host, to_device, xp
+from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_device, xp
 from jaxml._core.math.linalg import nan_unless
 from jaxml._core.solve.status import warn
 from jaxml._core.tracing import is_traced
@@ -138,10 +138,13 @@ def positive_index(known: Labels, positive: Any) -> int:
 def numbers(name: str, values: Any, w: Any, *, infinite: bool = False) -> tuple[Any, Any]:
     """Real values with 0 for the unusable ones, and the rows that held one."""
     with on_host(not is_traced(values)):
-        values = xp.asarray(values)
-        faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
-        cleaned = xp.where(faults, 0, values)
-    unusable = faults.reshape(len(values), -1).any(axis=1)
+        cleaned, unusable = _cleaned(xp.asarray(values), infinite)
     if not is_traced(values) and (row := validation.first_with_weight(unusable, w)) is not None:
         raise ValueError(f"{name} holds NaN{'' if infinite else ' or infinity'} in row {row}. Drop that row.")
     return cleaned, unusable
+
+
+@compiled_if_traced
+def _cleaned(values: Array, infinite: bool) -> tuple[Array, Any]:
+    faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
+    return xp.where(faults, 0, values), faults.reshape(len(values), -1).any(axis=1)

@@ -11,7 +11,7 @@ from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
-from jaxml._core.host import is_concrete, xp
+from jaxml._core.host import compiled_if_traced, is_concrete, on_host, xp
 from jaxml._core.math.linalg import eps, safe_divide
 from jaxml._core.solve.status import warn
 from jaxml._core.tracing import for_each, is_traced
@@ -50,12 +50,18 @@ def _of_probabilities(formula: Any, y_true: Any, y_pred: Any, classes: Any, samp
         known = Labels(np.arange(count))
     if len(known) != count:
         raise ValueError(f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=.")
-    wrong = ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
+    with on_host(not is_traced(p)):
+        wrong = _invalid_probabilities(p)
     if not is_traced(p) and (row := validation.first_with_weight(wrong, w)) is not None:
         raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = match("y_true", y_true, known, w)
     p = p if p.dtype == np.float64 and is_concrete(p, index, w) else p.astype(w.dtype)
     return _inputs.measure(formula, (p, index), w, [*flagged, wrong, unknown])
+
+
+@compiled_if_traced
+def _invalid_probabilities(p: Float[Array, "m K"]) -> Any:
+    return ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
 
 
 def _brier(rows: Rows) -> Array:

@@ -137,7 +137,8 @@ def _by_lanczos(rows: AnyRows, job: _Job) -> PCA | None:
 
 def _fit_iteratively(rows: AnyRows, job: _Job) -> PCA:
     rows, budget = job.centred(rows.sized_for(2 * block_size(job.k), many_passes=True)), job.budget.given(rows.valid)
-    spectrum, info = driver.solve(LOBPCG(rows, job.key, job.k), budget, job.progress)
+    with without_blas_threads(rows.is_on_host):
+        spectrum, info = driver.solve(LOBPCG(rows, job.key, job.k), budget, job.progress)
     return _finish(rows, spectrum, job.retain, info, job.whiten)
 
 

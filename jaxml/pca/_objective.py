@@ -80,12 +80,17 @@ def _sparse_sums(x: Operator, w: Array) -> tuple[Array, Array]:
 
 
 def times_covariance(vectors: Float[Array, "k n"], rows: AnyRows, mean: Array) -> Float[Array, "k n"]:
-    return rows.sum(_product, vectors, mean, width=len(vectors), at_least=4 * len(vectors)) / rows.weight
+    return rows.sum(_product, vectors, mean, width=len(vectors), at_least=4 * len(vectors), blas=True) / rows.weight
 
 
 def _product(vectors: Array, mean: Array, x: Array, w: Array) -> Array:
     if isinstance(x, Operator):
         z = x.centred_products(vectors, mean) * w
         return matmul(z, x) - xp.sum(z, axis=1, keepdims=True) * mean
+    if (
+        xp.on_host
+    ):  # `mean` is within a standard deviation of the rows' origin, so this cancels little, and saves a copy
+        z = (row_products(x, vectors) - vectors @ mean) * w[:, None]
+        return matmul(z.T, x) - xp.sum(z, axis=0)[:, None] * mean
     d = x - mean
     return matmul(optimization_barrier(row_products(vectors, d)) * w, d)

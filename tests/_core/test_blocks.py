@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 import threadpoolctl
 
 import jaxml
-from jaxml import linear, logistic, softmax
+from jaxml import gaussian, linear, logistic, softmax
 from jaxml._core import host, platform
 from jaxml._core.data import inputs, ladder
 from jaxml._core.data.stream import Reader
@@ -57,6 +58,25 @@ def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
                     assert_close((sums, doubled), ((w @ (clean + 0.5), w @ y), 2 * clean + 1), 1e-6)
 
 
+@pytest.mark.parametrize("n", [1, 3, 16])
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, lambda X: X.astype(float)])
+def test_so_does_it_in_the_tiles_of_numpy(n, form, monkeypatch):
+    def in_numpy(x, y, w):
+        assert type(x) is np.ndarray and x.dtype == np.float32
+        return (w @ x, w @ y), 2 * x
+
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(on_host=2**11, tile=2**11))
+    for m in 1000, 2049, 5001, 20_003:
+        X, y, w = inside_a_buffer(m, n, 4), np.arange(m) % 5, 1.0 + np.arange(m) % 3
+        X[700], w[700] = np.nan, 0
+        clean, given = np.nan_to_num(X).astype(float), inputs.placed(inputs.check_values(form(X), y, w))
+        for shift, rows in (0, given), (0.5, given.with_origin(np.full(n, -0.5, np.float32))):
+            with host.on_host():
+                for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
+                    sums, doubled = each.sum_and_map(in_numpy, blas=True)
+                    assert_close((sums, doubled), ((w @ (clean + shift), w @ y), 2 * (clean + shift)), 1e-5)
+
+
 def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkeypatch):
     X, seen, dispatch = inside_a_buffer(5000, 16, 16), [], host.dispatch
     monkeypatch.setattr(
@@ -81,6 +101,20 @@ def test_a_bad_value_in_any_page_is_named(short_pages):
 def test_a_sum_of_millions_of_rows_keeps_its_digits():
     X = np.full((20_000_000, 1), 0.1, np.float32)
     assert linear.cost(([1.0], 0.0), X, np.zeros(len(X), np.float32)) == pytest.approx(0.005, rel=1e-6)
+
+
+@pytest.mark.parametrize("n", [2, 12])
+def test_so_do_the_fits_that_numpy_takes_of_equal_terms(n):
+    rng, m = np.random.default_rng(n), 1_000_000
+    X, w = np.float32(0.7) * (rng.random((m, n), np.float32) < 0.4), np.full(m, 0.1, np.float32)
+    y = (rng.random(m) < 0.2 + X[:, 0] / 2).astype(np.float32)
+    exact = np.linalg.lstsq(np.column_stack([X, np.ones(m)]), y)[0]
+    assert_close(linear.fit(X, y, sample_weight=w).params, (exact[:-1], exact[-1]), 1e-5)
+    model = logistic.fit(X, y, sample_weight=w, l2=0)
+    p = scipy.special.expit(X @ np.asarray(model.coef, float) + float(model.intercept))
+    assert model.info.converged and abs((p - y) @ X / m).max() < 1e-5
+    variances = gaussian.fit(X, covariance="diag", sample_weight=w).cov
+    np.testing.assert_allclose(variances, X.var(axis=0, dtype=float), rtol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(300, 5), (30_000, 8), (3000, 70), (100, 600)])

@@ -321,7 +321,7 @@ class Blocks:
                 given, x = x, self._check(x, span.start)
                 were_clean.append(x is given)
             if not is_ready or x.dtype != self.dtype:
-                x = tiles.centred(x, self.origin, tiles.empty(*x.shape, self.dtype))
+                x = tiles.centred(x, self.origin, tiles.empty(len(x), self.n, self.dtype))
             return function(np.asarray(x), *(vector[span] for vector in self.vectors))
 
         try:

@@ -11,7 +11,7 @@ from jaxml._core.data import scan
 from jaxml._core.threads import in_threads
 
 SHORT_ROW = 12  # columns. NumPy is slow along fewer, so it gets such rows in column-major order.
-_MOST_ROWS = 2**15  # of a tile. BLAS adds them in sequence, which loses digits over more.
+_MOST_ROWS = 2**15  # of a tile. NumPy's temporaries for them stay in the cache.
 _ROWS_AS_ONE = 32
 
 

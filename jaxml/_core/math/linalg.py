@@ -15,6 +15,7 @@ from jaxml._core.host import xp
 from jaxml._core.tracing import stop_gradient
 
 T = TypeVar("T")
+_RUN = 1024  # terms
 
 
 class Operator:
@@ -74,9 +75,15 @@ def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
 
 
 def _numpy_product(a: Any, b: Any) -> Any:
-    """`a @ b` holds Python's lock if its result has up to 500 numbers, however long it takes, and `np.dot` does not."""
-    is_plain = a.ndim <= 2 and b.ndim <= 2 and a.flags.forc and b.flags.forc
-    return np.dot(a, b) if is_plain and a.size * b.size <= 500 * len(b) ** 2 else a @ b
+    """`a @ b`. For a small result BLAS adds the terms in sequence, which loses digits, so a long sum goes in runs."""
+    if not (type(a) is type(b) is np.ndarray and a.ndim <= 2 and b.ndim <= 2) or a.size * b.size > 500 * len(b) ** 2:
+        return a @ b
+    if len(b) < 4 * _RUN:
+        return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b  # here `@` would hold Python's lock
+    runs, end = len(b) // _RUN, len(b) - len(b) % _RUN
+    parts = a[..., :end].reshape(-1, runs, _RUN).swapaxes(0, 1) @ b[:end].reshape(runs, _RUN, -1)
+    total = parts.sum(axis=0, dtype=np.float64).reshape(a.shape[:-1] + b.shape[1:]) + a[..., end:] @ b[end:]
+    return total.astype(parts.dtype)
 
 
 def matvec(a: Float[Array, "... p n"], v: Float[Array, "... n"]) -> Float[Array, "... p"]:
