@@ -9,7 +9,7 @@ import pytest
 from jaxml._core import host
 from jaxml._core.math.factors import invert_lower, orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, weighted_grams
-from jaxml._core.math.linalg import inner, log1p, unit
+from jaxml._core.math.linalg import differences, inner, log1p, matmul, segment_sum, unit
 from jaxml._core.solve.conjugate import conjugate_gradient
 from tests.support import assert_close
 
@@ -97,3 +97,24 @@ def test_a_long_inner_product_keeps_its_digits():
     a = np.random.default_rng(0).standard_normal((5000, 2000), np.float32)
     with host.on_host():
         assert inner(a, a) == pytest.approx(np.einsum("ij,ij", a, a, dtype=float), rel=1e-6)
+
+
+@pytest.mark.parametrize("m", [0, 100, 4096, 100_003])
+@pytest.mark.parametrize(("left", "right"), [((), ()), ((), (12,)), ((3,), ()), ((3,), (12,))])
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_product_in_numpy_keeps_its_digits(m, left, right, order):
+    a = np.full((*left, m), 0.1, np.float32, order)
+    b = np.asarray(0.7 * (np.random.default_rng(m).random((m, *right)) < 0.4), np.float32, order)
+    with host.on_host():
+        found = matmul(a, b)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found.astype(float), a.astype(float) @ b, rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_sums_of_differences_are_the_same_in_either_order(order):
+    rng = np.random.default_rng(0)
+    x, points, index = rng.normal(size=(500, 3)), rng.normal(size=(5, 3)), rng.integers(0, 4, 500)
+    with host.on_host():
+        found = segment_sum(differences(np.asarray(x, order=order), points, index), index, 5)
+    assert_close(found, np.stack([(x[index == j] - points[j]).sum(axis=0) for j in range(5)]), 1e-12)

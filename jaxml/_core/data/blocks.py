@@ -1,7 +1,8 @@
 """Dense rows of a concrete call, in memory or on disk. Nothing is compiled for their number.
 
 A sum is a Python loop over pages of one size. Each page is one call, in which a compiled loop takes as many cache-sized
-tiles as the page has filled. A small table is one block, which NumPy sums sooner than XLA could be called.
+tiles as the page has filled. A small table is one block, which NumPy sums sooner than XLA could be called. On a CPU,
+NumPy also takes the passes that would not repay compiling, in `tiles`.
 """
 
 import collections
@@ -158,9 +159,8 @@ class Blocks:
     def take(self, index: Any) -> tuple[Any, ...]:
         """The block `(x, *labels, w)` of the rows at `index`."""
         x = self._gather(index)
-        return tiles.centred(x, self.origin, host.aligned(x.shape, self.dtype)), *(
-            vector[index] for vector in self.vectors
-        )
+        x = tiles.centred(x, self.origin, host.aligned(x.shape, self.dtype))
+        return x, *(vector[index] for vector in self.vectors)
 
     def whole(self) -> tuple[Any, ...]:
         """All the rows as one block."""
@@ -307,7 +307,7 @@ class Blocks:
     def _pass_in_numpy(
         self, function: Callable[..., Any], is_brief: bool, width: int, at_least: int
     ) -> tuple[Any, Any]:
-        """Each tile is checked and centred while it is in the cache, but a brief pass of many keeps its copy."""
+        """Each tile is checked and centred while it is in the cache. For many brief passes, one such copy is kept."""
         X: Any = self._source
         is_ready = self.origin is None and X.dtype == self.dtype and X.flags.c_contiguous and self.n >= tiles.SHORT_ROW
         kept = self._only_block if "block" in self._copies or (is_brief and self._keeps and not is_ready) else None

@@ -15,7 +15,8 @@ from jaxml._core.host import xp
 from jaxml._core.tracing import stop_gradient
 
 T = TypeVar("T")
-_RUN = 1024  # terms
+_RUN = 1024  # terms of a product, which BLAS adds in sequence
+_SMALL_RESULT = 500  # numbers, up to which NumPy's `@` holds Python's lock, and `np.dot` does not
 
 
 class Operator:
@@ -76,10 +77,11 @@ def row_products(a: Any, b: Any) -> Float[Array, "... p q"]:
 
 def _numpy_product(a: Any, b: Any) -> Any:
     """`a @ b`. For a small result BLAS adds the terms in sequence, which loses digits, so a long sum goes in runs."""
-    if not (type(a) is type(b) is np.ndarray and a.ndim <= 2 and b.ndim <= 2) or a.size * b.size > 500 * len(b) ** 2:
+    is_plain = type(a) is type(b) is np.ndarray and a.ndim <= 2 and b.ndim <= 2
+    if not is_plain or a.size * b.size > _SMALL_RESULT * len(b) ** 2:
         return a @ b
     if len(b) < 4 * _RUN:
-        return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b  # here `@` would hold Python's lock
+        return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b
     runs, end = len(b) // _RUN, len(b) - len(b) % _RUN
     parts = a[..., :end].reshape(-1, runs, _RUN).swapaxes(0, 1) @ b[:end].reshape(runs, _RUN, -1)
     total = parts.sum(axis=0, dtype=np.float64).reshape(a.shape[:-1] + b.shape[1:]) + a[..., end:] @ b[end:]

@@ -88,8 +88,8 @@ def deviation_sums(
     """The weighted sums of d and of ddᵀ, where d is a row less its class's origin, times its class's factor."""
     if form == "full":
         return rows.sum_by_label(len(origins), _deviations_of_class, origins, factors)
-    diagonal = {"width": rows.n * (gaps is not None), "at_least": len(origins), "blas": True}
-    return rows.sum(_deviations, form, origins, factors, gaps, **diagonal if form == "diag" else gram_blocks(rows.n))
+    sizes = {"width": rows.n * (gaps is not None), "at_least": len(origins)} if form == "diag" else gram_blocks(rows.n)
+    return rows.sum(_deviations, form, origins, factors, gaps, **(sizes | {"blas": True}))
 
 
 def _sums(classes: int, gaps: Gaps | None, x: Array, *vectors: Array) -> tuple[Array, Array | None]:
