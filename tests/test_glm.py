@@ -288,11 +288,11 @@ def test_in_a_study(tmp_path):
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.8, 0.95])
-@pytest.mark.parametrize("n", [1, 40])
-def test_a_reference_level_or_a_large_one_with_no_counts(share, n):
-    for seed in range(10):
+@pytest.mark.parametrize(("m", "n", "seeds"), [(3000, 1, 10), (3000, 40, 10), (12_000, 40, 4), (100_000, 40, 2)])
+def test_a_reference_level_or_a_large_one_with_no_counts(share, m, n, seeds):
+    for seed in range(seeds):
         rng = np.random.default_rng(seed)
-        X, level = rng.normal(size=(3000, n)), np.where(rng.random(3000) < share, 0, rng.integers(1, 3, 3000))
+        X, level = rng.normal(size=(m, n)), np.where(rng.random(m) < share, 0, rng.integers(1, 3, m))
         y = rng.poisson(np.exp(0.3 * X[:, 0])) * (level > 0)
         for dummies in [level == 0], [level == 1, level == 2]:
             table = np.column_stack([*dummies, X])
@@ -300,7 +300,7 @@ def test_a_reference_level_or_a_large_one_with_no_counts(share, n):
                 assert glm.fit(table, y, family="poisson").info.status is Status.UNBOUNDED
             with pytest.warns(jaxml.ConvergenceWarning, match="by X column [01]"):
                 assert jaxml.logistic.fit(table, y > 0, l2=0).info.status is Status.SEPARABLE
-            one = np.where(np.arange(3000) == np.argmin(level), 1, y)
+            one = np.where(np.arange(m) == np.argmin(level), 1, y)
             assert glm.fit(table, one, family="poisson").info.converged
             assert jaxml.logistic.fit(table, one > 0, l2=0).info.converged
 

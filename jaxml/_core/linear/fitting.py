@@ -413,8 +413,9 @@ def _final_status(outcome: _Outcome) -> Array:
 
     def has_drifted() -> Any:
         has_ended = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
+        has_ended |= outcome.info.steps >= 100  # rounding alone can keep such a fit moving
         given = rows, family, penalty, problem.columns, solution
-        return FALSE if solution.earlier is None else has_ended & separation.has_drifted(*given)
+        return FALSE if solution.earlier is None else has_ended & separation.drift(*given).any()
 
     if problem.classes is not None:
         cases += [(problem.classes.only_one, Status.ONE_CLASS)]

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxml._core.host import xp
 from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import pack, weighted
+from jaxml._core.linear.objective import pack, residual_sum, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal, zero_mean
 from jaxml._core.linear.problem import Problem, loss_and_size
 from jaxml._core.math.factors import whitener
@@ -101,8 +101,8 @@ def _evaluate(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tup
     if family.probabilities is not None:
         (i, j, _), p = pairs(len(z)), optimization_barrier(family.probabilities(residual, y))
         of_pairs = xp.where((i == j)[:, None], optimization_barrier(curvature)[i], -p[i] * p[j])
-    sums = matmul(weighted(w, residual), a), weighted_grams(a, weighted(w, of_pairs))
-    return *loss_and_size(family, z, loss, curvature, w), *sums
+    grad = residual_sum(weighted(w, residual), x) if xp.on_host else matmul(weighted(w, residual), a)
+    return *loss_and_size(family, z, loss, curvature, w), grad, weighted_grams(a, weighted(w, of_pairs))
 
 
 def _assemble(grams: Float[Array, "pairs s s"], ridge: Float[Array, "s"], classes: int) -> Float[Array, "d d"]:

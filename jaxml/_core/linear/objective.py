@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import xp
 from jaxml._core.linear.family import Family, block_function
@@ -98,7 +99,11 @@ def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
 
 def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float[Array, "C n+1"]:
     """The transpose of `scores`: `Σ residual·x`, and `Σ residual`."""
-    return pack(matmul(residual, x), residual.sum(axis=1))
+    dtype = residual.dtype
+    if xp.on_host and isinstance(x, np.ndarray) and len(x) <= 4096 and x.size <= platform.current().tile:
+        # Near the optimum the terms cancel, and for a small block float64 takes no time to speak of.
+        residual, x = residual.astype(np.float64), x.astype(np.float64)
+    return pack(matmul(residual, x), residual.sum(axis=1)).astype(dtype)
 
 
 def weighted(w: Array, terms: Array) -> Array:

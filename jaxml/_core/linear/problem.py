@@ -161,6 +161,9 @@ class Problem:
             curvature.precondition(self.rows, at, self.fit_intercept), centre_classes=centre_classes
         )
 
+    def is_long(self, move: Array) -> Array:
+        return (move * move * pack(self.columns.nonzero_square, 1)).max() > 4
+
     def is_false_convergence(self, theta: Array, step: Array, enough: Array) -> Array:
         given = self.rows, self.family, self.penalty, self.columns, theta, step, enough
         return when(xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given), FALSE)

@@ -17,7 +17,7 @@ from jaxml._core.linear.objective import Penalty, pack, scores, sizes_for, unpac
 from jaxml._core.math.linalg import eps, matmul, safe_divide
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import FALSE, when
+from jaxml._core.tracing import FALSE, for_each, when
 
 
 class Classes(NamedTuple):
@@ -55,22 +55,29 @@ def is_separable(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, 
     return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
 
 
-def has_drifted(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
-    """As the second test of `is_separable`, for the last several steps together.
+def drift(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
+    """The move of the last several steps together, if it meets the second test of `is_separable`, and else zeros.
 
     If the way to infinity is not along one column, rounding takes its curvature, and the last step no longer shows it.
-    An outlier's margin also grows over those steps, but toward a true optimum.
+    A subsampled Hessian may also miss that curvature, and go the whole way in one jump. From that far back a true
+    optimum is far off too, so then no margin at all may narrow. An outlier's margin also grows, but toward an optimum.
     """
-    travel = (solution.params - solution.earlier) / 4
 
-    def drifts() -> Array:
-        widening, narrowing, total, _ = _changes(rows, family, penalty, solution.earlier, travel)
-        return xp.any((widening > total / 2) & (narrowing < 0.05 * widening))
+    def since(given: tuple[Array, Array]) -> Array:
+        start, most_narrowing = given
+        travel = (solution.params - start) / 4
 
-    may_drift = may_move_scores(travel, columns, family) & ~xp.any(columns.has_outliers)
-    if xp.on_host and may_drift and not family.is_foreign:  # a far lighter pass than that of `drifts`
-        may_drift = rows.sum(_moved_rows, travel, blas=True) > 0
-    return when(may_drift, drifts, FALSE)
+        def drifts() -> Array:
+            widening, narrowing, total, _ = _changes(rows, family, penalty, start, travel)
+            return xp.any((widening > total / 2) & (narrowing <= most_narrowing * widening))
+
+        may_drift = may_move_scores(travel, columns, family) & ~xp.any(columns.has_outliers)
+        if xp.on_host and may_drift and not family.is_foreign:  # a far lighter pass than that of `drifts`
+            may_drift = rows.sum(_moved_rows, travel, blas=True) > 0
+        return xp.where(when(may_drift, drifts, FALSE), travel, 0)
+
+    starts = xp.stack([solution.earlier, solution.before_jump])
+    return for_each(since, (starts, xp.asarray([0.05, 0], rows.dtype))).sum(axis=0)
 
 
 def _moved_rows(step: Array, x: Array, y: Array, w: Array) -> Array:
@@ -93,8 +100,8 @@ def _changes(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step
 def divergence(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
     """How much each column, and last the intercept, adds to the direction in which the scores leave."""
     theta, step = solution[:2]
-    if solution.earlier is not None and has_drifted(rows, family, penalty, columns, solution):
-        step = theta - solution.earlier
+    if solution.earlier is not None and (travel := drift(rows, family, penalty, columns, solution)).any():
+        step = travel
     direction = penalty.without_limit(theta if _changes(rows, family, penalty, theta, step)[3] == 0 else step)
     return xp.max(abs(direction), axis=0) * xp.sqrt(pack(columns.mean_square, 1e-4))
 
@@ -149,7 +156,9 @@ def _curvature_changes(
     fall = -xp.log(xp.where(h > 0, xp.maximum(safe_divide(later[2], h), 1e-4), 1))
     levels_off = (xp.sign(far[1]) * xp.sign(residual) >= 0) & (abs(later[1]) <= abs(residual) * xp.exp(-fall / 2))
     gain = xp.where(levels_off & (fall > 0), fall, -abs(fall))
-    return *_by_gain(gain, weighted(w, h * change**2)), xp.sum(w)
+    # One count in a large level holds it by its slope, and has next to no curvature.
+    force = xp.where(gain < 0, xp.maximum(h, abs(residual)), h)
+    return *_by_gain(gain, weighted(w, force * change**2)), xp.sum(w)
 
 
 def _by_gain(gain: Array, energy: Array) -> list[Array]:

@@ -74,6 +74,9 @@ class Problem(Protocol):
     def moved(self, params: Array, move: Array) -> Array:
         """`params + move`, within any bounds."""
 
+    def is_long(self, move: Array) -> Array:
+        """Whether `move` is far longer than Newton's steps are where the cost levels out."""
+
     def is_false_convergence(self, params: Array, step: Array, enough: Array) -> Array:
         """Whether the curvature at `params` may hide a descent of more than `enough` beyond `step`."""
 
@@ -99,12 +102,14 @@ class Solution(NamedTuple):
     """The best parameters so far, the last proposed step, and how far the reported cost may be above theirs.
 
     `earlier` is where the method stood just before it first came close to the least cost, if it keeps that.
+    `before_jump` is where it stood before its last long step that gained little, or where it is now if there was none.
     """
 
     params: Array
     step: Array
     slack: Array
     earlier: Any = None
+    before_jump: Any = None
 
 
 class _State(NamedTuple):
@@ -128,7 +133,7 @@ class Newton:
         zero, still = xp.zeros((), init.dtype), xp.zeros_like(init)
         point = placeholder(lambda: self.subproblem.evaluate(problem, init)) or Point(init, zero, zero, still)
         state = _State(point._replace(params=init), still, zero, zero + np.inf, self.subproblem.start(problem, init))
-        return Solution(init, still, zero, init), state
+        return Solution(init, still, zero, init, init), state
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         problem, state, first = self.problem, at.state, context.now == 0
@@ -164,11 +169,14 @@ class Newton:
         )
         last = converged & proposal.is_accurate & (context.tol > 0)
         is_far = (proposal.decrement > 1e-5 * point.scale) & (at.params.earlier == old.params).all()
+        has_jumped = accepted & (old.cost - new.cost < 0.01 * old.scale) & problem.is_long(move)
+        before_jump = select((at.params.before_jump == old.params).all(), point.params, at.params.before_jump)
         solution = Solution(
             select(last, problem.moved(point.params, proposal.step), point.params),
             proposal.step,
             xp.where(last, proposal.decrement, 0),
             select(is_far, point.params, at.params.earlier),
+            select(has_jumped, old.params, before_jump),
         )
         # Under `vmap`, a lane whose decrement is small may have to wait for the others before it is confirmed.
         error = xp.where(small & ~met, 0, xp.maximum(proposal.decrement, np.finfo(enough.dtype).tiny))
