@@ -149,7 +149,7 @@ def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, cold, com
     X, y = classification(30_000, n, classes)
     for m in ROW_COUNTS:
         use(fit(X[:m], y[:m], l2=1.0), X[:m])
-    assert len(compilations) <= 24
+    assert len(compilations) <= 24 and bool(compilations) == (n == 100)
 
 
 @each_other

@@ -23,6 +23,7 @@ from jaxml._core.math.linalg import (
     segment_sum,
     squared_norms,
     take,
+    transposed,
     unit,
 )
 from jaxml._core.tracing import for_each, pytree, static, stop_gradient, vmap
@@ -136,7 +137,7 @@ def _add_up(centroids: Array, index: Array, x: Array, w: Array) -> SufficientSta
 
 def _add_up_by_column(centroids: Array, index: Array, x: Array, w: Array) -> SufficientStats:
     """A few columns are too short a vector for XLA, so each is taken on its own, and one scatter serves all."""
-    d = [column - take(own, index) for column, own in zip(optimization_barrier(x.T), centroids.T, strict=True)]
+    d = [column - take(own, index) for column, own in zip(transposed(x), centroids.T, strict=True)]
     terms = optimization_barrier(jnp.stack([w, *(w * a for a in d), w * sum(a * a for a in d)], axis=1))
     sums = segment_sum(terms, index, len(centroids))
     return SufficientStats(sums[:, 0], sums[:, 1:-1], sums[:, -1])

@@ -87,9 +87,8 @@ def _product(vectors: Array, mean: Array, x: Array, w: Array) -> Array:
     if isinstance(x, Operator):
         z = x.centred_products(vectors, mean) * w
         return matmul(z, x) - xp.sum(z, axis=1, keepdims=True) * mean
-    if (
-        xp.on_host
-    ):  # `mean` is within a standard deviation of the rows' origin, so this cancels little, and saves a copy
+    if xp.on_host:
+        # This saves a copy of `x`. `mean` is within a standard deviation of the rows' origin, so few digits cancel.
         z = (row_products(x, vectors) - vectors @ mean) * w[:, None]
         return matmul(z.T, x) - xp.sum(z, axis=0)[:, None] * mean
     d = x - mean

@@ -35,7 +35,7 @@ def centred(x: Any, origin: Any, out: np.ndarray) -> np.ndarray:
 
 def sum_and_map(function: Callable[[slice], tuple[Any, Any]], m: int, n: int, width: int, at_least: int) -> Any:
     """The sum of the first results of `function` over tiles of the rows, and its second results joined. Each core
-    takes a run of tiles. Threads wait for Python's lock after each NumPy call, so theirs are longer."""
+    takes a run of tiles. Threads wait for the GIL after each NumPy call, so they get longer tiles."""
     tile = platform.current().tile
     cores, numbers = (platform.cores(), 8 * tile) if m * n > 8 * tile else (1, 2 * tile)
     each = -(-m // (cores * max(min(numbers // (n + width // 2), _MOST_ROWS), 2 * at_least)))

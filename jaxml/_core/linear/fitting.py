@@ -184,7 +184,7 @@ def _runs_to_the_end(budget: Budget) -> bool:
 
 def _along(path: Path, job: _Job) -> Fitted:
     """The fits at all the values of `path`. From the strongest penalty down, each starts where the last ended."""
-    with on_host(), without_blas_threads(not sized(job.rows, job.family, job.scores).is_small):
+    with on_host(), without_blas_threads(not sized(job.rows, job.scores).is_small):
         job = _on_host(job)
         problem, init, fits = _problem(job), job.init, []
         if suits_together(problem, path) and (found := together(problem, path, job.budget.tol)):
@@ -246,7 +246,7 @@ def _fit(job: _Job) -> _Finished:
     if is_brief and is_traced(fixed):
         return _staged_fit(job)
     # A pass over sparse rows on the device can be quicker than a step of Python, so their loop is compiled.
-    is_long = job.rows.is_on_host and (job.rows.is_sparse or not sized(job.rows, job.family, job.scores).is_small)
+    is_long = job.rows.is_on_host and (job.rows.is_sparse or not sized(job.rows, job.scores).is_small)
     is_compiled = not job.rows.is_on_host and (job.rows.is_sparse or job.family.slopes is not None)
     with on_host(not is_traced(fixed) and (_is_direct(job) or not is_compiled)), without_blas_threads(is_long):
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)

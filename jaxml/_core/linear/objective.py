@@ -101,7 +101,7 @@ def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float
     """The transpose of `scores`: `Σ residual·x`, and `Σ residual`."""
     dtype = residual.dtype
     if xp.on_host and isinstance(x, np.ndarray) and len(x) <= 4096 and x.size <= platform.current().tile:
-        # Near the optimum the terms cancel, and for a small block float64 takes no time to speak of.
+        # Near the optimum the terms cancel, and a small block is cheap to sum in float64.
         residual, x = residual.astype(np.float64), x.astype(np.float64)
     return pack(matmul(residual, x), residual.sum(axis=1)).astype(dtype)
 

@@ -70,7 +70,7 @@ class Problem:
             if not family.is_of_residuals and (link or family.has_offset):
                 label_origin = _level(*rows.vectors, link)
             rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
-        rows = sized(rows, family, scores)
+        rows = sized(rows, scores)
         classes = family.margins and separation.count_classes(rows.vectors[0], rows.w, fit_intercept)
         columns: Any = measure_columns(rows) if measure else None
         return cls(rows, family, penalty, columns, classes, fit_intercept)
@@ -180,7 +180,7 @@ class Problem:
         return lambda grad: form.matvec(form.rmatvec(grad))
 
 
-def sized(rows: AnyRows, family: Family, scores: int) -> AnyRows:
+def sized(rows: AnyRows, scores: int) -> AnyRows:
     """The rows, laid out for the passes of a fit."""
     # With several scores, the products must outweigh the arithmetic on them, and BLAS is slow at those of a long table.
     is_wide = rows.m * rows.n <= 8 * platform.current().on_host and rows.n >= 32 * scores

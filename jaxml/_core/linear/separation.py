@@ -156,9 +156,9 @@ def _curvature_changes(
     fall = -xp.log(xp.where(h > 0, xp.maximum(safe_divide(later[2], h), 1e-4), 1))
     levels_off = (xp.sign(far[1]) * xp.sign(residual) >= 0) & (abs(later[1]) <= abs(residual) * xp.exp(-fall / 2))
     gain = xp.where(levels_off & (fall > 0), fall, -abs(fall))
-    # One count in a large level holds it by its slope, and has next to no curvature.
-    force = xp.where(gain < 0, xp.maximum(h, abs(residual)), h)
-    return *_by_gain(gain, weighted(w, force * change**2)), xp.sum(w)
+    # A level's only nonzero count keeps the minimum finite. Its curvature is tiny, so it is weighted by its residual.
+    size = xp.where(gain < 0, xp.maximum(h, abs(residual)), h)
+    return *_by_gain(gain, weighted(w, size * change**2)), xp.sum(w)
 
 
 def _by_gain(gain: Array, energy: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from jaxml._core.tracing import stop_gradient
 
 T = TypeVar("T")
 _RUN = 1024  # terms of a product, which BLAS adds in sequence
-_SMALL_RESULT = 500  # numbers, up to which NumPy's `@` holds Python's lock, and `np.dot` does not
+_SMALL_RESULT = 500  # numbers, up to which NumPy's `@` holds the GIL, and `np.dot` does not
 
 
 class Operator:

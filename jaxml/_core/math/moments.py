@@ -88,8 +88,9 @@ def deviation_sums(
     """The weighted sums of d and of ddᵀ, where d is a row less its class's origin, times its class's factor."""
     if form == "full":
         return rows.sum_by_label(len(origins), _deviations_of_class, origins, factors)
-    sizes = {"width": rows.n * (gaps is not None), "at_least": len(origins)} if form == "diag" else gram_blocks(rows.n)
-    return rows.sum(_deviations, form, origins, factors, gaps, **(sizes | {"blas": True}))
+    of_variances = {"width": rows.n * (gaps is not None), "at_least": len(origins), "blas": True}
+    sizes = of_variances if form == "diag" else gram_blocks(rows.n)
+    return rows.sum(_deviations, form, origins, factors, gaps, **sizes)
 
 
 def _sums(classes: int, gaps: Gaps | None, x: Array, *vectors: Array) -> tuple[Array, Array | None]:
