@@ -26,6 +26,7 @@ from jaxml._core.tracing import any_lane, cond, for_each, stop_gradient, vmap
 
 # Up to here, summing squared differences is faster than a matrix product.
 FEW_COLUMNS = 4
+FEW_DIFFERENCES = 2**15  # in all. NumPy takes them sooner than it could test whether the product is accurate.
 _GROUPS = 16
 
 
@@ -44,10 +45,10 @@ class Search(NamedTuple):
     crowded: Bool[Array, ""]
 
 
-def prepare(centroids: Array, centre: Array, active: Array, is_sparse: bool = False) -> Search:
+def prepare(centroids: Array, centre: Array, active: Array, by_difference: bool = False) -> Search:
     """`centroids` may be a batch."""
     (k, n), mask = centroids.shape[-2:], xp.where(active, 0, np.inf).astype(centroids.dtype)
-    if n <= FEW_COLUMNS or is_sparse:
+    if n <= FEW_COLUMNS or by_difference:
         return Search(centroids, mask, centre, np.True_)  # type: ignore[arg-type]
     if centroids.ndim > 2:
         crowded = vmap(lambda centroids: prepare(centroids, centre, active).crowded)(centroids)
@@ -68,6 +69,9 @@ def prepare(centroids: Array, centre: Array, active: Array, is_sparse: bool = Fa
 
 def _by_difference(centroids: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
     if x.shape[1] > FEW_COLUMNS:
+        if xp.on_host and x.size * len(centroids) <= FEW_DIFFERENCES:
+            d = x - centroids[:, None]
+            return np.einsum("kmn,kmn->km", d, d)
         return for_each(lambda centroid: squared_norms(x - centroid), centroids)
     columns = transposed(x)
     return functools.reduce(xp.add, [(columns[j] - centroids[:, j, None]) ** 2 for j in range(x.shape[1])])

@@ -27,7 +27,15 @@ from jaxml._core.math.linalg import (
     unit,
 )
 from jaxml._core.tracing import for_each, pytree, static, stop_gradient, vmap
-from jaxml.kmeans._nearest import FEW_COLUMNS, Search, least_squared_distance, nearest, prepare, with_least
+from jaxml.kmeans._nearest import (
+    FEW_COLUMNS,
+    FEW_DIFFERENCES,
+    Search,
+    least_squared_distance,
+    nearest,
+    prepare,
+    with_least,
+)
 
 
 class SufficientStats(NamedTuple):
@@ -66,8 +74,8 @@ class Points:
         size, centre = self.rows.capacity(k, 8), xp.mean(centroids, axis=0) if self.centre is None else self.centre
         active = ladder.padded(xp.ones(k, bool) if active is None else active, size)
         given = ladder.padded(centroids, size, "edge", -2), stop_gradient(centre), active
-        if self.rows.is_sparse:
-            return prepare(*given, is_sparse=True)
+        if self.rows.is_sparse or (xp.on_host and self.rows.m * self.rows.n * k <= FEW_DIFFERENCES):
+            return prepare(*given, by_difference=True)
         is_quick = self.rows.n <= FEW_COLUMNS or size**2 * self.rows.n <= platform.current().on_host
         return prepare(*given) if is_quick else self.rows.call(prepare, *given)
 

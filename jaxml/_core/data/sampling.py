@@ -75,8 +75,12 @@ def one_in(stride: int, m: int) -> Array:
 
 def weighted_medians(x: Array, w: Array) -> Array:
     """Of each column of a few rows: exact for a constant column and, unlike a mean, unmoved by an outlier."""
-    at_or_below = xp.sum(w[:, None, None] * (x[:, None] <= x), axis=0)
-    return xp.min(xp.where(2 * at_or_below >= xp.sum(w), x, xp.max(x, axis=0)), axis=0)
+    is_at_or_below = x[:, None] <= x
+    if xp.on_host and (w == w[0]).all():  # on a wide table, counting bytes is several times quicker
+        has_half = is_at_or_below.sum(axis=0, dtype=np.min_scalar_type(len(x))) >= (len(x) + 1) // 2
+    else:
+        has_half = 2 * xp.sum(w[:, None, None] * is_at_or_below, axis=0) >= xp.sum(w)
+    return xp.min(xp.where(has_half, x, xp.max(x, axis=0)), axis=0)
 
 
 def fold_in(key: Array, number: Any) -> Array:
