@@ -63,3 +63,13 @@ def test_a_path_follows_a_column_that_keeps_losing_curvature():
     path = jax.vmap(lambda l2: logistic.fit(X, y, l2=l2, tol=3e-4))(np.float32([1e-4, 1e-3, 1e-2]))
     exact = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y, np.full(2500, 1e4))
     assert path.coef[0, -1] == pytest.approx(exact.coef_[0, -1], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("fit", "shape"), [(linear.fit, (60, 900)), (linear.fit, (20_000, 60)), (logistic.fit, (300, 40))]
+)
+def test_a_path_over_float64_penalties_far_apart_has_the_costs_of_single_fits(fit, shape):
+    (X, y), penalties = classification(*shape), np.array([1e9, 1e4, 30, 29.9, 3, 0.3])
+    path = jax.vmap(lambda l1: fit(X, y, l1=l1))(penalties)
+    assert path.info.converged.all() and path.coef.dtype == np.float32
+    np.testing.assert_allclose(path.info.cost, [fit(X, y, l1=l1).info.cost for l1 in penalties], rtol=1e-5)

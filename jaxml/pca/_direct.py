@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.blocks import AnyRows, rows_of
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import xp
 from jaxml._core.math import moments
 from jaxml._core.math.factors import eigh, orthonormal_rows
 from jaxml._core.math.linalg import diagonal, eps, matmul, matvec, row_products
+from jaxml._core.math.row_space import RowSpace
 from jaxml._core.tracing import any_lane, select, when, while_loop
 from jaxml.pca._objective import centred_moments
 
@@ -35,9 +36,12 @@ def decompose(rows: AnyRows, k: int, retain: Array | None) -> Spectrum:
         return _of_tall(rows, k, retain)
     # Wide rows span at most m directions, so the work is done in a basis of those.
     mean, variances = centred_moments(rows)
+    origin = None if rows.origin is None else xp.zeros(rows.m, rows.dtype)
+    if space := RowSpace.of(rows):
+        within = _of_tall(rows_of(space.coordinates, rows.w).with_origin(origin), k, retain)
+        return Spectrum(within.values, space.from_basis(within.axes), within.rest, mean, variances)
     x, w = rows.whole()
     basis = orthonormal_rows(x)
-    origin = None if rows.origin is None else xp.zeros(len(basis), rows.dtype)
     within = _of_tall(Rows((row_products(x - mean, basis), w), rows.weight, origin), k, retain)
     return Spectrum(within.values, matmul(within.axes, basis), within.rest, mean, variances)
 

@@ -30,7 +30,9 @@ def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float =
         raise ValueError(f"{name} must be one number, not shape {array.shape}. To try many, use jax.vmap.")
     largest = min(high, float(jnp.finfo(dtype).max))
     if is_traced(array):
-        return _nan_outside(array.astype(dtype), low, largest)
+        values = compat.mapped_values(array)
+        is_inside = values is not None and ((values >= low) & (values <= largest)).all()
+        return array.astype(dtype) if is_inside else _nan_outside(array.astype(dtype), low, largest)
     if not low <= float(array) <= largest:
         limits = f"from {low:g} to {high:g}" if high < math.inf else f"finite and at least {low:g}"
         raise ValueError(f"{name} must be {limits}, not {value}.")

@@ -1,7 +1,6 @@
 """The fit of any family: choose the subproblem, run the driver, and give the result its status and its gradients."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, loops, platform
+from jaxml._core import compat, platform
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import local
@@ -17,24 +16,25 @@ from jaxml._core.data.sparse_formats import compacted
 from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_host, xp
 from jaxml._core.linear import hessian, least_squares, piecewise, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
-from jaxml._core.linear.family import Family, largest_exponent
+from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_loss, mean_statistic, pack, unpack
+from jaxml._core.linear.outcome import Outcome, differentiable, final_status, loss_and_cost
 from jaxml._core.linear.path import Path, suits_together, together
 from jaxml._core.linear.problem import Problem, sized
-from jaxml._core.linear.proximal import OnSupport, ProximalNewton
-from jaxml._core.linear.pseudoinverse import Pseudoinverse
+from jaxml._core.linear.proximal import ProximalNewton
 from jaxml._core.linear.ridge_path import RidgePath, ridge_path
 from jaxml._core.linear.verbs import as_linear
-from jaxml._core.math.linalg import eps, set_at
+from jaxml._core.linear.wide import InRowSpace
+from jaxml._core.math.linalg import set_at
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget
-from jaxml._core.solve.implicit import at_minimum, straight_through, with_gradient_of
+from jaxml._core.solve.implicit import straight_through, with_gradient_of
 from jaxml._core.solve.lbfgs import LBFGS
 from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import Descent, as_descent, descend
-from jaxml._core.solve.status import Info, Status, closed_form, first_status
+from jaxml._core.solve.status import Info, Status, closed_form
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, select, stacked, static, stop_gradient, when
+from jaxml._core.tracing import Scalar, is_traced, pytree, select, stacked, static, stop_gradient
 
 T = TypeVar("T")
 _TOLS = 1e-4, 1e-9
@@ -95,19 +95,6 @@ class _Job:
     @property
     def scores(self) -> int:
         return max(self.classes, default=1)
-
-
-class _Outcome(NamedTuple):
-    """What a solver leaves. `public` is where an optimizer ended, and the rest is from the direct solver or
-    from `Piecewise`."""
-
-    problem: Problem
-    solution: Solution
-    info: Info
-    public: Array | None = None
-    inverse: Pseudoinverse | None = None
-    lost: Any = FALSE
-    basis: piecewise.Basis | None = None
 
 
 def fit(
@@ -186,13 +173,16 @@ def _along(path: Path, job: _Job) -> Fitted:
     """The fits at all the values of `path`. From the strongest penalty down, each starts where the last ended."""
     with on_host(), without_blas_threads(not sized(job.rows, job.scores).is_small):
         job = _on_host(job)
-        problem, init, fits = _problem(job), job.init, []
+        problem, before, fits = _problem(job), None, []
         if suits_together(problem, path) and (found := together(problem, path, job.budget.tol)):
             return Fitted(unpack(problem.uncentred(found[0])), found[1], found[1].cost)
+        wide = _in_row_space(job, dataclasses.replace(problem, penalty=path.at(job.penalty, path.values[0])))
         for value in path.values[::-1]:
-            own = dataclasses.replace(job, penalty=path.at(job.penalty, value), init=init)
-            fits.append(Fitted(*_finish(own, _solve(own, dataclasses.replace(problem, penalty=own.penalty)))[:3]))
-            init = fits[-1].params if fits[-1].info.converged else job.init
+            own = dataclasses.replace(job, penalty=path.at(job.penalty, value))
+            solved = _solve(own, dataclasses.replace(wide.problem if wide else problem, penalty=own.penalty), before)
+            outcome = solved.of_table(dataclasses.replace(problem, penalty=own.penalty), wide)
+            fits.append(Fitted(*_finish(own, outcome)[:3]))
+            before = solved if fits[-1].info.converged else None
     return stacked(fits[::-1])
 
 
@@ -249,9 +239,18 @@ def _fit(job: _Job) -> _Finished:
     is_long = job.rows.is_on_host and (job.rows.is_sparse or not sized(job.rows, job.scores).is_small)
     is_compiled = not job.rows.is_on_host and (job.rows.is_sparse or job.family.slopes is not None)
     with on_host(not is_traced(fixed) and (_is_direct(job) or not is_compiled)), without_blas_threads(is_long):
-        outcome = _solve(_on_host(fixed) if xp.on_host else fixed)
+        if xp.on_host and job.rows.is_on_host and not is_traced(job):
+            problem = _problem(job := _on_host(job))
+            wide = _in_row_space(job, problem)
+            return _finish(job, _solve(job, wide.problem if wide else problem).of_table(problem, wide))
+        outcome = _solve(_on_host(fixed) if xp.on_host else fixed)._replace(last=None)
     with on_host(not is_traced(job)):
         return _finish(*((_on_host(job), _on_host(outcome)) if xp.on_host else (job, outcome)))
+
+
+def _in_row_space(job: _Job, problem: Problem) -> InRowSpace | None:
+    """A start of the user's need not be a sum of rows, and several targets share a factorisation already."""
+    return InRowSpace.if_quicker(problem, job.scores) if job.init is None and job.shared is None else None
 
 
 @compiled
@@ -277,24 +276,29 @@ def _problem(job: _Job) -> Problem:
     return Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores, measure=measure, link=job.link)
 
 
-def _solve(job: _Job, problem: Problem | None = None) -> _Outcome:
+def _solve(job: _Job, problem: Problem | None = None, before: Outcome | None = None) -> Outcome:
+    """`before` is the outcome at the last penalty of a path."""
     problem, budget, progress = problem or _problem(job), job.budget, job.progress
     if _is_direct(job):
         solution, info, inverse, lost = least_squares.solve(problem, budget, job.shared if xp.on_host else None)
-        return _Outcome(problem, solution, info, None, inverse, lost)
+        return Outcome(problem, solution, info, None, inverse, lost)
 
-    start, (l2, l1, _) = _start(problem, job.init, job.scores), job.penalty
+    start, (l2, l1, _) = before.solution.params if before else _start(problem, job.init, job.scores), job.penalty
     if job.family.slopes is not None:
         (solution, basis), info = driver.solve(piecewise.Piecewise(problem, start), budget, progress)
-        return _Outcome(problem, solution, info, basis=basis)
+        return Outcome(problem, solution, info, basis=basis)
     if job.family.is_quadratic and l1 is None and job.penalty.is_uniform and (is_traced(l2) or l2 == 0):
-        return _Outcome(problem, *_toward_least_norm(problem, start, budget, progress))
+        return Outcome(problem, *_toward_least_norm(problem, start, budget, progress))
     subproblem: Subproblem = LBFGS()
     if l1 is not None:
         subproblem = ProximalNewton()
+        if before and np.array_equal(l2, before.problem.penalty.l2):
+            subproblem = ProximalNewton.resumed(problem, before.problem, before.last.point, before.last.memory)
+            start = before.last.point.params
     elif not job.rows.is_sparse and hessian.is_small(job.rows.m, start.size):
         subproblem = hessian.DampedNewton()
-    return _Outcome(problem, *driver.solve(Newton(problem, subproblem, start), budget, progress))
+    last, info = driver.last_iterate(Newton(problem, subproblem, start), budget, progress)
+    return Outcome(problem, last.params, info, last=last.state if xp.on_host else None)
 
 
 @compiled_if_traced
@@ -317,7 +321,7 @@ def _toward_least_norm(problem: Problem, start: Array, budget: Budget, progress:
     return solution, driver.joined(first, second)
 
 
-def _descend(job: _Job, descent: Descent) -> _Outcome:
+def _descend(job: _Job, descent: Descent) -> Outcome:
     problem, exact, least = Problem.of(job.rows, job.family, job.penalty, job.fit_intercept, job.scores), None, None
     if job.family.has_corner:
         budget = driver.as_budget(1000, None, False, job.rows.dtype, _TOLS).given(job.budget.valid)
@@ -325,7 +329,7 @@ def _descend(job: _Job, descent: Descent) -> _Outcome:
         least = xp.where(exact.info.converged, exact.info.cost, 0)
     reached, info = descend(PublicCost(problem, least), job.rows, _first(job), descent, job.budget, job.progress)
     solution, public = as_solution(problem, reached, info)
-    return _Outcome(problem, solution, info, public) if exact is None else exact._replace(info=info, public=public)
+    return Outcome(problem, solution, info, public) if exact is None else exact._replace(info=info, public=public)
 
 
 def _first(job: _Job) -> Linear:
@@ -348,18 +352,18 @@ def _as_reached(job: _Job, params: Linear, info: Info) -> _Finished:
 
 
 @compiled_if_traced
-def _finish(job: _Job, outcome: _Outcome) -> _Finished:
+def _finish(job: _Job, outcome: Outcome) -> _Finished:
     """The public parameters, with the gradients of the minimum in whatever `job` is traced in."""
     fixed, solution, info = outcome.problem, outcome.solution, outcome.info
     public = fixed.uncentred(solution.params) if outcome.public is None else outcome.public
-    loss, cost = _loss_and_cost(fixed, public, info.cost, solution.slack)
+    loss, cost = loss_and_cost(fixed, public, info.cost, solution.slack)
     problem, theta = fixed, solution.params
     if not xp.on_host:
         family = dataclasses.replace(job.family, label_origin=fixed.family.label_origin)
         problem = dataclasses.replace(
             fixed, rows=job.rows.with_origin(fixed.rows.origin), family=family, penalty=job.penalty
         )
-        theta = _differentiable(
+        theta = differentiable(
             problem if outcome.basis is None else piecewise.on_basis(problem, theta, outcome.basis),
             theta,
             outcome.inverse,
@@ -370,62 +374,7 @@ def _finish(job: _Job, outcome: _Outcome) -> _Finished:
     if job.family.statistic is not None:
         loss = mean_statistic(problem.family, theta, problem.rows)
     params, loss, cost = driver.nan_if_invalid(info, (as_public(public, job.classes), loss, cost))
-    status, diverging = _final_status(outcome), None
+    status, diverging = final_status(outcome), None
     if xp.on_host and status in (Status.SEPARABLE, Status.UNBOUNDED):
         diverging = separation.divergence(fixed.rows, fixed.family, fixed.penalty, fixed.columns, solution)
     return _Finished(params, info._ended(cost, status), loss, diverging)
-
-
-def _differentiable(problem: Problem, theta: Array, inverse: Pseudoinverse | None) -> Array:
-    if inverse is not None:
-        return least_squares.differentiable(*loops.alike((theta, problem, inverse)))
-    if problem.penalty.l1 is None:
-        return at_minimum(theta, problem)
-    support = OnSupport.at(theta, problem)
-    return support.held(at_minimum(theta, support))
-
-
-def _loss_and_cost(problem: Problem, public: Array, cost: Array, slack: Array) -> tuple[Array, Array]:
-    """Of the `public` parameters. The solver's own `cost` saves a pass over the rows, if it is as good."""
-    rows, family, coef = problem.rows, problem.family, public[:, :-1]
-    penalty = problem.penalty.value(coef) / rows.weight
-    doubtful = (slack > 1e-7 * abs(cost)) | (family.is_quadratic & (cost - penalty < cost / 16))
-    if rows.origin is not None:
-        # The solver works on centred columns. A prediction does not, so large offsets round it.
-        rounding = eps(rows.dtype) * xp.max(xp.sum(abs(public * pack(rows.origin, 1)), axis=1))
-        doubtful |= rounding**2 > 1e-8 * abs(cost - penalty)
-
-    def measured() -> tuple[Array, Array]:
-        as_given = rows.with_origin(None).sized_for(4 * len(public))
-        loss = mean_loss(dataclasses.replace(family, label_origin=None), public, as_given)
-        return loss, loss + penalty
-
-    return when(doubtful, measured, (cost - penalty, cost))
-
-
-def _final_status(outcome: _Outcome) -> Array:
-    problem, solution, status = outcome.problem, outcome.solution, outcome.info._code
-    rows, family, penalty = problem.rows, problem.family, problem.penalty
-    cases = [(status == Status.INVALID_INPUT.value, Status.INVALID_INPUT)]
-
-    def is_separable() -> Array:
-        return separation.is_separable(rows, family, penalty, solution.params, solution.step, status)
-
-    def has_drifted() -> Any:
-        has_ended = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
-        has_ended |= outcome.info.steps >= 100  # rounding alone can keep such a fit moving
-        given = rows, family, penalty, problem.columns, solution
-        return FALSE if solution.earlier is None else has_ended & separation.drift(*given).any()
-
-    if problem.classes is not None:
-        cases += [(problem.classes.only_one, Status.ONE_CLASS)]
-        cases += [(when(penalty.spares.any(), lambda: is_separable() | has_drifted(), FALSE), Status.SEPARABLE)]
-    if family.is_foreign:
-        cases += [(separation.is_concave(rows, family, solution.params), Status.NOT_CONVEX)]
-    if family.if_unbounded is not None:
-        moves = separation.may_move_scores(solution.step, problem.columns, family)
-        cases += [(when(moves, is_separable, FALSE) | has_drifted(), family.if_unbounded)]
-    lost = outcome.lost
-    if family.is_exponential:  # a row with a billionth of the weight may then be past the largest exponent
-        lost = outcome.info.cost > math.exp(largest_exponent(rows.dtype)) / 1e9
-    return first_status(*cases, (lost & (status == Status.CONVERGED.value), Status.STALLED), otherwise=status)

@@ -100,7 +100,10 @@ def unit_diagonal(hessian: Float[Array, "... s s"], free: Any = True) -> tuple[A
     """`hessian` scaled to a diagonal of 1, and the scale. That is 0 for a parameter that is not `free` or has no
     curvature, which then never moves."""
     scale = xp.where(free, safe_rsqrt(diagonal(hessian)), 0)
-    scaled = hessian * scale[..., :, None] * scale[..., None, :]
+    scaled: Any = hessian * scale[..., :, None] * scale[..., None, :]
+    if xp.on_host:
+        np.einsum("...ii->...i", scaled)[...] = 1
+        return scaled, scale
     return xp.where(xp.eye(scale.shape[-1], dtype=bool), 1, scaled), scale
 
 

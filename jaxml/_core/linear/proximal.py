@@ -55,12 +55,25 @@ class ProximalNewton:
     Hessian of some of the rows for as long as that makes quick progress.
     """
 
+    known: Point | None = None
+    memory: _Memory | None = None
+
+    @classmethod
+    def resumed(cls, problem: Problem, before: Problem, point: Point, memory: _Memory | None) -> "ProximalNewton":
+        """For a concrete fit that starts at the last `point` of one with another `l1`. The gradient there is the same,
+        and so is the Hessian of least squares."""
+        change = np.sum((problem.l1 - before.l1) * abs(point.params))
+        known = point._replace(cost=point.cost + change, scale=point.scale + change)
+        keeps_digits = known.scale > point.scale / 8
+        return cls(known if keeps_digits else None, memory if problem.family.is_quadratic else None)
+
     def evaluate(self, problem: Problem, theta: Array) -> Point:
-        return problem.evaluate(theta)
+        is_known = self.known is not None and np.array_equal(theta, self.known.params)
+        return self.known if is_known else problem.evaluate(theta)  # type: ignore[return-value]
 
     def start(self, problem: Problem, theta: Array) -> _Memory | None:
-        if _is_matrix_free(problem, theta):
-            return None
+        if _is_matrix_free(problem, theta) or self.memory is not None:
+            return self.memory
 
         def memory() -> _Memory:
             size = _size(problem, theta, _TRACED_WORKING_SET)
@@ -76,9 +89,7 @@ class ProximalNewton:
                 step, decrement = _by_products(problem, point, search.enough)
                 return step, decrement, None
             corners = problem.l1, *(problem.bounds or ())
-            chosen, gains = _working_set(problem, point, _next_size(problem, point.params, memory))
-            if xp.on_host and memory is not None and len(chosen) == len(memory.chosen) < point.params.size:
-                chosen = chosen if np.delete(gains, memory.chosen).any() else memory.chosen  # to keep its Hessian
+            chosen, gains = _working_set(problem, point, memory)
             outside = xp.sum(set_at(gains, chosen, 0))
             updated = _updated(problem, point, search, memory, chosen, context)
             step, decrement = _on_working_set(point, corners, chosen, updated.hessian, search.enough)
@@ -123,10 +134,10 @@ def _next_size(problem: Problem, theta: Array, memory: _Memory | None) -> int:
     )
 
 
-def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]:
+def _working_set(problem: Problem, point: Point, memory: _Memory | None) -> tuple[Array, Any]:
     """The places of the parameters to optimise, and the descent that each parameter offers on its own."""
     theta, rows, mean_square = point.params, problem.rows, problem.columns.mean_square
-    if size == theta.size:
+    if (size := _next_size(problem, theta, memory)) == theta.size:
         return xp.arange(size, dtype=np.int32), xp.zeros(size, theta.dtype)
     (coef, _), (grad, _), (l1, _) = unpack(theta), unpack(point.grad), unpack(problem.l1)
     h = mean_square
@@ -140,12 +151,15 @@ def _working_set(problem: Problem, point: Point, size: int) -> tuple[Array, Any]
     if problem.penalty.bounds is not None:
         pull = h * unpack(problem.within_bounds(theta, pack(safe_divide(pull, h), 0))).coef
     gain = safe_divide(pull**2, h)
+    gains = pack(gain, 0).ravel()
+    if xp.on_host and memory is not None and size == len(memory.chosen) and not set_at(gains, memory.chosen, 0).any():
+        return memory.chosen, gains  # which keeps its Hessian
     # Those in use come first while they fit, then those that want to move, then those that nearly do.
     rank = xp.where(gain > 0, gain, xp.minimum(safe_divide(abs(grad) - l1, xp.sqrt(h)), 0))
     rank = xp.where(mean_square > 0, rank, -np.inf)
     rank = xp.where((coef != 0) & (xp.count_nonzero(coef) <= 0.9 * size), np.finfo(rank.dtype).max, rank)
     chosen = xp.sort(top_k(pack(rank, np.inf).ravel(), size)[1]).astype(np.int32)
-    return chosen, pack(gain, 0).ravel()
+    return chosen, gains
 
 
 @block_function
@@ -160,7 +174,8 @@ def _updated(
     stride = _first_stride(problem, len(chosen), context) if memory is None else memory.stride
     if memory is None or len(chosen) != len(memory.chosen):
         return _Memory(chosen, _hessian(problem, point.params, chosen, stride), stride)
-    stale = (context.now == 0) | xp.any(chosen != memory.chosen) | (not problem.family.is_quadratic)
+    is_unset = (context.now == 0) & (not xp.on_host)
+    stale = is_unset | xp.any(chosen != memory.chosen) | (not problem.family.is_quadratic)
     hessian = when(context.live & stale, lambda: _hessian(problem, point.params, chosen, stride), memory.hessian)
     return _Memory(chosen, hessian, stride)
 

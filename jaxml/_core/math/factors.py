@@ -109,14 +109,18 @@ def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]
     return values[::-1], vectors.T[::-1]
 
 
+def accurate_inverse_cholesky(products: Any) -> Any:
+    """`L⁻¹` for the float64 `products` of float32 rows on the host, or `None` if it would lose their digits. The
+    products have the square of the rows' condition number, for which float64 mostly has room."""
+    factor = _inverse_cholesky_on_host(products)
+    return factor if np.sum(factor**2 * diagonal(products)) < 1e8 else None
+
+
 def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
     """Orthonormal rows whose first j span the first j of `a`, even if those are dependent."""
     if xp.on_host and a.dtype == np.float32 and a.shape[1] >= 2 * len(a):
-        # Cholesky QR is several times quicker. It squares the condition number, for which float64 mostly has room.
         wide: Any = a.astype(np.float64)
-        products = wide @ wide.T
-        factor = _inverse_cholesky_on_host(products)
-        if np.sum(factor**2 * diagonal(products)) < 1e8:
+        if (factor := accurate_inverse_cholesky(wide @ wide.T)) is not None:  # Cholesky QR is several times quicker
             return (factor @ wide).astype(a.dtype)
     return one_at_a_time(lambda a: xp.linalg.qr(a.T)[0].T)(a)
 

@@ -120,14 +120,15 @@ def _by_active_sets(hessian: Any, slope: Any, l1: Any, start: Any) -> tuple[Any,
     """`solve_lasso` by guessing the signs and solving for them. Entries that come out with the wrong sign are set to 0,
     and those at 0 that most want to move are freed. `None` if that does not settle, or meets a nearly singular matrix.
     """
-    dtype, wide = start.dtype, hessian.astype(np.float64)
-    signs, spared = np.sign(start), l1 == 0
+    dtype, signs, spared = start.dtype, np.sign(start), l1 == 0
     for _ in range(_GUESSES):
         is_free = spared | (signs != 0)
         free, d = np.flatnonzero(is_free), np.where(is_free, 0, -start.astype(np.float64))
         if len(free) > _MOST_FREE:
             return None
-        face, b = wide.take(free, 0).take(free, 1), -(slope + wide @ d + l1 * signs)[free]
+        dropped, rows = np.flatnonzero(d), hessian.take(free, 0).astype(np.float64)
+        g = slope + d[dropped] @ hessian[dropped]
+        face, b = rows.take(free, 1), -(g + l1 * signs)[free]
         np.fill_diagonal(face, 1 + 4 * eps(dtype))
         try:
             d[free] = x = np.linalg.solve(face, b)
@@ -135,7 +136,7 @@ def _by_active_sets(hessian: Any, slope: Any, l1: Any, start: Any) -> tuple[Any,
             return None
         if not x @ x <= 1e4 * (x @ b):
             return None
-        here, g = start + d, slope + wide @ d
+        here, g = start + d, g + x @ rows
         wrong, excess = ~spared & (here * signs < 0), np.where(is_free, 0, abs(g) - l1)
         if not wrong.any() and not (excess > 0).any():
             return d.astype(dtype), np.sum((soft_threshold(here - g, l1) - here) ** 2).astype(dtype)

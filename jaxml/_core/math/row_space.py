@@ -1,0 +1,54 @@
+"""Wide rows on the host, in an orthonormal basis of the space that they span.
+
+If `L Lᵀ = X Xᵀ`, the rows of `L` have the same lengths and angles as those of `X`, in only `m` columns. The basis is
+`L⁻¹ X`, which is never formed.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._core import platform
+from jaxml._core.data.blocks import AnyRows, Blocks
+from jaxml._core.math.factors import accurate_inverse_cholesky
+from jaxml._core.threads import in_threads
+
+
+class RowSpace(NamedTuple):
+    """The rows `x [m, n]`, their `coordinates [m, m]`, which are `L`, and `L⁻¹` in float64."""
+
+    x: np.ndarray
+    coordinates: np.ndarray
+    factor: np.ndarray
+
+    @classmethod
+    def of(cls, rows: AnyRows) -> "RowSpace | None":
+        """Of float32 rows in a CPU's memory. `None` for others, or if they are too nearly dependent."""
+        is_in_memory = isinstance(rows, Blocks) and not rows.is_in_parts and platform.current().shares_memory
+        if not is_in_memory or rows.dtype != np.float32:
+            return None
+        x: Any = rows.whole()[0]
+        products: Any = sum(_of_each_core(x, lambda panels: sum(panel @ panel.T for panel in panels)))
+        factor = accurate_inverse_cholesky(products)
+        if factor is None or products.trace() > 1e30:  # the squares of the coordinates must stay within float32
+            return None
+        return cls(x, np.tril(products @ factor.T).astype(x.dtype), factor)
+
+    def from_basis(self, vectors: Any) -> Any:
+        """`[k, n]` from `[k, m]`."""
+        of_rows = vectors @ self.factor
+        parts = _of_each_core(self.x, lambda panels: np.hstack([of_rows @ panel for panel in panels]))
+        return np.hstack(parts).astype(self.x.dtype)
+
+
+def _of_each_core(x: np.ndarray, function: Callable[[Any], Any]) -> list[Any]:
+    """`function` of each core's share of the columns, which it gets in float64, a panel at a time."""
+    tile = platform.current().tile
+    width = max(tile // len(x), 512)
+
+    def of_share(share: np.ndarray) -> Any:
+        return function(share[:, start : start + width].astype(np.float64) for start in range(0, share.shape[1], width))
+
+    cores = max(min(platform.cores(), x.size // (4 * tile), x.shape[1] // len(x)), 1)  # each may hold `[m, m]`
+    return in_threads(of_share, np.array_split(x, cores, axis=1), with_numpy=True)
