@@ -6,7 +6,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression, lasso_path
 
 from benchmarks import datasets, objectives
-from jaxml import Status, glm, linear, logistic, selection, softmax
+from jaxml import Status, glm, linear, logistic, selection, softmax, svm
 from tests.support import assert_close, classification, excess_cost
 
 PENALTIES = np.float32([30, 0.01, 1000, 1, 30])
@@ -73,3 +73,9 @@ def test_a_path_over_float64_penalties_far_apart_has_the_costs_of_single_fits(fi
     path = jax.vmap(lambda l1: fit(X, y, l1=l1))(penalties)
     assert path.info.converged.all() and path.coef.dtype == np.float32
     np.testing.assert_allclose(path.info.cost, [fit(X, y, l1=l1).info.cost for l1 in penalties], rtol=1e-5)
+
+
+def test_a_mapped_setting_in_half_precision_is_checked():
+    X, y = classification(30, 3)
+    models = jax.vmap(lambda C: svm.fit(X, y, C=C, loss="squared_hinge"))(np.float16([0, 1]))
+    assert models.info.status.tolist() == [Status.INVALID_INPUT, Status.CONVERGED]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import objectives
-from jaxml import Status, glm, linear, logistic, pca, softmax
+from jaxml import PrecisionWarning, Status, glm, linear, logistic, pca, softmax
 from tests.support import assert_close, excess_cost
 from tests.test_linear import least_norm
 from tests.test_pca import by_svd
@@ -64,3 +64,27 @@ def test_many_columns_take_few_steps(kind):
     X, y = table(kind, 150, 30_000)
     model = softmax.fit(X, y)
     assert model.info.converged and model.info.steps < 60
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["concrete", "jit"])
+@pytest.mark.parametrize("n", [50, 200])
+def test_a_weak_ridge_does_not_magnify_rounding(wrap, n):
+    rng, fit = np.random.default_rng(4), wrap(linear.fit)
+    X, y = np.float32(rng.normal(size=(20, n)) * 1e5), np.float32(rng.normal(size=20))
+    repeated = np.arange(20) % 17
+    for rows, w in (X, np.ones(20)), (X, np.arange(20.0) % 4), (X[repeated], np.arange(20.0) % 4):
+        for l2 in np.geomspace(1e-3, 1e4, 8):
+            assert_close(fit(rows, y, l2=l2, sample_weight=w).coef, least_norm(rows, y, l2, w)[0], 1e-5)
+
+
+def test_values_whose_squares_underflow_leave_the_intercept():
+    with pytest.warns(PrecisionWarning):
+        model = logistic.fit(table("plain")[0] * np.float32(1e-25), np.arange(30) % 3 == 0)
+    assert model.intercept == pytest.approx(np.log(1 / 2), rel=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["concrete", "jit"])
+def test_rows_of_low_rank_get_the_coefficients_of_least_norm(wrap):
+    rng = np.random.default_rng(0)
+    X, y = np.float32(rng.integers(-9, 9, (100, 8)) @ rng.integers(-9, 9, (8, 1000))), np.float32(rng.normal(size=100))
+    assert_close(wrap(linear.fit)(X, y).params, least_norm(X, y), 1e-4)

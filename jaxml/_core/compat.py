@@ -53,12 +53,12 @@ def underlying(array: Any) -> tuple[Any, list[int]]:
 
 
 def mapped_values(array: Any) -> np.ndarray | None:
-    """The values that `array` takes in all the lanes of a bare `vmap`, if nothing else traces it."""
-    dtype = array.dtype  # a tracer of float32 may hold the user's float64
+    """The values that `array` takes in all the lanes of a bare `vmap`, if nothing else traces it. They may be
+    the user's float64, where `array` is float32."""
     while hasattr(type(array), "batch_dim"):
         array = array.val
     is_plain = not isinstance(array, Tracer) and len(getattr(array, "devices", lambda: [None])()) == 1
-    return np.asarray(array, dtype) if is_plain else None
+    return np.asarray(array) if is_plain else None
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:

@@ -111,7 +111,7 @@ def stacked(items: list[T]) -> T:
     """Pytrees of NumPy arrays as one batch."""
 
     def stack(*parts: Any) -> np.ndarray:
-        if np.size(parts[0]) <= 4096:  # a device copies so few numbers sooner than they can be aligned
+        if np.size(parts[0]) <= 4096:  # aligning so few numbers takes longer than a device takes to copy them
             return np.array(parts, np.result_type(parts[0]))
         batch = aligned((len(parts), *np.shape(parts[0])), np.result_type(parts[0]))
         for place, part in enumerate(parts):

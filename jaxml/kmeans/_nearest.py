@@ -26,7 +26,8 @@ from jaxml._core.tracing import any_lane, cond, for_each, stop_gradient, vmap
 
 # Up to here, summing squared differences is faster than a matrix product.
 FEW_COLUMNS = 4
-FEW_DIFFERENCES = 2**15  # in all. NumPy takes them sooner than it could test whether the product is accurate.
+# Up to this m·n·k, NumPy takes the differences in less time than it would take to test the product's accuracy.
+FEW_DIFFERENCES = 2**15
 _GROUPS = 16
 
 

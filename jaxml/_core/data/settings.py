@@ -31,7 +31,7 @@ def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float =
     largest = min(high, float(jnp.finfo(dtype).max))
     if is_traced(array):
         values = compat.mapped_values(array)
-        is_inside = values is not None and ((values >= low) & (values <= largest)).all()
+        is_inside = values is not None and all(low <= value <= largest for value in values.ravel().tolist())
         return array.astype(dtype) if is_inside else _nan_outside(array.astype(dtype), low, largest)
     if not low <= float(array) <= largest:
         limits = f"from {low:g} to {high:g}" if high < math.inf else f"finite and at least {low:g}"

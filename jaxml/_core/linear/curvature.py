@@ -64,8 +64,8 @@ def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | L
     if xp.on_host and at.theta[:, :-1].any():  # a warm start
         at = at._replace(is_rough=False)
     if not dense:
-        # On a wide table, a sample that leaves out half of the rows takes ten times the steps. A concrete fit has no
-        # lanes to multiply its memory, so it can afford more.
+        # On a wide table, a sample that leaves out half of the rows takes ten times the steps. A concrete fit is not
+        # under `vmap`, so it can afford more memory.
         room = max(m * n, 2**26 if xp.on_host else 2**24)
         count = min(_RANK, power_of_four(max(m, 64)), power_of_two(room // (classes * n)))
         if xp.on_host and classes * count * n <= platform.current().update_on_host:  # which compiles nothing

@@ -180,7 +180,7 @@ def _along(path: Path, job: _Job) -> Fitted:
         for value in path.values[::-1]:
             own = dataclasses.replace(job, penalty=path.at(job.penalty, value))
             solved = _solve(own, dataclasses.replace(wide.problem if wide else problem, penalty=own.penalty), before)
-            outcome = solved.of_table(dataclasses.replace(problem, penalty=own.penalty), wide)
+            outcome = solved.in_columns_of(dataclasses.replace(problem, penalty=own.penalty), wide)
             fits.append(Fitted(*_finish(own, outcome)[:3]))
             before = solved if fits[-1].info.converged else None
     return stacked(fits[::-1])
@@ -242,14 +242,15 @@ def _fit(job: _Job) -> _Finished:
         if xp.on_host and job.rows.is_on_host and not is_traced(job):
             problem = _problem(job := _on_host(job))
             wide = _in_row_space(job, problem)
-            return _finish(job, _solve(job, wide.problem if wide else problem).of_table(problem, wide))
+            return _finish(job, _solve(job, wide.problem if wide else problem).in_columns_of(problem, wide))
         outcome = _solve(_on_host(fixed) if xp.on_host else fixed)._replace(last=None)
     with on_host(not is_traced(job)):
         return _finish(*((_on_host(job), _on_host(outcome)) if xp.on_host else (job, outcome)))
 
 
 def _in_row_space(job: _Job, problem: Problem) -> InRowSpace | None:
-    """A start of the user's need not be a sum of rows, and several targets share a factorisation already."""
+    """A smaller problem to solve instead, if there is one. There is none with `init`, which need not be a sum of rows,
+    or for several targets, which share a factorisation already."""
     return InRowSpace.if_quicker(problem, job.scores) if job.init is None and job.shared is None else None
 
 
@@ -277,7 +278,7 @@ def _problem(job: _Job) -> Problem:
 
 
 def _solve(job: _Job, problem: Problem | None = None, before: Outcome | None = None) -> Outcome:
-    """`before` is the outcome at the last penalty of a path."""
+    """`before` is the outcome at the previous penalty of a path."""
     problem, budget, progress = problem or _problem(job), job.budget, job.progress
     if _is_direct(job):
         solution, info, inverse, lost = least_squares.solve(problem, budget, job.shared if xp.on_host else None)

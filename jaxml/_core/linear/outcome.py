@@ -23,8 +23,8 @@ from jaxml._core.tracing import FALSE, when
 
 
 class Outcome(NamedTuple):
-    """What a solver leaves. `public` is where an optimizer ended, and the rest is from the direct solver or
-    from `Piecewise`. `last` is the state of Newton's method."""
+    """What a solver leaves. `public` is where an optimizer ended, `inverse` and `lost` are from the direct solver,
+    `basis` is from `Piecewise`, and `last` is the final state of Newton's method on the host."""
 
     problem: Problem
     solution: Solution
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
     basis: piecewise.Basis | None = None
     last: Any = None
 
-    def of_table(self, problem: Problem, wide: InRowSpace | None) -> "Outcome":
-        """In the columns of `problem`, if the solver worked on `wide` in its place."""
+    def in_columns_of(self, problem: Problem, wide: InRowSpace | None) -> "Outcome":
+        """The outcome for `problem`, if the solver worked on `wide` in its place."""
         return self._replace(problem=problem, solution=wide.in_all_columns(self.solution)) if wide else self
 
 

@@ -44,7 +44,7 @@ class Path(NamedTuple):
         values = None if weight.ndim else compat.mapped_values(weight)
         if values is None or not 0 < values.size <= _MOST_VALUES or not np.isfinite(values).all():
             return None
-        return cls(mapped[0], np.unique(values))
+        return cls(mapped[0], np.unique(values.astype(weight.dtype)))
 
     def at(self, penalty: Penalty, value: Any) -> Penalty:
         return penalty._replace(**{self.name: value})  # type: ignore[arg-type]

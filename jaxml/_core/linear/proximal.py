@@ -53,6 +53,9 @@ class ProximalNewton:
 
     A concrete fit adapts between steps: it enlarges a working set that is full, and on a long table it takes the
     Hessian of some of the rows for as long as that makes quick progress.
+
+    Attributes:
+        known: a point that needs no evaluation, and `memory` the working set to start with. See `resumed`.
     """
 
     known: Point | None = None
@@ -60,11 +63,11 @@ class ProximalNewton:
 
     @classmethod
     def resumed(cls, problem: Problem, before: Problem, point: Point, memory: _Memory | None) -> "ProximalNewton":
-        """For a concrete fit that starts at the last `point` of one with another `l1`. The gradient there is the same,
-        and so is the Hessian of least squares."""
+        """For a concrete fit that starts at the `point` where one with another `l1` ended. The gradient there is the
+        same, and so is the Hessian of least squares."""
         change = np.sum((problem.l1 - before.l1) * abs(point.params))
         known = point._replace(cost=point.cost + change, scale=point.scale + change)
-        keeps_digits = known.scale > point.scale / 8
+        keeps_digits = known.scale > point.scale / 8  # the subtraction has lost at most three bits
         return cls(known if keeps_digits else None, memory if problem.family.is_quadratic else None)
 
     def evaluate(self, problem: Problem, theta: Array) -> Point:

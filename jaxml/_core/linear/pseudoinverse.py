@@ -15,13 +15,14 @@ from jaxtyping import Float
 from jaxml._core import platform
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.ladder import round_up
+from jaxml._core.data.sampling import random_bits
 from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
 from jaxml._core.linear import rank
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import pack, residual_sum, unpack
 from jaxml._core.math.factors import orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, gram_blocks
-from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, matvec, row_products, vecmat
+from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, matvec, row_products, squared_norms, vecmat
 from jaxml._core.tracing import FALSE, any_lane, pytree, select, when, while_loop
 
 _PASSES = 4
@@ -36,7 +37,8 @@ class Pseudoinverse:
         null: the orthogonal projector on the null space, or `None` if there is known to be none.
         mean: the weighted mean of the rows; 0 without an intercept.
         per_weight: one over the total weight; 0 without an intercept.
-        basis: for wide data, orthonormal rows that span those of X; `factor` and `null` act within them.
+        basis: for wide data, orthonormal rows that span the centred ones of X, then rows of zeros; `factor`
+            and `null` act within them.
     """
 
     factor: Float[Array, "p p"]
@@ -103,9 +105,9 @@ def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool)
         basis, sums, rhs, noise = None, found.sums, found.rhs, rank.rounding(rows, diagonal(found.products))
     else:
         x, y, w = _padded(rows.whole())
-        basis, projected, sums, squares, rhs = _row_space(family, x, y, w)
-        tall, noise = _OneBlock((projected, y, w), len(basis)), rank.rounding(rows, squares).in_basis(basis, squares)
-        found = moments(tall, family)
+        basis, projected, sums, squares, rhs = _row_space(family, x, y, w, fit_intercept)
+        found = moments(tall := _OneBlock((projected, y, w), len(basis)), family)
+        noise = rank.rounding(rows, squares).in_basis(basis, squares, diagonal(found.products))
     factor, white_rhs = _accurate_factor(tall, family, found, per_weight, l2 + noise.total)
     inverse = Pseudoinverse(factor, None, sums * per_weight, per_weight, basis)
 
@@ -140,13 +142,36 @@ def _padded(block: tuple[Array, ...]) -> tuple[Array, ...]:
 
 
 @compiled_if_large
-def _row_space(family: Family, x: Array, y: Array, w: Array) -> tuple[Array, ...]:
-    """A basis of the rows and the rows in it. Then the sums of `x` and of `x²`, and the right-hand side."""
+def _row_space(family: Family, x: Array, y: Array, w: Array, fit_intercept: bool) -> tuple[Array, ...]:
+    """A basis of the rows and the centred rows in it. Then the sums of `x` and of `x²`, and the right-hand side."""
     squares = matmul(w, x * x)
     # QR keeps the digits of small columns only if the large ones come first (Cox and Higham, 1998).
     order = xp.argsort(-squares)
-    basis = orthonormal_rows(x[:, order])[:, xp.argsort(order)]
-    return basis, row_products(x, basis), matmul(w, x), squares, residual_sum((w * family.labels(y))[None], x)
+    spanning, is_needed = _spanning_rows(x, w, fit_intercept)
+    basis = orthonormal_rows(spanning[:, order])[:, xp.argsort(order)] * is_needed
+    sums = matmul(w, x)
+    projected = row_products(x - sums * (fit_intercept / xp.sum(w)), basis)
+    return basis, projected, sums, squares, residual_sum((w * family.labels(y))[None], x)
+
+
+def _spanning_rows(x: Array, w: Array, fit_intercept: bool) -> tuple[Array, Array]:
+    """Rows whose first few span the centred rows with weight, and a mask of those few. Along any other direction only
+    `l2` curves the cost, and a weak one would turn rounding into large coefficients."""
+    is_needed = (w > 0) & ~_repeats(x, w > 0)
+    if fit_intercept:  # differences from one row span the same space as those from the mean, and are one fewer
+        pivot = xp.argmin(xp.where(is_needed, squared_norms(x), np.inf))
+        is_needed &= xp.arange(len(x)) != pivot
+        x = x - is_needed[:, None] * x[pivot]
+    order = xp.argsort(~is_needed, stable=True)
+    return x[order], is_needed[order, None]
+
+
+def _repeats(x: Array, counts: Array) -> Array:
+    """Which rows equal an earlier one that `counts`. A hash of its bits finds that row."""
+    bits = xp.where(x == 0, 0, x).view(np.uint32)  # -0.0 is 0
+    hashes = xp.sum((bits ^ (bits >> 16)) * (random_bits(xp.zeros(1, np.uint32), bits.shape[1:]) | 1), 1, np.uint32)
+    first = xp.argmax((hashes[:, None] == hashes) & counts, axis=1)
+    return (first < xp.arange(len(x))) & xp.all(x == x[first], axis=1)
 
 
 def _accurate_factor(rows: Any, family: Family, found: Moments, per_weight: Array, ridge: Array) -> tuple[Array, Array]:

@@ -34,9 +34,12 @@ class Rounding(NamedTuple):
         """Whether it is a fair part of the curvature in some direction. `factor` whitens that curvature."""
         return _share_of_rounding(factor, self.total) > _DOUBTFUL
 
-    def in_basis(self, basis: Float[Array, "p n"], squares: Float[Array, "n"]) -> "Rounding":
-        """After the rows are projected on `basis`, which rounds them again."""
-        return _in_basis(self, basis, (4 * eps(basis.dtype)) ** 2 * squares)
+    def in_basis(
+        self, basis: Float[Array, "p n"], squares: Float[Array, "n"], projected: Float[Array, "p"]
+    ) -> "Rounding":
+        """After the rows are projected on `basis`, which rounds both the terms and their sums. `squares` and
+        `projected` are the columns' sums of squares before and after."""
+        return _in_basis(self, basis, squares, projected)
 
 
 @compiled_if_large
@@ -45,8 +48,9 @@ def _share_of_rounding(factor: Array, noise: Array) -> Array:
 
 
 @compiled_if_large
-def _in_basis(noise: Rounding, basis: Array, more: Array) -> Rounding:
-    return Rounding(*(matmul(basis**2, part + more) for part in noise))
+def _in_basis(noise: Rounding, basis: Array, squares: Array, projected: Array) -> Rounding:
+    share = (4 * eps(basis.dtype)) ** 2
+    return Rounding(*(matmul(basis**2, part + share * squares) + share * projected for part in noise))
 
 
 def rounding(rows: AnyRows, squares: Any) -> Rounding:
