@@ -177,3 +177,68 @@ def test_a_few_rows_many_times_over_get_the_least_norm(form, dtype):
         X, y = (rng.random((9, 30)) - seed % 2 / 2).astype(dtype)[rows], rng.integers(3, size=9)[rows]
         with jax.enable_x64(dtype is np.float64):
             assert_close(linear.fit(form(X), y).coef, least_norm(X, y)[0], 1e-4)
+
+
+def with_a_total(m):
+    parts = np.random.default_rng(0).integers(1000, size=(m, 5))
+    return np.column_stack([parts, parts[:, 0] + parts[:, 1]])
+
+
+def of_rank_8(m, n):
+    rng = np.random.default_rng(0)
+    return rng.integers(-5, 5, (m, 8)) @ rng.integers(-5, 5, (8, n))
+
+
+def noisy_labels(X):
+    rng = np.random.default_rng(1)
+    return np.float32(X / X.std(axis=0) @ rng.standard_normal(X.shape[1]) + 3 * rng.standard_normal(len(X)))
+
+
+def ridge_of_exact_rank(X, y, l2):
+    units = np.sqrt(l2)
+    u, s, vt = np.linalg.svd((X - X.mean(axis=0)) / units, full_matrices=False)
+    shrunk = np.where(s > 1e-11 * s[0], s / (s * s + 1), 0)
+    return (y - y.mean(dtype=np.float64)) @ u * shrunk @ vt / units
+
+
+@traced_or_not
+@pytest.mark.parametrize(
+    "X", [with_a_total(300), with_a_total(20_000), of_rank_8(100, 1000)], ids=["short", "long", "wide"]
+)
+def test_a_weak_penalty_puts_no_rounding_into_dependent_columns(transform, X):
+    y, fit = noisy_labels(X), transform(lambda X, y, l2: linear.fit(X, y, l2=l2))
+    for l2 in 1e-6, 1e-4, 1e-2, 1.0, 100.0:
+        model, expected = fit(np.float32(X), y, l2), ridge_of_exact_rank(X, y, l2)
+        assert model.info.converged
+        assert np.abs(model.coef - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+@traced_or_not
+def test_weak_penalties_of_their_own_decide_between_dependent_columns(transform):
+    X = with_a_total(300)
+    y, fit = noisy_labels(X), transform(lambda X, y, l2: linear.fit(X, y, l2=l2))
+    for scale in 1e-9, 1e-4, 1.0:
+        l2 = scale * np.float32([1, 10, 1, 1, 1, 3])
+        expected = ridge_of_exact_rank(X, y, np.float64(l2))
+        assert np.abs(fit(np.float32(X), y, l2).coef - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+def test_each_lane_and_each_target_keeps_rounding_out_of_dependent_columns():
+    X, penalties = with_a_total(300), np.float32([0, 1e-2, 1e6])
+    y = noisy_labels(X)
+    mapped = jax.jit(jax.vmap(lambda l2: linear.fit(np.float32(X), y, l2=l2).coef))(penalties)
+    both = linear.fit(np.float32(X), np.column_stack([y, -y]), l2=1e-4).coef
+    for found, l2 in [*zip(mapped, penalties, strict=True), (both[:, 0], 1e-4), (-both[:, 1], 1e-4)]:
+        expected = ridge_of_exact_rank(X, y, max(float(l2), 1e-12))
+        assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+def test_rounding_in_long_sums_hides_no_dependent_column():
+    fit = jax.jit(linear.fit)
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        parts = rng.integers(10 ** rng.uniform(0.4, 5), size=(20_000, 5)) * (rng.random((20_000, 5)) < rng.random())
+        X = np.column_stack([parts, parts[:, 0] + parts[:, 1]])
+        y = noisy_labels(X)
+        expected = ridge_of_exact_rank(X, y, 1e-12)
+        assert np.abs(fit(np.float32(X), y).coef - expected).max() < 1e-4 * np.abs(expected).max()

@@ -35,8 +35,8 @@ def test_several_targets_match_ridge_and_the_lasso(small_pages):
 
 
 def test_several_targets_share_one_factorisation(monkeypatch):
-    calls, factorise = [], least_squares.pseudoinverse
-    monkeypatch.setattr(least_squares, "pseudoinverse", lambda *given: calls.append(1) or factorise(*given))
+    calls, factorise = [], least_squares.factorise
+    monkeypatch.setattr(least_squares, "factorise", lambda *given: calls.append(1) or factorise(*given))
     linear.fit(X, Y)
     assert len(calls) == 1
     A = np.column_stack([X, X[:, 0]])

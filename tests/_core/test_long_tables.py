@@ -76,8 +76,8 @@ def strides(monkeypatch):
 @pytest.fixture
 def whole_grams(monkeypatch):
     """Grows by one for each Hessian that is taken of all the rows."""
-    seen, inverse, hessian = [], least_squares.pseudoinverse, proximal._hessian
-    monkeypatch.setattr(least_squares, "pseudoinverse", lambda *given: seen.append(1) or inverse(*given))
+    seen, inverse, hessian = [], least_squares.factorise, proximal._hessian
+    monkeypatch.setattr(least_squares, "factorise", lambda *given: seen.append(1) or inverse(*given))
     monkeypatch.setattr(proximal, "_hessian", lambda *given: seen.extend([1] * (not given[-1])) or hessian(*given))
     return seen
 

@@ -12,7 +12,7 @@ from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_traced, standard_modes, xp
 from jaxml._core.linear.objective import pack, scores, unpack
 from jaxml._core.linear.problem import Problem
-from jaxml._core.linear.pseudoinverse import Pseudoinverse, moments, pseudoinverse, regular_inverse
+from jaxml._core.linear.pseudoinverse import Pseudoinverse, factorise, moments, regular_inverse
 from jaxml._core.linear.subsampling import stride_for
 from jaxml._core.math.linalg import diagonal, eps, inner, matmul, safe_divide
 from jaxml._core.solve.driver import Budget
@@ -56,9 +56,11 @@ def solve(problem: Problem, budget: Budget, shared: Shared | None) -> tuple[Solu
     if shared and (inverse := shared.inverse):
         found = _refined(problem, inverse, xp.zeros((1, rows.n + 1), rows.dtype))
     if found is None:
-        inverse, rhs, lost = pseudoinverse(rows, problem.family, problem.penalty.l2, problem.fit_intercept)
-        found = _refined(problem, inverse, inverse.times(rhs))
-        if shared and not np.any(inverse.null):  # which directions count as null depends on the target
+        inverse, for_steps, rhs, lost, has_null_space = factorise(
+            rows, problem.family, problem.penalty.l2, problem.fit_intercept
+        )
+        found = _refined(problem, for_steps, for_steps.times(rhs))
+        if shared and not has_null_space:
             shared.inverse = inverse
     theta, cost = found
     return Solution(theta, theta, xp.zeros_like(cost)), closed_form(cost, budget.history, budget.valid), inverse, lost

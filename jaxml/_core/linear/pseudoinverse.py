@@ -23,7 +23,7 @@ from jaxml._core.linear.objective import pack, residual_sum, unpack
 from jaxml._core.math.factors import orthonormal_rows, whitener
 from jaxml._core.math.grams import gram, gram_blocks
 from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, matvec, row_products, squared_norms, vecmat
-from jaxml._core.tracing import FALSE, any_lane, pytree, select, when, while_loop
+from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
 
 _PASSES = 4
 
@@ -96,27 +96,72 @@ def regular_inverse(rows: AnyRows, found: Moments, l2: Array, fit_intercept: boo
     return Pseudoinverse(factor, None, found.sums * per_weight, per_weight), regular
 
 
-def pseudoinverse(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool) -> tuple[Pseudoinverse, Array, Array]:
-    """The pseudo-inverse, the right-hand side `Σ w·y·(x, 1)`, and whether rounding has lost a needed direction."""
+class Factorised(NamedTuple):
+    """Least squares, ready to be solved.
+
+    Attributes:
+        for_steps: `inverse`, without the directions that only a weak `l2` curves. The minimum has no part in them.
+        rhs: the right-hand side `Σ w·y·(x, 1)`.
+        lost: whether rounding has lost a direction that the fit needs.
+        has_null_space: whether columns were found to be dependent, which the labels have a say in.
+    """
+
+    inverse: Pseudoinverse
+    for_steps: Pseudoinverse
+    rhs: Float[Array, "1 n+1"]
+    lost: Array
+    has_null_space: Array
+
+
+def factorise(rows: AnyRows, family: Family, l2: Array, fit_intercept: bool) -> Factorised:
     rows, per_weight = rows.densified(), fit_intercept / rows.weight
     tall: Any = rows
     if rows.n <= rows.m:
         found = moments(rows, family)
-        basis, sums, rhs, noise = None, found.sums, found.rhs, rank.rounding(rows, diagonal(found.products))
+        basis, sums, squares, rhs = None, found.sums, diagonal(found.products), found.rhs
+        noise = rank.rounding(rows, squares)
     else:
         x, y, w = _padded(rows.whole())
         basis, projected, sums, squares, rhs = _row_space(family, x, y, w, fit_intercept)
         found = moments(tall := _OneBlock((projected, y, w), len(basis)), family)
         noise = rank.rounding(rows, squares).in_basis(basis, squares, diagonal(found.products))
-    factor, white_rhs = _accurate_factor(tall, family, found, per_weight, l2 + noise.total)
-    inverse = Pseudoinverse(factor, None, sums * per_weight, per_weight, basis)
+    mean, m, zeros = sums * per_weight, np.float32(rows.m), xp.zeros_like(found.products)
 
-    def without_null_space() -> tuple[Array, Array, Array]:
-        squares = found.label_squares - found.rhs[0, -1] ** 2 * per_weight
-        return rank.reduce(rows, inverse, noise, rank.Labels(white_rhs, squares, np.float32(rows.m)))
+    def inverse(factor: Array, null: Array | None = None) -> Pseudoinverse:
+        return Pseudoinverse(factor, null, mean, per_weight, basis)
 
-    factor, null, lost = when(noise.matters(factor), without_null_space, (factor, xp.zeros_like(factor), FALSE))
-    return Pseudoinverse(factor, null, inverse.mean, per_weight, basis), rhs, lost
+    def reduced(l2: Array) -> rank.Reduced:
+        factor, white_rhs = _accurate_factor(tall, family, found, per_weight, l2 + noise.total)
+        labels = rank.Labels(white_rhs, found.label_squares - found.rhs[0, -1] ** 2 * per_weight, m)
+        regular = rank.Reduced(factor, zeros)
+        return when(noise.matters(factor), lambda: rank.reduce(rows, inverse(factor), noise, labels), regular)
+
+    def is_too_weak(factor: Array) -> Array:
+        return rank.is_too_weak(l2, factor, basis, squares, m)
+
+    (factor, null, lost, _), plain, restricts = _with_and_without_penalty(reduced, l2, is_too_weak, zeros)
+    for_steps = when(restricts, lambda: rank.with_least_penalty(factor, plain.null, l2), factor)
+    return Factorised(inverse(factor, null), inverse(for_steps), rhs, lost, restricts | xp.any(null != 0))
+
+
+def _with_and_without_penalty(
+    reduced: Callable[[Array], rank.Reduced], l2: Array, is_too_weak: Callable[[Array], Array], zeros: Array
+) -> tuple[rank.Reduced, rank.Reduced, Array]:
+    """`reduced(l2)`. Then, since a penalty hides the rows' null space, `reduced(0)` if `l2` is too weak, and whether
+    that found a null space. As a loop, the two are compiled once."""
+
+    def next_round(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, penalised, _, _ = state
+        last = reduced(l2 * (count == 0))
+        penalised = select(count == 0, last, penalised)
+        is_weak = is_too_weak(penalised.factor)
+        if l2.ndim:  # the least norm is then not the least penalty
+            is_weak |= penalised.is_least_norm & xp.any(l2 > 0)
+        return count + 1, penalised, last, is_weak
+
+    first = np.int32(0), rank.Reduced(zeros, zeros), rank.Reduced(zeros, zeros), np.True_
+    _, penalised, plain, is_weak = while_loop(lambda state: (state[0] < 2) & any_lane(state[3]), next_round, first)
+    return penalised, plain, is_weak & plain.is_least_norm & ~plain.lost
 
 
 class _OneBlock(NamedTuple):
@@ -218,5 +263,7 @@ def _next_factor(
 
 def _inverse_cholesky(a: Array) -> tuple[Array, Array]:
     """The factor that whitens `a`, and whether it is accurate enough to be the last."""
-    (factor,), _ = whitener(a[None], eps(a.dtype))
-    return factor, eps(a.dtype) * xp.sum(factor**2 * diagonal(a)) < 0.02
+    (factor,), (ridge,) = whitener(a[None], eps(a.dtype))
+    errors = ridge * xp.sum(factor**2 * diagonal(a), axis=1)
+    # Rounding in long sums of repeated values adds up to many eps, and can make a dependent column look independent.
+    return factor, (xp.sum(errors) < 0.02) & (xp.max(errors) < 0.002)

@@ -14,9 +14,10 @@ from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
 from jaxml._core.linear.columns import outlier_limits
 from jaxml._core.math.factors import eigh
 from jaxml._core.math.linalg import diagonal, eps, matmul, matvec, row_products, safe_divide, set_at, vecmat
-from jaxml._core.tracing import any_lane, repeat, while_loop
+from jaxml._core.tracing import FALSE, any_lane, repeat, while_loop
 
 _DOUBTFUL = 1e-3  # rounding's share of the curvature in a direction, from which the rank is looked into
+_MOST_DRIFT = 1e-4  # the share of the coefficients that rounding may add along a direction that only `l2` curves
 
 
 class Rounding(NamedTuple):
@@ -69,14 +70,49 @@ class Labels(NamedTuple):
     m: Any
 
 
-def reduce(rows: AnyRows, inverse: Any, noise: Rounding, labels: Labels) -> tuple[Array, Array, Array]:
-    """The factor of a `Pseudoinverse` without its null space, the projector on that, and whether rounding has lost a
-    direction that the fit needs."""
+class Reduced(NamedTuple):
+    """The `factor` of a `Pseudoinverse` without its null space, and the projector on that.
+
+    Attributes:
+        lost: whether rounding has lost a direction that the fit needs.
+        is_least_norm: whether there is a null space, and `factor` is orthogonal to it.
+    """
+
+    factor: Float[Array, "n n"]
+    null: Float[Array, "n n"]
+    lost: Any = FALSE
+    is_least_norm: Any = FALSE
+
+
+def reduce(rows: AnyRows, inverse: Any, noise: Rounding, labels: Labels) -> Reduced:
     kept, least, null, probes, growth, missed = _split(inverse.factor, noise, labels, inverse.basis is None)
     moved, lost = _probe(rows, inverse.from_basis(probes), inverse.mean, inverse.per_weight > 0)
     # Where the columns are only nearly dependent, the least norm can move the scores, or need coefficients whose
     # rounding does.
-    return xp.where(moved + growth < 0.01, least, kept), null, lost | missed
+    is_safe = moved + growth < 0.01
+    return Reduced(xp.where(is_safe, least, kept), null, lost | missed, is_safe & xp.any(null != 0))
+
+
+@compiled_if_large
+def is_too_weak(l2: Array, factor: Array, basis: Array | None, squares: Float[Array, "n"], m: Any) -> Array:
+    """Whether `l2` may be all the curvature in some direction, and so small that the gradient's rounding, divided by
+    it, shows in the coefficients. `squares` are the columns' sums of squares over `m` rows."""
+    variances, squares = xp.sum(factor**2, axis=0), squares if basis is None else matmul(basis**2, squares)
+    return (xp.sum(variances * l2) > 0.25) & (eps(factor.dtype) * xp.sum(variances * squares) > _MOST_DRIFT * m**0.5)
+
+
+@compiled_if_large
+def with_least_penalty(factor: Float[Array, "n n"], null: Float[Array, "n n"], l2: Array) -> Float[Array, "n n"]:
+    """`factor`, restricted to the coefficients whose penalty no move in the rows' `null` space can lower. The minimum
+    is among those."""
+    # In these units the penalty is the squared norm.
+    units = xp.sqrt(xp.maximum(l2, 1e-12 * xp.max(l2)))
+    if l2.ndim:
+        null = _orthogonal_projector(null, 1 / units, xp.round(xp.sum(diagonal(null))))
+    along = matmul(factor * units, null)
+    shares, vectors = eigh(row_products(along, along))
+    kept = xp.where(shares[:, None] > 0.25, 0, matmul(vectors, factor))
+    return kept - matmul(kept * units, null) / units
 
 
 @compiled_if_large
