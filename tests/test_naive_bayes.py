@@ -110,3 +110,10 @@ def test_bad_arguments_name_their_cause():
         naive_bayes.fit(X, Y, kind="poisson")
     with pytest.raises(TypeError, match=r"column 'colour'.* text"):
         naive_bayes.fit(mixed_table(), Y, kind=MIXED[::-1])
+
+
+def test_counts_of_a_long_table():
+    rng = np.random.default_rng(0)
+    X, y = rng.random((300_000, 100), np.float32), np.arange(300_000) % 3
+    expected = reference.MultinomialNB().fit(np.float64(X), y).predict_proba(X[:50])
+    assert_close(naive_bayes.fit(X, y, kind="multinomial").predict_proba(X[:50]), expected, 1e-4)

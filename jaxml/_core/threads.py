@@ -39,8 +39,10 @@ def in_threads(function: Callable[[Any], T], items: list[Any], with_numpy: bool 
         try:
             work()
         finally:
+            # A helper that has not begun has no items left. In a nested call it would wait for this very thread.
             for helper in helpers:
-                helper.result()
+                if not helper.cancel():
+                    helper.result()
     return results
 
 
