@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxml._core.backend.control import pytree
+from jaxml._core.backend.namespace import with_value
 from jaxml._core.data import inputs
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
-from jaxml._core.host import with_value
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree
 from jaxml.features._steps import Function, fitted, named, through, worst
 from jaxml.kmeans import Sweep
 

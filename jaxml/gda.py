@@ -22,17 +22,18 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_gradient
+from jaxml._core.backend.linalg import matmul, row_products
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
-from jaxml._core.math.linalg import matmul, row_products
 from jaxml._core.model import Classifier
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, for_each, pytree, static, stop_gradient
 from jaxml.gaussian import _fitting, _objective
 
 __all__ = ["GDA", "Params", "cost", "fit", "grad", "log_likelihood"]
@@ -113,7 +114,7 @@ def _as_normals(
     return _fitting.checked(name, Normals(priors, means, cov[None] if form == "shared" else cov)), form
 
 
-@numpy_if_concrete
+@compiled
 def _public(normals: Normals, form: str) -> Params:
     return Params(normals.priors, normals.means, normals.cov[0] if form == "shared" else normals.cov)
 

@@ -34,10 +34,12 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import Scalar, pytree
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import COMPRESSED, SPARSE
-from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.linear import fitting, targets, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import SQUARED_ERROR
@@ -46,7 +48,6 @@ from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, is_traced, pytree
 
 __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
@@ -91,19 +92,19 @@ def _of_targets(verb: Callable[..., Any], params: Any, X: Any, y: Any, l2: Any, 
 
 
 def _total(each: Array) -> Array:
-    return numpy_if_concrete(_sum)(each) if each.ndim else each
+    return compiled(_sum)(each) if each.ndim else each
 
 
 def _sum(values: Array) -> Array:
     return xp.sum(values)
 
 
-@numpy_if_concrete
+@compiled
 def _log_density(loss: Array, weight: Array, variance: Array) -> Array:
     return -loss / variance - weight * xp.log(2 * math.pi * variance) / 2
 
 
-@numpy_if_concrete
+@compiled
 def _doubled(loss: Array) -> Array:
     return 2 * loss
 

@@ -28,19 +28,20 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import Scalar, pytree
+from jaxml._core.backend.linalg import log1p
+from jaxml._core.backend.namespace import on_host, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import SPARSE
-from jaxml._core.host import numpy_if_concrete, on_host, xp
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
-from jaxml._core.math.linalg import log1p
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, pytree
 
 __all__ = ["Logistic", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
@@ -158,14 +159,14 @@ def _terms(z: Any, y: Any) -> tuple[Any, Any, Any]:
     return -residual, curvature, curvature
 
 
-@numpy_if_concrete
+@compiled
 def _both_probabilities(z: Array) -> Array:
     both = xp.stack([-z, z], axis=-1)
     small = xp.exp(xp.where(both >= 0, -both, both))
     return xp.where(both >= 0, 1, small) / (1 + small)
 
 
-@numpy_if_concrete
+@compiled
 def _reaches(z: Array, threshold: Array) -> Array:
     return (z >= xp.log(threshold / (1 - threshold))).astype(np.int32)
 

@@ -15,19 +15,19 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import Scalar, pytree, stop_gradient
+from jaxml._core.backend.linalg import optimization_barrier
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import as_classes
 from jaxml._core.data.validation import SPARSE, first_with_weight
-from jaxml._core.host import xp
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
-from jaxml._core.math.linalg import optimization_barrier
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status
-from jaxml._core.tracing import Scalar, is_traced, pytree, stop_gradient
 
 __all__ = ["Params", "Softmax", "cost", "fit", "grad", "log_likelihood"]
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.datasets import MissingData
-from jaxml._core import host, platform
+from jaxml._core.backend import namespace, platform
 
 # Neither changes a compiled program. Under pytest's deep stacks and large heap, they save much of the time of tracing.
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -77,7 +77,7 @@ def long_table(monkeypatch):
 @pytest.fixture
 def standard_modes():
     """For private functions, which a public call runs in these modes."""
-    with host.standard_modes():
+    with namespace.standard_modes():
         yield
 
 

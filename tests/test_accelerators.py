@@ -7,7 +7,7 @@ from jax.experimental.sparse import BCOO
 
 import jaxml
 from jaxml import anomaly, cofi, features, gaussian, kmeans, linear, logistic, metrics, mixture, pca, softmax, svm
-from jaxml._core import host, platform
+from jaxml._core.backend import platform, programs
 from tests.cases import CASES
 from tests.support import assert_close, classification
 
@@ -25,7 +25,7 @@ class GPU:
 def _accelerator_layouts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(platform, "current", lambda: platform.ACCELERATOR)
-        patch.setattr(host, "_PROGRAMS", host.Programs())  # those that were traced for the CPU must not be used
+        patch.setattr(programs, "_PROGRAMS", programs.Programs())  # those that were traced for the CPU must not be used
         yield
 
 

@@ -31,7 +31,7 @@ from jaxml import (
     softmax,
     svm,
 )
-from jaxml._core import host
+from jaxml._core.backend import programs
 from tests.cases import CASES
 from tests.support import classification
 
@@ -86,7 +86,7 @@ def use(model, X):
 @pytest.fixture
 def cold(monkeypatch):
     """None of the library's programs has been compiled."""
-    monkeypatch.setattr(host, "_PROGRAMS", host.Programs())
+    monkeypatch.setattr(programs, "_PROGRAMS", programs.Programs())
 
 
 @each_fit
@@ -188,8 +188,8 @@ def test_programs_are_dropped_before_they_exhaust_the_memory_maps(monkeypatch, l
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
 
-    monkeypatch.setattr(host, "_MOST_PROGRAMS", 6)
-    monkeypatch.setattr(host, "_PROGRAMS", host.Programs())
+    monkeypatch.setattr(programs, "_MOST_PROGRAMS", 6)
+    monkeypatch.setattr(programs, "_PROGRAMS", programs.Programs())
     before = held_after([])
     assert before < held_after(range(1, 3)) and compilations
     assert held_after(range(3, 12)) <= before + 6

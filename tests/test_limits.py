@@ -24,7 +24,7 @@ from jaxml import (
     softmax,
     svm,
 )
-from jaxml._core import platform
+from jaxml._core.backend import platform
 
 
 def endless(m, n):

@@ -9,7 +9,7 @@ import scipy.sparse
 import scipy.stats
 
 from jaxml import PrecisionWarning, anomaly, features, gaussian, gda, metrics, mixture, naive_bayes, pca
-from jaxml._core import platform
+from jaxml._core.backend import platform
 from tests.support import assert_close
 
 both_ways = pytest.mark.parametrize("wrap", [lambda fit: fit, jax.jit], ids=["concrete", "jit"])

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxml
 from jaxml import cofi, features, gaussian, gda, kmeans, linear, logistic, metrics, selection, softmax, svm
-from jaxml._core import platform
+from jaxml._core.backend import platform
 from tests.cases import CASES
 from tests.support import assert_close, classification
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat
-from jaxml._core.host import is_traced
+from jaxml._core.backend import compat
+from jaxml._core.backend.namespace import is_traced
 
 
 def fingerprint(traced: Any) -> tuple[Any, ...]:

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import jax
 from jax import Array
 
+from jaxml._core.backend.linalg import nan_unless
+from jaxml._core.backend.namespace import is_traced, on_host, to_device, to_host
 from jaxml._core.data import inputs
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import compiled_if_traced, is_traced, on_host, to_device, to_host
-from jaxml._core.math.linalg import nan_unless
+from jaxml._core.host import compiled_if_traced
 
 T = TypeVar("T")
 

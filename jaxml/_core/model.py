@@ -11,7 +11,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import at_index, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, meshes, settings
 from jaxml._core.data.arrays import StandIn
 from jaxml._core.data.blocks import AnyRows
@@ -20,9 +23,8 @@ from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.validation import DENSE
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve.status import Info
-from jaxml._core.tracing import at_index, is_traced, pytree, static, stop_gradient, vmap
 
 
 @pytree
@@ -89,7 +91,7 @@ class Model:
         """`_each`, for a function that sees no rows. NumPy runs it for one concrete model on a CPU."""
         if self.batch_shape:
             return self._each(function, shared, params, *options)
-        return numpy_if_concrete(function)(shared, params, *options)
+        return compiled(function)(shared, params, *options)
 
 
 @pytree
@@ -119,7 +121,7 @@ def _with_params(_: None, given: tuple[Parametric, Any]) -> Parametric:
     return given[0]._with_params(given[1])
 
 
-@numpy_if_concrete
+@compiled
 def _at(model: Any, places: Array, shape: tuple[int, ...]) -> Any:
     return at_index(model, xp.unravel_index(places, shape))
 
@@ -187,7 +189,7 @@ class TableModel(Model):
         return result if rows.m == m else _first_rows(result, m, depth)
 
 
-@numpy_if_concrete
+@compiled
 def _first_rows(result: Array, m: int, axis: int) -> Array:
     return result[(*[slice(None)] * axis, slice(m))]
 
@@ -226,17 +228,17 @@ class Classifier(Scorer):
         return _softmax(self.decision_function(X))
 
 
-@numpy_if_concrete
+@compiled
 def _is_positive(z: Array) -> Array:
     return (z > 0).astype(np.int32)
 
 
-@numpy_if_concrete
+@compiled
 def _argmax(z: Array) -> Array:
     return xp.argmax(z, axis=-1)
 
 
-@numpy_if_concrete
+@compiled
 def _softmax(z: Array) -> Array:
     odds = xp.exp(z - stop_gradient(xp.max(z, axis=-1, keepdims=True)))
     return odds / xp.sum(odds, axis=-1, keepdims=True)

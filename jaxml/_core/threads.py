@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxml._core import platform
-from jaxml._core.host import on_host, standard_modes, xp
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import on_host, standard_modes, xp
 
 T = TypeVar("T")
 

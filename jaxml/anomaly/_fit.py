@@ -9,18 +9,20 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml import gaussian, mixture
+from jaxml._core.backend.control import Scalar, pytree
+from jaxml._core.backend.linalg import matmul
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
-from jaxml._core.math.linalg import matmul
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Info, Status, first_status
-from jaxml._core.tracing import Scalar, is_traced, pytree
 from jaxml.anomaly import _robust, _threshold
 from jaxml.gaussian import _fitting
 from jaxml.gaussian._model import as_form
@@ -92,17 +94,17 @@ class Detector(TableModel, Parametric):
         return self.density._sizes()
 
 
-@numpy_if_concrete
+@compiled
 def _negated(values: Array) -> Array:
     return -values
 
 
-@numpy_if_concrete
+@compiled
 def _filled(value: Array, like: Array) -> Array:
     return xp.full_like(like, value)
 
 
-@numpy_if_concrete
+@compiled
 def _flags(scores: Array, threshold: Array) -> Array:
     return (~(scores < threshold[..., None])).astype(np.int32)
 

@@ -12,18 +12,7 @@ import scipy
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.blocks import AnyRows, rows_of
-from jaxml._core.data.sampling import draw, fold_in, uniform
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math import covariance, density, moments
-from jaxml._core.math.density import Normals
-from jaxml._core.math.factors import eigh, with_ridge
-from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide, segment_sum
-from jaxml._core.math.quantiles import lowest_share, weighted_quantile
-from jaxml._core.solve import driver
-from jaxml._core.solve.driver import Iterate, StepContext
-from jaxml._core.solve.status import Info, Status, first_status
-from jaxml._core.tracing import (
+from jaxml._core.backend.control import (
     at_index,
     for_each,
     placeholder,
@@ -34,6 +23,18 @@ from jaxml._core.tracing import (
     vmap,
     when,
 )
+from jaxml._core.backend.factors import eigh, with_ridge
+from jaxml._core.backend.linalg import diagonal, eps, matmul, row_products, safe_divide, segment_sum
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.quantiles import lowest_share, weighted_quantile
+from jaxml._core.data.blocks import AnyRows, rows_of
+from jaxml._core.data.sampling import draw, fold_in, uniform
+from jaxml._core.host import compiled_if_traced
+from jaxml._core.math import covariance, density, moments
+from jaxml._core.math.density import Normals
+from jaxml._core.solve import driver
+from jaxml._core.solve.driver import Iterate, StepContext
+from jaxml._core.solve.status import Info, Status, first_status
 from jaxml.gaussian import _fitting, _objective
 
 _STARTS = 64

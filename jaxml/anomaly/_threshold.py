@@ -7,15 +7,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.linalg import eps, nan_unless
+from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.quantiles import weighted_quantile
 from jaxml._core.data import arrays, validation
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.vectors import as_weights, check_length, label_indices
-from jaxml._core.host import compiled, on_host, xp
-from jaxml._core.math.linalg import eps, nan_unless
-from jaxml._core.math.quantiles import weighted_quantile
-from jaxml._core.tracing import is_traced
 
 
 def at_rate(scores: Float[Array, "m"], w: Float[Array, "m"], rate: Array) -> Array:
@@ -40,7 +40,7 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
     if is_traced(scores, anomalous, w):
         warn_if_wiped_out("scores", scores, arrays.float_dtype(scores.dtype), w)
         scores = jnp.asarray(scores, arrays.float_dtype(scores.dtype))
-        return compiled(best_cut)((anomalous, w, unknown), scores)
+        return kernel(best_cut)((anomalous, w, unknown), scores)
     scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)
     if (row := validation.first_with_weight(np.isnan(scores), w)) is not None:
         raise ValueError(f"scores holds NaN in row {row}. Drop that row.")

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.factors import eigh, whitener
-from jaxml._core.math.linalg import diagonal, eps, matmul, row_products, safe_divide
+from jaxml._core.backend.control import cond, pytree, stop_gradient, when
+from jaxml._core.backend.factors import eigh, whitener
+from jaxml._core.backend.linalg import diagonal, eps, matmul, row_products, safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.solve.conjugate import conjugate_rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import cond, pytree, stop_gradient, when
 from jaxml.cofi._lists import Lists, Terms
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem
 

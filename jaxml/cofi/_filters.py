@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import compat
+from jaxml._core.backend import compat
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import frames
 from jaxml._core.data.labels import Labels, as_vector, complete, exact, split_missing
-from jaxml._core.host import is_traced, xp
 from jaxml.cofi._ranking import Rated
 
 

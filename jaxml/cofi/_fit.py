@@ -7,19 +7,20 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar, pytree, static
+from jaxml._core.backend.linalg import segment_sum
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import ladder, sampling, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, is_traced, xp
-from jaxml._core.math.linalg import segment_sum
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum, with_gradient_of
 from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, warn
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import Scalar, pytree, static
 from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import Grouping, grouped, in_chunks, is_small, on_each_device
 from jaxml.cofi._model import CoFi, remembered

@@ -19,11 +19,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
-from jaxml._core.data import ladder, sampling
-from jaxml._core.host import dispatch, xp
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import (
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import at_index, scan
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.linalg import (
     add_at,
     diagonal_matrix,
     matmul,
@@ -33,8 +32,10 @@ from jaxml._core.math.linalg import (
     set_at,
     take,
 )
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import dispatch
+from jaxml._core.data import ladder, sampling
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import at_index, scan
 from jaxml.cofi._als import common_axes
 from jaxml.cofi._lists import Chunks, grouped, in_one_block, is_small
 

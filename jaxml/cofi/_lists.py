@@ -15,14 +15,15 @@ import scipy
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import at_index, pytree, scan, static, stop_gradient
+from jaxml._core.backend.linalg import add_at, optimization_barrier, product, segment_sum, take
+from jaxml._core.backend.namespace import aligned, is_traced, xp
+from jaxml._core.backend.programs import dispatch, kernel
 from jaxml._core.data import ladder
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import WHOLE, Shards
-from jaxml._core.host import aligned, compiled, dispatch, xp
-from jaxml._core.math.linalg import add_at, optimization_barrier, product, segment_sum, take
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import at_index, is_traced, pytree, scan, static, stop_gradient
 from jaxml.cofi._objective import Loss
 
 
@@ -142,7 +143,7 @@ class ShardedChunks:
 Lists = Chunks | DeviceChunks | ShardedChunks
 
 
-@compiled
+@kernel
 def on_each_device(rows: Rows, users: int, items: int, rank: int) -> tuple[ShardedChunks, ShardedChunks]:
     """The lists of the users and of the items, from sharded rows `(value, item, user, w)`. No rating moves."""
 
@@ -214,7 +215,7 @@ def _in_chunks_on_host(grouping: Any, others: Any, values: Any, w: Any, shape: t
     return Chunks(owners.reshape(shape[:2]), chunked(others), chunked(values[:, 0]), chunked(w))
 
 
-@compiled
+@kernel
 def _in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape: tuple[int, int, int]) -> Chunks:
     (order, counts), (blocks, size, length) = grouping, shape
     chunks = -(-counts // length)

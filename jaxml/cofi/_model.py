@@ -10,16 +10,18 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import pytree, refuse_gradient, static, stop_gradient, when
+from jaxml._core.backend.linalg import add_at, matmul, nan_unless, set_at, take, take_or, unit
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_any_rows, on_whole_rows
 from jaxml._core.data.labels import Labels, check_same_kind, comparable
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import compiled_if_traced, is_concrete, numpy_if_concrete, on_host, xp
-from jaxml._core.math.linalg import add_at, matmul, nan_unless, set_at, take, take_or, unit
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import Parametric
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import is_traced, pytree, refuse_gradient, static, stop_gradient, when
 from jaxml.cofi import _fold_in
 from jaxml.cofi._filters import Filter, as_least, as_lists, find
 from jaxml.cofi._fold_in import Added, NewRatings, merged, stored_at
@@ -263,7 +265,7 @@ def _folded(given: tuple[NewRatings, Array], own: tuple[CoFi, Array | None]) -> 
     return merged(theta, rows[:, : theta.shape[1]], source), of_users, added
 
 
-@numpy_if_concrete
+@compiled
 def _clipped(predictions: Array, limits: Float[Array, "*batch 2"]) -> Array:
     low, high = (limits[..., j][(..., *[None] * (predictions.ndim + 1 - limits.ndim))] for j in range(2))
     return xp.clip(predictions, low, high)

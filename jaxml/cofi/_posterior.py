@@ -8,19 +8,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import for_each, pytree, refuse_gradient, stop_gradient, when
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.linalg import eps, matmul, matvec, product, row_products, safe_sqrt, take, take_or, vecmat
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import sampling, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import eps, matmul, matvec, product, row_products, safe_sqrt, take, take_or, vecmat
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import ConvergenceWarning, Info, Status, first_status, warn
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import for_each, is_traced, pytree, refuse_gradient, stop_gradient, when
 from jaxml.cofi import _gibbs, _sampler
 from jaxml.cofi._fold_in import Added, NewRatings, each_user, normal_equations, solved, stored_at, widened, with_ones
 from jaxml.cofi._gibbs import as_regressors

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import loops, platform
+from jaxml._core.backend import loops, platform
+from jaxml._core.backend.control import any_lane
+from jaxml._core.backend.linalg import optimization_barrier, row_products, top_k
+from jaxml._core.backend.namespace import on_host, xp
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import on_host, xp
-from jaxml._core.math.linalg import optimization_barrier, row_products, top_k
 from jaxml._core.saved import saved_as
 from jaxml._core.threads import in_threads, without_blas_threads
-from jaxml._core.tracing import any_lane
 
 _GROUP, _FEW = 16, 8
 _RATINGS_AT_ONCE = 32  # per user of a block

@@ -10,6 +10,9 @@ import scipy
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import at_index, pytree, static
+from jaxml._core.backend.linalg import segment_sum
+from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, xp
 from jaxml._core.data import arrays, inputs, meshes, sampling, settings, sparse_formats, validation
 from jaxml._core.data.frames import is_frame
 from jaxml._core.data.labels import Labels, as_vector, complete, distinct
@@ -19,9 +22,6 @@ from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shardable, Shards, local, together
 from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length, check_vector, on_devices
-from jaxml._core.host import on_host, standard_modes, xp
-from jaxml._core.math.linalg import segment_sum
-from jaxml._core.tracing import at_index, is_traced, pytree, static
 
 
 @pytree

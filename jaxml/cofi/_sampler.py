@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import cond, pytree, select, static, write_at
+from jaxml._core.backend.factors import eigh, whitener
+from jaxml._core.backend.linalg import diagonal, matmul, row_products, safe_divide, take
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import sampling
-from jaxml._core.host import xp
-from jaxml._core.math.factors import eigh, whitener
-from jaxml._core.math.linalg import diagonal, matmul, row_products, safe_divide, take
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import cond, pytree, select, static, write_at
 from jaxml.cofi._gibbs import Draw, Side, as_regressors, first_draw, sweep
 from jaxml.cofi._objective import Offsets, Params
 

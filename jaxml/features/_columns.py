@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import arrays, frames, inputs, text
 from jaxml._core.data.categories import Categorical, Table, opened
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.text import FEW, listed
-from jaxml._core.host import is_traced
 from jaxml._core.solve.status import warn
 
 _ENOUGH_ROWS = 30  # to expect a value in one of them

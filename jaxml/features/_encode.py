@@ -10,6 +10,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import for_each, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.linalg import nan_unless, segment_sum, set_at, take
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.quantiles import moving_quantile
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_whole_rows
@@ -19,14 +23,11 @@ from jaxml._core.data.labels import Labels
 from jaxml._core.data.validation import InputTags
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import nan_unless, segment_sum, set_at, take
-from jaxml._core.math.quantiles import moving_quantile
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Info, closed_form
-from jaxml._core.tracing import for_each, is_traced, pytree, static, stop_gradient, vmap
 from jaxml.features import _columns
 
 _TAGS = InputTags(parts=False, missing=True)

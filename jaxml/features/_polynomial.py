@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays, inputs, meshes, settings
 from jaxml._core.data.calls import method_of_rows, on_each_row
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.validation import IN_MEMORY
-from jaxml._core.host import is_traced, numpy_if_concrete, xp
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree, static
 
 _MOST_COLUMNS = 1_000_000
 _HIGHEST = 100
@@ -88,7 +89,7 @@ def _terms(n: int, degree: int) -> list[tuple[int, ...]]:
     return list(itertools.combinations_with_replacement(range(n), degree))
 
 
-@numpy_if_concrete
+@compiled
 def _products(X: Array, degree: int) -> Array:
     """Each term is one of the degree before, times a column from its last one on."""
     n, blocks, last = X.shape[1], [X], np.arange(X.shape[1])

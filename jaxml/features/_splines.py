@@ -7,20 +7,21 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import for_each, pytree, static, stop_gradient
+from jaxml._core.backend.linalg import nan_unless, safe_divide
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.quantiles import moving_quantile
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_whole_rows
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import nan_unless, safe_divide
-from jaxml._core.math.quantiles import moving_quantile
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import closed_form
-from jaxml._core.tracing import for_each, pytree, static, stop_gradient
 
 
 @saved_as("features.Splines")

@@ -6,19 +6,21 @@ from typing import Any
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.data.frames import Names
 from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math.moments import Gaps, estimate
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import closed_form
-from jaxml._core.tracing import pytree, static
 
 
 @saved_as("features.Standardizer")
@@ -63,7 +65,7 @@ def _standardized(mean: Array, scale: Array, x: Array, w: Array) -> Array:
     return (x - mean) / scale
 
 
-@numpy_if_concrete
+@compiled
 def _inverse_transform(Z: Array, mean: Array, scale: Array) -> Array:
     return Z * scale[..., None, :] + mean[..., None, :]
 

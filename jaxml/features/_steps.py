@@ -9,18 +9,19 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import frames
 from jaxml._core.data.frames import Names
 from jaxml._core.data.settings import takes
 from jaxml._core.data.sharded import Sharded, shard
-from jaxml._core.host import numpy_if_concrete, xp
 from jaxml._core.model import Model, TableModel
 from jaxml._core.solve.status import IS_TRIAL
-from jaxml._core.tracing import is_traced, pytree, static
 from jaxml.features._polynomial import Products, polynomial
 
 
-@numpy_if_concrete
+@compiled
 def worst(codes: list[Array]) -> Array:
     return functools.reduce(xp.maximum, codes)
 

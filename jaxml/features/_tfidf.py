@@ -12,16 +12,16 @@ import numpy as np
 import scipy
 from jax import Array
 
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.linalg import nan_unless, safe_divide, safe_sqrt, segment_sum
+from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, to_device, xp
 from jaxml._core.data import arrays, frames, settings
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.vectors import as_weights
-from jaxml._core.host import is_traced, on_host, standard_modes, to_device, xp
-from jaxml._core.math.linalg import nan_unless, safe_divide, safe_sqrt, segment_sum
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import closed_form
-from jaxml._core.tracing import pytree, static
 
 _WORD = re.compile(r"\b\w\w+\b")
 

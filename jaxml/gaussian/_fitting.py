@@ -6,24 +6,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import FALSE, Scalar, stop_gradient, when
+from jaxml._core.backend.factors import with_ridge
+from jaxml._core.backend.linalg import eps, matmul, nan_unless
+from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled, compiled_if_large, compiled_if_traced, on_host, xp
+from jaxml._core.host import compiled_if_large, compiled_if_traced
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals, per_class
-from jaxml._core.math.factors import with_ridge
-from jaxml._core.math.linalg import eps, matmul, nan_unless
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import straight_through
 from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, PrecisionWarning, closed_form, warn
-from jaxml._core.tracing import FALSE, Scalar, is_traced, stop_gradient, when
 from jaxml.gaussian import _objective
 
 _TOLS = 1e-4, 1e-9
@@ -144,7 +146,7 @@ def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str,
     return Fitted(params, factors, constant, singular, info)
 
 
-_estimate = compiled(moments.estimate)
+_estimate = kernel(moments.estimate)
 _factorise = compiled_if_large(density.factorise)
 
 
@@ -205,7 +207,7 @@ def _has_outliers(rows: AnyRows) -> Array:
     return measure_columns(rows.with_origin(rows.typical_row())).has_outliers
 
 
-@compiled
+@kernel
 def _first(best: Normals, init: Normals | None) -> Any:
     """Without `init`: equal priors, and every class at the overall mean and variances."""
     if init is None:
@@ -216,7 +218,7 @@ def _first(best: Normals, init: Normals | None) -> Any:
     return _objective.unconstrained(init, density.factorise(init.cov)[0])
 
 
-@compiled
+@kernel
 def _finish(rows: Rows, best: Fitted, free: Any, info: Info, shrinkage: Array, form: str, unrolled: bool) -> Fitted:
     params, factors = _objective.constrained(free)
     reached = params._replace(cov=density.covariance_of(factors)), factors

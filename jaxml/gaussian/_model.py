@@ -8,17 +8,17 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import Scalar, at_index, pytree
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, sampling, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.host import numpy_if_concrete
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, at_index, pytree
 from jaxml.gaussian import _fitting, _objective
 
 
@@ -67,7 +67,7 @@ def as_form(covariance: str) -> str:
     return "shared" if settings.choice("covariance", covariance, ["full", "diag"]) == "full" else "diag"
 
 
-@numpy_if_concrete
+@compiled
 def _only(arrays: Any) -> Any:
     return at_index(arrays, 0)
 

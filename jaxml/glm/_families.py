@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.control import Scalar, pytree, static
+from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.programs import compiled
 from jaxml._core.closures import closed_over
 from jaxml._core.data import settings
-from jaxml._core.host import numpy_if_concrete
 from jaxml._core.linear import family as solver
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status
-from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.glm import _losses
 
 _of = solver.Family.with_derivatives
@@ -71,7 +72,7 @@ class Named:
         return f"{self.name}({float(self.number):g})" if is_one else self.name
 
 
-_mean = numpy_if_concrete(_losses.mean)
+_mean = compiled(_losses.mean)
 
 
 def tweedie(power: Scalar) -> Named:

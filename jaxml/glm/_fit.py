@@ -9,15 +9,16 @@ import optax
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import Scalar
+from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import SPARSE, first_with_weight
 from jaxml._core.data.vectors import on_devices
-from jaxml._core.host import is_traced, numpy_if_concrete, on_host, xp
 from jaxml._core.linear import family as solver
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.summary import Recipe
-from jaxml._core.tracing import Scalar
 from jaxml.glm._families import Named, Own, as_family
 from jaxml.glm._model import GLM
 
@@ -128,7 +129,7 @@ def fit(
     return GLM(info, data.names, *params, dispersion, family, Recipe.of(penalty, fit_intercept))
 
 
-@numpy_if_concrete
+@compiled
 def _dispersion(is_free: bool, is_half: bool, statistic: Array, weight: Array, coef: Array, intercepts: int) -> Array:
     """Pearson's, from the mean `statistic`. It is infinite if the coefficients are as many as the rows."""
     if not is_free:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxml._core.host import xp
+from jaxml._core.backend.linalg import safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.linear.family import Terms, largest_exponent
-from jaxml._core.math.linalg import safe_divide
 
 
 def exp(t: Array) -> Terms:

@@ -7,18 +7,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import pytree
+from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays
 from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.validation import COMPRESSED
-from jaxml._core.host import is_traced, numpy_if_concrete, on_host, xp
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.model import linear_scores
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree
 from jaxml.glm import _losses
 from jaxml.glm._families import Named, Own
 
@@ -133,6 +134,6 @@ def _as_offset(offset: Any, shape: tuple[int, ...]) -> Any:
     return offset
 
 
-@numpy_if_concrete
+@compiled
 def _added(z: Array, offset: Array) -> Array:
     return (z + offset).astype(z.dtype)

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 import scipy
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import stacked
+from jaxml._core.backend.linalg import eps, segment_sum
 from jaxml._core.data.blocks import Blocks
-from jaxml._core.math.linalg import eps, segment_sum
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import stacked
 from jaxml.kmeans._points import Points, SufficientStats
 
 _SAMPLE = 512  # rows, from which the work of a pass is estimated

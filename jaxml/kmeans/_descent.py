@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml._core.backend.control import pytree, stop_gradient
+from jaxml._core.backend.linalg import safe_divide
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import compiled
-from jaxml._core.math.linalg import safe_divide
-from jaxml._core.tracing import pytree, stop_gradient
 from jaxml.kmeans._lloyd import Run, measure, next_centroids
 from jaxml.kmeans._points import Points
 
@@ -56,6 +56,6 @@ class Distortion:
         return safe_divide(shift, cost)
 
 
-@compiled
+@kernel
 def measure_each(distortion: Distortion, centroids: Array) -> Run:
     return jax.vmap(stop_gradient(distortion).run)(centroids)

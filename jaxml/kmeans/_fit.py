@@ -8,13 +8,16 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
@@ -22,7 +25,6 @@ from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.optimizers import Descent, as_descent, descend_from_each
 from jaxml._core.solve.status import ConvergenceWarning, Info, warn
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import Scalar, at_index, is_traced, pytree, static, stop_gradient, vmap
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._bounds import Tracker
 from jaxml.kmeans._descent import Distortion, measure_each
@@ -203,7 +205,7 @@ def by_lloyd(points: Points, starts: Array, k: Any, job: Job) -> Solution:
     return _finish(points, best, each.params, info, active)
 
 
-@compiled
+@kernel
 def _as_reached(distortion: Distortion, ends: Array, info: Info) -> Solution:
     costs, counts = vmap(distortion.cost)(ends), measure_each(distortion, stop_gradient(ends)).counts
     centroids, counts = at_index((ends, counts), xp.argmin(costs))

@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import Operator, eps, squared_norms
-from jaxml._core.math.quantiles import first_largest
+from jaxml._core.backend.control import any_lane, pytree, select, when, while_loop
+from jaxml._core.backend.linalg import Operator, eps, squared_norms
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.quantiles import first_largest
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
 from jaxml.kmeans._bounds import Tracker
 from jaxml.kmeans._nearest import Search, least_squared_distance
 from jaxml.kmeans._points import Points, SufficientStats

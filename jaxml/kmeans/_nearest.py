@@ -7,11 +7,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxml._core import platform
-from jaxml._core.data.compressed import Compressed
-from jaxml._core.data.rows import Rows
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import (
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import any_lane, cond, for_each, stop_gradient, vmap
+from jaxml._core.backend.linalg import (
     Operator,
     differences,
     eps,
@@ -22,7 +20,9 @@ from jaxml._core.math.linalg import (
     squared_norms,
     transposed,
 )
-from jaxml._core.tracing import any_lane, cond, for_each, stop_gradient, vmap
+from jaxml._core.backend.namespace import xp
+from jaxml._core.data.compressed import Compressed
+from jaxml._core.data.rows import Rows
 
 # Up to here, summing squared differences is faster than a matrix product.
 FEW_COLUMNS = 4

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from jaxml._core.backend.control import pytree, static, stop_gradient
+from jaxml._core.backend.linalg import nan_unless, safe_divide, top_k
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import sampling
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import nan_unless, safe_divide, top_k
-from jaxml._core.tracing import pytree, static, stop_gradient
+from jaxml._core.host import compiled_if_traced
 from jaxml.kmeans._points import Points
 
 

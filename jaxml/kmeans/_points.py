@@ -8,11 +8,9 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Float
 
-from jaxml._core import platform
-from jaxml._core.data import ladder
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import (
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import for_each, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.linalg import (
     Operator,
     differences,
     eps,
@@ -26,7 +24,9 @@ from jaxml._core.math.linalg import (
     transposed,
     unit,
 )
-from jaxml._core.tracing import for_each, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.namespace import xp
+from jaxml._core.data import ladder
+from jaxml._core.data.blocks import AnyRows
 from jaxml.kmeans._nearest import (
     FEW_COLUMNS,
     FEW_DIFFERENCES,

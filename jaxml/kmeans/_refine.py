@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.control import pytree, scan, select, when
+from jaxml._core.backend.linalg import safe_divide, segment_sum, set_at, squared_norms, top_k
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.sampling import fold_in, uniform
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import safe_divide, segment_sum, set_at, squared_norms, top_k
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import pytree, scan, select, when
 from jaxml.kmeans._bounds import Tracker
 from jaxml.kmeans._lloyd import Run, measure, next_centroids
 from jaxml.kmeans._nearest import Search, first_minimum, squared_distances

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import at_index, for_each, scan, select, stop_gradient
+from jaxml._core.backend.linalg import eps, matmul, matvec, safe_divide, set_at, squared_norms
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import ladder
 from jaxml._core.data.sampling import draw, fold_in, uniform
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import eps, matmul, matvec, safe_divide, set_at, squared_norms
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import at_index, for_each, scan, select, stop_gradient
 from jaxml.kmeans._lloyd import distances_to
 from jaxml.kmeans._points import Points
 

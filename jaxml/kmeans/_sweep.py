@@ -9,7 +9,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_gradient
+from jaxml._core.backend.linalg import nan_unless, row_products, safe_divide, safe_sqrt, set_at
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.data import inputs, ladder, sampling, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
@@ -17,14 +21,12 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, xp
-from jaxml._core.math.linalg import nan_unless, row_products, safe_divide, safe_sqrt, set_at
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math.silhouette import silhouette
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import warn
 from jaxml._core.tables import Table, Tabular
-from jaxml._core.tracing import Scalar, for_each, is_traced, pytree, static, stop_gradient
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd, numbers_per_start
 from jaxml.kmeans._nearest import Search, nearest
@@ -73,7 +75,7 @@ class Sweep(Tabular):
         return f"Sweep(ks={self._ks[0]}..{self._ks[-1]}, criterion={self.criterion}, best={self.best})"
 
 
-@numpy_if_concrete
+@compiled
 def _best(ks: Array, scores: Array, criterion: str) -> Array:
     badness = -scores if criterion == "silhouette" else scores
     return ks[xp.argmin(xp.where(xp.isnan(badness), np.inf, badness), axis=-1)]
@@ -172,7 +174,7 @@ def _score(points: Points, solution: Solution, k: Array, key: Array, criterion: 
     sample = dataclasses.replace(points, rows=points.rows.sample(_SILHOUETTE_ROWS, key=key))
     columns, of_rows = sample.map(_labelled, sample.search(centroids, active)), silhouette
     if xp.on_host and len(columns[0]) > _SILHOUETTE_ROWS // 2:  # worth compiling, at one size
-        columns, of_rows = [ladder.padded(column, _SILHOUETTE_ROWS) for column in columns], compiled(silhouette)
+        columns, of_rows = [ladder.padded(column, _SILHOUETTE_ROWS) for column in columns], kernel(silhouette)
     score = of_rows(Rows.of(*columns), ladder.round_count(len(centroids), 8))
     return nan_unless(points.rows.valid, xp.where(k > 1, score, 0))
 

@@ -9,6 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import Scalar
+from jaxml._core.backend.linalg import nan_unless, safe_sqrt
+from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.data import arrays, inputs, meshes, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows, on_each_row
@@ -17,9 +20,7 @@ from jaxml._core.data.sharded import on_mesh
 from jaxml._core.data.sparse import row_sums, squared
 from jaxml._core.data.validation import CENTRED, DENSE, InputTags
 from jaxml._core.evaluation import evaluate, evaluate_gradient
-from jaxml._core.host import compiled_if_traced, on_host, xp
-from jaxml._core.math.linalg import nan_unless, safe_sqrt
-from jaxml._core.tracing import Scalar, is_traced
+from jaxml._core.host import compiled_if_traced
 from jaxml.kmeans._nearest import Search, nearest, squared_distances
 from jaxml.kmeans._online import Online, updated
 from jaxml.kmeans._points import Points

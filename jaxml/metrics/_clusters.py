@@ -6,16 +6,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.linalg import eps, nan_unless
+from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.data import inputs
 from jaxml._core.data.calls import on_any_rows, on_whole_rows
 from jaxml._core.data.labels import as_vector, distinct
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import on_host, xp
-from jaxml._core.math.linalg import eps, nan_unless
 from jaxml._core.math.silhouette import silhouette as mean_silhouette
-from jaxml._core.tracing import is_traced
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.linalg import nan_unless
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_device, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, frames, inputs, meshes, text, validation
 from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length
-from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_device, xp
-from jaxml._core.math.linalg import nan_unless
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import is_traced
 from jaxml.metrics._undefined import note
 
 
@@ -45,7 +46,7 @@ def _rows(columns: tuple[Any, ...], w: Any, flagged: list[Any]) -> Rows:
     return inputs.assemble(columns[0], columns[1:], w, *flagged, shards=shards)
 
 
-@compiled
+@kernel
 def _traced(rows: Rows, formula: Callable[..., Any], *arguments: Any) -> Any:
     def checked(result: Array) -> Array:
         if result.dtype.kind == "b":

@@ -6,14 +6,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import safe_divide, segment_sum
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import safe_divide, segment_sum
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 

@@ -7,11 +7,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.namespace import is_traced, to_device
 from jaxml._core.data import arrays, frames, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.vectors import as_weights, check_length
-from jaxml._core.host import to_device
-from jaxml._core.tracing import is_traced
 
 
 @on_any_rows

@@ -6,15 +6,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import for_each
+from jaxml._core.backend.linalg import eps, safe_divide
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
 from jaxml._core.data import arrays, frames, validation
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
-from jaxml._core.host import compiled_if_traced, is_concrete, on_host, xp
-from jaxml._core.math.linalg import eps, safe_divide
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import for_each, is_traced
 from jaxml.metrics import _inputs
 
 

@@ -8,14 +8,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.linalg import safe_divide, safe_sqrt
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.labels import as_vector
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import is_concrete, numpy_if_concrete, on_host, xp
-from jaxml._core.math.linalg import safe_divide, safe_sqrt
-from jaxml._core.tracing import is_traced, stop_gradient
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 
@@ -65,7 +66,7 @@ def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_we
     return _inputs.measure(formula, columns, w, [a, b], unless=unless)
 
 
-@numpy_if_concrete
+@compiled
 def _mean(scores: list[Array]) -> Array:
     return xp.mean(xp.stack(scores))
 

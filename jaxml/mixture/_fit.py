@@ -10,22 +10,24 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_gradient, when
+from jaxml._core.backend.factors import with_ridge
+from jaxml._core.backend.linalg import eps, set_at
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import covariance as covariances
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, per_class
-from jaxml._core.math.factors import with_ridge
-from jaxml._core.math.linalg import eps, set_at
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_fixed_point, with_gradient_of
 from jaxml._core.solve.optimizers import Descent, as_descent, descend_from_each
 from jaxml._core.solve.status import Info, PrecisionWarning, warn
-from jaxml._core.tracing import Scalar, at_index, pytree, static, stop_gradient, when
 from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
 from jaxml.mixture._floor import moments_and_floor
 from jaxml.mixture._model import Mixture
@@ -130,12 +132,12 @@ def _only_start(init: Params, form: str) -> Components:
     return at_index(factorised(init._replace(weights=init.weights / xp.sum(init.weights)), form), None)
 
 
-@compiled
+@kernel
 def _freed(free: Unconstrained, first: Components) -> Any:
     return jax.vmap(free.free)(first)
 
 
-@compiled
+@kernel
 def _measured(free: Unconstrained, ends: Any) -> tuple[Point, Array]:
     free = stop_gradient(free)
     return jax.vmap(lambda end: (at_first(free.mixture(end)), free.cost(end)))(ends)

@@ -6,11 +6,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.linalg import eps
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import covariance, density, moments
-from jaxml._core.math.linalg import eps
-from jaxml._core.tracing import stop_gradient
 
 
 class Floor(NamedTuple):

@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import pytree, scan, static
+from jaxml._core.backend.linalg import nan_unless
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import inputs, sampling, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import density
-from jaxml._core.math.linalg import nan_unless
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree, scan, static
 from jaxml.gaussian import _fitting
 from jaxml.mixture._objective import (
     Components,

@@ -7,15 +7,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.linalg import matmul, optimization_barrier, transposed
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.host import is_traced, xp
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, is_diagonal
-from jaxml._core.math.linalg import matmul, optimization_barrier, transposed
-from jaxml._core.tracing import stop_gradient
 from jaxml.gaussian import _fitting
 
 FORMS = ["full", "shared", "diag", "spherical"]

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core.host import xp
+from jaxml._core.backend.control import pytree, select, when
+from jaxml._core.backend.linalg import eps, matvec, safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.math import density
-from jaxml._core.math.linalg import eps, matvec, safe_divide
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import pytree, select, when
 from jaxml.mixture._em import EM, Expectations, Point, at_first
 from jaxml.mixture._objective import Components
 

@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import at_index, stop_gradient, vmap
+from jaxml._core.backend.linalg import diagonal_matrix, matmul, safe_divide, safe_sqrt, segment_sum
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows, rows_of
 from jaxml._core.data.sampling import fold_in
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import diagonal_matrix, matmul, safe_divide, safe_sqrt, segment_sum
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve import driver
-from jaxml._core.tracing import at_index, stop_gradient, vmap
 from jaxml.kmeans import _fit as kmeans
 from jaxml.kmeans._verbs import labels
 from jaxml.mixture._floor import Floor

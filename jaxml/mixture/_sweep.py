@@ -6,14 +6,15 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.control import Scalar
+from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.text import listed
-from jaxml._core.host import is_traced, numpy_if_concrete, on_host, xp
 from jaxml._core.math.density import variances
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import Scalar
 from jaxml.kmeans._sweep import Sweep, as_ks
 from jaxml.mixture._fit import fit
 from jaxml.mixture._model import Mixture
@@ -71,6 +72,6 @@ def _warn_if_collapsed(model: Mixture) -> None:
         )
 
 
-@numpy_if_concrete
+@compiled
 def _stacked(numbers: list[Array]) -> Array:
     return xp.stack(numbers)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import arrays, inputs, settings, text, validation
 from jaxml._core.data.categories import Categorical, Table, opened
 from jaxml._core.data.frames import Names
@@ -18,7 +19,6 @@ from jaxml._core.data.sharded import on_mesh
 from jaxml._core.data.validation import SPARSE, InputTags
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import is_traced
 
 KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
 _CODES = 256  # whole numbers below this are their own codes

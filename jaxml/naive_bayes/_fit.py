@@ -8,18 +8,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar, pytree, static
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.inputs import Named
 from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
-from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import Classifier
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Info, closed_form
-from jaxml._core.tracing import Scalar, is_traced, pytree, static
 from jaxml.naive_bayes import _columns, _tables
 from jaxml.naive_bayes._columns import Layout
 from jaxml.naive_bayes._tables import Params
@@ -182,7 +184,7 @@ class NaiveBayes(Classifier):
         return {"features": self._layout.n, "classes": self._labels, "kind": kinds}
 
 
-@numpy_if_concrete
+@compiled
 def _split(table: Array, layout: Layout) -> tuple[Array, ...]:
     return tuple(xp.split(table, layout.starts[1:].tolist(), axis=-1))
 

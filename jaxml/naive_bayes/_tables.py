@@ -8,13 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import weight_by_label
-from jaxml._core.data.sparse import entrywise, row_sums
-from jaxml._core.host import xp
-from jaxml._core.math import covariance, density, moments
-from jaxml._core.math.density import Normals
-from jaxml._core.math.linalg import (
+from jaxml._core.backend.control import for_each
+from jaxml._core.backend.linalg import (
     eps,
     exactly,
     long_segment_sum,
@@ -25,9 +20,14 @@ from jaxml._core.math.linalg import (
     squared_norms,
     take_or,
 )
+from jaxml._core.backend.namespace import xp
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.rows import weight_by_label
+from jaxml._core.data.sparse import entrywise, row_sums
+from jaxml._core.math import covariance, density, moments
+from jaxml._core.math.density import Normals
 from jaxml._core.math.moments import without_gaps, zero_for_gaps
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import for_each
 from jaxml.naive_bayes._columns import Layout
 
 

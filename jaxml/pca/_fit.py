@@ -5,19 +5,21 @@ from typing import Any
 
 from jax import Array
 
-from jaxml._core import loops, platform
+from jaxml._core.backend import loops, platform
+from jaxml._core.backend.control import FALSE, Scalar, pytree, static, stop_gradient, when
+from jaxml._core.backend.linalg import eps, safe_divide
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, numpy_if_concrete, xp
-from jaxml._core.math.linalg import eps, safe_divide
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.status import Info, Status, closed_form, first_status
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import FALSE, Scalar, is_traced, pytree, static, stop_gradient, when
 from jaxml.pca import _gaps
 from jaxml.pca._direct import Spectrum, count_to_keep, decompose, least_variance
 from jaxml.pca._gradient import eigenpairs
@@ -207,7 +209,7 @@ def _finish(rows: AnyRows, spectrum: Spectrum, retain: Array | None, info: Info,
     return PCA(info._ended(cost), None, whiten, axes, mean, values, shares, count)
 
 
-@numpy_if_concrete
+@compiled
 def _trimmed(model: PCA, count: int) -> PCA:
     names = "components", "explained_variance", "explained_ratio"
     return dataclasses.replace(model, **{name: getattr(model, name)[:count] for name in names})

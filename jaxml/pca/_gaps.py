@@ -14,17 +14,27 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import pytree, repeat, static, stop_gradient
+from jaxml._core.backend.factors import eigh, orthonormal_rows, whitener
+from jaxml._core.backend.linalg import (
+    diagonal,
+    eps,
+    matmul,
+    matvec,
+    row_products,
+    safe_divide,
+    safe_sqrt,
+    squared_norms,
+)
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import sampling
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import moments
-from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
-from jaxml._core.math.linalg import diagonal, eps, matmul, matvec, row_products, safe_divide, safe_sqrt, squared_norms
 from jaxml._core.math.moments import Gaps, without_gaps
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.implicit import at_fixed_point
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import pytree, repeat, static, stop_gradient
 from jaxml.pca._direct import graded_eigh
 
 

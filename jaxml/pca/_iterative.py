@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import FALSE, pytree, static, when
+from jaxml._core.backend.factors import orthonormal_rows
+from jaxml._core.backend.linalg import eps, matmul, row_products
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import ladder, sampling
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled_if_large, xp
-from jaxml._core.math.factors import orthonormal_rows
-from jaxml._core.math.linalg import eps, matmul, row_products
+from jaxml._core.host import compiled_if_large
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import FALSE, pytree, static, when
 from jaxml.pca._direct import Spectrum, graded_eigh, least_variance
 from jaxml.pca._objective import centred_moments, outside, times_covariance
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxml._core.backend.factors import orthonormal_rows
+from jaxml._core.backend.linalg import eps, unit
 from jaxml._core.data import sampling
-from jaxml._core.math.factors import orthonormal_rows
-from jaxml._core.math.linalg import eps, unit
 from jaxml._core.solve.driver import Budget
 from jaxml.pca._direct import Spectrum
 

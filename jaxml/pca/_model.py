@@ -5,15 +5,16 @@ from typing import Any
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.linalg import Operator, matmul, row_products, safe_divide, safe_sqrt
+from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_each_row
 from jaxml._core.data.validation import CENTRED, InputTags
-from jaxml._core.host import numpy_if_concrete
-from jaxml._core.math.linalg import Operator, matmul, row_products, safe_divide, safe_sqrt
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import is_traced, pytree, static
 from jaxml.pca import _gaps
 from jaxml.pca._objective import Params
 
@@ -87,7 +88,7 @@ def _coordinates(axes: Array, mean: Array, x: Array, w: Array) -> Array:
     return x.centred_products(axes, mean).T if isinstance(x, Operator) else row_products(x - mean, axes)
 
 
-@numpy_if_concrete
+@compiled
 def _inverse_transform(params: Params, values: Array, Z: Array, whiten: bool) -> Array:
     axes = params.components * safe_sqrt(values)[..., None] if whiten else params.components
     return matmul(Z, axes) + params.mean[..., None, :]

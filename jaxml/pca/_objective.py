@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.linalg import Operator, matmul, optimization_barrier, row_products, squared_norms
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.sparse import squared
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.host import xp
 from jaxml._core.math import moments
-from jaxml._core.math.linalg import Operator, matmul, optimization_barrier, row_products, squared_norms
 
 
 class Params(NamedTuple):

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import loops
+from jaxml._core.backend import loops
+from jaxml._core.backend.control import for_each, pytree, stop_gradient
+from jaxml._core.backend.linalg import safe_divide, segment_sum, take_or
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import safe_divide, segment_sum, take_or
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import for_each, pytree, stop_gradient
 
 
 def boundaries(levels: Float[Array, "k"]) -> Float[Array, "k-1"]:

@@ -10,22 +10,24 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar, pytree, stop_gradient
+from jaxml._core.backend.linalg import nan_unless, take_or
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, inputs, ladder, settings, validation
 from jaxml._core.data.blocks import rows_of
 from jaxml._core.data.calls import on_each_value, on_whole_rows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled, compiled_if_traced, xp
-from jaxml._core.math.linalg import nan_unless, take_or
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.model import Parametric
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.optimizers import as_descent, descend
 from jaxml._core.solve.status import Info, closed_form
-from jaxml._core.tracing import Scalar, is_traced, pytree, stop_gradient
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
 from jaxml.quantize._partition import partition
 
@@ -189,7 +191,7 @@ def fit(
         codebook, info = descend(objective, on_device, starts[0] if init is None else init, descent, budget, progress)
     driver.report("quantize.fit", info, budget)
     if descent is not None and descent.unrolls:
-        return Quantizer(info, compiled(_sorted)(codebook))
+        return Quantizer(info, kernel(_sorted)(codebook))
     return evaluate(_finish, rows, codebook, info)
 
 
@@ -228,9 +230,7 @@ def _prepare(rows: Rows, init: Array | None, levels: int, uniform: bool) -> tupl
         x, w = x[order], w[order]
     if xp.on_host and len(x) > platform.current().on_host:
         size = ladder.round_up(len(x))
-        return compiled(_of_sorted)(
-            ladder.padded(x, size, "edge"), ladder.padded(w, size), weight, init, levels, uniform
-        )
+        return kernel(_of_sorted)(ladder.padded(x, size, "edge"), ladder.padded(w, size), weight, init, levels, uniform)
     return _of_sorted(x, w, weight, init, levels, uniform)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import optimization_barrier, safe_divide, segment_sum
-from jaxml._core.tracing import any_lane, scan, while_loop
+from jaxml._core.backend.control import any_lane, scan, while_loop
+from jaxml._core.backend.linalg import optimization_barrier, safe_divide, segment_sum
+from jaxml._core.backend.namespace import xp
 
 _MOST_TO_MERGE = 1024  # levels; with more, the spread alone is as good
 

@@ -7,15 +7,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import vmap
+from jaxml._core.backend.linalg import segment_sum
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import sampling, settings
 from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.labels import as_vector
 from jaxml._core.data.text import listed
-from jaxml._core.host import numpy_if_concrete, xp
-from jaxml._core.math.linalg import segment_sum
 from jaxml._core.solve.status import Status, warn
-from jaxml._core.tracing import is_traced, vmap
 from jaxml.features import Encoder
 from jaxml.selection._folds import on_the_host
 from jaxml.selection._job import Job, chunks, joined, report
@@ -89,7 +90,7 @@ def bootstrap(
     return models
 
 
-@numpy_if_concrete
+@compiled
 def _counts(key: Array, places: Array, m: int, dtype: Any) -> Array:
     """How often each row is drawn. A resample depends on its place alone, and not on the chunks."""
 

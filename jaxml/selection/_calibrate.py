@@ -9,15 +9,16 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml import glm
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.namespace import on_host, to_device, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_each_row, on_whole_rows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.text import listed
-from jaxml._core.host import numpy_if_concrete, on_host, to_device, xp
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree, static
 from jaxml.selection._cross_predict import concrete_job, out_of_fold
 from jaxml.selection._folds import as_folds
 from jaxml.selection._job import with_groups
@@ -71,9 +72,7 @@ class Calibrated(Model):
 
     def _of_rows(self, function: Callable[..., Array], X: Any) -> Array:
         form = self._has_one_score, hasattr(last_of(self.model), "predict_proba")
-        return numpy_if_concrete(_applied)(
-            function, self.model.decision_function(X), self._sigmoid, self._points, *form
-        )
+        return compiled(_applied)(function, self.model.decision_function(X), self._sigmoid, self._points, *form)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         return self.model._counted(X, sample_weight) if hasattr(self.model, "_counted") else X

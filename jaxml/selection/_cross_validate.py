@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from jaxml._chain import UntraceableStepError
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.text import listed
 from jaxml._core.solve.status import Status, succeeded, warn
 from jaxml._core.tables import Table, Tabular
-from jaxml._core.tracing import is_traced
 from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import Job, chunks, models_in, report, trials, with_groups
 from jaxml.selection._scoring import Scoring, as_scoring, last_of, strata

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.namespace import is_traced, on_host
 from jaxml._core.data import sampling, settings
 from jaxml._core.data.vectors import as_groups
-from jaxml._core.host import on_host
-from jaxml._core.tracing import is_traced
 
 
 def on_the_host(key: Array) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxml._core.backend.namespace import is_traced, on_host
 from jaxml._core.data import arrays, frames, sampling, settings
 from jaxml._core.data.calls import on_whole_rows
-from jaxml._core.host import is_traced, on_host
 from jaxml._core.model import Model
 from jaxml._core.tables import Table, Tabular
 from jaxml.metrics._undefined import note

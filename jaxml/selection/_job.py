@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from jaxml._chain import PREPARE, Chain, Prepared
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import is_traced, with_value, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import frames, settings
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.vectors import as_weights, check_length
-from jaxml._core.host import numpy_if_concrete, with_value, xp
 from jaxml._core.model import Model
 from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, succeeded, warn
-from jaxml._core.tracing import is_traced
 from jaxml.features._steps import ignores_weights
 from jaxml.kmeans import Sweep
 
@@ -148,7 +148,7 @@ def chunks(count: int, most: int) -> list[np.ndarray]:
     return list(np.minimum(np.arange(number * math.ceil(count / number)), count - 1).reshape(number, -1))
 
 
-@numpy_if_concrete
+@compiled
 def joined(parts: list[Any], count: int) -> Any:
     """The results of `chunks` as one."""
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: xp.concatenate(a)[:count], *parts)

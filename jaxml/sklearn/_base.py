@@ -13,10 +13,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
+from jaxml._core.backend.namespace import with_value
 from jaxml._core.data import frames
 from jaxml._core.data.labels import complete
 from jaxml._core.data.vectors import as_weights
-from jaxml._core.host import with_value
 from jaxml._core.solve import status
 
 

@@ -11,11 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import loops
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.subsets import Subset
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import (
+from jaxml._core.backend import loops
+from jaxml._core.backend.control import any_lane, pytree, scan, select, static, when
+from jaxml._core.backend.linalg import (
     diagonal,
     eps,
     matmul,
@@ -25,9 +23,11 @@ from jaxml._core.math.linalg import (
     set_at,
     take_or,
 )
+from jaxml._core.backend.namespace import xp
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.subsets import Subset
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status, joint_status
-from jaxml._core.tracing import any_lane, pytree, scan, select, static, when
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._margin import Box
 from jaxml.svm._objective import Loss

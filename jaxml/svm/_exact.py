@@ -6,17 +6,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.factors import one_at_a_time
+from jaxml._core.backend.linalg import set_at
+from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.data import ladder
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import compiled_if_traced, is_traced, on_host, xp
-from jaxml._core.math.factors import one_at_a_time
-from jaxml._core.math.linalg import set_at
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import with_gradient_of
 from jaxml._core.solve.status import Info
-from jaxml._core.tracing import stop_gradient
 from jaxml.svm._dual import Decomposition, OneVsOne
 from jaxml.svm._gradients import one_vs_one
 from jaxml.svm._kernels import Kernel

@@ -8,20 +8,21 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import Scalar
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.linear.fitting import on_used_columns, placed
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.verbs import as_linear
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import Descent, as_descent
 from jaxml._core.solve.status import Info, Status, first_status
-from jaxml._core.tracing import Scalar, is_traced
 from jaxml.svm import _exact, _primal
 from jaxml.svm._kernels import with_default_gamma
 from jaxml.svm._model import KernelSVM, LinearSVM

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxml._core import loops
+from jaxml._core.backend import loops
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.linalg import add_scaled, safe_divide
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.linear.objective import Linear, pack, unpack
-from jaxml._core.math.linalg import add_scaled, safe_divide
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import at_root
-from jaxml._core.tracing import stop_gradient
 from jaxml.svm._dual import OneVsOne, Pair
 from jaxml.svm._features import Features
 from jaxml.svm._margin import Box

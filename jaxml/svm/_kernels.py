@@ -10,18 +10,20 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import compat, platform
+from jaxml._core.backend import compat, platform, programs
+from jaxml._core.backend.control import Scalar, any_lane, cond, pytree, static, stop_gradient
+from jaxml._core.backend.linalg import matmul, optimization_barrier, row_products, squared_norms
+from jaxml._core.backend.namespace import is_traced, standard_modes, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.closures import fingerprint
 from jaxml._core.data import inputs, ladder, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
 from jaxml._core.data.validation import IN_MEMORY, SPARSE, InputTags
-from jaxml._core.host import compiled, compiled_if_traced, numpy_if_concrete, standard_modes, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import moments
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, squared_norms
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import Scalar, any_lane, cond, is_traced, pytree, static, stop_gradient
 
 _FEW_COLUMNS = 4
 _FAR = 64  # γ·‖x‖² beyond which the rounding of a matrix product shows in the kernel
@@ -37,7 +39,7 @@ def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
     return _rbf_kernel(A, B, settings.number("gamma", gamma, jnp.result_type(A, B)))
 
 
-@numpy_if_concrete
+@compiled
 def _rbf_kernel(A: Array, B: Array, gamma: Array) -> Array:
     a, b = (xp.atleast_2d(points).astype(gamma.dtype) for points in (A, B))
     return _gaussian(a, b, gamma).reshape(A.shape[:-1] + B.shape[:-1])
@@ -94,7 +96,9 @@ class Kernel:
 
     def __call__(self, a: Float[Array, "p n"], b: Float[Array, "q n"]) -> Float[Array, "p q"]:
         if xp.on_host:
-            return _gaussian(a, b, *self.arguments) if self.runs_on_host else compiled(Kernel.__call__)(self, a, b)
+            return (
+                _gaussian(a, b, *self.arguments) if self.runs_on_host else programs.kernel(Kernel.__call__)(self, a, b)
+            )
         with jax.default_matmul_precision("highest"):
             return self.function(a, b, *self.arguments).astype(a.dtype)
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import safe_divide
+from jaxml._core.backend.linalg import safe_divide
+from jaxml._core.backend.namespace import xp
 
 _AT_BOUND = 1e-3
 

@@ -6,13 +6,13 @@ from typing import Any, Self
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import pytree
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows
-from jaxml._core.host import xp
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import pytree
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._scores import KernelParams, over_scores
 

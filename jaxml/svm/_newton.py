@@ -14,15 +14,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
+from jaxml._core.backend.control import for_each, pytree, select, when
+from jaxml._core.backend.linalg import eps, optimization_barrier, safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.linear.objective import Linear, pack, unpack
-from jaxml._core.math.linalg import eps, optimization_barrier, safe_divide
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, Progress, StepContext
 from jaxml._core.solve.line_search import root_of_slope
 from jaxml._core.solve.multipliers import Smoothed
 from jaxml._core.solve.status import Status, first_status, joint_status
-from jaxml._core.tracing import for_each, pytree, select, when
 from jaxml.svm._features import Features
 from jaxml.svm._objective import Loss, signs
 

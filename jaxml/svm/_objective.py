@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend.control import Scalar, pytree, static
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import inputs, meshes, settings
 from jaxml._core.data.blocks import AnyRows, rows_of
 from jaxml._core.data.calls import on_any_rows
@@ -18,10 +20,8 @@ from jaxml._core.data.labels import Labels
 from jaxml._core.data.shards import local
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.host import xp
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.linear.verbs import as_linear
-from jaxml._core.tracing import Scalar, pytree, static
 from jaxml.svm._kernels import Kernel, as_kernel, tags_of, with_default_gamma
 from jaxml.svm._scores import KernelParams, over_scores
 

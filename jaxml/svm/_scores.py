@@ -8,15 +8,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import at_index
+from jaxml._core.backend.linalg import matmul, optimization_barrier, take
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import ladder
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.subsets import Subset
-from jaxml._core.host import compiled_unless, xp
-from jaxml._core.math.linalg import matmul, optimization_barrier, take
+from jaxml._core.host import compiled_unless
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import at_index
 from jaxml.svm._kernels import Kernel
 
 QUERIES = 512  # rows in a block that meets all the support vectors

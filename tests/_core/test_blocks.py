@@ -12,7 +12,7 @@ import threadpoolctl
 
 import jaxml
 from jaxml import gaussian, linear, logistic, softmax
-from jaxml._core import host, platform
+from jaxml._core.backend import namespace, platform, programs
 from jaxml._core.data import inputs, ladder
 from jaxml._core.data.stream import Reader
 from jaxml._core.threads import in_threads
@@ -21,7 +21,7 @@ from tests.support import assert_close, classification
 BLAS = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
-@host.compiled
+@programs.kernel
 def sums_and_rows(x, y, w):
     return (jnp.sum(w[:, None] * x, axis=0), jnp.sum(w * y)), 2 * x
 
@@ -52,7 +52,7 @@ def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
                 X[700], w[700] = np.nan, 0
             clean, origin = np.nan_to_num(X).astype(float), np.full(n, -0.5, np.float32)
             rows = inputs.placed(inputs.check_values(form(X), y, w)).with_origin(origin)
-            with host.on_host():
+            with namespace.on_host():
                 for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
                     sums, doubled = each.sum_and_map(sums_and_rows)
                     assert_close((sums, doubled), ((w @ (clean + 0.5), w @ y), 2 * clean + 1), 1e-6)
@@ -71,18 +71,18 @@ def test_so_does_it_in_the_tiles_of_numpy(n, form, monkeypatch):
         X[700], w[700] = np.nan, 0
         clean, given = np.nan_to_num(X).astype(float), inputs.placed(inputs.check_values(form(X), y, w))
         for shift, rows in (0, given), (0.5, given.with_origin(np.full(n, -0.5, np.float32))):
-            with host.on_host():
+            with namespace.on_host():
                 for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
                     sums, doubled = each.sum_and_map(in_numpy, blas=True)
                     assert_close((sums, doubled), ((w @ (clean + shift), w @ y), 2 * (clean + shift)), 1e-5)
 
 
 def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkeypatch):
-    X, seen, dispatch = inside_a_buffer(5000, 16, 16), [], host.dispatch
+    X, seen, dispatch = inside_a_buffer(5000, 16, 16), [], programs.dispatch
     monkeypatch.setattr(
-        host, "dispatch", lambda *given: (host.xp.on_host and seen.append(given[5])) or dispatch(*given)
+        programs, "dispatch", lambda *given: (namespace.xp.on_host and seen.append(given[5])) or dispatch(*given)
     )
-    with host.on_host():
+    with namespace.on_host():
         inputs.placed(inputs.check_values(X, X[:, 0], None)).sum_and_map(sums_and_rows)
     views = [flat for flat in seen if np.shares_memory(flat, X)]
     assert len(views) == len(seen) - 2 > 30

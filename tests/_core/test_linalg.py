@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxml._core import host
-from jaxml._core.math.factors import invert_lower, orthonormal_rows, whitener
-from jaxml._core.math.grams import gram, weighted_grams
-from jaxml._core.math.linalg import differences, inner, log1p, matmul, segment_sum, unit
+from jaxml._core.backend import namespace
+from jaxml._core.backend.factors import invert_lower, orthonormal_rows, whitener
+from jaxml._core.backend.grams import gram, weighted_grams
+from jaxml._core.backend.linalg import differences, inner, log1p, matmul, segment_sum, unit
 from jaxml._core.solve.conjugate import conjugate_gradient
 from tests.support import assert_close
 
@@ -46,7 +46,7 @@ def test_conjugate_gradient_gives_nan_if_there_is_no_solution():
 def test_independent_batched_factorisations_do_not_deadlock():
     script = """
 import jax, jax.numpy as jnp
-from jaxml._core.math.factors import whitener
+from jaxml._core.backend.factors import whitener
 matrices = [i * jnp.broadcast_to(jnp.eye(40), (1024, 1, 40, 40)) for i in (1, 2, 3, 4)]
 several = jax.jit(lambda matrices: sum(jax.vmap(whitener)(a)[0][0, 0, 0, 0] ** -2 for a in matrices))
 print(round(float(several(matrices))))
@@ -65,7 +65,7 @@ def test_a_gram_matrix_in_tiles_and_its_gradient():
 
 def test_a_large_inverse_factor_on_the_host():
     x = np.random.default_rng(0).normal(size=(2, 400, 131))
-    with host.on_host():
+    with namespace.on_host():
         factor, _ = whitener(x.mT @ x)
     assert_close(factor, np.linalg.inv(np.linalg.cholesky(x.mT @ x)), 1e-12)
 
@@ -74,7 +74,7 @@ def test_a_large_inverse_factor_on_the_host():
 def test_orthonormal_rows_on_the_host(kind):
     a = rng.standard_normal((60, 300)) * (np.geomspace(1e3, 1e-3, 300) if kind == "graded" else 1)
     a[9] = {"nearly dependent": a[0] + 1e-5 * a[9], "dependent": a[0], "with zeros": 0}.get(kind, a[9])
-    with host.on_host():
+    with namespace.on_host():
         basis = orthonormal_rows(a := np.float32(a)).astype(float)
     assert_close(basis @ basis.T, np.eye(60), 1e-6)
     assert_close(np.tril(a @ basis.T) @ basis, a, 1e-6)
@@ -82,20 +82,20 @@ def test_orthonormal_rows_on_the_host(kind):
 
 def test_log1p_on_the_host_keeps_the_digits_of_small_values():
     a = np.float32([0, *np.geomspace(1e-30, 10, 5000)])
-    with host.on_host():
+    with namespace.on_host():
         np.testing.assert_allclose(log1p(a), np.log1p(a.astype(float)), rtol=4e-7)
 
 
 @pytest.mark.parametrize("size", [1e-25, 1, 1e25])
 def test_unit_rows_of_any_size_on_the_host(size):
     a = rng.standard_normal((5, 100))
-    with host.on_host():
+    with namespace.on_host():
         assert_close(unit(np.float32(size * a)), a / np.linalg.norm(a, axis=1, keepdims=True), 1e-6)
 
 
 def test_a_long_inner_product_keeps_its_digits():
     a = np.random.default_rng(0).standard_normal((5000, 2000), np.float32)
-    with host.on_host():
+    with namespace.on_host():
         assert inner(a, a) == pytest.approx(np.einsum("ij,ij", a, a, dtype=float), rel=1e-6)
 
 
@@ -105,7 +105,7 @@ def test_a_long_inner_product_keeps_its_digits():
 def test_a_long_product_in_numpy_keeps_its_digits(m, left, right, order):
     a = np.full((*left, m), 0.1, np.float32, order)
     b = np.asarray(0.7 * (np.random.default_rng(m).random((m, *right)) < 0.4), np.float32, order)
-    with host.on_host():
+    with namespace.on_host():
         found = matmul(a, b)
     assert found.dtype == np.float32
     np.testing.assert_allclose(found.astype(float), a.astype(float) @ b, rtol=1e-5, strict=True)
@@ -115,6 +115,6 @@ def test_a_long_product_in_numpy_keeps_its_digits(m, left, right, order):
 def test_sums_of_differences_are_the_same_in_either_order(order):
     rng = np.random.default_rng(0)
     x, points, index = rng.normal(size=(500, 3)), rng.normal(size=(5, 3)), rng.integers(0, 4, 500)
-    with host.on_host():
+    with namespace.on_host():
         found = segment_sum(differences(np.asarray(x, order=order), points, index), index, 5)
     assert_close(found, np.stack([(x[index == j] - points[j]).sum(axis=0) for j in range(5)]), 1e-12)

@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks import datasets
 from jaxml import linear, logistic, softmax
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import on_host
 from jaxml._core.data import inputs, sampling
 from jaxml._core.data.blocks import Blocks
-from jaxml._core.host import on_host
 from jaxml._core.linear import least_squares, proximal, subsampling
 from tests._core.test_l1 import violation
 from tests.support import assert_close, classification

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import aligned, is_traced, to_host
+from jaxml._core.backend.programs import dispatch
 from jaxml._core.data import frames, text
 from jaxml._core.data.frames import Names
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.text import listed
-from jaxml._core.host import aligned, dispatch, to_host
 from jaxml._core.solve.status import warn
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import is_traced
 
 _CHUNK = 2**17
 _THREADED = 2**22

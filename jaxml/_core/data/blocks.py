@@ -16,7 +16,8 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxml._core import host, platform
+from jaxml._core import host
+from jaxml._core.backend import namespace, platform, programs
 from jaxml._core.data import ladder, paging, sampling, scan, tiles
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.stream import Stream
@@ -36,7 +37,7 @@ class _Usable:
 
 @jax.tree_util.register_static
 class Blocks:
-    """Weighted rows, with the methods of `Rows`. Use them inside `host.on_host`.
+    """Weighted rows, with the methods of `Rows`. Use them inside `namespace.on_host`.
 
     A large array is read where it lies, within its bounds, and only until the sum that reads it returns.
 
@@ -116,7 +117,7 @@ class Blocks:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`, which sees no rows, but is compiled if the passes are."""
-        return function(*arguments) if self.is_small else host.to_host(host.dispatch(function, *arguments))
+        return function(*arguments) if self.is_small else namespace.to_host(programs.dispatch(function, *arguments))
 
     def with_origin(self, origin: Any) -> Self:
         return self._replace(origin=origin)
@@ -159,14 +160,14 @@ class Blocks:
     def take(self, index: Any) -> tuple[Any, ...]:
         """The block `(x, *labels, w)` of the rows at `index`."""
         x = self._gather(index)
-        x = tiles.centred(x, self.origin, host.aligned(x.shape, self.dtype))
+        x = tiles.centred(x, self.origin, namespace.aligned(x.shape, self.dtype))
         return x, *(vector[index] for vector in self.vectors)
 
     def whole(self) -> tuple[Any, ...]:
         """All the rows as one block."""
         if self._index is not None:
             return self.take(slice(None))
-        return self._copied_to(host.aligned((self.m, self.n), self.dtype)), *self.vectors
+        return self._copied_to(namespace.aligned((self.m, self.n), self.dtype)), *self.vectors
 
     def sample(self, count: int, importance: Any = None, key: Any = None) -> Self:
         """Rows that are drawn by weight, and reweighted so that their sums estimate those of all rows. There are at
@@ -261,7 +262,7 @@ class Blocks:
 
     def _padded_vectors(self, span: range, size: int) -> tuple[Any, ...]:
         """Padding has weight 0, and repeats a label, since a loss need not be finite at a label of 0."""
-        padded = [host.aligned((size, *vector.shape[1:]), vector.dtype) for vector in self.vectors]
+        padded = [namespace.aligned((size, *vector.shape[1:]), vector.dtype) for vector in self.vectors]
         for out, vector in zip(padded, self.vectors, strict=True):
             out[: len(span)] = vector[span.start : span.stop]
             out[len(span) :] = 0 if out is padded[-1] else vector[span.stop - 1]
@@ -279,7 +280,7 @@ class Blocks:
         length = size * self.n + scan.MARGIN
         # The system gives no memory to the part of a buffer that is never written. A buffer is used again only once
         # the result of the page that it held has been read.
-        fresh = (host.aligned((length,), self.dtype, zeros=True) for _ in itertools.count())
+        fresh = (namespace.aligned((length,), self.dtype, zeros=True) for _ in itertools.count())
         buffers = fresh if self._keeps else itertools.cycle(itertools.islice(fresh, _IN_FLIGHT))
         for span, x, unchanged in self._read():
             as_it_lies = unchanged and len(span) % paging.largest_tile(self._layout[1]) == 0
@@ -347,7 +348,7 @@ class Blocks:
 
         def start(page: paging.Page) -> Any:
             given = function, gives, tile, origin, *page[1:], np.int32(len(page.span)), *arguments
-            return host.dispatch(scan.over_page, *given)
+            return programs.dispatch(scan.over_page, *given)
 
         results = paging.Results(self.m)
         if self._threaded and len(self._kept_pages) > 1:
@@ -372,7 +373,7 @@ AnyRows = Rows | Blocks
 
 def rows_of(x: Any, *vectors: Any) -> AnyRows:
     """Rows of finite arrays that the library made itself, the last being the weights."""
-    return Blocks(x, lambda rows, first: rows, vectors) if host.xp.on_host else Rows.of(x, *vectors)
+    return Blocks(x, lambda rows, first: rows, vectors) if namespace.xp.on_host else Rows.of(x, *vectors)
 
 
 # For a function of rows that needs more than one call of theirs: Python runs it on `Blocks` and on sparse rows on the

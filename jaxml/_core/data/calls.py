@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxml._core import compat, platform
+from jaxml._core.backend import compat, platform
+from jaxml._core.backend.namespace import is_concrete, is_traced, standard_modes
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import frames, meshes
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.shards import Shardable, local, within
 from jaxml._core.data.stream import Reader, Stream
-from jaxml._core.host import is_concrete, is_traced, numpy_if_concrete, standard_modes
 from jaxml._core.keywords import names_our_keywords
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -94,7 +95,7 @@ def _reshaped(array: Any, shape: tuple[Any, ...]) -> Any:
     return array.reshape(shape) if is_traced(array) or isinstance(array, np.ndarray) else _reshape(array, shape)
 
 
-@numpy_if_concrete
+@compiled
 def _reshape(array: Any, shape: tuple[int, ...]) -> Any:
     return array.reshape(shape)
 

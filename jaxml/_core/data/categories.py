@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._core import compat
+from jaxml._core.backend import compat
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import frames, inputs, text
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels, check_same_kind, complete, distinct, split_missing
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import is_traced
 
 _ENOUGH_ROWS = 10  # to expect that one of them has a level of the fit
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import scipy
 
-from jaxml._core import platform
-from jaxml._core.math.linalg import Operator, eps
+from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import Operator, eps
 from jaxml._core.threads import in_threads
 
 _WORTH_A_THREAD = 2**18  # entries

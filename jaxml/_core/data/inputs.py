@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, ladder, settings, sparse_formats
 from jaxml._core.data.blocks import AnyRows, Blocks, rows_of
 from jaxml._core.data.frames import Names, order_of
@@ -24,8 +26,6 @@ from jaxml._core.data.shards import Shards, is_shared, together
 from jaxml._core.data.stream import Reader
 from jaxml._core.data.validation import DENSE, InputTags, as_compressed, block_check, features
 from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
-from jaxml._core.host import compiled, is_concrete, on_host, xp
-from jaxml._core.tracing import is_traced
 
 
 class Named(NamedTuple):
@@ -282,7 +282,7 @@ def _placed(column: Any) -> Array:
     return lax.optimization_barrier(column) if is_traced(column) else column
 
 
-@compiled
+@kernel
 def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tuple[Array, Array, Array]:
     w = w if shards is None else jnp.where(shards.real(), w, 0)
     fine = jnp.isfinite(w) & (w >= 0)

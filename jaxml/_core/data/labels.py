@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat
+from jaxml._core.backend import compat
+from jaxml._core.backend.control import refuse_gradient
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.data import frames
 from jaxml._core.data.text import listed
-from jaxml._core.host import compiled, numpy_if_concrete, xp
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import is_traced, refuse_gradient
 
 MOST_CLASSES = 10**7
 
@@ -90,7 +91,7 @@ class Labels:
         return index.astype(np.int32), known[index] == values
 
 
-@numpy_if_concrete
+@compiled
 def _take(values: Any, index: Array) -> Array:
     return xp.take(values, index)
 
@@ -110,7 +111,7 @@ def _in_utc(time: Any) -> Any:
     return time.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(time, "tzinfo", None) else time
 
 
-@compiled
+@kernel
 def _find_traced(known: Array, values: Array) -> tuple[Array, Array]:
     method = "compare_all" if len(known) <= 32 else "scan"
     common = jnp.result_type(known, values, jnp.int8)

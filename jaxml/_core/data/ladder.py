@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxml._core import platform
-from jaxml._core.host import xp
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import xp
 
 
 def power_of_two(count: int) -> int:

@@ -17,9 +17,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxml._core import compat
+from jaxml._core.backend import compat
+from jaxml._core.backend.namespace import is_traced, with_value
 from jaxml._core.data.shards import WHOLE, Shards, local
-from jaxml._core.host import is_traced, with_value
 from jaxml._core.solve.status import warn
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxml._core import host, platform
+from jaxml._core.backend import namespace, platform
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Results:
                 jax.tree.map(lambda a: a.dtype, term),
                 jax.tree.map(lambda a: a.astype(np.float64), term),
             )
-            self.rows = jax.tree.map(lambda a: host.aligned((self.m, *a.shape[1:]), a.dtype), rows)
+            self.rows = jax.tree.map(lambda a: namespace.aligned((self.m, *a.shape[1:]), a.dtype), rows)
         else:
             self.sums = jax.tree.map(operator.iadd, self.sums, term)
         for whole, part in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows), strict=True):

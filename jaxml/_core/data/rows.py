@@ -11,15 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import pytree, static, stop_gradient
+from jaxml._core.backend.linalg import long_segment_sum, segment_sum, top_k
+from jaxml._core.backend.namespace import is_traced, standard_modes, to_host, xp
+from jaxml._core.backend.programs import dispatch, kernel
 from jaxml._core.data import sampling, scan
 from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.shards import WHOLE, Shards
 from jaxml._core.data.sparse import FILLED, Densified, Sparse
 from jaxml._core.data.stream import Paged
-from jaxml._core.host import compiled, dispatch, standard_modes, to_host, xp
-from jaxml._core.math.linalg import long_segment_sum, segment_sum, top_k
-from jaxml._core.tracing import is_traced, pytree, static, stop_gradient
 
 T = TypeVar("T")
 
@@ -288,10 +289,10 @@ def weight_by_label(labels: Array, w: Array, count: int, shards: Shards | None =
     return rows.sum(lambda y, w: long_segment_sum(w, y[:, 0], count), at_least=min(count, 2**18))
 
 
-_whole = compiled(Rows.whole)
+_whole = kernel(Rows.whole)
 
 
-@compiled
+@kernel
 def _origin(rows: Rows) -> Array:
     rows = stop_gradient(rows)
     return rows.of_filled_columns(lambda rows: _typical_row(Rows.of(rows.columns[0], rows.w, shards=rows.shards)), 0)

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import optimization_barrier, safe_divide, top_k
-from jaxml._core.tracing import any_lane, while_loop
+from jaxml._core.backend.control import any_lane, while_loop
+from jaxml._core.backend.linalg import optimization_barrier, safe_divide, top_k
+from jaxml._core.backend.namespace import xp
 
 MEDIAN_ROWS = 15  # whose medians are a typical row
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import loops
-from jaxml._core.host import xp
-from jaxml._core.tracing import stacked, zeros_from
+from jaxml._core.backend import loops
+from jaxml._core.backend.control import stacked, zeros_from
+from jaxml._core.backend.namespace import xp
 
 T = TypeVar("T")
 Block = tuple[Any, ...]

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, platform
+from jaxml._core.backend import compat, platform
+from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.data import sampling
-from jaxml._core.host import compiled, numpy_if_concrete
-from jaxml._core.tracing import is_traced
 
 
 def _is_real(dtype: Any) -> bool:
@@ -69,7 +69,7 @@ def positive(name: str, value: Any, dtype: Any) -> Any:
     return number(name, value, dtype, low=float(jnp.finfo(dtype).tiny))
 
 
-@compiled
+@kernel
 def _nan_outside(value: Array, low: float, high: float) -> Array:
     return jnp.where((value >= low) & (value <= high), value, jnp.nan)
 
@@ -146,12 +146,12 @@ def as_seed(key: Any) -> Any:
     return np.array(divmod(int(key) % 2**64, 2**32), np.uint32)
 
 
-@numpy_if_concrete
+@compiled
 def _two_words(words: Array) -> Array:
     return sampling.fold_in(words, 0)
 
 
-@compiled
+@kernel
 def _halves(seed: Array) -> Array:
     seed = seed.astype(np.dtype(f"{seed.dtype.kind}{max(seed.dtype.itemsize, 4)}"))
     return jnp.stack([(seed >> 16 >> 16).astype(np.uint32), seed.astype(np.uint32)])

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.namespace import is_traced, standard_modes
 from jaxml._core.data import arrays, meshes
 from jaxml._core.data.frames import Names, is_frame, plain
 from jaxml._core.data.labels import Labels, as_vector, comparable, distinct, split_missing
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.shards import AXIS, Shardable, Shards, as_mesh, together, within
 from jaxml._core.data.text import listed
-from jaxml._core.host import standard_modes
-from jaxml._core.tracing import is_traced, pytree, static
 
 
 @pytree

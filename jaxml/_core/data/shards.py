@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxml._core import compat, platform
+from jaxml._core.backend import compat, platform
 
 AXIS = "rows"
 WHOLE = PartitionSpec()

@@ -15,10 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core import loops, platform
-from jaxml._core.data.compressed import Compressed
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import (
+from jaxml._core.backend import loops, platform
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.linalg import (
     Operator,
     eps,
     matmul,
@@ -29,7 +28,8 @@ from jaxml._core.math.linalg import (
     segment_sum,
     take,
 )
-from jaxml._core.tracing import pytree, static
+from jaxml._core.backend.namespace import xp
+from jaxml._core.data.compressed import Compressed
 
 FILLED = 0.25  # of the rows, from which a column is faster dense
 _WINDOW = 2**14  # entries that are added up on their own, which keeps a long sum's digits

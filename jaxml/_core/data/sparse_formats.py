@@ -8,12 +8,13 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import take
+from jaxml._core.backend.namespace import aligned
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.ladder import round_up
 from jaxml._core.data.sparse import FILLED, Sparse
-from jaxml._core.host import aligned, compiled
-from jaxml._core.math.linalg import take
 
 
 def checked(X: Any) -> Any:
@@ -97,13 +98,13 @@ def compacted(X: Any) -> tuple[Any, np.ndarray]:
     return dataclasses.replace(X, dense_columns=dense_columns, indices=indices, shape=(len(X), len(used))), used
 
 
-@compiled
+@kernel
 def _renumbered(indices: tuple[Array, ...], used: Array, n: int) -> tuple[Array, ...]:
     places = jnp.zeros(n, jnp.int32).at[used].set(jnp.arange(len(used), dtype=jnp.int32))
     return tuple(take(places, index) for index in indices)
 
 
-@compiled
+@kernel
 def from_bcoo(X: Any, dtype: np.dtype, part_dense: bool) -> Sparse:
     """From a traced BCOO, in chunks of one entry."""
     m, n = X.shape

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int
 
-from jaxml._core import loops, platform
+from jaxml._core.backend import loops, platform
+from jaxml._core.backend.control import any_lane, zeros_from
+from jaxml._core.backend.linalg import optimization_barrier
 from jaxml._core.data.blocks import AnyRows, Blocks
 from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import optimization_barrier
-from jaxml._core.tracing import any_lane, zeros_from
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
 from jaxml._core.data import scan
 from jaxml._core.threads import in_threads
 

@@ -11,15 +11,15 @@ import numpy as np
 import scipy
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, sparse, sparse_formats
 from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.frames import Names
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.stream import Reader
-from jaxml._core.host import compiled
-from jaxml._core.tracing import is_traced
 
 
 class InputTags(NamedTuple):
@@ -183,7 +183,7 @@ def _refuse_negative(place: str) -> None:
     )
 
 
-@compiled
+@kernel
 def _cleaned(X: Array, dtype: Any, missing: bool, zero_rows: bool) -> tuple[Array, Array]:
     X = X.astype(dtype)
     cells = _unusable(X, missing)
@@ -273,7 +273,7 @@ def _checked_csr(X: Any, w: Any, tags: InputTags) -> tuple[Any, Any, Any]:
     return given, values, unusable
 
 
-@compiled
+@kernel
 def _cleaned_sparse(X: sparse.Sparse, missing: bool) -> tuple[sparse.Sparse, Array]:
     faults = sparse.entrywise(lambda a: _unusable(a, missing).astype(a.dtype), X)
     cleaned = sparse.entrywise(lambda a: jnp.where(_unusable(a, missing), 0, a), X)

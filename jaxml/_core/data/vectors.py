@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.linalg import safe_divide
+from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, settings, text
 from jaxml._core.data.labels import Labels, as_vector, distinct, split_missing
 from jaxml._core.data.rows import weight_by_label
@@ -14,10 +17,7 @@ from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shards
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import first_with_weight
-from jaxml._core.host import compiled
-from jaxml._core.math.linalg import safe_divide
 from jaxml._core.solve.status import warn
-from jaxml._core.tracing import is_traced
 
 
 def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shards: Shards | None = None) -> Any:
@@ -147,7 +147,7 @@ def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards:
     return (w * np.asarray(factors)[index]).astype(w.dtype)
 
 
-@compiled
+@kernel
 def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, shards: Shards | None) -> Array:
     if factors is None:
         totals = weight_by_label(index, w, classes, shards)

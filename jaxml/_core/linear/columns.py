@@ -6,11 +6,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.linalg import matmul, safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
 from jaxml._core.data.sampling import stratified_sample
 from jaxml._core.data.sparse import entrywise
-from jaxml._core.host import compiled_if_traced, xp
-from jaxml._core.math.linalg import matmul, safe_divide
+from jaxml._core.host import compiled_if_traced
 
 _OUTLYING = 100  # times a column's typical size
 

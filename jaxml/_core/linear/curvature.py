@@ -11,22 +11,24 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import cond, for_each
+from jaxml._core.backend.factors import one_at_a_time
+from jaxml._core.backend.grams import gram, gram_blocks, weighted_grams
+from jaxml._core.backend.linalg import diagonal, matmul, safe_divide, safe_rsqrt, set_at, top_k
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.quantiles import weighted_quantile
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
 from jaxml._core.data.ladder import power_of_four, power_of_two
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sampling import stratified_sample
 from jaxml._core.data.sparse import squared
-from jaxml._core.host import compiled, compiled_if_traced, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import pack, scores, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, from_samples
-from jaxml._core.math.factors import one_at_a_time
-from jaxml._core.math.grams import gram, gram_blocks, weighted_grams
-from jaxml._core.math.linalg import diagonal, matmul, safe_divide, safe_rsqrt, set_at, top_k
-from jaxml._core.math.quantiles import weighted_quantile
-from jaxml._core.tracing import cond, for_each
 
 FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
 WIDE = 512  # columns, from which NumPy's products outweigh its passes over each tile
@@ -198,7 +200,7 @@ def _floored(diagonals: Float[Array, "C n"], h: Float[Array, "C m"]) -> Float[Ar
     return xp.clip(floor[:, None], diagonals, 100 * diagonals)
 
 
-@compiled
+@kernel
 def in_one_unit(rows: Rows, columns: Columns, fit_intercept: bool) -> PartlyDense:
     """For least squares: the centred columns in one unit, so that each step is a sum of rows, as the solution of least
     norm is. A column with far larger values would hide the others, so it alone gets its own unit."""

@@ -3,16 +3,16 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxml._core.backend.control import pytree, select
+from jaxml._core.backend.linalg import inner, safe_divide, soft_threshold
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled
 from jaxml._core.linear.objective import Linear, by_class, mean_loss, pack, unpack
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import with_exact_zeros
-from jaxml._core.math.linalg import inner, safe_divide, soft_threshold
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Info, Status
-from jaxml._core.tracing import pytree, select
 
 _Curvature = tuple[Preconditioner, Array]
 
@@ -64,7 +64,7 @@ class PublicCost:
         return safe_divide(inner(white, white) + jnp.sum(problem.l2 * shift**2), abs(cost) + curvature[1])
 
 
-@compiled
+@kernel
 def as_solution(problem: Problem, params: Linear, info: Info) -> tuple[Solution, Array]:
     """Where an optimizer has ended, in the solver's parameters and as the public ones in one array."""
     public, theta = PublicCost(problem)._packed(params), problem.from_public(params)

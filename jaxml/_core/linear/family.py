@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import compiled_unless, xp
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.namespace import xp
+from jaxml._core.host import compiled_unless
 from jaxml._core.solve.status import Status
-from jaxml._core.tracing import pytree, static
 
 Terms = tuple[Array, Array, Array]
 
@@ -30,7 +31,7 @@ class Family:
     Attributes:
         loss: that of each row, `[m]`.
         derivatives: the loss and its first two derivatives in each score, if autodiff would lose digits or time.
-            It is written with `host.xp`, so a small concrete fit compiles nothing.
+            It is written with `xp`, so a small concrete fit compiles nothing.
         curvature: the second derivative alone, if that is far cheaper. Unlike XLA, NumPy does not skip unused results.
         margins: for a classifier, by how much each row's own class leads each of the others. It turns on the tests for
             separable classes.

@@ -8,12 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, platform
+from jaxml._core.backend import compat, platform
+from jaxml._core.backend.control import Scalar, pytree, select, stacked, static, stop_gradient
+from jaxml._core.backend.linalg import set_at
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_host, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.shards import local
 from jaxml._core.data.sparse_formats import compacted
-from jaxml._core.host import compiled, compiled_if_traced, is_concrete, on_host, to_host, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.linear import hessian, least_squares, piecewise, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
 from jaxml._core.linear.family import Family
@@ -25,7 +29,6 @@ from jaxml._core.linear.proximal import ProximalNewton
 from jaxml._core.linear.ridge_path import RidgePath, ridge_path
 from jaxml._core.linear.verbs import as_linear
 from jaxml._core.linear.wide import InRowSpace
-from jaxml._core.math.linalg import set_at
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import straight_through, with_gradient_of
@@ -34,7 +37,6 @@ from jaxml._core.solve.newton import Newton, Solution, Subproblem
 from jaxml._core.solve.optimizers import Descent, as_descent, descend
 from jaxml._core.solve.status import Info, Status, closed_form
 from jaxml._core.threads import without_blas_threads
-from jaxml._core.tracing import Scalar, is_traced, pytree, select, stacked, static, stop_gradient
 
 T = TypeVar("T")
 _TOLS = 1e-4, 1e-9
@@ -201,7 +203,7 @@ def _ridge_path(family: Family, data: inputs.Checked, penalty: Penalty, options:
     return None if rows is None else ridge_path(rows, options.fit_intercept)
 
 
-@compiled
+@kernel
 def _on_path(path: RidgePath, penalty: Penalty, history: int | None) -> Fitted:
     params, loss = path.at(penalty.l2)
     cost = loss + penalty.value(params.coef) / path.weight
@@ -254,7 +256,7 @@ def _in_row_space(job: _Job, problem: Problem) -> InRowSpace | None:
     return InRowSpace.if_quicker(problem, job.scores) if job.init is None and job.shared is None else None
 
 
-@compiled
+@kernel
 def _staged_fit(job: _Job) -> _Finished:
     return _finish(job, _solve(stop_gradient(job)))
 
@@ -343,7 +345,7 @@ def _unrolled(job: _Job, descent: Descent) -> _Finished:
     return _as_reached(job, *descend(PublicCost(problem), job.rows, _first(job), descent, job.budget, job.progress))
 
 
-@compiled
+@kernel
 def _as_reached(job: _Job, params: Linear, info: Info) -> _Finished:
     params = params._replace(intercept=params.intercept * job.fit_intercept)
     loss = info.cost - job.penalty.value(by_class(params).coef) / job.rows.weight

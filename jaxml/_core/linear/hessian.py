@@ -6,14 +6,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import pack, residual_sum, weighted
-from jaxml._core.linear.preconditioners import unit_diagonal, zero_mean
-from jaxml._core.linear.problem import Problem, loss_and_size
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.grams import pairs, weighted_grams
-from jaxml._core.math.linalg import (
+from jaxml._core.backend.control import FALSE, pytree, select, when
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.grams import pairs, weighted_grams
+from jaxml._core.backend.linalg import (
     diagonal,
     diagonal_matrix,
     eps,
@@ -25,9 +21,13 @@ from jaxml._core.math.linalg import (
     safe_rsqrt,
     vecmat,
 )
+from jaxml._core.backend.namespace import xp
+from jaxml._core.linear.family import Family, block_function
+from jaxml._core.linear.objective import pack, residual_sum, weighted
+from jaxml._core.linear.preconditioners import unit_diagonal, zero_mean
+from jaxml._core.linear.problem import Problem, loss_and_size
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Proposal, Search
-from jaxml._core.tracing import FALSE, pytree, select, when
 
 _NEAR = 1e-3  # the share of the cost that is left when the damping ends
 

@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import FALSE, any_lane, select, while_loop
+from jaxml._core.backend.linalg import diagonal, eps, inner, matmul, safe_divide
+from jaxml._core.backend.namespace import standard_modes, xp
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import compiled_if_traced, standard_modes, xp
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.linear.objective import pack, scores, unpack
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.pseudoinverse import Pseudoinverse, factorise, moments, regular_inverse
 from jaxml._core.linear.subsampling import stride_for
-from jaxml._core.math.linalg import diagonal, eps, inner, matmul, safe_divide
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.implicit import first_order_only, partial_jvp, solve_symmetric
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Info, closed_form
-from jaxml._core.tracing import FALSE, any_lane, select, while_loop
 
 _MOST_STEPS = 12
 

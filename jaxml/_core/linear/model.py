@@ -5,13 +5,13 @@ from typing import Any
 
 from jax import Array
 
+from jaxml._core.backend.control import pytree
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows
 from jaxml._core.data.validation import COMPRESSED
-from jaxml._core.host import xp
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.model import Classifier, Scorer, TableModel
-from jaxml._core.tracing import pytree
 
 
 @pytree

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import matmul, optimization_barrier, row_products
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import xp
 from jaxml._core.linear.family import Family, block_function
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products
 
 
 class Linear(NamedTuple):

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxml._core import loops
-from jaxml._core.host import xp
+from jaxml._core.backend import loops
+from jaxml._core.backend.control import FALSE, when
+from jaxml._core.backend.linalg import eps
+from jaxml._core.backend.namespace import xp
 from jaxml._core.linear import least_squares, piecewise, separation
 from jaxml._core.linear.family import largest_exponent
 from jaxml._core.linear.objective import mean_loss, pack
@@ -15,11 +17,9 @@ from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import OnSupport
 from jaxml._core.linear.pseudoinverse import Pseudoinverse
 from jaxml._core.linear.wide import InRowSpace
-from jaxml._core.math.linalg import eps
 from jaxml._core.solve.implicit import at_minimum
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Info, Status, first_status
-from jaxml._core.tracing import FALSE, when
 
 
 class Outcome(NamedTuple):

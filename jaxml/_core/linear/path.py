@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, platform
+from jaxml._core.backend import compat, platform
+from jaxml._core.backend.control import at_index
+from jaxml._core.backend.grams import pairs
+from jaxml._core.backend.linalg import eps
+from jaxml._core.backend.namespace import is_concrete, is_traced
+from jaxml._core.backend.programs import kernel
 from jaxml._core.data.sampling import one_in
-from jaxml._core.host import compiled, is_concrete, is_traced
 from jaxml._core.linear.objective import Penalty, pack
 from jaxml._core.linear.preconditioners import factorise
 from jaxml._core.linear.problem import Problem
-from jaxml._core.math.grams import pairs
-from jaxml._core.math.linalg import eps
 from jaxml._core.solve.status import Info, Status, first_status
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import at_index
 
 T = TypeVar("T")
 _MOST_VALUES = 256  # past which compiling is repaid
@@ -54,7 +55,7 @@ class Path(NamedTuple):
         return _picked(results, self.values, getattr(penalty, self.name))
 
 
-@compiled
+@kernel
 def _picked(results: T, values: Array, weight: Array) -> T:
     return at_index(results, jnp.argmax(values == weight))
 

@@ -11,22 +11,23 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import compiled_if_traced, xp
+from jaxml._core.backend.control import FALSE, pytree, select, stop_gradient
+from jaxml._core.backend.grams import weighted_grams
+from jaxml._core.backend.linalg import eps, inner, matmul, safe_divide
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.quantiles import weighted_quantile
+from jaxml._core.host import compiled_if_traced
 from jaxml._core.linear import curvature
 from jaxml._core.linear.family import Family, Terms
 from jaxml._core.linear.objective import pack, residual_sum, scores, unpack
 from jaxml._core.linear.preconditioners import factorise
 from jaxml._core.linear.problem import Problem
-from jaxml._core.math.grams import weighted_grams
-from jaxml._core.math.linalg import eps, inner, matmul, safe_divide
-from jaxml._core.math.quantiles import weighted_quantile
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.line_search import root_of_slope
 from jaxml._core.solve.multipliers import Smoothed
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import FALSE, pytree, select, stop_gradient
 
 _NARROWING = 4
 _NEAR = 0.2

@@ -8,10 +8,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.host import compiled_if_large, xp
-from jaxml._core.linear.objective import pack, unpack
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import (
+from jaxml._core.backend.control import for_each, pytree, stacked, static, unstacked
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.linalg import (
     diagonal,
     diagonal_matrix,
     eps,
@@ -24,8 +23,10 @@ from jaxml._core.math.linalg import (
     set_at,
     vecmat,
 )
+from jaxml._core.backend.namespace import xp
+from jaxml._core.host import compiled_if_large
+from jaxml._core.linear.objective import pack, unpack
 from jaxml._core.threads import in_threads
-from jaxml._core.tracing import for_each, pytree, stacked, static, unstacked
 
 
 @pytree

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import FALSE, pytree, static, when
+from jaxml._core.backend.linalg import eps, safe_rsqrt
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import compiled_if_on_device, xp
+from jaxml._core.host import compiled_if_on_device
 from jaxml._core.linear import curvature, separation
 from jaxml._core.linear.columns import Columns, measure_columns
 from jaxml._core.linear.family import Family, block_function
@@ -27,11 +30,9 @@ from jaxml._core.linear.objective import (
     weighted,
 )
 from jaxml._core.linear.preconditioners import zero_mean
-from jaxml._core.math.linalg import eps, safe_rsqrt
 from jaxml._core.solve.lbfgs import Preconditioner
 from jaxml._core.solve.newton import Point
 from jaxml._core.solve.status import first_status
-from jaxml._core.tracing import FALSE, pytree, static, when
 
 
 @pytree

@@ -12,17 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxml._core.data.ladder import round_count, round_up
-from jaxml._core.data.sparse import squared
-from jaxml._core.host import compiled, compiled_if_large, xp
-from jaxml._core.linear.curvature import WIDE
-from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import pack, residual_sum, scores, sizes_for, unpack, weighted
-from jaxml._core.linear.preconditioners import unit_diagonal
-from jaxml._core.linear.problem import Problem
-from jaxml._core.linear.subsampling import stride_for
-from jaxml._core.math.grams import gram
-from jaxml._core.math.linalg import (
+from jaxml._core.backend.control import placeholder, pytree, when
+from jaxml._core.backend.grams import gram
+from jaxml._core.backend.linalg import (
     diagonal,
     diagonal_matrix,
     eps,
@@ -33,10 +25,20 @@ from jaxml._core.math.linalg import (
     soft_threshold,
     top_k,
 )
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.data.ladder import round_count, round_up
+from jaxml._core.data.sparse import squared
+from jaxml._core.host import compiled_if_large
+from jaxml._core.linear.curvature import WIDE
+from jaxml._core.linear.family import Family, block_function
+from jaxml._core.linear.objective import pack, residual_sum, scores, sizes_for, unpack, weighted
+from jaxml._core.linear.preconditioners import unit_diagonal
+from jaxml._core.linear.problem import Problem
+from jaxml._core.linear.subsampling import stride_for
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.lasso import Product, l1_change, solve_lasso
 from jaxml._core.solve.newton import Point, Proposal, Search
-from jaxml._core.tracing import placeholder, pytree, when
 
 _FIRST_WORKING_SET, _ALL_AT_ONCE, _TRACED_WORKING_SET, _LARGEST_WORKING_SET = 96, 512, 1024, 4096
 
@@ -237,7 +239,7 @@ def _on_working_set(
     return set_at(xp.zeros(theta.size, theta.dtype), chosen, step).reshape(theta.shape), decrement
 
 
-@compiled
+@kernel
 def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, Array]:
     theta, family, weight = point.params, problem.family, problem.rows.weight
     x, y, w = problem.rows.sum(lambda *block: block)  # sparse rows are one block

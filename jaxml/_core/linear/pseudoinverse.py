@@ -12,18 +12,28 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import any_lane, pytree, select, when, while_loop
+from jaxml._core.backend.factors import orthonormal_rows, whitener
+from jaxml._core.backend.grams import gram, gram_blocks
+from jaxml._core.backend.linalg import (
+    diagonal,
+    diagonal_matrix,
+    eps,
+    matmul,
+    matvec,
+    row_products,
+    squared_norms,
+    vecmat,
+)
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.ladder import round_up
 from jaxml._core.data.sampling import random_bits
-from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
+from jaxml._core.host import compiled_if_large, compiled_if_traced
 from jaxml._core.linear import rank
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import pack, residual_sum, unpack
-from jaxml._core.math.factors import orthonormal_rows, whitener
-from jaxml._core.math.grams import gram, gram_blocks
-from jaxml._core.math.linalg import diagonal, diagonal_matrix, eps, matmul, matvec, row_products, squared_norms, vecmat
-from jaxml._core.tracing import any_lane, pytree, select, when, while_loop
 
 _PASSES = 4
 

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import FALSE, any_lane, repeat, while_loop
+from jaxml._core.backend.factors import eigh
+from jaxml._core.backend.linalg import diagonal, eps, matmul, matvec, row_products, safe_divide, set_at, vecmat
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import compiled_if_large, compiled_if_traced, xp
+from jaxml._core.host import compiled_if_large, compiled_if_traced
 from jaxml._core.linear.columns import outlier_limits
-from jaxml._core.math.factors import eigh
-from jaxml._core.math.linalg import diagonal, eps, matmul, matvec, row_products, safe_divide, set_at, vecmat
-from jaxml._core.tracing import FALSE, any_lane, repeat, while_loop
 
 _DOUBTFUL = 1e-3  # rounding's share of the curvature in a direction, from which the rank is looked into
 _MOST_DRIFT = 1e-4  # the share of the coefficients that rounding may add along a direction that only `l2` curves

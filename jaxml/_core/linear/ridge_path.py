@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.linalg import eps, matvec
+from jaxml._core.backend.namespace import on_host, xp
 from jaxml._core.data.blocks import Blocks
-from jaxml._core.host import on_host, xp
 from jaxml._core.linear import rank
 from jaxml._core.linear.objective import Linear
-from jaxml._core.math.linalg import eps, matvec
 
 
 class RidgePath(NamedTuple):

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.control import FALSE, for_each, when
+from jaxml._core.backend.linalg import eps, matmul, safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.sparse import entrywise, row_sums, squared
 from jaxml._core.data.text import listed
-from jaxml._core.host import compiled_if_on_device, xp
+from jaxml._core.host import compiled_if_on_device
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family, block_function
 from jaxml._core.linear.objective import Penalty, pack, scores, sizes_for, unpack, weighted
-from jaxml._core.math.linalg import eps, matmul, safe_divide
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import FALSE, for_each, when
 
 
 class Classes(NamedTuple):

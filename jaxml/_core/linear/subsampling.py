@@ -8,7 +8,7 @@ not represent only slow the steps, and the solver then turns to all the rows.
 
 import math
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
 from jaxml._core.data.blocks import AnyRows, Blocks
 
 STRIDES = 4, 6, 8, 12, 16, 24, 32, 64

@@ -9,7 +9,10 @@ import numpy as np
 import scipy
 from jax import Array
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.linalg import eps
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.sharded import Sharded
@@ -20,10 +23,8 @@ from jaxml._core.data.validation import SPARSE, features
 from jaxml._core.data.vectors import as_groups, as_weights, check_vector
 from jaxml._core.linear.errors import Block, Likelihood, Spread, spread
 from jaxml._core.linear.objective import Penalty
-from jaxml._core.math.linalg import eps
 from jaxml._core.saved import saved_as
 from jaxml._core.tables import Table, Tabular
-from jaxml._core.tracing import is_traced, pytree, static
 
 _MOST_COLUMNS = 10_000
 

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.namespace import is_concrete, is_traced, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs
 from jaxml._core.data.vectors import on_devices
-from jaxml._core.host import is_concrete, is_traced, numpy_if_concrete, xp
 from jaxml._core.linear import fitting, least_squares
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty
@@ -39,7 +40,7 @@ def for_each(function: Callable[..., Any], data: inputs.Checked, params: Linear 
     return _stacked(list(each))
 
 
-@numpy_if_concrete
+@compiled
 def _stacked(results: list[Any]) -> Any:
     return jax.tree.map(lambda *parts: xp.stack(parts, axis=-1), *results)
 
@@ -58,7 +59,7 @@ def fit(name: str, family: Family, data: inputs.Checked, penalty: Penalty, optio
     return fitting.Fitted(params, _joined(info), loss)
 
 
-@numpy_if_concrete
+@compiled
 def _joined(each: Info) -> Info:
     history = None if each.history is None else xp.sum(each.history, axis=-1)
     return dataclasses.replace(

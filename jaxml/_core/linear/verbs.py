@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxml._core.backend.control import Scalar
+from jaxml._core.backend.linalg import nan_unless
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.text import listed
@@ -13,8 +16,6 @@ from jaxml._core.data.validation import SPARSE
 from jaxml._core.evaluation import evaluate_cost
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_cost, mean_gradient, pack
-from jaxml._core.math.linalg import nan_unless
-from jaxml._core.tracing import Scalar, is_traced
 
 
 class Arguments(NamedTuple):

@@ -1,1 +1,1 @@
-"""Products, factorisations and quantiles."""
+"""Moments, covariances, densities and distances of rows."""

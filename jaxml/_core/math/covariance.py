@@ -6,15 +6,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.control import for_each, stop_gradient, when
+from jaxml._core.backend.factors import eigh, orthonormal_rows, whitener
+from jaxml._core.backend.grams import gram
+from jaxml._core.backend.linalg import eps, matmul, matvec, row_products, safe_divide
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import sampling
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import xp
 from jaxml._core.math import moments
 from jaxml._core.math.density import Normals, is_diagonal, outer, per_class, variances, with_variances
-from jaxml._core.math.factors import eigh, orthonormal_rows, whitener
-from jaxml._core.math.grams import gram
-from jaxml._core.math.linalg import eps, matmul, matvec, row_products, safe_divide
-from jaxml._core.tracing import for_each, stop_gradient, when
 
 _HEADROOM = 32  # a Gaussian may be this many times wider than the pooled one and still be stored exactly
 _SPARE = 8  # directions beyond its rank, which make a random basis hold all of a range

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxml._core.backend.factors import invert_lower, whitener
+from jaxml._core.backend.linalg import diagonal, diagonal_matrix, row_products, squared_norms
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
-from jaxml._core.host import xp
-from jaxml._core.math.factors import invert_lower, whitener
-from jaxml._core.math.linalg import diagonal, diagonal_matrix, row_products, squared_norms
 
 
 class Normals(NamedTuple):

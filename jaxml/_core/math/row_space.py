@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._core import platform
+from jaxml._core.backend import platform
+from jaxml._core.backend.factors import accurate_inverse_cholesky
 from jaxml._core.data.blocks import AnyRows, Blocks
-from jaxml._core.math.factors import accurate_inverse_cholesky
 from jaxml._core.threads import in_threads
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import add_scaled, eps, inner, safe_divide
-from jaxml._core.tracing import any_lane, select, while_loop
+from jaxml._core.backend.control import any_lane, select, while_loop
+from jaxml._core.backend.linalg import add_scaled, eps, inner, safe_divide
+from jaxml._core.backend.namespace import xp
 
 Multiply = Callable[[Any], Any]
 

@@ -10,13 +10,13 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._core import loops
+from jaxml._core.backend import loops
+from jaxml._core.backend.control import refuse_gradient, select, when, zeros_from
+from jaxml._core.backend.linalg import add_scaled, inner
 from jaxml._core.data.batches import Batches
 from jaxml._core.data.rows import Rows
-from jaxml._core.math.linalg import add_scaled, inner
 from jaxml._core.solve.driver import Budget, Iterate, Method, StepContext, nan_if_invalid
 from jaxml._core.solve.status import Info, Status, first_status
-from jaxml._core.tracing import refuse_gradient, select, when, zeros_from
 
 _NO_GRADIENT = (
     "A fit has no gradient in the settings of its optimizer: gradients are those of the solution, not of the "

@@ -1,6 +1,6 @@
 """The one solver loop: the budget, restarts, stalls, the status, history, the progress bar and Ctrl-C.
 
-Inside `host.on_host` it is a Python loop, and a method compiles only the functions that it calls. Anywhere else the
+Inside `on_host` it is a Python loop, and a method compiles only the functions that it calls. Anywhere else the
 same loop is compiled, and runs for half a second at a time or, under `jit`, to its end.
 """
 
@@ -17,17 +17,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core import compat, platform
-from jaxml._core.data import settings
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.shards import is_shared
-from jaxml._core.host import compiled, compiled_if_traced, xp
-from jaxml._core.math.linalg import eps, nan_unless
-from jaxml._core.solve.status import ConvergenceWarning, Info, Status, first_status, warn
-from jaxml._core.tracing import (
+from jaxml._core.backend import compat, platform
+from jaxml._core.backend.control import (
     Scalar,
     any_lane,
-    is_traced,
     pytree,
     select,
     stacked,
@@ -38,6 +31,14 @@ from jaxml._core.tracing import (
     while_loop,
     write_at,
 )
+from jaxml._core.backend.linalg import eps, nan_unless
+from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.data import settings
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.shards import is_shared
+from jaxml._core.host import compiled_if_traced
+from jaxml._core.solve.status import ConvergenceWarning, Info, Status, first_status, warn
 
 _PATIENCE = 40  # steps without progress, and half as many again as were taken
 _CHUNK_SECONDS = 0.5
@@ -255,7 +256,7 @@ def compile_loop(make: Callable[[Any], Method], jit: Callable[[Any], Any]) -> Lo
     return program(start), program(advance)
 
 
-_COMPILED = compile_loop(lambda method: method, compiled)
+_COMPILED = compile_loop(lambda method: method, kernel)
 
 
 def solve(method: Any, budget: Budget, progress: bool | None, programs: Loop = _COMPILED) -> tuple[Any, Info]:

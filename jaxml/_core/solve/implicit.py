@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core import compat, loops
-from jaxml._core.host import standard_modes, xp
-from jaxml._core.math.linalg import eps
+from jaxml._core.backend import compat, loops
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.linalg import eps
+from jaxml._core.backend.namespace import standard_modes, xp
 from jaxml._core.solve.conjugate import conjugate_gradient
-from jaxml._core.tracing import stop_gradient
 
 T = TypeVar("T")
 _MOST_TERMS = 20_000

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.factors import whitener
-from jaxml._core.math.linalg import eps, matmul, set_at, soft_threshold
+from jaxml._core.backend.control import any_lane, repeat, select, while_loop
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.linalg import eps, matmul, set_at, soft_threshold
+from jaxml._core.backend.namespace import xp
 from jaxml._core.solve.conjugate import conjugate_steps
-from jaxml._core.tracing import any_lane, repeat, select, while_loop
 
 _ROUNDS = 9
 _GUESSES, _MOST_FREE = 24, 768

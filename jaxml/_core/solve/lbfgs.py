@@ -7,11 +7,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxml._core.host import dispatch, to_host, xp
-from jaxml._core.math.linalg import add_scaled, inner
+from jaxml._core.backend.control import FALSE, any_lane, cond, placeholder, pytree, select
+from jaxml._core.backend.linalg import add_scaled, inner
+from jaxml._core.backend.namespace import to_host, xp
+from jaxml._core.backend.programs import dispatch
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Proposal, Search
-from jaxml._core.tracing import FALSE, any_lane, cond, placeholder, pytree, select
 
 
 class Preconditioner(Protocol):

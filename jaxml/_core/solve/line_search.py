@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import eps, safe_divide
-from jaxml._core.tracing import any_lane, while_loop
+from jaxml._core.backend.control import any_lane, while_loop
+from jaxml._core.backend.linalg import eps, safe_divide
+from jaxml._core.backend.namespace import xp
 
 
 def backtrack(

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxml._core.host import xp
-from jaxml._core.tracing import select
+from jaxml._core.backend.control import select
+from jaxml._core.backend.namespace import xp
 
 
 class Smoothed(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import inner
+from jaxml._core.backend.control import FALSE, placeholder, pytree, select, when
+from jaxml._core.backend.linalg import inner
+from jaxml._core.backend.namespace import xp
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.line_search import backtrack
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.tracing import FALSE, placeholder, pytree, select, when
 
 
 class Point(NamedTuple):

@@ -8,15 +8,16 @@ import jax
 import numpy as np
 import optax
 
+from jaxml._core.backend.control import at_index, pytree, static
+from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.programs import Programs
 from jaxml._core.data import arrays, ladder, settings, sparse_formats
 from jaxml._core.data.batches import Batches
 from jaxml._core.data.rows import Rows
-from jaxml._core.host import Programs
 from jaxml._core.solve import driver
 from jaxml._core.solve.descent import FullBatch, Minibatch, Objective, Optax, Restarts, unrolled
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.status import Info
-from jaxml._core.tracing import at_index, is_traced, pytree, static
 
 
 class Descent(NamedTuple):

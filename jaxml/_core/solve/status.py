@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core.host import xp
+from jaxml._core.backend.control import pytree
+from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.saved import saved_as
-from jaxml._core.tracing import is_traced, pytree
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
-from jaxml._core import compat
+from jaxml._core.backend import compat
 
 T = TypeVar("T")
 

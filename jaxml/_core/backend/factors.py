@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
-from jaxml._core import loops, platform
-from jaxml._core.host import standard_modes, xp
-from jaxml._core.math.linalg import diagonal, eps, matmul, optimization_barrier
-from jaxml._core.tracing import any_lane, while_loop
+from jaxml._core.backend import loops, platform
+from jaxml._core.backend.control import any_lane, while_loop
+from jaxml._core.backend.linalg import diagonal, eps, matmul, optimization_barrier
+from jaxml._core.backend.namespace import standard_modes, xp
 
 T = TypeVar("T")
 _LARGEST_BY_HAND, _LARGEST_AT_ONCE = 32, 48

@@ -10,9 +10,9 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
-from jaxml._core import platform
-from jaxml._core.host import standard_modes, xp
-from jaxml._core.math.linalg import matmul, optimization_barrier, row_products, transposed
+from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import matmul, optimization_barrier, row_products, transposed
+from jaxml._core.backend.namespace import standard_modes, xp
 
 _TILE = 64
 

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.math.linalg import safe_divide
-from jaxml._core.tracing import any_lane, select, while_loop
+from jaxml._core.backend.control import any_lane, select, while_loop
+from jaxml._core.backend.linalg import safe_divide
+from jaxml._core.backend.namespace import xp
 
 
 def first_largest(values: Float[Array, "m"]) -> Array:

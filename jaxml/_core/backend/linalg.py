@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from jaxml._core.host import xp
-from jaxml._core.tracing import stop_gradient
+from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.namespace import xp
 
 T = TypeVar("T")
 _RUN = 1024  # terms of a product, which BLAS adds in sequence

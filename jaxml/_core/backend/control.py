@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from jaxml._core import compat, loops
-from jaxml._core.host import aligned, compiled, is_traced, xp
+from jaxml._core.backend import compat, loops
+from jaxml._core.backend.namespace import aligned, is_traced, xp
+from jaxml._core.backend.programs import kernel
 
 T = TypeVar("T")
 Scalar: TypeAlias = ArrayLike
@@ -79,7 +80,7 @@ def _any_lane_mapped(size: int, mapped: list[bool], condition: Array) -> tuple[A
     return _any_lane(condition), False
 
 
-_any_lane_compiled, _select_compiled = compiled(lambda condition: _any_lane(condition)), compiled(select)
+_any_lane_compiled, _select_compiled = kernel(lambda condition: _any_lane(condition)), kernel(select)
 
 
 def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:

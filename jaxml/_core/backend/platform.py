@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxml._core import compat
+from jaxml._core.backend import compat
 
 MOST_COUNTED = 2 * 10**9  # what 32-bit indices reach, with room for padding
 
