@@ -72,8 +72,11 @@ def main():
         results = {"device": args.device, "machine": machine, "workloads": {k: rows[k] for k in WORKLOADS if k in rows}}
         if not args.short:
             report.write(results, DOCS)
-        first, warm = (report.as_multiple(report.speedup(row, of=of)) for of in ("first", "median"))
-        print(f"  {first} the fastest peer at first, {warm} warm; the target is {row['target']:g}×", file=sys.stderr)
+        for call in report.each_call([row]):
+            first, warm = (report.as_multiple(report.speedup(call, of)) for of in ("first", "median"))
+            print(
+                f"  {call['title']}: {first} at first, {warm} warm; the target is {row['target']:g}×", file=sys.stderr
+            )
     if args.short and results["workloads"]:
         print(report.speeds(results))
 

@@ -1,8 +1,9 @@
 """How each library is called. A contender takes the data and its options, and returns a function to time.
 
-That function goes from NumPy input to NumPy results.
+That function goes from NumPy input to NumPy results. Under `jit`, its input is on the device already.
 """
 
+import functools
 import importlib
 
 import numpy as np
@@ -21,13 +22,22 @@ class Result(tuple):
         return result
 
 
-def linear(library, data, solver=None, tol=None):
+def of_jaxml(fit, X, y, jit, **settings):
+    fit = functools.partial(fit, **settings)
+    if jit:
+        import jax
+
+        fit, (X, y) = jax.jit(fit), jax.block_until_ready(jax.device_put((X, y)))
+    return lambda: Result(fit(X, y))
+
+
+def linear(library, data, solver=None, tol=None, jit=False):
     X, y = data["X"], data["y"]
     if library == "jaxml":
         import jaxml
 
-        module = jaxml.logistic if y.max() == 1 else jaxml.softmax
-        return lambda: Result(module.fit(X, y, l2=1.0))
+        classes = int(y.max()) + 1
+        return of_jaxml((jaxml.logistic if classes == 2 else jaxml.softmax).fit, X, y, jit, l2=1.0, classes=classes)
     fit = _peer_linear(library, solver, tol)
     return lambda: fit(X, y, None)
 
@@ -273,22 +283,27 @@ def word_counts(library, data, solver=None):
     return lambda: (np.exp(model.fit(X, y).feature_log_prob_),)
 
 
-def regression(library, data, solver=None, tol=None):
+def regression(library, data, solver=None, tol=None, jit=False):
     """Ridge regression or the lasso, as the data's `l2` and `l1` say."""
     X, y, l2, l1 = data["X"], data["y"], float(data["l2"]), float(data["l1"])
     if library == "jaxml":
         from jaxml import linear
 
-        return lambda: Result(linear.fit(X, y, l2=l2, l1=l1 or None))
+        return of_jaxml(linear.fit, X, y, jit, l2=l2, l1=l1 or None)
     if library == "glum":
         from glum import GeneralizedLinearRegressor
 
         share = l1 / (l1 + l2)
         model = GeneralizedLinearRegressor(alpha=(l1 + l2) / len(X), l1_ratio=share, solver=solver, gradient_tol=tol)
+    elif library == "skglm":
+        from skglm import Lasso
+
+        model = Lasso(l1 / len(X), tol=tol)
+        model.fit(X[:50, :20].copy(), y[:50])  # it compiles its solver, which the search must not hold against it
     elif l1:
         # intelex keeps its lasso in its older package.
         module = "daal4py.sklearn.linear_model" if library == "intelex" else "sklearn.linear_model"
-        model = importlib.import_module(module).Lasso(l1 / len(X), precompute=solver == "gram", tol=tol)
+        model = importlib.import_module(module).Lasso(l1 / len(X), precompute=solver == "gram", tol=tol, max_iter=10**4)
     else:
         model = _module(library, "linear_model").Ridge(l2, solver=solver, tol=tol)
     return lambda: (model.fit(X, y).coef_, model.intercept_)

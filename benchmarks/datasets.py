@@ -58,6 +58,24 @@ def mnist():
     return {"X": pixels.astype(np.float32) / 255, "y": read("labels-idx1", 8).astype(np.int64)}
 
 
+def embeddings(m, n):
+    """Random ReLU features of MNIST digits, each shifted by up to two pixels. The class is the digit and its shift
+    along a row, so there are 50."""
+    (images, digits), rng = mnist().values(), np.random.default_rng(0)
+    chosen, (down, right) = rng.integers(len(digits), size=m), rng.integers(5, size=(2, m))
+    padded = np.pad(images.reshape(-1, 28, 28), [(0, 0), (2, 2), (2, 2)])
+    shifted = np.lib.stride_tricks.sliding_window_view(padded, (28, 28), (1, 2))[chosen, down, right].reshape(m, -1)
+    X = np.maximum(shifted @ (rng.standard_normal((784, n), np.float32) / np.float32(784**0.5)), 0)
+    return {"X": X, "y": 5 * digits[chosen] + right}
+
+
+def lasso_of_embeddings(m, n):
+    """The digit as a number to predict, at a hundredth of the penalty that leaves no coefficient."""
+    X, y = embeddings(m, n).values()
+    y = np.float32(y // 5)
+    return {"X": X, "y": y, "l2": np.float64(0), "l1": np.float64(np.abs((y - y.mean()) @ X).max() / 100)}
+
+
 def clustering(name):
     return {"X": np.loadtxt(path(f"clustering/{name}.data.gz"), dtype=np.float32)}
 

@@ -82,6 +82,8 @@ def _scores_in_turn(data, result, steps):
 
 
 COUNTS = {
+    **dict.fromkeys(["large-logistic", "large-softmax"], _gradients),
+    **dict.fromkeys(["large-lasso", "large-quantile"], _slopes),
     **dict.fromkeys(["logistic", "logistic-raw", "letter", "mnist", "svm", "sms", "documents", "sms-svm"], _gradients),
     **dict.fromkeys(["search", "search-path", "search-small"], functools.partial(_gradients, fits=100)),
     **dict.fromkeys(["poisson", "poisson-sklearn", "tweedie", "quantile"], _slopes),

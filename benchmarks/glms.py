@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from benchmarks.contenders import Result
+from benchmarks.contenders import Result, of_jaxml
 
 LEVEL = 0.9
 
@@ -42,12 +42,12 @@ def deviance(result, data):
     return (losses.sum() + coef @ coef / 2) / len(y)
 
 
-def quantile(library, data, solver=None, tol=None):
+def quantile(library, data, solver=None, tol=None, jit=False):
     X, y = data["X"], data["y"]
     if library == "jaxml":
         from jaxml import glm
 
-        return lambda: Result(glm.fit(X, y, family=glm.quantile(LEVEL)))
+        return of_jaxml(glm.fit, X, y, jit, family=glm.quantile(LEVEL))
     if library == "statsmodels":
         import statsmodels.api as sm
 

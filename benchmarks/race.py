@@ -43,9 +43,10 @@ def race(name, device, pythons, repeats, peers=None, factor=1):
         fastest = min((peer["searched"] for peer in peers if "searched" in peer), default=0)
         finalists = [peer for peer in peers if peer.get("searched", np.inf) <= 2 * fastest]
         ours = [{"library": "jaxml", "setting": {}} for _ in pythons]
+        jitted = [{"library": "jaxml", "setting": {"jit": True}}] if workload.jit else []
         with contextlib.ExitStack() as stack:
-            workers = [start("jaxml", python) for python in pythons] + [start(p["library"]) for p in finalists]
-            entries = list(zip(map(stack.enter_context, workers), ours + finalists, strict=True))
+            workers = [start("jaxml", python) for python in pythons] + [start(e["library"]) for e in jitted + finalists]
+            entries = list(zip(map(stack.enter_context, workers), ours + jitted + finalists, strict=True))
             result = _time_in_turn(entries, repeats, gap)
     row = {
         "title": workload.title + f", at {factor}× the rows" * (factor > 1),
@@ -53,7 +54,7 @@ def race(name, device, pythons, repeats, peers=None, factor=1):
         "within": workload.within,
         "floor": floors.floor(name, data, result, ours[0].get("steps"), device),
     }
-    return row | {"jaxml": ours, "peers": peers}
+    return row | {"jaxml": ours, "peers": peers} | ({"jit": jitted[0]} if jitted else {})
 
 
 def _time_in_turn(entries, repeats, gap):

@@ -11,10 +11,18 @@ def fastest(row, of="median"):
     return min((peer for peer in row["peers"] if of in peer), key=lambda peer: peer[of], default=None)
 
 
-def speedup(row, index=0, of="median"):
+def speedup(row, of="median"):
     """NaN if there is nothing to compare: no peer reached the objective, or jaxml did not."""
-    ours, peer = row["jaxml"][index], fastest(row, of)
+    ours, peer = row["jaxml"][0], fastest(row, of)
     return peer[of] / ours[of] if peer and ours["gap"] <= row["within"] else np.nan
+
+
+def each_call(rows):
+    """The rows of a run, with one of its own for each fit under `jit`."""
+    for row in rows:
+        yield row
+        if "jit" in row:
+            yield row | {"title": "the same, under jax.jit", "jaxml": [row["jit"]]}
 
 
 def as_multiple(ratio):
@@ -37,7 +45,7 @@ def _peer(peer):
 
 def speeds(results):
     rows = []
-    for row in results["workloads"].values():
+    for row in each_call(results["workloads"].values()):
         ours, peers = row["jaxml"][0], {of: fastest(row, of) for of in ("first", "median")}
         times = [
             " / ".join(f"{e[of]:.2g}" if e[of] < 10 else f"{e[of]:.0f}" for e in (ours, peer) if e)
@@ -54,7 +62,7 @@ def speeds(results):
 
 
 def headline(results):
-    rows = results["workloads"].values()
+    rows = list(each_call(results["workloads"].values()))
     first, warm = (np.array([speedup(row, of=of) for row in rows]) for of in ("first", "median"))
     return (
         f"Of {len(rows)} workloads on an {results['machine']}, jaxml beats the fastest peer in {np.sum(first >= 1)} on "
@@ -111,7 +119,7 @@ def write(results, docs):
 def write_chart(results, file):
     from matplotlib.figure import Figure
 
-    rows = [row for row in results["workloads"].values() if fastest(row)]
+    rows = [row for row in each_call(results["workloads"].values()) if fastest(row)]
     figure, places = Figure(figsize=(10, 1 + 0.19 * len(rows)), layout="constrained"), np.arange(len(rows))
     axes = figure.subplots(1, 2, sharex=True, sharey=True)
     for ax, of, title in zip(axes, ("first", "median"), ("first call, compiling included", "warm"), strict=True):

@@ -36,6 +36,7 @@ class Workload:
     any_peer_counts: bool = False  # whether a peer that misses the objective may still race
     sparse: bool = False
     judge: str = "scikit-learn"
+    jit: bool = False  # whether jaxml also races under `jax.jit`
 
     @property
     def in_torch(self):
@@ -55,6 +56,10 @@ def _each_resample(result, data):
 
 def _distortion(result, data):
     return objectives.distortion(*result, data["X"])
+
+
+def _squares(result, data):
+    return objectives.least_squares(*result, **data)
 
 
 def _along_path(result, data):
@@ -102,7 +107,7 @@ def _least_squares(title, l2, l1, peers, exact):
         title,
         Synthetic(lambda m: datasets.sparse_signal(m, 256) | {"l2": np.float64(l2), "l1": np.float64(l1)}, 200_000),
         contenders.regression,
-        lambda result, data: objectives.least_squares(*result, **data),
+        _squares,
         peers,
         3 if l1 else 2,
         {"solver": exact, "tol": 1e-12},
@@ -162,6 +167,44 @@ _DOCUMENTS = Synthetic(datasets.documents, 100_000, 1_000_000)
 _LLOYD = (("intelex", "lloyd"), ("scikit-learn", "lloyd"), ("scikit-learn", "elkan"))
 
 WORKLOADS = {
+    "large-logistic": _regression(
+        "logistic, 1,000,000 × 128, correlated",
+        Synthetic(datasets.correlated, 1_000_000, 128),
+        (*_FIRST_ORDER[::-1], *_CHOLESKY),
+        8,
+        jit=True,
+    ),
+    "large-softmax": _regression(
+        "softmax probe, embeddings 50,000 × 512, 50 classes",
+        Synthetic(datasets.embeddings, 50_000, 512),
+        _FIRST_ORDER[:2],
+        10,
+        exact="newton-cg",
+        jit=True,
+    ),
+    "large-lasso": Workload(
+        "lasso, embeddings 10,000 × 3,000",
+        Synthetic(datasets.lasso_of_embeddings, 10_000, 3000),
+        contenders.regression,
+        _squares,
+        (("skglm", None), ("scikit-learn", "gram"), ("scikit-learn", "rows")),
+        3,
+        {"solver": "gram", "tol": 1e-9},
+        tolerances=TOLERANCES,
+        jit=True,
+    ),
+    "large-quantile": Workload(
+        "the 0.9 quantile, 400,000 × 20",
+        Synthetic(datasets.heavy_tailed, 400_000),
+        glms.quantile,
+        glms.pinball,
+        (("statsmodels", None),),
+        8,
+        {"tol": 1e-8},
+        tolerances=TOLERANCES,
+        judge="statsmodels",
+        jit=True,
+    ),
     "logistic": _regression(
         "logistic, 200,000 × 100, correlated", Synthetic(datasets.correlated, 200_000, 100), _BINARY, 5
     ),

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from jaxml._core.data.sharded import shard
 from jaxml._core.data.stream import stream
-from jaxml._core.solve.status import ConvergenceWarning, PrecisionWarning, Status
+from jaxml._core.info import ConvergenceWarning, PrecisionWarning
+from jaxml._core.solve.status import Status
 
 if TYPE_CHECKING:
     from jaxml import (

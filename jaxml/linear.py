@@ -27,7 +27,6 @@ reference sets.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import optax
@@ -35,11 +34,11 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import Scalar, pytree
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.validation import COMPRESSED, SPARSE
+from jaxml._core.data.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.data.validation import BATCH, COMPRESSED, SPARSE
 from jaxml._core.linear import fitting, targets, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import SQUARED_ERROR
@@ -54,54 +53,43 @@ __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_
 Params = Linear
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None
 ) -> Float[Array, ""]:
     """Half the mean squared error, plus the penalty. `params` is `(coef [n], intercept)`.
 
-    For several targets it is `(coef [n, K], intercept [K])`, and their costs are added.
+    For several targets it is `(coef [n, K], intercept [K])`, and their costs are added. `X` is `[..., n]`, and `y` and the
+    weights have its leading axes. A batch with no weight gives 0.
     """
-    return _total(_of_targets(verbs.cost, params, X, y, l2, l1, sample_weight))
+    return verbs.cost(SQUARED_ERROR, _arguments(params, X, y, l2, l1, sample_weight))
 
 
-@on_any_rows
+@on_batches
 def grad(params: Any, X: Any, y: Any, *, l2: Scalar = 0.0, l1: Scalar | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(z - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(z - y) / Σw`."""
-    return settings.like(params, _of_targets(verbs.grad, params, X, y, l2, l1, sample_weight))
+    return settings.like(params, verbs.grad(SQUARED_ERROR, _arguments(params, X, y, l2, l1, sample_weight)))
 
 
-@on_any_rows
+@on_batches
 def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weight: Any = None) -> Float[Array, ""]:
     """`Σ wᵢ·log N(yᵢ; zᵢ, variance)`."""
-    loss, weight = _of_targets(verbs.total_loss, params, X, y, 0, None, sample_weight)
-    variance = settings.number("variance", variance, loss.dtype)
-    if not is_traced(variance) and variance == 0:
-        raise ValueError("variance must be above 0.")
-    return _total(_log_density(loss, weight, variance))
+    arguments = _arguments(params, X, y, 0, None, sample_weight)
+    loss, weight = verbs.total_loss(SQUARED_ERROR, arguments)
+    return _log_density(
+        loss, weight, settings.positive("variance", variance, loss.dtype), arguments.params.intercept.size
+    )
 
 
-def _of_targets(verb: Callable[..., Any], params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any) -> Any:
-    data = inputs.check_values(X, y, sample_weight, tags=SPARSE, several=True)
-    params, penalty = verbs.as_linear("params", params, data, targets.count(data)), verbs.as_penalty(l2, l1, data)
-
-    def of_one(data: inputs.Checked, params: Any, k: Any = None) -> Any:
-        return verb(SQUARED_ERROR, verbs.Arguments(params, data, penalty))
-
-    return targets.for_each(of_one, data, params, penalty) if targets.count(data) else of_one(data, params)
-
-
-def _total(each: Array) -> Array:
-    return compiled(_sum)(each) if each.ndim else each
-
-
-def _sum(values: Array) -> Array:
-    return xp.sum(values)
+def _arguments(params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any) -> verbs.Arguments:
+    data = inputs.check_values(X, y, sample_weight, tags=BATCH, several=True)
+    params = verbs.as_linear("params", params, data, targets.count(data))
+    return verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
 
 
 @compiled
-def _log_density(loss: Array, weight: Array, variance: Array) -> Array:
-    return -loss / variance - weight * xp.log(2 * math.pi * variance) / 2
+def _log_density(loss: Array, weight: Array, variance: Array, count: int) -> Array:
+    return -loss / variance - count * weight * xp.log(2 * math.pi * variance) / 2
 
 
 @compiled
@@ -119,7 +107,7 @@ class LinearRegression(TableModel, Parametric):
     noise_variance: Array
     _recipe: Recipe
 
-    _TAGS, _ROLE, _PATHS = COMPRESSED, "regressor", "l1"
+    _TAGS, _ROLE = COMPRESSED, "regressor"
 
     @property
     def params(self) -> Linear:
@@ -204,7 +192,5 @@ def fit(
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
     )
-    params, info, loss = (targets.fit if targets.count(data) else fitting.fit)(
-        "linear.fit", SQUARED_ERROR, data, penalty, options
-    )
+    params, info, loss = targets.fit("linear.fit", SQUARED_ERROR, data, penalty, options)
     return LinearRegression(info, data.names, *params, _doubled(loss), Recipe.of(penalty, fit_intercept))

@@ -26,56 +26,50 @@ from typing import Any
 import numpy as np
 import optax
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxml._core.backend.control import Scalar, pytree
-from jaxml._core.backend.linalg import log1p
-from jaxml._core.backend.namespace import on_host, xp
+from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.data.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.data.validation import BATCH, SPARSE
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.errors import Likelihood
-from jaxml._core.linear.family import Family
+from jaxml._core.linear.family import Family, Terms, log_loss, recession_of_log_loss, sigmoid
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.status import Status
 
 __all__ = ["Logistic", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
 Params = Linear
 
 
-def _margins(z: Float[Array, "... m"], y: Int[Array, "m"]) -> Float[Array, "... m"]:
-    return z * (2 * (y == 1).astype(z.dtype) - 1)
-
-
-def _log_loss(z: Float[Array, "m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
+def _log_loss(z: Float[Array, "m"], y: Array) -> Terms:
     """With its first two derivatives, `σ(z) - y` and `σ(z)·σ(-z)`."""
-    # In terms of the margin, a loss or residual of 1e-20 keeps all its digits. The one exponential is of
-    # -|margin|, written with `where` so that derivatives are right at 0.
-    margin = _margins(z, y)
-    if xp.on_host:  # NumPy's `where` is slow
-        small = np.exp(-abs(margin))
-        share, loss = 1 / (1 + small), log1p(small) - np.minimum(margin, 0)
-        return loss, -_margins(np.maximum(small, margin < 0) * share, y), small * share * share  # type: ignore
-    right = margin >= 0
-    small = xp.exp(xp.where(right, -margin, margin))
-    loss = xp.log1p(small) - xp.where(right, 0, margin)
-    return loss, -_margins(xp.where(right, small, 1) / (1 + small), y), small / (1 + small) ** 2
+    y = y.astype(z.dtype)
+    return log_loss(z, 1 - y, y)
 
 
-def _curvature(z: Float[Array, "m"], y: Int[Array, "m"]) -> Array:
-    small = xp.exp(-abs(z))
-    return small / (1 + small) ** 2
+_FAMILY = Family.with_derivatives(
+    _log_loss, recession=recession_of_log_loss, is_classifier=True, if_unbounded=Status.SEPARABLE
+)
 
 
-_FAMILY = Family.with_derivatives(_log_loss, curvature=_curvature, margins=_margins)
+def _arguments(params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any, class_weight: Any) -> verbs.Arguments:
+    if class_weight is not None:  # which needs a class for each row
+        return verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ())
+    data = inputs.check_values(X, y, sample_weight, tags=BATCH)
+    (y,) = data.labels
+    message = "y holds {:g} in row {}. It must hold 0 and 1, or probabilities between them."
+    data = inputs.require(data, (y < 0) | (y > 1), lambda row: message.format(y[row], row))
+    return verbs.Arguments(verbs.as_linear("params", params, data, ()), data, verbs.as_penalty(l2, l1, data))
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any,
     X: Any,
@@ -86,11 +80,15 @@ def cost(
     sample_weight: Any = None,
     class_weight: Any = None,
 ) -> Float[Array, ""]:
-    """The mean log-loss plus the penalty. `params` is `(coef [n], intercept)`, and `y` holds 0 and 1."""
-    return verbs.cost(_FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ()))
+    """The mean log-loss plus the penalty. `params` is `(coef [n], intercept)`.
+
+    `X` is `[..., n]`. `y` holds 0 and 1, or soft labels between them, and has the leading axes of `X`, as do the weights.
+    A batch with no weight gives 0.
+    """
+    return verbs.cost(_FAMILY, _arguments(params, X, y, l2, l1, sample_weight, class_weight))
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any,
     X: Any,
@@ -102,16 +100,16 @@ def grad(
     class_weight: Any = None,
 ) -> Any:
     """The gradient of `cost`: `(Xᵀ(w·(σ(z) - y)) + λ·coef + l1·sign(coef)) / Σw` and `Σ w·(σ(z) - y) / Σw`."""
-    arguments = verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ())
+    arguments = _arguments(params, X, y, l2, l1, sample_weight, class_weight)
     return settings.like(params, verbs.grad(_FAMILY, arguments))
 
 
-@on_any_rows
+@on_batches
 def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
     """`Σ wᵢ·log p(yᵢ | xᵢ)`."""
-    arguments = verbs.of_classifier(params, X, y, 0, None, sample_weight, class_weight, ())
+    arguments = _arguments(params, X, y, 0, None, sample_weight, class_weight)
     return -verbs.total_loss(_FAMILY, arguments)[0]
 
 
@@ -154,16 +152,13 @@ class Logistic(LinearClassifier):
 
 
 def _terms(z: Any, y: Any) -> tuple[Any, Any, Any]:
-    with on_host():
-        _, residual, curvature = _log_loss(z, y)
+    _, residual, curvature = in_numpy(_log_loss, z, y)
     return -residual, curvature, curvature
 
 
 @compiled
 def _both_probabilities(z: Array) -> Array:
-    both = xp.stack([-z, z], axis=-1)
-    small = xp.exp(xp.where(both >= 0, -both, both))
-    return xp.where(both >= 0, 1, small) / (1 + small)
+    return sigmoid(xp.stack([-z, z], axis=-1))
 
 
 @compiled

@@ -17,11 +17,11 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend.control import Scalar, pytree, stop_gradient
 from jaxml._core.backend.linalg import optimization_barrier
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.calls import on_any_rows, on_batches
 from jaxml._core.data.labels import as_classes
-from jaxml._core.data.validation import SPARSE, first_with_weight
+from jaxml._core.data.validation import BATCH, SPARSE, InputTags
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
@@ -38,8 +38,8 @@ def _is_own(z: Float[Array, "K m"], y: Int[Array, "m"]) -> Array:
     return y == xp.arange(len(z), dtype=y.dtype)[:, None]
 
 
-def _margins(z: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:
-    return xp.sum(xp.where(_is_own(z, y), z, 0), axis=0) - z
+def _recession(change: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "m"]:
+    return xp.max(change, axis=0) - xp.sum(xp.where(_is_own(change, y), change, 0), axis=0)
 
 
 def _cross_entropy(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, Array, Array]:
@@ -47,19 +47,24 @@ def _cross_entropy(z: Float[Array, "K m"], y: Int[Array, "m"]) -> tuple[Array, A
     # The other classes are summed apart from the row's own, so that a tiny loss or residual keeps its digits.
     is_own = _is_own(z, y)
     z = z - optimization_barrier(xp.max(stop_gradient(z), axis=0))
-    own = xp.sum(xp.where(is_own, z, 0), axis=0)
     odds = xp.where(is_own, 0, xp.exp(z))
-    others = xp.sum(odds, axis=0)
+    own, others = xp.sum(xp.where(is_own, z, 0), axis=0), xp.sum(odds, axis=0)
     excess = others + xp.expm1(own)
     residual = xp.where(is_own, -others, odds) * (1 / (1 + excess))
     return xp.log1p(excess) - own, residual, xp.abs(residual) * (1 - xp.abs(residual))
 
 
 def _probabilities(residual: Float[Array, "K m"], y: Int[Array, "m"]) -> Float[Array, "K m"]:
-    return residual + _is_own(residual, y)
+    return xp.where(_is_own(residual, y), residual + 1, residual)
 
 
-_FAMILY = Family.with_derivatives(_cross_entropy, margins=_margins, probabilities=_probabilities)
+_FAMILY = Family.with_derivatives(
+    _cross_entropy,
+    recession=_recession,
+    probabilities=_probabilities,
+    is_classifier=True,
+    if_unbounded=Status.SEPARABLE,
+)
 
 
 def _soft_cross_entropy(z: Float[Array, "K m"], shares: Float[Array, "m K"]) -> tuple[Array, Array, Array]:
@@ -77,7 +82,13 @@ def _soft_probabilities(residual: Float[Array, "K m"], shares: Float[Array, "m K
     return residual + shares.T
 
 
-_SOFT = Family.with_derivatives(_soft_cross_entropy, probabilities=_soft_probabilities, if_unbounded=Status.SEPARABLE)
+def _soft_recession(change: Float[Array, "K m"], shares: Float[Array, "m K"]) -> Float[Array, "m"]:
+    return xp.max(xp.where(shares.T > 0, xp.max(change, axis=0) - change, 0), axis=0)
+
+
+_SOFT = Family.with_derivatives(
+    _soft_cross_entropy, recession=_soft_recession, probabilities=_soft_probabilities, if_unbounded=Status.SEPARABLE
+)
 
 
 def _is_soft(y: Any) -> bool:
@@ -85,16 +96,14 @@ def _is_soft(y: Any) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def _check_soft(X: Any, P: Any, sample_weight: Any, class_weight: Any) -> inputs.Checked:
+def _check_soft(X: Any, P: Any, sample_weight: Any, class_weight: Any, tags: InputTags) -> inputs.Checked:
     if class_weight is not None:
         raise ValueError("class_weight needs one class for each row. With soft labels, pass sample_weight=P @ weights.")
-    data = inputs.check_values(X, P, sample_weight, tags=SPARSE, several=True)
+    data = inputs.check_values(X, P, sample_weight, tags=tags, several=True)
     (P,) = data.labels
     wrong = (P < 0).any(axis=1) | (abs(P.sum(axis=1) - 1) > 0.02)
-    with inputs.checking(data.X):
-        if not is_traced(P) and (row := first_with_weight(wrong, data.w)) is not None:
-            raise ValueError(f"y must hold labels, or rows of probabilities that sum to 1, and row {row} does not.")
-    return data._replace(flagged=(*data.flagged, wrong))
+    message = "y must hold labels, or rows of probabilities that sum to 1, and row {} does not."
+    return inputs.require(data, wrong, message.format)
 
 
 def _arguments(
@@ -102,12 +111,12 @@ def _arguments(
 ) -> tuple[Family, verbs.Arguments]:
     if not _is_soft(y):
         return _FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
-    data = _check_soft(X, y, sample_weight, class_weight)
+    data = _check_soft(X, y, sample_weight, class_weight, BATCH)
     params = verbs.as_linear("params", params, data, data.labels[0].shape[1:])
     return _SOFT, verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any,
     X: Any,
@@ -120,12 +129,12 @@ def cost(
 ) -> Float[Array, ""]:
     """The mean cross-entropy plus the penalty. `params` is `(coef [n, K], intercept [K])`.
 
-    `y` holds 0..K-1, or is `[m, K]` probabilities.
+    `X` is `[..., n]`. `y` holds 0..K-1 in its leading axes, or is `[..., K]` probabilities. A batch with no weight gives 0.
     """
     return verbs.cost(*_arguments(params, X, y, l2, l1, sample_weight, class_weight))
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any,
     X: Any,
@@ -140,7 +149,7 @@ def grad(
     return settings.like(params, verbs.grad(*_arguments(params, X, y, l2, l1, sample_weight, class_weight)))
 
 
-@on_any_rows
+@on_batches
 def log_likelihood(
     params: Any, X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
@@ -183,7 +192,7 @@ def fit(
     `y` may also be soft labels: `[m, K]` probabilities of the sorted `classes`, which are 0..K-1 by default.
     """
     if _is_soft(y):
-        family, data = _SOFT, _check_soft(X, y, sample_weight, class_weight)
+        family, data = _SOFT, _check_soft(X, y, sample_weight, class_weight, SPARSE)
         labels = as_classes(data.labels[0].shape[1] if classes is None else classes, in_order=True)
         if len(labels) != data.labels[0].shape[1]:
             raise ValueError(f"y has {data.labels[0].shape[1]} columns of probabilities, but classes is {labels}.")

@@ -33,9 +33,7 @@ def endless(m, n):
 
 
 def test_each_refusal_names_the_cheaper_option(monkeypatch):
-    model = kmeans.KMeans(
-        jaxml._core.solve.status.closed_form(np.float32(0), None), None, "euclidean", endless(10**5, 1), None
-    )
+    model = kmeans.KMeans(jaxml._core.info.closed_form(np.float32(0), None), None, "euclidean", endless(10**5, 1), None)
     monkeypatch.setattr(platform, "_memory_limit", lambda: 8e9)
     jobs = [
         (lambda: gaussian.fit(endless(10**6, 10**4)), "40.0 GB.*jaxml.stream"),

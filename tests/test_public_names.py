@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jaxml
 import jaxml.sklearn
-from jaxml._core.solve.status import Info
+from jaxml._core.info import Info
 
 PINNED = Path(__file__).with_name("public.txt")
 

@@ -24,7 +24,7 @@ from jaxml._core.data.labels import Labels
 from jaxml._core.data.validation import DENSE
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
-from jaxml._core.solve.status import Info
+from jaxml._core.info import Info
 
 
 @pytree
@@ -37,8 +37,6 @@ class Model:
     _ROLE = ""
     # Whether many fits of it are quicker under `vmap` than one after another.
     _GAINS_FROM_VMAP = True
-    # The penalties along which its fits of concrete rows share their work, under a `vmap` over one of them.
-    _PATHS = ""
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -177,13 +175,16 @@ class TableModel(Model):
         rows, m = self._rows(X, params, in_one_array=bool(self.batch_shape))
         return self._on_rows(function, rows.sized_for(results + width), m, params, *options, results=results)
 
-    def _on_rows(self, function: Any, rows: AnyRows, m: int, params: Any, *options: Any, results: int) -> Array:
+    def _on_rows(
+        self, function: Any, rows: AnyRows, m: int, params: Any, *options: Any, results: int, of_batch: bool = False
+    ) -> Array:
+        """`function` takes one model's `params` or, if it is `of_batch`, those of the whole batch."""
         depth, own = len(self.batch_shape), m if rows.shards is None else rows.shards.own_rows
         size = 2 * math.prod(self.batch_shape) * own * results * rows.dtype.itemsize
         platform.require_memory(size, f"The result for {own:,} rows", "Pass a slice of the rows at a time.")
         if rows.is_on_host:
             return evaluate(function, rows, params, *options)
-        result = self._each(function, rows, params, *options)
+        result = function(rows, params, *options) if of_batch else self._each(function, rows, params, *options)
         if rows.shards is not None:
             return rows.shards.unpadded(result, depth)
         return result if rows.m == m else _first_rows(result, m, depth)

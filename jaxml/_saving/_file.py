@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 
 from jaxml._core.backend.namespace import is_traced
+from jaxml._core.info import PrecisionWarning, warn
 from jaxml._core.model import Model
-from jaxml._core.solve.status import PrecisionWarning, warn
 from jaxml._saving._tree import Tensors, described, rebuilt
 from jaxml.kmeans import Sweep
 

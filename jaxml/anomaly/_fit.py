@@ -17,12 +17,13 @@ from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.sharded import Sharded
+from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, report
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml._core.solve import driver
-from jaxml._core.solve.status import Info, Status, first_status
+from jaxml._core.solve.status import Status, first_status
 from jaxml.anomaly import _robust, _threshold
 from jaxml.gaussian import _fitting
 from jaxml.gaussian._model import as_form
@@ -172,11 +173,11 @@ def fit(
     elif not robust:
         density = gaussian.fit(data, covariance=covariance, max_steps=max_steps, tol=tol)
     else:
-        form, budget = as_form(covariance), driver.as_budget(max_steps, tol, False, data.dtype, (1e-3, 1e-6))
+        form, budget = as_form(covariance), as_budget(max_steps, tol, False, data.dtype, (1e-3, 1e-6))
         _fitting.require_memory(data, 1, form)
         rows = inputs.placed(data, seed, budget)
         info, *arrays = evaluate(_robust.solve, rows, seed, form, budget, progress)
-        driver.report("anomaly.fit", info, budget)
+        report("anomaly.fit", info, budget.tol)
         density = gaussian.Gaussian(info, data.names, *arrays)
     data = data._replace(tags=data.tags._replace(warns=False))
     info, threshold = evaluate(_at_rate, inputs.placed(data, density, rate), density, rate)

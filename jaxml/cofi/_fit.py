@@ -9,17 +9,19 @@ from jax import Array
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, pytree, static
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import segment_sum
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import ladder, sampling, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, report, warn
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import at_minimum, with_gradient_of
-from jaxml._core.solve.optimizers import as_descent, descend
-from jaxml._core.solve.status import Info, warn
+from jaxml._core.solve.implicit import at_minimum
+from jaxml._core.solve.optimizers import descend
 from jaxml._core.threads import without_blas_threads
 from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import Grouping, grouped, in_chunks, is_small, on_each_device
@@ -74,7 +76,7 @@ def fit(
     loss = as_loss(ratings, l2, implicit, confidence)
     rank, bias, key = settings.count("rank", rank), settings.flag("bias", bias) and not implicit, settings.as_seed(key)
     dtype, users, items = ratings.values.dtype, len(ratings.user_ids), len(ratings.item_ids)
-    budget = driver.as_budget(max_steps, tol, history, dtype, _TOLS)
+    budget = as_budget(max_steps, tol, history, dtype, _TOLS)
     descent = as_descent(optimizer, batch_size, key, unroll, budget, np.broadcast_to(0, len(ratings)))
     devices = 1 if ratings._shards is None else len(ratings._shards.counts)
     size = (16 * (users + items + rank) * rank + 16 * len(ratings) // devices) * dtype.itemsize
@@ -93,7 +95,7 @@ def fit(
         first = evaluate(_first, rows, job)
         params, info = descend(problem, problem.rows, first, descent, budget.given(rows.valid), progress)
         params, info = (params, info) if descent.unrolls else _finish(problem, params, info, info.cost)
-    driver.report("cofi.fit", info, budget)
+    report("cofi.fit", info, budget.tol)
     if not is_traced(params, info, loss) and info.converged and loss.l2 > 0 and _is_negligible(params, info.cost):
         warn(
             f"cofi.fit: at l2={float(loss.l2):g} the penalty outweighs these ratings, and every factor is about 0. "

@@ -16,11 +16,13 @@ from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.data import sampling, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import ConvergenceWarning, Info, warn
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.status import ConvergenceWarning, Info, Status, first_status, warn
+from jaxml._core.solve.status import Status, first_status
 from jaxml._core.threads import without_blas_threads
 from jaxml.cofi import _gibbs, _sampler
 from jaxml.cofi._fold_in import Added, NewRatings, each_user, normal_equations, solved, stored_at, widened, with_ones
@@ -158,7 +160,7 @@ def posterior(
     kept = min(samples, _sampler.MOST_KEPT)
     size = ((2 * kept + 16) * (sum(sizes) + 4 * rank) * (rank + 1) + 32 * len(ratings)) * dtype.itemsize
     platform.require_memory(size, f"Rank {rank:,} for {sizes[0]:,} users and {sizes[1]:,} items", "Lower the rank.")
-    budget = driver.as_budget(_sampler.burn_in(samples) + samples, 0, False, dtype, (0, 0))
+    budget = as_budget(_sampler.burn_in(samples) + samples, 0, False, dtype, (0, 0))
     rows = ratings._rows(sample_weight, key, counts=False)
     values, users, items, w = in_one_place(ratings, rows)
     values, w = refuse_gradient((values, w), "cofi.posterior has no gradient. For one, use cofi.fit.")

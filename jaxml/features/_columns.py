@@ -12,7 +12,7 @@ from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.text import FEW, listed
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 
 _ENOUGH_ROWS = 30  # to expect a value in one of them
 _NO_VALUE = re.compile(r"\W+|n\.?[ad]\.?|n/a|nan|nil|none|null|missing|unknown|#.*[!?]", re.IGNORECASE)

@@ -24,10 +24,10 @@ from jaxml._core.data.validation import InputTags
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, closed_form
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.status import Info, closed_form
 from jaxml.features import _columns
 
 _TAGS = InputTags(parts=False, missing=True)

@@ -12,9 +12,9 @@ from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, to
 from jaxml._core.data import arrays, frames, inputs
 from jaxml._core.data.frames import Names, names_or_numbers
 from jaxml._core.data.text import listed
+from jaxml._core.info import closed_form
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
-from jaxml._core.solve.status import closed_form
 from jaxml.features._steps import fitted, through
 
 

@@ -15,21 +15,23 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import pytree, stop_gradient
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import eps, matmul, safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import xp
 from jaxml._core.data import arrays, inputs
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.data.frames import Names
+from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, report
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Iterate, StepContext
-from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.status import Info, Status, first_status
+from jaxml._core.solve.status import Status, first_status
 from jaxml.features._columns import read_as_numbers
 
 _TAGS = InputTags(missing=True)
@@ -211,9 +213,9 @@ def power(X: Any, *, sample_weight: Any = None) -> Power:
     0.0
     """
     data = inputs.check_rows(read_as_numbers(X), sample_weight, tags=_TAGS)
-    budget = driver.as_budget(200, None, False, data.dtype, (1e-5, 1e-11))
+    budget = as_budget(200, None, False, data.dtype, (1e-5, 1e-11))
     model = evaluate(_fit, inputs.placed(data), budget)
-    driver.report("features.power", model.info, budget)
+    report("features.power", model.info, budget.tol)
     return dataclasses.replace(model, feature_names=data.names)
 
 

@@ -16,11 +16,11 @@ from jaxml._core.data.frames import Names
 from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import closed_form
 from jaxml._core.math.moments import Gaps, estimate
 from jaxml._core.model import TableModel
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.status import closed_form
 
 
 @saved_as("features.Standardizer")

@@ -16,8 +16,8 @@ from jaxml._core.data import frames
 from jaxml._core.data.frames import Names
 from jaxml._core.data.settings import takes
 from jaxml._core.data.sharded import Sharded, shard
+from jaxml._core.info import IS_TRIAL
 from jaxml._core.model import Model, TableModel
-from jaxml._core.solve.status import IS_TRIAL
 from jaxml.features._polynomial import Products, polynomial
 
 

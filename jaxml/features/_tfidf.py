@@ -19,9 +19,9 @@ from jaxml._core.data import arrays, frames, settings
 from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels
 from jaxml._core.data.vectors import as_weights
+from jaxml._core.info import closed_form
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
-from jaxml._core.solve.status import closed_form
 
 _WORD = re.compile(r"\b\w\w+\b")
 

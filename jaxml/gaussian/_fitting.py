@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import FALSE, Scalar, stop_gradient, when
+from jaxml._core.backend.derivatives import straight_through
 from jaxml._core.backend.factors import with_ridge
 from jaxml._core.backend.linalg import eps, matmul, nan_unless
 from jaxml._core.backend.namespace import is_traced, on_host, xp
@@ -16,16 +17,16 @@ from jaxml._core.data import inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.frames import Names
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.data.text import listed
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_large, compiled_if_traced
+from jaxml._core.info import Info, PrecisionWarning, closed_form, report, warn
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals, per_class
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import straight_through
-from jaxml._core.solve.optimizers import as_descent, descend
-from jaxml._core.solve.status import Info, PrecisionWarning, closed_form, warn
+from jaxml._core.solve.optimizers import descend
 from jaxml.gaussian import _objective
 
 _TOLS = 1e-4, 1e-9
@@ -106,7 +107,7 @@ def fit(name: str, data: inputs.Checked, classes: int, form: str, options: Optio
     """`name` is for warnings."""
     init = options.init
     shrinkage = settings.number("shrinkage", options.shrinkage, data.dtype, high=1)
-    budget = driver.as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
+    budget = as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     require_memory(data, classes, form)
     rows: Any = inputs.placed(data, shrinkage, init, budget, in_one_array=descent is not None)
@@ -115,7 +116,7 @@ def fit(name: str, data: inputs.Checked, classes: int, form: str, options: Optio
         target = _objective.Unconstrained(best.params, _estimate(rows, classes, form) if descent.batches else None)
         free, info = descend(target, rows, _first(best.params, init), descent, budget, options.progress)
         best = _finish(rows, best, free, info, shrinkage, form, descent.unrolls)
-    driver.report(name, best.info, budget)
+    report(name, best.info, budget.tol)
     warn_of_outliers(name, rows, best.singular, data.names)
     return best
 

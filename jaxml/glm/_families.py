@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import Scalar, pytree, static
-from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import compiled
 from jaxml._core.closures import closed_over
 from jaxml._core.data import settings
@@ -20,19 +19,16 @@ from jaxml._core.solve.status import Status
 from jaxml.glm import _losses
 
 _of = solver.Family.with_derivatives
-_of_exp = functools.partial(_of, is_exponential=True)
+_of_counts = functools.partial(_of, recession=_losses.recession_of_counts, if_unbounded=Status.UNBOUNDED)
 _SOLVERS = {
     "gaussian": solver.SQUARED_ERROR,
-    "binomial": _of(_losses.binomial, if_unbounded=Status.SEPARABLE),
-    "poisson": _of_exp(_losses.poisson, curvature=_losses.poisson_curvature, if_unbounded=Status.UNBOUNDED),
-    "gamma": _of_exp(_losses.gamma, statistic=_losses.gamma_pearson),
-    "tweedie": _of_exp(
-        _losses.tweedie,
-        curvature=_losses.tweedie_curvature,
-        statistic=_losses.tweedie_pearson,
-        if_unbounded=Status.UNBOUNDED,
+    "binomial": _of(_losses.binomial, recession=solver.recession_of_log_loss, if_unbounded=Status.SEPARABLE),
+    "poisson": _of_counts(_losses.poisson, is_exponential=True),
+    "gamma": _of(
+        _losses.gamma, recession=_losses.recession_of_counts, statistic=_losses.gamma_pearson, is_exponential=True
     ),
-    "negative_binomial": _of(_losses.negative_binomial, if_unbounded=Status.UNBOUNDED),
+    "tweedie": _of_counts(_losses.tweedie, statistic=_losses.tweedie_pearson, is_exponential=True),
+    "negative_binomial": _of_counts(_losses.negative_binomial),
     "huber": _of(_losses.huber, slopes=_losses.huber_slopes),
     "quantile": _of(_losses.quantile, slopes=_losses.quantile_slopes),
 }
@@ -68,8 +64,8 @@ class Named:
         return y < (0 if self.name in ("poisson", "negative_binomial") else -np.inf), "values from 0 up"
 
     def __repr__(self) -> str:
-        is_one = self.number is not None and not is_traced(self.number) and np.ndim(self.number) == 0
-        return f"{self.name}({float(self.number):g})" if is_one else self.name
+        number = settings.readable(self.number)
+        return self.name if number is None else f"{self.name}({number:g})"
 
 
 _mean = compiled(_losses.mean)
@@ -80,26 +76,22 @@ def tweedie(power: Scalar) -> Named:
 
     3 is the inverse Gaussian, and the limit. Above 2 the loss is not convex, and the optimum may be local.
     """
-    return Named("tweedie", _number("power", power, low=1, high=3))
+    return Named("tweedie", settings.own_number("power", power, low=1, high=3))
 
 
 def negative_binomial(alpha: Scalar) -> Named:
     """The log link, and the variance `μ + alpha·μ²`, for counts that vary more than Poisson's do."""
-    return Named("negative_binomial", _number("alpha", alpha, low=1e-12))
+    return Named("negative_binomial", settings.own_number("alpha", alpha, low=1e-12))
 
 
 def huber(delta: Scalar) -> Named:
     """`r²/2` for a residual `r` within `delta`, and `delta·(|r| - delta/2)` beyond. `delta` is in the units of `y`."""
-    return Named("huber", _number("delta", delta, low=1e-30))
+    return Named("huber", settings.own_number("delta", delta, low=1e-30))
 
 
 def quantile(level: Scalar) -> Named:
     """The pinball loss, `max(level·r, (level - 1)·r)`, whose minimum is that quantile of `y`. 0.5 gives the median."""
-    return Named("quantile", _number("level", level, low=1e-6, high=1 - 1e-6))
-
-
-def _number(name: str, value: Any, **limits: float) -> Any:
-    return settings.number(name, value, jax.numpy.result_type(value, float) if is_traced(value) else float, **limits)
+    return Named("quantile", settings.own_number("level", level, low=1e-6, high=1 - 1e-6))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +126,7 @@ class Own:
 
     @property
     def solver(self) -> solver.Family:
-        return solver.Family(self.loss, is_foreign=True, if_unbounded=Status.UNBOUNDED, numbers=self.of_loss)
+        return solver.Family(self.loss, is_user_defined=True, if_unbounded=Status.UNBOUNDED, numbers=self.of_loss)
 
     def mean(self, z: Array) -> Array:
         return z if self.to_mean is None else self.to_mean(z, *self.of_mean)

@@ -10,12 +10,11 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.validation import SPARSE, first_with_weight
-from jaxml._core.data.vectors import on_devices
+from jaxml._core.data.calls import on_any_rows, on_batches
+from jaxml._core.data.validation import BATCH, SPARSE, InputTags
 from jaxml._core.linear import family as solver
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.summary import Recipe
@@ -23,7 +22,7 @@ from jaxml.glm._families import Named, Own, as_family
 from jaxml.glm._model import GLM
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any,
     X: Any,
@@ -35,11 +34,14 @@ def cost(
     l1: Any = None,
     sample_weight: Any = None,
 ) -> Float[Array, ""]:
-    """The mean loss plus the penalty. `params` is `(coef [n], intercept)`."""
+    """The mean loss plus the penalty. `params` is `(coef [n], intercept)`.
+
+    `X` is `[..., n]`, and `y`, the offset and the weights have its leading axes. A batch with no weight gives 0.
+    """
     return verbs.cost(*_arguments(params, X, y, family, offset, l2, l1, sample_weight))
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any,
     X: Any,
@@ -58,30 +60,32 @@ def grad(
 def _arguments(
     params: Any, X: Any, y: Any, family: Any, offset: Any, l2: Any, l1: Any, sample_weight: Any
 ) -> tuple[solver.Family, verbs.Arguments]:
-    data, _, loss = _checked(X, y, family, offset, sample_weight)
+    data, _, loss = _checked(X, y, family, offset, sample_weight, BATCH)
     return loss, verbs.Arguments(verbs.as_linear("params", params, data, ()), data, verbs.as_penalty(l2, l1, data))
 
 
 def _checked(
-    X: Any, y: Any, family: Any, offset: Any, sample_weight: Any
+    X: Any, y: Any, family: Any, offset: Any, sample_weight: Any, tags: InputTags
 ) -> tuple[inputs.Checked, Named | Own, solver.Family]:
     """The rows, whose labels take in the offset, the family, and its loss of those labels."""
-    data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
-    family, (y,), shards = as_family(family, data.dtype), data.labels, inputs.shards_of(data.X)
-    outside, allowed = family.outside(on_devices(y, shards) if is_traced(family) else y)
-    with inputs.checking(data.X):
-        if not is_traced(outside) and (row := first_with_weight(np.asarray(outside), data.w)) is not None:
-            raise ValueError(f"y holds {y[row]:g} in row {row}, and the {family} family takes {allowed}.")
+    data = inputs.check_values(X, y, sample_weight, tags=tags)
+    family, (y,) = as_family(family, data.dtype), data.labels
+    outside, allowed = family.outside(inputs.beside(data, y, family))
+    data = inputs.require(
+        data, outside, lambda row: f"y holds {y[row]:g} in row {row}, and the {family} family takes {allowed}."
+    )
     offset, unusable = (None, None) if offset is None else inputs.check_numbers("offset", offset, data)
-    if is_traced(y, offset, outside):
-        y, offset, outside = (on_devices(a, shards) for a in (y, offset, outside))
     loss = family.solver
-    with on_host(not is_traced(y, offset, outside)):
-        y = xp.where(outside, 1, y)  # at weight 0
-        if offset is not None:
-            y = y - offset if loss.is_of_residuals else xp.stack([y, offset], axis=1)
-    loss = dataclasses.replace(loss, has_offset=y.ndim == 2)
-    return data._replace(labels=(y,), flagged=(*data.flagged, outside, unusable)), family, loss
+    labels = inputs.of_vectors(_labels, data, y, outside, offset, loss.is_of_residuals)
+    loss = dataclasses.replace(loss, has_offset=labels.ndim == 2)
+    return data._replace(labels=(labels,), flagged=(*data.flagged, unusable)), family, loss
+
+
+def _labels(y: Array, outside: Array, offset: Array | None, is_of_residuals: bool) -> Array:
+    y = xp.where(outside, 1, y)  # at weight 0
+    if offset is None:
+        return y
+    return y - offset if is_of_residuals else xp.stack([y, offset], axis=1)
 
 
 @on_any_rows
@@ -117,7 +121,7 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    data, family, loss = _checked(X, y, family, offset, sample_weight)
+    data, family, loss = _checked(X, y, family, offset, sample_weight, SPARSE)
     penalty = verbs.as_penalty(l2, l1, data, bounds)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
@@ -125,7 +129,7 @@ def fit(
     link = {"binomial": "logit", "own": None}.get(family.name, "log")
     params, info, statistic, weight = fitting.fit_and_weigh("glm.fit", loss, data, penalty, options._replace(link=link))
     dispersion = _dispersion(family.has_dispersion, loss.is_quadratic, statistic, weight, params.coef, fit_intercept)
-    family = jax.tree.map(lambda a: a if is_traced(a) else jax.device_put(a), family)
+    family = jax.device_put(family)
     return GLM(info, data.names, *params, dispersion, family, Recipe.of(penalty, fit_intercept))
 
 

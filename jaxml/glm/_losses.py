@@ -11,16 +11,16 @@ from jax import Array
 
 from jaxml._core.backend.linalg import safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.linear.family import Terms, largest_exponent
+from jaxml._core.linear.family import Terms, largest_exponent, log_loss, sigmoid
 
 
 def exp(t: Array) -> Terms:
     """`eᵗ` and two derivatives. Far above any `y` it goes on as a parabola, so that a large score stays finite."""
     most = largest_exponent(t.dtype)
-    if xp.on_host and t.size and t.max() < most:
-        return (xp.exp(t),) * 3
-    value, beyond = xp.exp(xp.where(t < most, t, most)), xp.where(t < most, 0, t - most)
-    return value * (1 + beyond + beyond**2 / 2), value * (1 + beyond), value
+    below = xp.minimum(t, most)
+    value, beyond = xp.exp(below), t - below
+    slope = value + value * beyond
+    return slope + value * beyond * beyond / 2, slope, value
 
 
 def _log(y: Array) -> Array:
@@ -46,8 +46,9 @@ def poisson(z: Array, y: Array) -> Terms:
     return xp.where(is_near, y * xp.expm1(d * is_near), mean - y) - y * d, slope - y, curvature
 
 
-def poisson_curvature(z: Array, y: Array) -> Array:
-    return exp(z)[2]
+def recession_of_counts(change: Array, y: Array) -> Array:
+    """For a log link: only at `y = 0` does the loss keep falling as the mean does."""
+    return xp.where(y > 0, abs(change), change)
 
 
 def gamma(z: Array, y: Array) -> Terms:
@@ -65,10 +66,6 @@ def tweedie(z: Array, y: Array, power: Array) -> Terms:
     return loss, first[1] - second[1], _positive_curvature(first[2], second[2], power)
 
 
-def tweedie_curvature(z: Array, y: Array, power: Array) -> Array:
-    return _positive_curvature(exp((2 - power) * z)[2], _times_exp(y, (1 - power) * z)[2], power)
-
-
 def _positive_curvature(first: Array, second: Array, power: Array) -> Array:
     """Above a power of 2 Tweedie's can be negative, and a part of the Fisher information stands in for it."""
     return xp.maximum((2 - power) * first - (1 - power) * second, (power > 2) * first / 4)
@@ -80,17 +77,12 @@ def _times_exp(y: Array, t: Array) -> list[Array]:
     return [factor * term for term in exp(t + _log(y))]
 
 
-def _sigmoids(t: Array) -> tuple[Array, Array, Array]:
-    """`σ(t)`, `σ(-t)` and `log(1 + exp(-|t|))`, written with `where` so that derivatives are right at 0."""
-    small = xp.exp(xp.where(t >= 0, -t, t))
-    return xp.where(t >= 0, 1, small) / (1 + small), xp.where(t >= 0, small, 1) / (1 + small), xp.log1p(small)
-
-
-def _two_sided(t: Array, down: Any, up: Array) -> Terms:
-    """`down·log(1 + eᵗ) + up·log(1 + e⁻ᵗ)`, less its least value."""
-    (p, q, tail), total = _sigmoids(t), down + up
-    least = down * xp.log1p(safe_divide(up, down + 0 * up)) + up * xp.log1p(safe_divide(down, up))
-    return total * tail + xp.where(t >= 0, down * t, -up * t) - least, down * p - up * q, total * p * q
+def _two_sided(t: Array, negatives: Any, positives: Array) -> Terms:
+    """`log_loss`, less its least value."""
+    least = negatives * xp.log1p(safe_divide(positives, negatives + 0 * positives))
+    least = least + positives * xp.log1p(safe_divide(negatives, positives))
+    loss, residual, curvature = log_loss(t, negatives, positives)
+    return loss - least, residual, curvature
 
 
 def binomial(z: Array, y: Array) -> Terms:
@@ -132,12 +124,11 @@ def tweedie_pearson(z: Array, y: Array, power: Array) -> Array:
 def information(name: str, z: Array, number: Any) -> Array:
     """The expected curvature, `(dμ/dz)² / V(μ)`."""
     if name in ("binomial", "negative_binomial"):
-        p, q, _ = _sigmoids(z if name == "binomial" else z + xp.log(number))
-        return p * q if name == "binomial" else p / number
+        return sigmoid(z) * sigmoid(-z) if name == "binomial" else sigmoid(z + xp.log(number)) / number
     return exp({"gaussian": 0, "gamma": 0, "poisson": 1}.get(name, 2 - (number or 0)) * z)[0]
 
 
 def mean(name: str, z: Array) -> Array:
     if name in ("gaussian", "huber", "quantile"):
         return z
-    return _sigmoids(z)[0] if name == "binomial" else xp.exp(z)
+    return sigmoid(z) if name == "binomial" else xp.exp(z)

@@ -8,11 +8,10 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import pytree
-from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.namespace import in_numpy
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays
+from jaxml._core.data import vectors
 from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
-from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.validation import COMPRESSED
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.model import linear_scores
@@ -40,7 +39,7 @@ class GLM(TableModel, Parametric):
     family: Named | Own
     _recipe: Recipe
 
-    _TAGS, _ROLE, _PATHS = COMPRESSED, "glm", "l1 l2"
+    _TAGS, _ROLE = COMPRESSED, "glm"
 
     @property
     def params(self) -> Linear:
@@ -50,7 +49,7 @@ class GLM(TableModel, Parametric):
     def decision_function(self, X: Any, offset: Any = None) -> Float[Array, "m"]:
         """The scores `X @ coef + intercept + offset`."""
         z = self._scores(X)
-        return z if offset is None else _added(z, _as_offset(offset, z.shape[len(self.batch_shape) :]))
+        return z if offset is None else _added(z, vectors.as_offset(offset, z.shape[len(self.batch_shape) :]))
 
     @on_each_row
     def predict(self, X: Any, offset: Any = None) -> Float[Array, "m"]:
@@ -96,20 +95,19 @@ class GLM(TableModel, Parametric):
 
     def _deviances(self, z: Array, y: Array) -> Array:
         """Twice each row's loss."""
-        with on_host(isinstance(self.family, Named) and not is_traced(z, y, self)):
-            loss = jax.device_get(self.family).solver if xp.on_host else self.family.solver
-            return 2 * loss.loss(xp.asarray(z), xp.asarray(y, z.dtype), *loss.numbers)
+        return _deviances(self.family, z, y)
 
     def _terms(self, z: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
         """For `Likelihood`."""
         family = jax.device_get(self.family)
         if isinstance(family, Own):
             with jax.enable_x64(not family.of_loss or self.coef.dtype == np.float64):
-                _, residual, curvature = family.solver.terms(jax.numpy.asarray(z[None]), jax.numpy.asarray(y))
+                _, residual, curvature = in_numpy(family.solver.terms, z[None], y)
             return -np.float64(residual[0]), np.float64(curvature[0]), np.float64(curvature[0])
-        with on_host():
-            _, (residual,), (curvature,) = family.solver.terms(z[None], y)  # type: ignore[arg-type]
-            information = curvature if family.name == "huber" else _losses.information(family.name, z, family.number)  # type: ignore[arg-type]
+        _, (residual,), (curvature,) = in_numpy(family.solver.terms, z[None], y)
+        information = (
+            curvature if family.name == "huber" else in_numpy(_losses.information, family.name, z, family.number)
+        )
         if family.name == "tweedie":  # whose curvature the solver keeps positive
             curvature = information + (1 - family.number) * residual
         return -residual, information, curvature
@@ -118,20 +116,13 @@ class GLM(TableModel, Parametric):
         return {"family": self.family, "features": self.coef.shape[-1]}
 
 
+@compiled
+def _deviances(family: Named | Own, z: Array, y: Array) -> Array:
+    return 2 * family.solver.terms(z[None], y.astype(z.dtype))[0]
+
+
 def _own_mean(_: None, given: tuple[Own, Array]) -> Array:
     return given[0].mean(given[1])
-
-
-def _as_offset(offset: Any, shape: tuple[int, ...]) -> Any:
-    if isinstance(offset, Sharded):
-        offset = offset._shards.unpadded(offset._array, 0)
-    offset = arrays.as_numbers("offset", offset)[0]
-    offset = offset[..., 0] if offset.shape == (*shape, 1) else offset
-    if offset.shape not in ((), shape):
-        raise ValueError(f"offset must have a number for each row of X, shape {list(shape)}, not {list(offset.shape)}.")
-    if not is_traced(offset) and np.isnan(values := np.asarray(offset)).any():
-        raise ValueError(f"offset holds NaN (a missing value) in row {np.argmax(np.isnan(values))}.")
-    return offset
 
 
 @compiled

@@ -10,20 +10,22 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import method_of_rows, on_any_rows
+from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import ConvergenceWarning, Info, report, warn
 from jaxml._core.model import Parametric, TableModel
+from jaxml._core.restarts import best_of
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.optimizers import Descent, as_descent, descend_from_each
-from jaxml._core.solve.status import ConvergenceWarning, Info, warn
+from jaxml._core.solve.optimizers import Descent, descend_from_each
 from jaxml._core.threads import without_blas_threads
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._bounds import Tracker
@@ -114,7 +116,7 @@ def fit(
     data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer clusters.")
-    budget = driver.as_budget(
+    budget = as_budget(
         max_steps, tol, history, data.dtype, _MINIBATCH_TOLS if batch_size and optimizer is None else TOLS
     )
     descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X, has_own_rule=True)
@@ -133,7 +135,7 @@ def fit(
     rows = inputs.placed(data, job, starts, in_one_array=descent is not None)
     with without_blas_threads(rows.is_on_host and (rows.is_sparse or not rows.sized_for(k).is_small)):
         centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, descent)
-    driver.report("kmeans.fit", info, budget)
+    report("kmeans.fit", info, budget.tol)
     if not is_traced(counts, info) and info.converged and (found := np.count_nonzero(np.asarray(counts))) < k:
         message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
         warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
@@ -195,7 +197,7 @@ def by_lloyd(points: Points, starts: Array, k: Any, job: Job) -> Solution:
     # Starts with hundreds of clusters end at much the same cost, so only the best seeding is taken further.
     loosest: Any = np.asarray((ROUGH_TOL if k < MANY_CLUSTERS else 1e3) * job.refine, points.rows.dtype)
     tracker, lanes = Tracker.if_quicker(points, len(starts)), np.arange(len(starts), dtype=np.int32)
-    each, info = driver.best_of(Lloyd(points, active, loosest, tracker), (starts, lanes), budget, job.progress)
+    each, info = best_of(Lloyd(points, active, loosest, tracker), (starts, lanes), budget, job.progress)
     best = _best(each.params)
     if job.refine and (is_traced(budget.tol) or budget.tol > 0):
         best, later = driver.solve(

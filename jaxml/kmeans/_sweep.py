@@ -18,14 +18,14 @@ from jaxml._core.data import inputs, ladder, sampling, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import report, warn
 from jaxml._core.math.silhouette import silhouette
 from jaxml._core.saved import saved_as
-from jaxml._core.solve import driver
-from jaxml._core.solve.status import warn
 from jaxml._core.tables import Table, Tabular
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd, numbers_per_start
@@ -115,11 +115,11 @@ def sweep(
     refine = settings.flag("refine", refine) and ks[-1] > 1
     if criterion == "silhouette" and ks[0] == 1:
         warn("The silhouette is undefined at k=1, and counts as 0. To compare k=1, use criterion='bic'.", UserWarning)
-    budget = driver.as_budget(max_steps, tol, False, data.dtype, TOLS)
+    budget = as_budget(max_steps, tol, False, data.dtype, TOLS)
     job = Job(key, budget, ks[-1], restarts, "kmeans++", refine, cosine, progress)
     costs, scores, solutions = evaluate(_solve, inputs.placed(data, job), job, ks, criterion)
     for k, solution in zip(ks, solutions, strict=True):
-        driver.report(f"kmeans.sweep at k={k}", solution.info, budget)
+        report(f"kmeans.sweep at k={k}", solution.info, budget.tol)
     if not is_traced(scores) and (undefined := np.array(ks)[~np.isfinite(np.asarray(scores))]).size:
         warn(f"{criterion} is undefined at k={listed(undefined)}, since X has too few distinct rows.", UserWarning)
     models = (KMeans(each.info, data.names, metric, each.centroids, each.restart_costs) for each in solutions)

@@ -17,7 +17,7 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
 from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.host import compiled_if_traced
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 from jaxml.metrics._undefined import note
 
 

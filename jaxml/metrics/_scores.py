@@ -15,7 +15,7 @@ from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.data.vectors import match
 from jaxml._core.host import compiled_if_traced
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 from jaxml.metrics import _inputs
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxml._core.backend.namespace import is_traced, with_value
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 
 _NOTES: contextvars.ContextVar[list[tuple[Any, str]] | None] = contextvars.ContextVar("notes", default=None)
 

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_gradient, when
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.factors import with_ridge
 from jaxml._core.backend.linalg import eps, set_at
 from jaxml._core.backend.namespace import xp
@@ -19,15 +20,17 @@ from jaxml._core.backend.programs import kernel
 from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, PrecisionWarning, report, warn
 from jaxml._core.math import covariance as covariances
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, per_class
+from jaxml._core.restarts import best_of
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import at_fixed_point, with_gradient_of
-from jaxml._core.solve.optimizers import Descent, as_descent, descend_from_each
-from jaxml._core.solve.status import Info, PrecisionWarning, warn
+from jaxml._core.solve.implicit import at_fixed_point
+from jaxml._core.solve.optimizers import Descent, descend_from_each
 from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
 from jaxml.mixture._floor import moments_and_floor
 from jaxml.mixture._model import Mixture
@@ -80,7 +83,7 @@ def fit(
     data = inputs.check_rows(X, sample_weight)
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
-    budget = driver.as_budget(max_steps, tol, history, data.dtype, _TOLS)
+    budget = as_budget(max_steps, tol, history, data.dtype, _TOLS)
     descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
     numbers = 20 * k * data.n ** (1 + (is_full := form in ("full", "shared")))
     cure = "Use covariance='diag'." if is_full else "Lower k."
@@ -91,7 +94,7 @@ def fit(
     job = _Job(key, budget, init, k, restarts, form, progress)
     rows = inputs.placed(data, job, in_one_array=descent is not None)
     model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, descent)
-    driver.report("mixture.fit", model.info, budget)
+    report("mixture.fit", model.info, budget.tol)
     return dataclasses.replace(model, feature_names=data.names)
 
 
@@ -115,7 +118,7 @@ def _solve(rows: Any, job: _Job, descent: Descent | None) -> Mixture:
     )
     em, budget = EM(rows, columns[2], job.form), job.budget.given(rows.valid)
     if descent is None:
-        each, info = driver.best_of(SQUAREM(em), first, budget, job.progress)
+        each, info = best_of(SQUAREM(em), first, budget, job.progress)
         points, costs = each.params, each.cost
     else:
         free = Unconstrained(dataclasses.replace(em, copies=len(first.weights)))

@@ -12,8 +12,8 @@ from jaxml._core.backend.linalg import diagonal_matrix, matmul, safe_divide, saf
 from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows, rows_of
 from jaxml._core.data.sampling import fold_in
+from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.host import compiled_if_traced
-from jaxml._core.solve import driver
 from jaxml.kmeans import _fit as kmeans
 from jaxml.kmeans._verbs import labels
 from jaxml.mixture._floor import Floor
@@ -54,7 +54,7 @@ def starts(
     pool = stop_gradient(rows_of(z, w)).sized_for(k)
 
     def start(key: Array, refine: bool) -> Components:
-        budget = driver.as_budget(300 if refine else 10, 1e-2, False, z.dtype, kmeans.TOLS)
+        budget = as_budget(300 if refine else 10, 1e-2, False, z.dtype, kmeans.TOLS)
         centroids = kmeans.solve(pool, kmeans.Job(key, budget, k, 1, "kmeans++", refine, progress=False)).centroids
         index = xp.maximum(labels(pool, centroids, False), 0)
         within = matmul(w, (z - centroids[index]) ** 2)

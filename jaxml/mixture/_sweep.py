@@ -13,8 +13,8 @@ from jaxml._core.data import inputs, settings
 from jaxml._core.data.calls import on_any_rows
 from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.text import listed
+from jaxml._core.info import warn
 from jaxml._core.math.density import variances
-from jaxml._core.solve.status import warn
 from jaxml.kmeans._sweep import Sweep, as_ks
 from jaxml.mixture._fit import fit
 from jaxml.mixture._model import Mixture

@@ -17,8 +17,8 @@ from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels, as_classes
 from jaxml._core.data.sharded import on_mesh
 from jaxml._core.data.validation import SPARSE, InputTags
+from jaxml._core.info import warn
 from jaxml._core.saved import saved_as
-from jaxml._core.solve.status import warn
 
 KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
 _CODES = 256  # whole numbers below this are their own codes

@@ -18,10 +18,10 @@ from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.data.inputs import Named
 from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, closed_form
 from jaxml._core.model import Classifier
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.status import Info, closed_form
 from jaxml.naive_bayes import _columns, _tables
 from jaxml.naive_bayes._columns import Layout
 from jaxml.naive_bayes._tables import Params

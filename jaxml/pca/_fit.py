@@ -7,18 +7,20 @@ from jax import Array
 
 from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import FALSE, Scalar, pytree, static, stop_gradient, when
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import eps, safe_divide
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.data import arrays, inputs, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, closed_form, report
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.status import Info, Status, closed_form, first_status
+from jaxml._core.solve.status import Status, first_status
 from jaxml._core.threads import without_blas_threads
 from jaxml.pca import _gaps
 from jaxml.pca._direct import Spectrum, count_to_keep, decompose, least_variance
@@ -79,7 +81,7 @@ def fit(
     share = None if retain is None else settings.number("retain", retain, data.dtype, high=1)
     if share is not None and not is_traced(share) and share == 0:
         raise ValueError("retain must be above 0.")
-    budget = driver.as_budget(max_steps, tol, history, data.dtype, _TOLS_WITH_GAPS if allow_missing else _TOLS)
+    budget = as_budget(max_steps, tol, history, data.dtype, _TOLS_WITH_GAPS if allow_missing else _TOLS)
 
     iterative = _few_of_many(data.m, data.n, k, arrays.is_sparse(data.X))
     numbers = 12 * block_size(k) * data.n if iterative else 10 * most**2 + 4 * data.m * data.n * (data.n > data.m)
@@ -97,7 +99,7 @@ def fit(
         model = evaluate(
             _fit_observed if allow_missing else _fit_iteratively if iterative else _fit_directly, rows, job
         )
-    driver.report("pca.fit", model.info, budget)
+    report("pca.fit", model.info, budget.tol)
     model = dataclasses.replace(model, feature_names=data.names)
     return model if share is None or is_traced(model) else _trimmed(model, model.n_components)
 

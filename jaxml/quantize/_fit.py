@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, pytree, stop_gradient
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import nan_unless, take_or
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import kernel
@@ -19,15 +20,15 @@ from jaxml._core.data import arrays, inputs, ladder, settings, validation
 from jaxml._core.data.blocks import rows_of
 from jaxml._core.data.calls import on_each_value, on_whole_rows
 from jaxml._core.data.rows import Rows
+from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info, closed_form, report
 from jaxml._core.model import Parametric
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.optimizers import as_descent, descend
-from jaxml._core.solve.status import Info, closed_form
+from jaxml._core.solve.optimizers import descend
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
 from jaxml.quantize._partition import partition
 
@@ -176,7 +177,7 @@ def fit(
     )
     rows = _rows(x, sample_weight, init, max_steps, tol)
     platform.require_memory(100 * levels * rows.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
-    budget = driver.as_budget(max_steps, tol, history, rows.dtype, _TOLS)
+    budget = as_budget(max_steps, tol, history, rows.dtype, _TOLS)
     descent = as_descent(optimizer, batch_size, key, unroll, budget, rows.w)
     init = None if init is None else settings.parameter("init", init, rows.dtype, (levels,))
     if uniform and descent is None:
@@ -189,7 +190,7 @@ def fit(
         on_device = jax.device_put(rows) if rows.is_on_host else rows
         objective: Any = _OfRows(on_device) if descent.unrolls else values
         codebook, info = descend(objective, on_device, starts[0] if init is None else init, descent, budget, progress)
-    driver.report("quantize.fit", info, budget)
+    report("quantize.fit", info, budget.tol)
     if descent is not None and descent.unrolls:
         return Quantizer(info, kernel(_sorted)(codebook))
     return evaluate(_finish, rows, codebook, info)

@@ -16,7 +16,8 @@ from jaxml._core.data import sampling, settings
 from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.labels import as_vector
 from jaxml._core.data.text import listed
-from jaxml._core.solve.status import Status, warn
+from jaxml._core.info import warn
+from jaxml._core.solve.status import Status
 from jaxml.features import Encoder
 from jaxml.selection._folds import on_the_host
 from jaxml.selection._job import Job, chunks, joined, report

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from jaxml._chain import UntraceableStepError
-from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_whole_rows
 from jaxml._core.data.text import listed
-from jaxml._core.solve.status import Status, succeeded, warn
+from jaxml._core.info import warn
+from jaxml._core.solve.status import Status, succeeded
 from jaxml._core.tables import Table, Tabular
 from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import Job, chunks, models_in, report, trials, with_groups
@@ -240,9 +240,8 @@ def _mapped_over(
     numeric, results = dict(zip(mapped, lanes.T, strict=True)), []
     for turn, others in enumerate(_combinations(grid, [name for name in grid if name not in mapped])):
         like = job.first_fit({name: grid[name][0] for name in mapped} | others) if turn else like
-        on_path = len(mapped) == 1 and mapped[0] in last_of(like)._PATHS.split() and platform.current().shares_memory
         most = job.most_at_once(like)
-        results.append(_at_once(job, folds, numeric, len(lanes), others, scorings, most, on_path))
+        results.append(_at_once(job, folds, numeric, len(lanes), others, scorings, most))
     return results
 
 
@@ -254,12 +253,10 @@ def _at_once(
     others: dict[str, Any],
     scorings: list[Any],
     most: int,
-    on_path: bool,
 ) -> _Results:
     """As `_in_turn`, under `vmap`, for `count` values of each of the `numeric` settings.
 
-    Settings are mapped inside folds, so that what depends on the fold alone, such as a transform, is done once. If
-    the fit solves a path of penalties together (`on_path`), the folds go in turn, which it needs.
+    Settings are mapped inside folds, so that what depends on the fold alone, such as a transform, is done once.
     """
     size = max(len(fold.test) for fold in folds)
     scores, undefined, codes = results = _Results.empty(count, len(folds), len(scorings))
@@ -276,13 +273,10 @@ def _at_once(
 
     for which in chunks(count, most):
         chosen = {name: column[which] for name, column in numeric.items()}
-        for some in chunks(len(folds), 1 if on_path else max(most // len(which), 1)):
+        for some in chunks(len(folds), max(most // len(which), 1)):
             each = [(folds[i].weights(job.w), *folds[i].held_out(job.w, size)) for i in some]
             w, places, w_test = map(np.stack, zip(*each, strict=True))
-            if on_path:
-                code, result = jax.tree.map(lambda a: np.asarray(a)[None], of_fold(chosen, w[0], places[0], w_test[0]))
-            else:
-                code, result = jax.vmap(of_fold, (None, 0, 0, 0))(chosen, w, places, w_test)
+            code, result = jax.vmap(of_fold, (None, 0, 0, 0))(chosen, w, places, w_test)
             codes[np.ix_(which, some)] = (code := np.asarray(code)).T[..., None]
             for i, j in np.argwhere(code == Status.INVALID_INPUT)[:1]:  # outside vmap, the cause is named
                 job(w[i], {name: column[j] for name, column in chosen.items()} | others)

@@ -17,8 +17,9 @@ from jaxml._core.backend.programs import compiled
 from jaxml._core.data import frames, settings
 from jaxml._core.data.sharded import Sharded
 from jaxml._core.data.vectors import as_weights, check_length
+from jaxml._core.info import IS_TRIAL, ConvergenceWarning, Info, warn
 from jaxml._core.model import Model
-from jaxml._core.solve.status import IS_TRIAL, ConvergenceWarning, Info, Status, succeeded, warn
+from jaxml._core.solve.status import Status, succeeded
 from jaxml.features._steps import ignores_weights
 from jaxml.kmeans import Sweep
 

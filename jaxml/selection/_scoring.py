@@ -18,8 +18,8 @@ from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.data import arrays, inputs, settings, validation
 from jaxml._core.data.labels import Labels, as_vector
 from jaxml._core.data.vectors import check_length, check_vector, label_indices
+from jaxml._core.info import warn
 from jaxml._core.model import Classifier
-from jaxml._core.solve.status import warn
 from jaxml.metrics import _undefined
 from jaxml.selection._job import Data
 

@@ -13,14 +13,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
+from jaxml._core import info
 from jaxml._core.backend.namespace import with_value
 from jaxml._core.data import frames
 from jaxml._core.data.labels import complete
 from jaxml._core.data.vectors import as_weights
-from jaxml._core.solve import status
 
 
-class ConvergenceWarning(status.ConvergenceWarning, exceptions.ConvergenceWarning):
+class ConvergenceWarning(info.ConvergenceWarning, exceptions.ConvergenceWarning):
     """A filter on either library's warning catches it."""
 
 
@@ -64,7 +64,7 @@ class Estimator(BaseEstimator):
 
     def _keep(self, X: Any, *y: Any, sample_weight: Any) -> Self:
         sample_weight = weights(sample_weight, X.shape[0])
-        with _precision(X.dtype), with_value(status.CONVERGENCE, ConvergenceWarning):
+        with _precision(X.dtype), with_value(info.CONVERGENCE, ConvergenceWarning):
             # NumPy arrays, since JAX's would lose their float64 in a pickle.
             self.model_ = jax.device_get(self._fit(X, *y, sample_weight=sample_weight))
             self.n_iter_ = max(int(self.model_.info.steps), 1)

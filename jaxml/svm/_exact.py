@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.factors import one_at_a_time
 from jaxml._core.backend.linalg import set_at
 from jaxml._core.backend.namespace import is_traced, on_host, xp
@@ -15,9 +16,8 @@ from jaxml._core.data import ladder
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import with_gradient_of
-from jaxml._core.solve.status import Info
 from jaxml.svm._dual import Decomposition, OneVsOne
 from jaxml.svm._gradients import one_vs_one
 from jaxml.svm._kernels import Kernel
@@ -51,7 +51,7 @@ def solve(
 
 def _round_up(count: int) -> int:
     """To a power of 2. A pair of classes that is solved whole has the square of this, so it gets half a step too."""
-    size = max(ladder.power_of_two(2 * count - 1), 64)
+    size = max(platform.power_of_two(2 * count - 1), 64)
     return 3 * size // 4 if count <= 3 * size // 4 <= 1024 else size
 
 

@@ -11,18 +11,20 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.data import inputs, settings
+from jaxml._core.data import inputs, placement, settings
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.calls import on_any_rows
+from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
-from jaxml._core.linear.fitting import on_used_columns, placed
+from jaxml._core.info import Info, report
+from jaxml._core.linear.fitting import on_used_columns
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.verbs import as_linear
 from jaxml._core.solve import driver
-from jaxml._core.solve.optimizers import Descent, as_descent
-from jaxml._core.solve.status import Info, Status, first_status
+from jaxml._core.solve.optimizers import Descent
+from jaxml._core.solve.status import Status, first_status
 from jaxml.svm import _exact, _primal
 from jaxml.svm._kernels import with_default_gamma
 from jaxml.svm._model import KernelSVM, LinearSVM
@@ -95,7 +97,7 @@ def fit(
             f"{_MOST_EXACT_ROWS:,} rows. Pass landmarks=1000, which takes time in proportion to the rows."
         )
     max_steps = _STEPS + exact * data.m // 10 if max_steps is None else max_steps
-    budget = driver.as_budget(max_steps, tol, history, data.dtype, _LINEAR_TOLS if kernel is None else _KERNEL_TOLS)
+    budget = as_budget(max_steps, tol, history, data.dtype, _LINEAR_TOLS if kernel is None else _KERNEL_TOLS)
     descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
     platform.require_memory(
         (12 * (data.m + data.n) + exact * 600 * len(labels)) * len(labels) * data.dtype.itemsize,
@@ -110,7 +112,7 @@ def fit(
         else as_linear("init", init, data, shape)
     )  # type: ignore[arg-type]
     given = objective, kernel, w, points, key, init, budget
-    rows = placed(data, kernel is None, descent, given)
+    rows = placement.compressed_or_placed(data, kernel is None, descent is not None, given)
     kernel = kernel and evaluate(with_default_gamma, rows, kernel, w)
 
     model: Any
@@ -125,7 +127,7 @@ def fit(
         params, info = evaluate(_primal.of_landmarks, rows, objective, init, budget, progress, kernel, points, key)
         model = KernelSVM(info, data.names, labels, params, jax.device_put(np.int32(n)), kernel)
     model = dataclasses.replace(model, info=evaluate(_unless_one_class, rows, model.info))
-    driver.report("svm.fit", model.info, budget)
+    report("svm.fit", model.info, budget.tol)
     return model
 
 
@@ -134,12 +136,12 @@ def _fit_linear(
 ) -> tuple[Any, ...]:
     def solve(budget: driver.Budget, progress: bool | None) -> Any:
         return on_used_columns(
-            lambda rows, init: evaluate(_primal.of_columns, rows, loss, init, budget, progress), rows, init
+            lambda rows, init, used: evaluate(_primal.of_columns, rows, loss, init, budget, progress), rows, init
         )
 
     if descent is None:
         return solve(budget, progress)
-    best = None if descent.unrolls else solve(driver.as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS), False)
+    best = None if descent.unrolls else solve(as_budget(_STEPS, None, False, rows.dtype, _LINEAR_TOLS), False)
     return _primal.descend_to(best, rows, loss, init, descent, budget.given(rows.valid), progress)
 
 

@@ -107,7 +107,7 @@ class Newton:
         smoothed = self._smoothed(state)
         own, drift = smoothed.own, smoothed.drift(u)
         error = xp.max((w > 0) * xp.maximum(xp.abs(drift), moves), axis=1)
-        progress = select(wanted, state.progress.after(cost, error), state.progress)
+        progress = select(wanted[:, None], state.progress.after(cost, error), state.progress)
         slack = xp.sum(bounds * smoothed.slack(shortfall, smoothed.slope(shortfall), u), axis=1)
         proven = (error <= tol) | ((progress.idle >= _PATIENCE // 3) & (slack + xp.abs(decrement) <= tol * cost))
         stalled = xp.where(progress.idle >= _PATIENCE, Status.STALLED.value, Status.MAX_STEPS.value)
@@ -117,7 +117,7 @@ class Newton:
         renew, narrowest = (wanted & near)[:, None], own or xp.clip(10 * tol, epsilon**0.5, state.width)
         narrower = xp.maximum(state.width / _WIDE_NARROWING, xp.minimum(state.width / _NARROWING, 1))
         multipliers, width = smoothed.renewed(renew, u, xp.maximum(narrower, narrowest))[:2]
-        progress = progress._replace(idle=progress.idle * (width == state.width)[:, 0])
+        progress = progress.restarted((width != state.width)[:, 0])
         return _State(shortfall, multipliers, width, status, progress, renew)
 
     def _directions(self, features: Features, grad: Linear, curvature: Array, wanted: Array) -> Linear:

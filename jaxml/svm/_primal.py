@@ -8,16 +8,17 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import for_each, pytree, stop_gradient, vmap
+from jaxml._core.backend.derivatives import straight_through, with_gradient_of
 from jaxml._core.backend.linalg import eps, matmul, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.data.blocks import AnyRows
 from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.info import Info
 from jaxml._core.linear.objective import Linear, by_class, shaped_like
 from jaxml._core.solve import driver
-from jaxml._core.solve.implicit import straight_through, with_gradient_of
 from jaxml._core.solve.optimizers import descend
-from jaxml._core.solve.status import Info, Status
+from jaxml._core.solve.status import Status
 from jaxml.svm._features import Features, at_points
 from jaxml.svm._gradients import linear_machine
 from jaxml.svm._kernels import Kernel

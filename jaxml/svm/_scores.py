@@ -78,7 +78,7 @@ def _packed(params: Any) -> tuple[KernelParams, Any]:
     counts, so that models share a program and the padding costs no time."""
     vectors, coef, intercept = params
     owners = np.argmax(coef, axis=1) if intercept.ndim == 2 else np.zeros(len(coef), int)
-    order, size = np.argsort(owners, kind="stable"), ladder.power_of_four(max(len(coef), 1024))
+    order, size = np.argsort(owners, kind="stable"), platform.power_of_four(max(len(coef), 1024))
     counts = np.bincount(owners, minlength=len(intercept) if intercept.ndim == 2 else 1).astype(np.int32)
     return KernelParams(ladder.padded(vectors[order], size), ladder.padded(coef[order], size), intercept), counts
 

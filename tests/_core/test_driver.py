@@ -11,7 +11,8 @@ import optax
 import pytest
 
 from jaxml import ConvergenceWarning, Status, logistic
-from jaxml._core.solve import driver, optimizers
+from jaxml._core.backend import chunks
+from jaxml._core.solve import optimizers
 from tests.support import assert_close, classification, newton
 
 X, Y = classification(100, 3)
@@ -44,9 +45,9 @@ def test_the_bar_appears_only_when_asked_or_watched(capsys, monkeypatch):
 
     assert drawn(progress=True)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(driver, "_QUIET_SECONDS", np.inf)
+    monkeypatch.setattr(chunks, "_QUIET_SECONDS", np.inf)
     assert not drawn()
-    monkeypatch.setattr(driver, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(chunks, "_QUIET_SECONDS", 0)
     assert drawn()
     assert not drawn(progress=False)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: False)

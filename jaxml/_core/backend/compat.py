@@ -52,15 +52,6 @@ def underlying(array: Any) -> tuple[Any, list[int]]:
     return array, mapped
 
 
-def mapped_values(array: Any) -> np.ndarray | None:
-    """The values that `array` takes in all the lanes of a bare `vmap`, if nothing else traces it. They may be
-    the user's float64, where `array` is float32."""
-    while hasattr(type(array), "batch_dim"):
-        array = array.val
-    is_plain = not isinstance(array, Tracer) and len(getattr(array, "devices", lambda: [None])()) == 1
-    return np.asarray(array) if is_plain else None
-
-
 def varying_axes(tree: Any) -> frozenset[Any]:
     """The axes of an enclosing `shard_map` along which some leaf may differ among devices."""
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))

@@ -12,7 +12,8 @@ from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxml._core.backend import compat, loops
-from jaxml._core.backend.namespace import aligned, is_traced, xp
+from jaxml._core.backend.namespace import aligned, is_concrete, is_traced, xp
+from jaxml._core.backend.platform import power_of_four
 from jaxml._core.backend.programs import kernel
 
 T = TypeVar("T")
@@ -99,6 +100,13 @@ def when(condition: Any, compute: Callable[[], T], otherwise: T) -> T:
     return cond(any_lane(condition), lambda: _select_compiled(condition, compute(), otherwise), lambda: otherwise)
 
 
+def either(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`cond`, for a condition that may differ among lanes. A branch is free unless some lane needs it."""
+    if not isinstance(condition, compat.Tracer):
+        return if_true() if condition else if_false()
+    return when(condition, if_true, when(~condition, if_false, zeros_from(if_true)))
+
+
 def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     """`lax.while_loop` or, on the host, Python's."""
     if not xp.on_host:
@@ -165,6 +173,48 @@ def scan(function: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any) -> t
 def repeat(count: Any, body: Callable[[T], T], state: T) -> T:
     """`body`, applied `count` times."""
     return while_loop(lambda loop: loop[0] < count, lambda loop: (loop[0] + 1, body(loop[1])), (0, state))[1]
+
+
+def first_true(cases: list[tuple[Any, Any]], otherwise: Any) -> Array:
+    """The integer of the first case whose condition holds."""
+    if xp.on_host:
+        return np.int32(next((value for condition, value in cases if condition), otherwise))  # type: ignore[return-value]
+    found = jnp.asarray(otherwise, jnp.int32)
+    for condition, value in reversed(cases):
+        found = jnp.where(condition, value, found)
+    return found
+
+
+def in_stages(count: int, stage: Callable[[Any, T], T], first: T) -> T:
+    """`stage(i, state)` for each `i` in turn, compiled once. Outside `jit` the loop is Python's, so a stage may run the
+    driver in chunks."""
+    if not xp.on_host and compat.is_staging():
+        return loops.fori_loop(count, lambda i, state: stage(i.astype(np.int32), state), first)
+    for i in range(count):
+        first = stage(np.int32(i), first)
+    return first
+
+
+def each_of_last_axis(function: Callable[..., T], batches: tuple[Any, ...], closed_over: Any) -> T:
+    """`jax.vmap(function, -1, -1)(*batches)`, which also gets the index. In a concrete call it is a Python loop, so
+    that each call of `function` is concrete too. Elsewhere the index is `None`."""
+    if not is_concrete(batches, closed_over):
+        return jax.vmap(lambda *items: function(*items, None), -1, -1)(*batches)
+    batches = jax.device_get(batches)
+    count = jax.tree.leaves(batches)[0].shape[-1]
+    results = [function(*at_index(batches, (..., k)), k) for k in range(count)]
+    return jax.device_put(jax.tree.map(lambda *parts: np.stack(parts, axis=-1), *results))
+
+
+def elementwise_kernel(function: Callable[..., T], vectors: tuple[Any, ...], *arguments: Any) -> T:
+    """`function(*vectors, *arguments)`, which needs JAX, as autodiff does. On the host the vectors are padded to a
+    power of 4, so that a new length seldom compiles."""
+    if not xp.on_host:
+        return function(*vectors, *arguments)
+    length = len(vectors[0])
+    padding = power_of_four(max(length, 1024)) - length
+    result = kernel(function)(*(np.pad(vector, (0, padding), "edge") for vector in vectors), *arguments)
+    return jax.tree.map(lambda vector: vector[:length], result)
 
 
 def refuse_gradient(value: T, message: str) -> T:

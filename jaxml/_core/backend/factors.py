@@ -49,6 +49,8 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype), a.shape)
         return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
+    if len(a) == 1:
+        return lapack(a[0])[None]
     if platform.current().batches_lapack:
         return lapack(a)
     return _eliminate(a) if n <= _LARGEST_BY_HAND else lax.map(lapack, a)
@@ -58,6 +60,22 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
 @standard_modes()
 def _inverse_cholesky_mapped(size: int, mapped: list[bool], a: Array) -> tuple[Array, bool]:
     return _inverse_cholesky(a.reshape(-1, *a.shape[2:])).reshape(a.shape), True
+
+
+def solve_cholesky(a: Float[Array, "n n"], b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """`L⁻¹ b` where `L Lᵀ = a`; NaN if there is none. It has no gradient."""
+    return _inverse_cholesky_on_host(a) @ b if xp.on_host else _solve_cholesky(a, b)
+
+
+@custom_vmap
+def _solve_cholesky(a: Array, b: Array) -> Array:
+    return lax.linalg.triangular_solve(lax.linalg.cholesky_p.bind(a), b, left_side=True, lower=True)
+
+
+@_solve_cholesky.def_vmap
+@standard_modes()
+def _solve_cholesky_mapped(size: int, mapped: list[bool], a: Array, b: Array) -> tuple[Array, bool]:
+    return matmul(_inverse_cholesky(a if mapped[0] else a[None]), b), True
 
 
 def _inverse_cholesky_on_host(a: Any) -> Any:

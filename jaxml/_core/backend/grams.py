@@ -20,14 +20,23 @@ _TILE = 64
 def gram(x: Float[Array, "m n"], w: Float[Array, "m"], rough: bool = False) -> Float[Array, "n n"]:
     """`xᵀ diag(w) x`, for weights from 0 up. A `rough` one is for a preconditioner."""
     if xp.on_host and (rough or x.size > platform.current().tile):  # BLAS's symmetric product takes half the time
-        scaled: Any = x if (w == 1).all() else x * np.sqrt(w)[:, None]
-        return scaled.T @ scaled
+        is_uniform = w.min() == w.max()
+        scaled: Any = x if is_uniform else x * np.sqrt(w)[:, None]
+        products = scaled.T @ scaled
+        return np.multiply(products, w[0], out=products) if is_uniform and w[0] != 1 else products
     if xp.on_host:  # one large value would swamp NumPy's running sums in float32
         wide: Any = x.astype(np.float64)
         return ((w * wide.T) @ wide).astype(x.dtype)
     m, n = x.shape
     in_tiles = platform.current().has_caches and n >= 3 * _TILE and m >= 256
     return _gram_in_tiles(x, w) if in_tiles else matmul(w * x.T, x)
+
+
+def column_squares(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n"]:
+    """The diagonal of `gram`."""
+    if xp.on_host and x.size > platform.current().tile and w.min() == w.max():  # which needs no copy of `x`
+        return w[0] * np.einsum("ij,ij->j", x, x)
+    return matmul(w, x * x)
 
 
 def gram_blocks(n: int) -> dict[str, int]:

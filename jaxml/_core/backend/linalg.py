@@ -98,11 +98,30 @@ def vecmat(v: Float[Array, "... p"], a: Float[Array, "... p n"]) -> Float[Array,
     return (v[..., None, :] @ a)[..., 0, :] if xp.on_host else jnp.sum(a * v[..., :, None], axis=-2)
 
 
+def _is_thin(a: Any, b: Any) -> bool:
+    return not (xp.on_host or isinstance(b, Operator)) and len(a) <= 2 and b.size <= 2**14 + 2**12
+
+
+def thin_products(a: Float[Array, "p n"], b: Float[Array, "q n"]) -> Float[Array, "p q"]:
+    """`row_products`, by `matvec` if `a` has a row or two and `b` is small."""
+    return matvec(b[None], a) if _is_thin(a, b) else row_products(a, b)
+
+
+def thin_matmul(a: Float[Array, "p q"], b: Float[Array, "q n"]) -> Float[Array, "p n"]:
+    """`matmul`, in the same way."""
+    return vecmat(a, b[None]) if _is_thin(a, b) else matmul(a, b)
+
+
 def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
     """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
     if xp.on_host and x.shape[-1] >= 64:
         return xp.vecdot(x, x)
     return (x * x) @ np.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
+
+
+def row_inner(a: Float[Array, "m n"], b: Float[Array, "m n"]) -> Float[Array, "m"]:
+    """The inner product of each row of `a` with the same row of `b`."""
+    return np.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1)
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
@@ -127,6 +146,23 @@ def optimization_barrier(value: T) -> T:
 def transposed(x: Float[Array, "m n"]) -> Float[Array, "n m"]:
     """`x.T`, with each column of `x` in one run of memory, so that arithmetic along the rows is vector code."""
     return np.ascontiguousarray(x.T) if xp.on_host else lax.optimization_barrier(x.T)  # type: ignore[return-value]
+
+
+def appended(a: Float[Array, "... n"], last: Any) -> Float[Array, "... n+1"]:
+    """`a` with `last` after each of its rows."""
+    if xp.on_host:
+        joined: Any = np.empty_like(a, shape=(*a.shape[:-1], a.shape[-1] + 1))
+        joined[..., :-1], joined[..., -1] = a, last
+        return joined
+    return jnp.concatenate([a, jnp.broadcast_to(jnp.asarray(last, a.dtype), a.shape[:-1])[..., None]], axis=-1)
+
+
+def with_unit_diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """`a` with 1 on its diagonal. On the host, `a` itself is changed."""
+    if xp.on_host:
+        np.einsum("...ii->...i", a)[...] = 1
+        return a
+    return jnp.where(jnp.eye(a.shape[-1], dtype=bool), 1, a)
 
 
 def is_column_major(x: Any) -> bool:
@@ -242,7 +278,7 @@ def _vdot(a: Any, b: Any) -> Any:
 
 
 def add_scaled(a: Any, scale: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: x + scale * y, a, b)
+    return a + scale * b if hasattr(a, "dtype") else jax.tree.map(lambda x, y: x + scale * y, a, b)
 
 
 def safe_divide(a: Any, b: Array) -> Array:
@@ -294,7 +330,10 @@ def unit(x: Any) -> Array:
 
 
 def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
-    return (a if xp.on_host else jnp.copy(a)).diagonal(axis1=-2, axis2=-1)  # see `take`
+    if xp.on_host:
+        return a.diagonal(axis1=-2, axis2=-1)
+    *batch, n, _ = a.shape  # unlike a gather, a slice needs no kernel for its indices
+    return lax.slice_in_dim(a.reshape(*batch, n * n), 0, n * n, n + 1, axis=len(batch))
 
 
 def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -80,6 +80,12 @@ def to_host(tree: T) -> T:
         return leaf if stays or not hasattr(leaf, "dtype") else np.asarray(leaf)
 
     return jax.tree.map(convert, tree)
+
+
+def in_numpy(function: Callable[..., T], *arguments: Any) -> T:
+    """A formula of NumPy arrays, in their own precision."""
+    with on_host():
+        return function(*arguments)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeros: bool = False) -> np.ndarray:

@@ -108,6 +108,21 @@ def cores() -> int:
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 
+def power_of_two(count: int) -> int:
+    """The largest that is at most `count`, or 1."""
+    return 1 << max(count.bit_length() - 1, 0)
+
+
+def power_of_four(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 4 ** -(-(count - 1).bit_length() // 2)
+
+
+def repays_compiling(numbers: int) -> bool:
+    """Whether a pass that computes so many `numbers` one by one ends a fit sooner compiled than in NumPy."""
+    return numbers > 4 * current().on_host
+
+
 def block_rows(width: int) -> int:
     """How many rows to take at a time, when each needs `width` numbers of working memory."""
     return min(max(current().block // width, 16), current().most_rows)

@@ -94,7 +94,7 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
     def call(*arguments: Any) -> Any:
         return to_host(dispatch(function, *arguments)) if xp.on_host else dispatch(function, *arguments)
 
-    call.runs_on_host = lambda arguments: False  # type: ignore[attr-defined]
+    call.uncompiled, call.runs_on_host = function, lambda arguments: False  # type: ignore[attr-defined]
     return call
 
 

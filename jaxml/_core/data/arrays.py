@@ -15,7 +15,7 @@ from jaxml._core.data import frames, text
 from jaxml._core.data.frames import Names
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.text import listed
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 from jaxml._core.threads import in_threads
 
 _CHUNK = 2**17

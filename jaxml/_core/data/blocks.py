@@ -221,7 +221,7 @@ class Blocks:
         if self._index is None and self.m > size + 2 * scan.MARGIN and paging.can_read_in_place(array, self.dtype):
             return step, size, array
         if isinstance(X, Stream) and self._index is None and X.page < self.m:
-            return X.page, ladder.power_of_two(2 * X.page - 1), None
+            return X.page, platform.power_of_two(2 * X.page - 1), None
         return step, size, None
 
     def _spans(self) -> Iterator[range]:

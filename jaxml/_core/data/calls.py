@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.backend import compat, platform
@@ -82,6 +83,33 @@ def method_of_rows(method: F) -> F:
         return _reshaped(result, (*result.shape[:depth], *shape[:-1], *result.shape[depth + 1 :]))
 
     return on_each_row(cast(F, call))
+
+
+def on_batches(function: F) -> F:
+    """`on_any_rows`, for a loss `function(params, X, y, ...)` that is written for `[m, n]`. `X` may then be `[..., n]`,
+    with the same leading axes on `y`, `sample_weight` and `offset`."""
+
+    @functools.wraps(function)
+    def call(params: Any, X: Any, y: Any, *arguments: Any, **keywords: Any) -> Any:
+        *leading, n = _shape_of(X) or (0, 0)
+        is_one_row = not leading and isinstance(params, tuple | list) and _shape_of(y) == _shape_of(params[-1])
+        if len(leading) < 2 and not is_one_row:
+            return function(params, X, y, *arguments, **keywords)
+
+        def by_row(name: str, values: Any) -> Any:
+            values = values if isinstance(values, jax.Array) else (jnp if is_traced(values) else np).asarray(values)
+            if values.shape[: len(leading)] != tuple(leading):
+                raise ValueError(
+                    f"X has shape {[*leading, n]}, so {name} must start with {leading}, not {list(values.shape)}."
+                )
+            return _reshaped(values, (math.prod(leading), *values.shape[len(leading) :]))
+
+        vectors = {
+            name: by_row(name, keywords[name]) for name in ("sample_weight", "offset") if keywords.get(name) is not None
+        }
+        return function(params, by_row("X", X), by_row("y", y), *arguments, **keywords | vectors)
+
+    return on_any_rows(cast(F, call))
 
 
 def _shape_of(X: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from jaxml._core.data.frames import Names
 from jaxml._core.data.labels import Labels, check_same_kind, complete, distinct, split_missing
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import IN_MEMORY
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 
 _ENOUGH_ROWS = 10  # to expect that one of them has a level of the fit
 

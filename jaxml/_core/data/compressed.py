@@ -34,6 +34,10 @@ class Compressed(Operator):
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def entries(self) -> int:
+        return self.matrix.nnz
+
     def _with_values(self, values: np.ndarray) -> "Compressed":
         parts = values.astype(np.float64, copy=False), self.matrix.indices, self.matrix.indptr
         return Compressed(scipy.sparse.csr_array(parts, self.shape), self.dtype)

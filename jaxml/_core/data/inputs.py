@@ -6,7 +6,9 @@ decided in compiled code, which sets `Rows.valid`. Of sharded rows, each process
 
 import contextlib
 import contextvars
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
+from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_host, xp
 from jaxml._core.backend.programs import kernel
 from jaxml._core.data import arrays, ladder, settings, sparse_formats
 from jaxml._core.data.blocks import AnyRows, Blocks, rows_of
@@ -24,8 +26,10 @@ from jaxml._core.data.rows import Rows
 from jaxml._core.data.sharded import Sharded, on_mesh
 from jaxml._core.data.shards import Shards, is_shared, together
 from jaxml._core.data.stream import Reader
-from jaxml._core.data.validation import DENSE, InputTags, as_compressed, block_check, features
+from jaxml._core.data.validation import DENSE, InputTags, as_compressed, block_check, features, first_with_weight
 from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
+
+T = TypeVar("T")
 
 
 class Named(NamedTuple):
@@ -109,7 +113,7 @@ def check_rows(X: Any, sample_weight: Any, *, tags: InputTags = DENSE, dtype: An
         return X
     X, names = as_matrix(X, None, tags)
     with checking(X):
-        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype) if dtype is None else dtype)
+        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype) if dtype is None else dtype, tags)
     return Checked(X, names, (), w, (), tags if dtype is None else tags._replace(warns=False))
 
 
@@ -132,7 +136,7 @@ def check_labelled(
     shards, labels = shards_of(X), None if classes is None else as_classes(classes, in_order=name == "y")
     coded = y._labels if isinstance(y, Sharded) and is_traced(y) else None
     with checking(X):
-        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype))
+        w = _weights_of(X, sample_weight, arrays.float_dtype(X.dtype), tags)
         y = check_vector(name, y, X.shape[0], "X", shards)
         if coded is not None:
             labels = labels or coded
@@ -166,6 +170,28 @@ def check_numbers(name: str, values: Any, data: Checked, several: bool = False) 
     return cleaned.reshape(values.shape), unusable
 
 
+def require(data: Checked, is_wrong: Any, message: Callable[[int], str]) -> Checked:
+    """Refuse a row that has weight and `is_wrong`, with `message(row)`. If either is traced, such a row makes the rows
+    invalid instead."""
+    with checking(data.X):
+        if not is_traced(is_wrong) and (row := first_with_weight(np.asarray(is_wrong), data.w)) is not None:
+            raise ValueError(message(row))
+    return data._replace(flagged=(*data.flagged, is_wrong))
+
+
+def beside(data: Checked, column: Any, *others: Any) -> Any:
+    """A checked `column`, ready for a computation in which the `others` may be traced."""
+    return column if not is_traced(column, others) else on_devices(column, shards_of(data.X))
+
+
+def of_vectors(function: Callable[..., T], data: Checked, *arguments: Any) -> T:
+    """`function(*arguments)`, which is written with `xp`. The arguments that are arrays have a row for each of `data`."""
+    if not is_traced(arguments):
+        with on_host():
+            return function(*to_host(arguments))
+    return function(*(on_devices(argument, shards_of(data.X)) for argument in arguments))
+
+
 def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: bool = False) -> Rows | Blocks:
     """The rows in the form that suits the call. `others` are its other arguments, which may be traced.
 
@@ -175,7 +201,7 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
     """
     X, names, labels, w, flagged, tags = data
     shards = shards_of(X)
-    if is_concrete(others) and _is_on_host(data):
+    if is_concrete(others) and is_on_host(data):
         if not in_one_array and (blocks := as_blocks(data)):
             return blocks
         if not in_one_array and tags.compressed and arrays.is_sparse(X) and _suits_the_host(X):
@@ -192,13 +218,9 @@ def placed(data: Checked, *others: Any, fitting: bool = False, in_one_array: boo
     return assemble(X, labels, w, unusable, *flagged, shards=shards)
 
 
-def are_blocks(data: Checked) -> bool:
-    return _is_on_host(data) and not arrays.is_sparse(data.X)
-
-
 def as_blocks(data: Checked) -> Blocks | None:
     """The rows as `Blocks`, if they are concrete and dense."""
-    if not are_blocks(data):
+    if not is_on_host(data) or arrays.is_sparse(data.X):
         return None
     X = data.X if isinstance(data.X, Reader) else np.asarray(data.X)
     return Blocks(X, block_check(X, data.names, data.w, data.tags), (*data.labels, data.w))
@@ -210,7 +232,7 @@ def _suits_the_host(X: Any) -> bool:
     return getattr(X, "nnz", np.inf) <= device.on_host * (256 if device.shares_memory else 4)
 
 
-def _is_on_host(data: Checked) -> bool:
+def is_on_host(data: Checked) -> bool:
     return not (is_traced(data.X, data.labels, data.w) or isinstance(data.X, Sharded)) and arrays.is_on_host(data.X)
 
 
@@ -240,15 +262,15 @@ def check_columns(given: int, fitted: int) -> None:
         raise ValueError(f"X has {given:,} columns, but the model was fitted on {fitted:,}.")
 
 
-def _weights_of(X: Any, sample_weight: Any, dtype: Any) -> Any:
+def _weights_of(X: Any, sample_weight: Any, dtype: Any, tags: InputTags) -> Any:
     m, shards = X.shape[0], shards_of(X)
-    if m == 0:
+    if m == 0 and tags.needs_weight:
         raise ValueError("X is empty: it has no rows.")
     size = 24 * (m if shards is None else shards.size)
     platform.require_memory(size, f"Keeping a few numbers for each of {m:,} rows", "Use jaxml.shard on more devices.")
     if shards and is_traced(X) and sample_weight is None:
         return shards.real().astype(dtype)
-    return as_weights(sample_weight, m, dtype, "X", shards)
+    return as_weights(sample_weight, m, dtype, "X", shards, needs_weight=tags.needs_weight)
 
 
 def in_memory(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, others: Any = None) -> Rows:
@@ -265,16 +287,18 @@ def assemble(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, shards: Sha
     X, labels, w, flagged = jax.tree.map(lambda a: on_devices(a, shards), (X, labels, w, flagged))
     weight: Any
     valid: Any
-    if shards is not None or is_traced(X, labels, w, flagged):
-        w, weight, valid = _total_weight(w, [rows for rows in flagged if rows is not None], shards)
+    marks = [rows for rows in flagged if rows is not None]
+    if shards is not None or is_traced(w):
+        w, weight, valid = _total_weight(w, marks, shards)
     else:
-        weight, valid = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype), np.True_
+        weight, marks = np.asarray(np.asarray(w).sum(dtype=np.float64), w.dtype), list(filter(is_traced, marks))
+        valid = _are_weightless(marks, None if np.all(w) else w) if marks else np.True_
     columns = X, *labels, w
     traced = tuple(i for i, column in enumerate(columns) if is_traced(column))
-    return Rows(tuple(map(_placed, columns)), weight, None, traced, shards, valid)
+    return Rows(tuple(map(on_device, columns)), weight, None, traced, shards, valid)
 
 
-def _placed(column: Any) -> Array:
+def on_device(column: Any) -> Array:
     if is_traced(column):
         return column
     column = column if is_shared(column) else jax.device_put(column)
@@ -291,3 +315,10 @@ def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tupl
         fine &= ~rows | (w == 0)
     total = jnp.sum(w)
     return w, total, jnp.all(fine) & (total > 0)
+
+
+@kernel
+def _are_weightless(flagged: list[Array], w: Array | None) -> Array:
+    """`None` stands for weights that are all above 0."""
+    rows = functools.reduce(jnp.logical_or, flagged)
+    return ~jnp.any(rows if w is None else rows & (w > 0))

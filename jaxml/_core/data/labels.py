@@ -17,7 +17,7 @@ from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.data import frames
 from jaxml._core.data.text import listed
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 
 MOST_CLASSES = 10**7
 
@@ -84,7 +84,9 @@ class Labels:
             known = self.for_jax()
             if known is None:
                 raise TypeError(f"{name} is traced, so it cannot be matched with the labels {self}.")
-            return _find_traced(known, refuse_gradient(values, f"{name} holds labels, which have no gradient."))
+            values = refuse_gradient(values, f"{name} holds labels, which have no gradient.")
+            is_range = values.dtype.kind in "iub" and np.array_equal(known, np.arange(len(known)))
+            return _find_in_range(values, len(known)) if is_range else _find_traced(known, values)
         check_same_kind(name, values, self.values)
         known, values = comparable(self.values, values)
         index = np.minimum(np.searchsorted(known, values), len(self) - 1)
@@ -109,6 +111,13 @@ def comparable(*vectors: np.ndarray) -> tuple[np.ndarray, ...]:
 def _in_utc(time: Any) -> Any:
     """As Polars and Arrow give a time with a zone to NumPy."""
     return time.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(time, "tzinfo", None) else time
+
+
+@kernel
+def _find_in_range(values: Array, count: int) -> tuple[Array, Array]:
+    values = values.astype(jnp.promote_types(values.dtype, jnp.int32) if values.dtype.itemsize < 4 else values.dtype)
+    index = jnp.clip(values, 0, count - 1)
+    return index.astype(jnp.int32), index == values
 
 
 @kernel

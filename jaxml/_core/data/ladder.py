@@ -4,16 +4,7 @@ from typing import Any
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import xp
-
-
-def power_of_two(count: int) -> int:
-    """The largest that is at most `count`, or 1."""
-    return 1 << max(count.bit_length() - 1, 0)
-
-
-def power_of_four(count: int) -> int:
-    """The smallest that is at least `count`."""
-    return 4 ** -(-(count - 1).bit_length() // 2)
+from jaxml._core.backend.platform import power_of_four, power_of_two
 
 
 def round_up(count: int, coarse_below: int = 2**12) -> int:

@@ -1,8 +1,8 @@
-"""Rows in one array, summed by a compiled loop: traced, sparse and sharded ones. `Blocks` has the same methods for the
-dense rows of a concrete call. Models reach their data only through these, so they do not know where it lives."""
+"""Dense, sparse, streamed and sharded rows behind `sum`, `map` and `sample`. Models reach their data only through
+these, so they do not know where it lives."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -12,15 +12,16 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import pytree, static, stop_gradient
-from jaxml._core.backend.linalg import long_segment_sum, segment_sum, top_k
+from jaxml._core.backend.control import at_index, pytree, static, stop_gradient
+from jaxml._core.backend.linalg import long_segment_sum, segment_sum, set_at, top_k
 from jaxml._core.backend.namespace import is_traced, standard_modes, to_host, xp
 from jaxml._core.backend.programs import dispatch, kernel
-from jaxml._core.data import sampling, scan
+from jaxml._core.data import ladder, sampling, scan
+from jaxml._core.data.arrays import largest_value
 from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.shards import WHOLE, Shards
 from jaxml._core.data.sparse import FILLED, Densified, Sparse
-from jaxml._core.data.stream import Paged
+from jaxml._core.data.stream import CheckedStream, Paged
 
 T = TypeVar("T")
 
@@ -30,7 +31,8 @@ class Rows:
     """Weighted rows of data. A function given to `sum` or `map` is called as `f(x, *labels, w)` on blocks.
 
     Sparse rows are one block, whose `x` is a `Sparse` or a `Compressed`. Rows on disk or on several devices come in
-    parts, each of which is in one memory. On the host, NumPy arrays are summed by a Python loop.
+    parts, each of which is in one memory. On the host, a Python loop takes the blocks. It compiles a function
+    that is marked `kernel`, if the pass is large enough to repay that.
 
     Attributes:
         columns: the arrays `(X, *labels, w)`, each with a row per example. All are finite, but for the
@@ -41,6 +43,8 @@ class Rows:
         shards: how the columns are divided among devices, or `None`. The columns, and the results of `map`, then
             have places beyond `m`, which are padding of weight 0.
         valid: whether every traced input was valid.
+        is_clean: if not, `X` may hold values that cannot be used, and each block gets 0 in their place. That spares a
+            copy of a traced `X`.
     """
 
     columns: tuple[Any, ...]
@@ -49,6 +53,7 @@ class Rows:
     differentiable: tuple[int, ...] = static(default=())
     shards: Shards | None = static(default=None)
     valid: Any = np.True_
+    is_clean: bool = static(default=True)
 
     @property
     def m(self) -> int:
@@ -81,12 +86,12 @@ class Rows:
 
     @property
     def is_in_parts(self) -> bool:
-        return self.shards is not None or isinstance(self.columns[0], Paged)
+        return self.shards is not None or isinstance(self.columns[0], Paged | CheckedStream)
 
     @property
     def is_on_host(self) -> bool:
         X = self.columns[0]
-        return isinstance(X.matrix if isinstance(X, Densified) else X, np.ndarray | Compressed)
+        return isinstance(X.matrix if isinstance(X, Densified) else X, np.ndarray | Compressed | CheckedStream)
 
     @classmethod
     def of(cls, *columns: Array, shards: Shards | None = None) -> "Rows":
@@ -101,6 +106,11 @@ class Rows:
 
     def typical_row(self) -> Array:
         return np.zeros(self.n, self.dtype) if self.is_small else _origin(self)  # type: ignore[return-value]
+
+    @property
+    def can_be_centred(self) -> bool:
+        """`Compressed` rows cannot, and have no column that needs it."""
+        return not isinstance(self.columns[0], Compressed)
 
     def typical_label(self) -> Array:
         _, y, w = self.columns
@@ -132,21 +142,23 @@ class Rows:
         X, *rest = self.columns
         return dataclasses.replace(self, columns=(Densified(X), *rest)) if self.is_sparse else self
 
-    def of_filled_columns(self, function: Callable[["Rows"], Array], elsewhere: float) -> Array:
-        """`function(rows)`, a number for each column. A sparse column that is mostly 0 gets `elsewhere` instead."""
+    def of_filled_columns(self, function: Callable[["Rows"], Array], elsewhere: Any) -> Array:
+        """`function(rows)`, whose last axis is the columns. A sparse column that is mostly 0 gets `elsewhere` instead."""
         X, *rest = self.columns
         if not self.is_sparse:
             return function(self)
         if self.is_small:
-            filled = np.flatnonzero(X.shares(self.w) >= FILLED)
-            values: Any = np.full(self.n, elsewhere, self.dtype)
-            if len(filled):
-                own = Densified(X.with_columns(filled)), *rest
-                values[filled] = function(dataclasses.replace(self, columns=own, origin=None))
+            places = np.flatnonzero(X.shares(self.w) >= FILLED)
+            filled = Densified(X.with_columns(places)) if len(places) else None
+        else:
+            places, filled = X.dense_columns, X.dense
+        values = xp.zeros(self.n, self.dtype) + elsewhere
+        if not len(places):
             return values
-        origin = None if self.origin is None else self.origin[X.dense_columns]
-        found = function(dataclasses.replace(self, columns=(X.dense, *rest), origin=origin)) if X.dense.size else 0
-        return jnp.full(self.n, elsewhere, self.dtype).at[X.dense_columns].set(found)
+        origin = None if self.origin is None else self.origin[places]
+        return set_at(
+            values, (..., places), function(dataclasses.replace(self, columns=(filled, *rest), origin=origin))
+        )
 
     def sum(
         self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
@@ -158,13 +170,13 @@ class Rows:
             at_least: the fewest rows in a block. Set it when the result is as large as a block.
             blas: whether the work is mostly products, which NumPy does as fast as XLA with nothing to compile.
         """
-        return self._pass(function, scan.Gives.SUM, width, at_least, *arguments)[0]
+        return self._pass(function, scan.Gives.SUM, width, at_least, bool(blas), *arguments)[0]
 
     def map(
         self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
     ) -> T:
         """Join the results of `function`, which have a row for each row of a block."""
-        return self._pass(function, scan.Gives.ROWS, width, at_least, *arguments)[1]
+        return self._pass(function, scan.Gives.ROWS, width, at_least, bool(blas), *arguments)[1]
 
     def sum_and_map(
         self,
@@ -176,25 +188,51 @@ class Rows:
     ) -> tuple[Any, Any]:
         """`sum` of the first result of `function` and `map` of its second, in one pass."""
 
-        return self._pass(function, scan.Gives.BOTH, width, at_least, *arguments)
+        return self._pass(function, scan.Gives.BOTH, width, at_least, bool(blas), *arguments)
 
-    def _pass(self, function: Any, gives: scan.Gives, width: int, at_least: int, *arguments: Any) -> tuple[Any, Any]:
+    def _pass(
+        self, function: Any, gives: scan.Gives, width: int, at_least: int, blas: bool, *arguments: Any
+    ) -> tuple[Any, Any]:
+        if xp.on_host and not self.is_on_host:
+            return to_host(dispatch(Rows._pass, self, function, gives, width, at_least, blas, *arguments))
+        is_kernel, function = hasattr(function, "uncompiled"), getattr(function, "uncompiled", function)
         if self.is_small and xp.on_host:
             return gives.split(function(*arguments, *self.columns))
-        if xp.on_host and not self.is_on_host:
-            return to_host(dispatch(Rows._pass, self, function, gives, width, at_least, *arguments))
+        if xp.on_host and is_kernel and not blas and platform.repays_compiling(self.m * width):
+            given = function, gives, width, at_least, blas, *arguments
+            return scan.joined(self._compiled_pages(given))
+        size = platform.block_rows(self.n + width)
+        if xp.on_host and (is_kernel or blas):  # each NumPy call should be long beside Python's overhead
+            size = size // 2 if self._subtracts_origin and self.n > 32 else 4 * size
 
         def of_part(part: Rows) -> tuple[Any, Any]:
-            count = 1 if part.is_sparse else -(-part.m // max(platform.block_rows(self.n + width), at_least))
-            size = min(part.m, 16 * -(-part.m // (16 * max(count, 1))))
+            count = 1 if part.is_sparse else -(-part.m // max(size, at_least))
             return scan.sum_and_map(
                 lambda block: gives.split(function(*arguments, *part._seen_from_origin(block))),
                 part.columns,
-                size,
+                min(part.m, 16 * -(-part.m // (16 * max(count, 1)))),
                 part.differentiable,
             )
 
         return self._over_parts(of_part)
+
+    def _compiled_pages(self, given: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
+        """`_pass` of each page of rows on the host. Pages have a size from the ladder, so a new `m` seldom compiles."""
+        size = min(platform.power_of_four(self.m // 16 + 1), ladder.page_rows(self.n))
+        for part in self._parts_on_host():
+            for start in range(0, part.m, size):
+                *data, w = (column[start : start + size] for column in part.columns)
+                columns = *(ladder.padded(a, size, "edge") for a in data), ladder.padded(w, size)
+                total, results = to_host(dispatch(Rows._pass, dataclasses.replace(part, columns=columns), *given))
+                yield total, at_index(results, slice(len(w)))
+
+    def _parts_on_host(self) -> Iterator["Rows"]:
+        X, *vectors = self.columns
+        if not isinstance(X, CheckedStream):
+            yield self
+            return
+        for span, x in X.pages():
+            yield dataclasses.replace(self, columns=(x, *(vector[span] for vector in vectors)))
 
     def sum_of_parts(self, function: Callable[["Rows"], T]) -> T:
         """Add up `function` of each part, which has the `weight` of all the rows."""
@@ -244,6 +282,11 @@ class Rows:
         *data, w = raw.take(index)
         return dataclasses.replace(self, columns=(*data, w * factor), shards=None)
 
+    def one_in(self, stride: int) -> "Rows":
+        """One row from each run of `stride`, with `stride` times its weight. They are the same rows for any weights."""
+        *data, w = self.with_origin(None).take(sampling.one_in(stride, self.m))
+        return dataclasses.replace(self, columns=(*data, w * stride), is_clean=True)
+
     def _choose(self, count: int, importance: Array, key: Array | None) -> tuple[Array, Array]:
         if (shards := self.shards) is None:
             return sampling.priority_sample(importance, count, key)
@@ -260,8 +303,13 @@ class Rows:
         _, order = top_k(found[0], count + 1)
         return sampling.best_of(found[0][order], found[1][order], found[2][order], count)
 
+    @property
+    def _subtracts_origin(self) -> bool:
+        return self.origin is not None and (not xp.on_host or bool(self.origin.any()))
+
     def _seen_from_origin(self, block: tuple[Array, ...]) -> tuple[Array, ...]:
-        return block if self.origin is None else (block[0] - self.origin, *block[1:])
+        x = block[0] if self.is_clean else xp.where(abs(block[0]) <= largest_value(self.dtype), block[0], 0)
+        return x - self.origin if self._subtracts_origin else x, *block[1:]
 
     def _over_parts(self, function: Callable[["Rows"], tuple[Any, Any]]) -> tuple[Any, Any]:
         """The sum of the first result of `function(part)`, and the second joined."""
@@ -278,7 +326,7 @@ class Rows:
             return shards.map(of_device, (shards.by_row,), (WHOLE, shards.by_row))(self.columns)
         if isinstance(X := self.columns[0], Paged):
             return scan.sum_and_map(of_columns, self.columns, X.page, self.differentiable)
-        return function(self)
+        return scan.joined(map(function, self._parts_on_host())) if isinstance(X, CheckedStream) else function(self)
 
 
 def weight_by_label(labels: Array, w: Array, count: int, shards: Shards | None = None) -> Array:

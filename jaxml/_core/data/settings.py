@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend import compat, platform
+from jaxml._core.backend.linalg import nan_unless
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.data import sampling
@@ -30,9 +31,7 @@ def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float =
         raise ValueError(f"{name} must be one number, not shape {array.shape}. To try many, use jax.vmap.")
     largest = min(high, float(jnp.finfo(dtype).max))
     if is_traced(array):
-        values = compat.mapped_values(array)
-        is_inside = values is not None and all(low <= value <= largest for value in values.ravel().tolist())
-        return array.astype(dtype) if is_inside else _nan_outside(array.astype(dtype), low, largest)
+        return _nan_outside(array.astype(dtype), low, largest)
     if not low <= float(array) <= largest:
         limits = f"from {low:g} to {high:g}" if high < math.inf else f"finite and at least {low:g}"
         raise ValueError(f"{name} must be {limits}, not {value}.")
@@ -60,6 +59,32 @@ def per_column(name: str, value: Any, n: int, dtype: Any, *, any_size: bool = Fa
         )
     with np.errstate(over="ignore"):
         return array.astype(dtype)
+
+
+def bounds(lower: Any, upper: Any, names: Any) -> tuple[Any, Any]:
+    """Two results of `per_column`, which must leave each column some value. Traced ones that do not become NaN."""
+    is_empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
+    if is_traced(is_empty):
+        return nan_unless(~is_empty.any(), (lower, upper))
+    if is_empty.any():
+        column = int(np.argmax(is_empty))
+        raise ValueError(f"bounds leave no value for X column {names[column] if names else column!r}.")
+    return lower, upper
+
+
+def own_number(name: str, value: Any, **limits: float) -> Any:
+    """A `number` that is given before the dtype of the fit is known."""
+    return number(name, value, jnp.result_type(value, float) if is_traced(value) else float, **limits)
+
+
+def readable(value: Any) -> float | None:
+    """For a message: `value`, if it is one concrete number."""
+    return None if value is None or is_traced(value) or np.ndim(value) else float(value)
+
+
+def require_concrete(message: str, *values: Any) -> None:
+    if is_traced(values):
+        raise TypeError(message)
 
 
 def positive(name: str, value: Any, dtype: Any) -> Any:

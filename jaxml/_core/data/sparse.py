@@ -55,6 +55,11 @@ class Sparse(Operator):
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def entries(self) -> int:
+        """How many are stored, with the padding."""
+        return self.values.size + self.dense.size
+
     def by_row(self, terms: Float[Array, "chunks length"]) -> Float[Array, "m"]:
         # Added by hand, since XLA's CPU backend would store the terms before a reduction.
         sums = optimization_barrier(functools.reduce(jnp.add, [terms[:, j] for j in range(terms.shape[1])]))

@@ -151,6 +151,22 @@ class Reader(Stream):
         return self._clean(self.gather(index), None)
 
 
+@jax.tree_util.register_static
+class CheckedStream:
+    """A stream for a loop on the host. `check(rows, first)` converts the rows that are read and, if they are a page
+    that starts at `first`, raises for a value that cannot be used."""
+
+    def __init__(self, stream: Stream, check: Callable[[Any, int | None], np.ndarray]) -> None:
+        self.stream, self.check, self.shape = stream, check, stream.shape
+
+    def pages(self) -> Iterator[tuple[slice, np.ndarray]]:
+        for start, rows in zip(range(0, self.shape[0], self.stream.page), self.stream.pages(), strict=True):
+            yield slice(start, start + len(rows)), self.check(rows, start)
+
+    def __getitem__(self, index: np.ndarray) -> np.ndarray:
+        return self.check(self.stream.gather(index), None)
+
+
 def _serve(number: Any, place: Any) -> np.ndarray:
     """The page that starts at `place`, or the rows at several."""
     reader, place = _READERS[int(number)], np.asarray(place)

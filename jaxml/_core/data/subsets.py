@@ -86,6 +86,11 @@ def with_weight(rows: AnyRows, width: int, most: int) -> tuple[Any, Any, Any]:
         stride = -(-len(index) // most)
         some = rows if 2 * len(index) > rows.m else rows.subset(index, 1, many_passes=True)
         return some, some if stride == 1 else rows.subset(index[::stride], 1), stride
+    if rows.is_on_host:
+        index = np.flatnonzero(rows.w) if rows.w.any() else np.zeros(1, int)
+        stride = -(-len(index) // most)
+        some = rows if 2 * len(index) > rows.m else Rows.of(*rows.take(index))
+        return some, some if stride == 1 else Rows.of(*rows.take(index[::stride])), stride
     subset, size = Subset.of(rows.w > 0), max(platform.block_rows(4 * (rows.n + width)), 128)
     few, each = subset.subsample(most)
     return _SomeRows(rows, subset, size), _SomeRows(rows, few, size), each

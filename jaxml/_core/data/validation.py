@@ -19,7 +19,7 @@ from jaxml._core.data.compressed import Compressed
 from jaxml._core.data.frames import Names
 from jaxml._core.data.precision import warn_if_wiped_out
 from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.stream import Reader
+from jaxml._core.data.stream import CheckedStream, Reader
 
 
 class InputTags(NamedTuple):
@@ -32,6 +32,7 @@ class InputTags(NamedTuple):
         parts: `jaxml.stream` and `jaxml.shard`.
         missing: NaN.
         zero_rows: rows that are all zeros.
+        needs_weight: whether some row must have weight. A loss takes a batch in which none has.
         counts: the columns that must not be negative.
         warns: whether to warn of columns whose variation the cast to a float wipes out. A model's methods need not:
             what is lost there is small beside the variation in the fit, or else the fit has warned.
@@ -45,10 +46,12 @@ class InputTags(NamedTuple):
     warns: bool = True
     compressed: bool = False
     centred: bool = False
+    needs_weight: bool = True
 
 
 DENSE, SPARSE, IN_MEMORY = InputTags(), InputTags(sparse=True), InputTags(parts=False)
 COMPRESSED = SPARSE._replace(compressed=True)
+BATCH = SPARSE._replace(needs_weight=False)
 CENTRED = COMPRESSED._replace(centred=True)
 
 
@@ -90,6 +93,29 @@ def block_check(X: Any, names: Names, w: np.ndarray, tags: InputTags) -> Callabl
         return _of_dense(arrays.as_numbers("X", rows)[0], names, own, tags, in_place=True, first=first or 0)[0]
 
     return check
+
+
+def on_the_host(X: Any, names: Names, w: np.ndarray, tags: InputTags) -> np.ndarray | CheckedStream:
+    """A concrete, dense `X` as `Rows` hold it on the host. An array is read in place, unless it has to be converted or
+    cleaned."""
+    _require_memory("X", X, w)
+    if tags.warns:
+        _warn_of_lost_digits(X, names, w)
+
+    def check(rows: Any, first: int | None) -> np.ndarray:
+        rows = arrays.as_numbers("X", rows)[0]
+        if rows.dtype == w.dtype and rows.flags.forc and arrays.is_within(rows, arrays.largest_value(w.dtype)):
+            return rows
+        own = np.zeros(len(rows), w.dtype) if first is None else w[first : first + len(rows)]
+        return _of_dense(rows, names, own, tags, first=first or 0)[0]
+
+    return CheckedStream(X, check) if isinstance(X, Reader) else check(X, 0)
+
+
+@kernel
+def unusable_rows(X: Array) -> Array:
+    """Which rows of a traced `X` hold a value that cannot be used."""
+    return ~(jnp.max(abs(X), axis=1) <= arrays.largest_value(X.dtype))
 
 
 def _require_memory(name: str, X: Any, w: Any) -> None:

@@ -17,10 +17,18 @@ from jaxml._core.data.sharded import Sharded, all_labels
 from jaxml._core.data.shards import Shards
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import first_with_weight
-from jaxml._core.solve.status import warn
+from jaxml._core.info import warn
 
 
-def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shards: Shards | None = None) -> Any:
+def as_weights(
+    sample_weight: Any,
+    m: int,
+    dtype: Any,
+    against: str = "X",
+    shards: Shards | None = None,
+    *,
+    needs_weight: bool = True,
+) -> Any:
     """`sample_weight` as `[m]` in `dtype`; ones for `None`. With `shards`, as `check_vector` gives it."""
     if sample_weight is None:
         return np.ones(m if shards is None else shards.own_rows, dtype)
@@ -34,9 +42,9 @@ def as_weights(sample_weight: Any, m: int, dtype: Any, against: str = "X", shard
         kind = "a negative weight" if w[row] < 0 else "NaN or infinity"
         raise ValueError(f"sample_weight holds {kind} ({w[row]}) in row {row}. Weights must be finite, from 0 up.")
     largest = w.max(initial=0) if shards is None else max(shards.agree(w.max(initial=0)))
-    if largest == 0:
+    if largest == 0 and needs_weight:
         raise ValueError("sample_weight is zero in every row, which leaves no rows.")
-    if not 1e-12 <= largest <= 1e12 and w.dtype == np.float32:
+    if largest and not 1e-12 <= largest <= 1e12 and w.dtype == np.float32:
         raise ValueError(f"The largest sample_weight is {largest:g}, beyond what float32 can sum. Rescale the weights.")
     return w
 
@@ -141,8 +149,8 @@ def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards:
     totals = np.bincount(index, w, len(labels))
     totals = totals if shards is None else np.sum(shards.agree(totals), axis=0)
     if factors is None:
-        factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
-    if not np.any(totals * factors):
+        factors = totals.sum() / max(np.count_nonzero(totals), 1) / np.where(totals > 0, totals, 1)
+    if totals.any() and not np.any(totals * factors):
         raise ValueError("class_weight is zero for every row, which leaves no rows.")
     return (w * np.asarray(factors)[index]).astype(w.dtype)
 
@@ -151,10 +159,23 @@ def weigh_classes(class_weight: Any, labels: Labels, index: Any, w: Any, shards:
 def _traced_class_weights(factors: Any, index: Array, w: Array, classes: int, shards: Shards | None) -> Array:
     if factors is None:
         totals = weight_by_label(index, w, classes, shards)
-        factors = safe_divide(jnp.sum(totals) / jnp.count_nonzero(totals), totals)
+        factors = safe_divide(jnp.sum(totals) / jnp.maximum(jnp.count_nonzero(totals), 1), totals)
     # A negative weight must not hide behind a factor of 0.
     return jnp.where(w < 0, w, w * jnp.asarray(factors)[index])
 
 
 def on_devices(column: Any, shards: Shards | None) -> Any:
     return shards.spread(column) if shards is not None and isinstance(column, np.ndarray) else column
+
+
+def as_offset(offset: Any, shape: tuple[int, ...]) -> Any:
+    """For predictions of this `shape`."""
+    if isinstance(offset, Sharded):
+        offset = offset._shards.unpadded(offset._array, 0)
+    offset = arrays.as_numbers("offset", offset)[0]
+    offset = offset[..., 0] if offset.shape == (*shape, 1) else offset
+    if offset.shape not in ((), shape):
+        raise ValueError(f"offset must have a number for each row of X, shape {list(shape)}, not {list(offset.shape)}.")
+    if not is_traced(offset) and np.isnan(values := np.asarray(offset)).any():
+        raise ValueError(f"offset holds NaN (a missing value) in row {np.argmax(np.isnan(values))}.")
+    return offset

@@ -1,19 +1,24 @@
-"""The sizes of the columns, which the solver damps and samples by."""
+"""Where the columns lie and how large they are, which the solver centres, damps and samples by."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.linalg import matmul, safe_divide
+from jaxml._core.backend.grams import column_squares
+from jaxml._core.backend.linalg import Operator, matmul, safe_divide, take
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.data.sampling import stratified_sample
-from jaxml._core.data.sparse import entrywise
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.programs import compiled
+from jaxml._core.data.blocks import AnyRows
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sampling import top_priorities
+from jaxml._core.data.sparse import entrywise, squared
+from jaxml._core.linear.objective import is_small
 
 _OUTLYING = 100  # times a column's typical size
+_NEAR_ZERO = 6  # times a column's typical size: an offset that costs too few digits to repay subtracting it
+_FEW_ROWS, _MOST_DRAWN_FROM = 32, 2**14
 
 
 class Columns(NamedTuple):
@@ -35,29 +40,74 @@ class Columns(NamedTuple):
         """Which columns are dominated by outliers."""
         return self.nonzero_square > self.outlier_limit
 
+    @property
+    def ordinary_square(self) -> Float[Array, "n"]:
+        """`nonzero_square`, with no more than a little of any outliers."""
+        return xp.minimum(self.nonzero_square, self.outlier_limit)
 
-@compiled_unless_blocks
-def measure_columns(rows: AnyRows) -> Columns:
+
+def few_rows(rows: AnyRows) -> tuple[Array, ...]:
+    """A block of a few rows, which are drawn by weight. Those that have weight come first, and its last array
+    marks them."""
+    rows = rows if rows.shards is None else rows.sample(_FEW_ROWS)
+    run, candidates = -(-rows.m // _MOST_DRAWN_FROM), None
+    if run > 1:  # only the heaviest row of each run is drawn from
+        padded = xp.pad(rows.w, (0, -rows.m % run)).reshape(-1, run)
+        candidates = xp.argmax(padded, axis=1) + run * xp.arange(len(padded))
+    shares = (rows.w if candidates is None else take(rows.w, candidates)) / rows.weight
+    index = top_priorities(shares, xp.arange(len(shares), dtype=np.int32), _FEW_ROWS - 1, None)[1]
+    *data, w = rows.take(index if candidates is None else take(candidates, index))
+    return *data, w > 0
+
+
+def medians(x: Float[Array, "s n"], has_weight: Array) -> Float[Array, "n"]:
+    """Of `few_rows`. Unlike a mean, they are exact for a constant column and unmoved by an outlier."""
+    ends = np.resize(np.array([-np.inf, np.inf], x.dtype), (len(x), 1))  # rows of no weight go to each end in turn
+    return xp.sort(xp.where(has_weight[:, None], x, ends), axis=0)[(len(x) - 1) // 2]
+
+
+def typical_sizes(x: Float[Array, "s n"], has_weight: Array) -> Float[Array, "n"]:
+    """The geometric mean of each column's nonzero values in `few_rows`, and infinity if it has none."""
+    counts = (x != 0) & has_weight[:, None]
+    count = xp.sum(counts, axis=0, dtype=x.dtype)
+    return xp.where(
+        count > 0, xp.exp(xp.sum(xp.log(xp.where(counts, abs(x), 1)), axis=0) / xp.maximum(count, 1)), np.inf
+    )
+
+
+def origin_and_sizes(rows: AnyRows, is_centred: bool) -> tuple[Any, Array]:
+    """The point to subtract from the rows, or `None`, and the `typical_sizes` about their medians."""
+
+    def of_dense(rows: AnyRows) -> Array:
+        x, *_, has_weight = few_rows(rows)
+        middle = medians(x, has_weight) if is_centred else xp.zeros(x.shape[1], x.dtype)
+        sizes = typical_sizes(x - middle, has_weight)
+        is_near = (abs(middle) <= _NEAR_ZERO * sizes) & (sizes < np.inf)
+        return xp.stack([xp.where(is_near, 0, middle), sizes])
+
+    if not isinstance(rows, Rows) or not rows.is_sparse:
+        origin, sizes = of_dense(rows)
+    else:
+        origin, sizes = rows.of_filled_columns(of_dense, np.array([[0], [np.inf]], rows.dtype))
+        origin = origin * rows.can_be_centred
+    return origin if is_centred else None, sizes
+
+
+@compiled
+def measure_columns(rows: AnyRows, typical: Float[Array, "n"] | None = None) -> Columns:
+    """`typical` are the sizes from `origin_and_sizes`, if they are at hand."""
+    typical = origin_and_sizes(rows, False)[1] if typical is None else typical
     sizes, squares = rows.sum(_sizes, blas=True)
-    return Columns(squares / rows.weight, safe_divide(squares, sizes) ** 2, outlier_limits(rows))
+    return Columns(squares / rows.weight, safe_divide(squares, sizes) ** 2, (_OUTLYING * typical) ** 2)
 
 
-@compiled_if_traced
-def _sizes(x: Array, *vectors: Array) -> tuple[Array, Array]:
-    w = vectors[-1]
-    sizes = entrywise(abs, x)
-    total = matmul(w, sizes)
-    return total, matmul(w, np.square(sizes, out=sizes) if isinstance(sizes, np.ndarray) else entrywise(xp.square, x))
+def _sizes(x: Array, *vectors: Array) -> Any:
+    if is_small(x):
+        powers = abs(x)[:, None] * xp.where(np.array([[[False], [True]]]), abs(x)[:, None], 1)
+        return xp.split(matmul(vectors[-1], powers.reshape(len(x), -1)), 2)
+    return matmul(vectors[-1], entrywise(abs, x)), sum_of_squares(x, *vectors)
 
 
-def outlier_limits(rows: AnyRows) -> Float[Array, "n"]:
-    """From the geometric mean of the nonzero values in a few rows."""
-
-    def limits(rows: AnyRows) -> Array:
-        x, *_, w = rows.sample(64).whole() if rows.shards else rows.take(stratified_sample(rows.w, 64)[0])
-        few = abs(x) * (w > 0)[:, None]
-        count = xp.sum(few > 0, axis=0, dtype=few.dtype)
-        typical = xp.exp(xp.sum(xp.log(xp.where(few > 0, few, 1)), axis=0) / xp.maximum(count, 1))
-        return xp.where(count > 0, (_OUTLYING * typical) ** 2, np.inf)
-
-    return rows.of_filled_columns(limits, np.inf) if rows.is_sparse else limits(rows)  # type: ignore[union-attr]
+def sum_of_squares(x: Array, *vectors: Array) -> Float[Array, "n"]:
+    """Of each column of a block."""
+    return matmul(vectors[-1], squared(x)) if isinstance(x, Operator) else column_squares(x, vectors[-1])

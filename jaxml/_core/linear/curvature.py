@@ -4,34 +4,32 @@ Leaving out the curvature between classes costs about twice the steps of the ful
 work. One matrix shared by all classes takes four times as many.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend import platform
-from jaxml._core.backend.control import cond, for_each
+from jaxml._core.backend.control import at_index, for_each, placeholder, scan, when
 from jaxml._core.backend.factors import one_at_a_time
 from jaxml._core.backend.grams import gram, gram_blocks, weighted_grams
 from jaxml._core.backend.linalg import diagonal, matmul, safe_divide, safe_rsqrt, set_at, top_k
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.platform import power_of_two
 from jaxml._core.backend.programs import kernel
 from jaxml._core.backend.quantiles import weighted_quantile
-from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.data.ladder import power_of_four, power_of_two
 from jaxml._core.data.rows import Rows
 from jaxml._core.data.sampling import stratified_sample
 from jaxml._core.data.sparse import squared
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.linear.columns import Columns
-from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import pack, scores, sizes_for, unpack, weighted
-from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, from_samples
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import pack, scores_at, sizes_for, weighted
+from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, low_rank
+from jaxml._core.linear.whitening import products_of
 
+T = TypeVar("T")
 FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some
-WIDE = 512  # columns, from which NumPy's products outweigh its passes over each tile
 _RANK = 384
 _OUT_OF_SCALE = 1e4  # times the typical column's squared size
 
@@ -41,76 +39,64 @@ class Curvature(NamedTuple):
 
     Attributes:
         ridge: a diagonal, `[n + 1]` or like `theta`.
-        is_rough: whether a pass over the rows may be saved, by taking all to have the curvature of a classifier's
-            scores of 0. That serves for the first steps.
+        is_uniform: whether all rows and classes have the curvature of a classifier's scores of 0.
     """
 
     family: Family
     theta: Float[Array, "C n+1"]
     columns: Columns
     ridge: Array
-    is_rough: Any
+    is_uniform: Any
 
 
-@compiled_unless_blocks
-def precondition(rows: AnyRows, at: Curvature, fit_intercept: bool) -> Dense | LowRank | PartlyDense:
+def precondition(rows: Rows, at: Curvature, fit_intercept: bool) -> Dense | LowRank | PartlyDense:
     classes, m, n = len(at.theta), rows.m, rows.n
     ridge = xp.broadcast_to(at.ridge, at.theta.shape)
-    if isinstance(rows, Rows) and rows.is_sparse:
+    if rows.is_sparse:
         h = rows.sum(_curvatures, at.family, at.theta, rows.weight)  # they are one block
         return of_sparse_rows(rows, h, fullest_columns(rows, at.columns), ridge, fit_intercept)
-
-    # Whichever is cheaper than some 25 passes over the rows; a pass costs about m·n·(60 + 4·classes) flops.
-    dense = n <= 128 or (2 * n <= m and classes * n * n * 11 <= 25 * m * (60 + 4 * classes))
-    dense &= classes * n * n <= max(m * n, 2**24)
-    if xp.on_host and at.theta[:, :-1].any():  # a warm start
-        at = at._replace(is_rough=False)
-    if not dense:
-        # On a wide table, a sample that leaves out half of the rows takes ten times the steps. A concrete fit is not
-        # under `vmap`, so it can afford more memory.
-        room = max(m * n, 2**26 if xp.on_host else 2**24)
-        count = min(_RANK, power_of_four(max(m, 64)), power_of_two(room // (classes * n)))
-        if xp.on_host and classes * count * n <= platform.current().update_on_host:  # which compiles nothing
-            count = min(count, m)
-        return _low_rank(rows, at, ridge, count, fit_intercept)
+    if not has_dense_blocks(m, n, classes):
+        return _low_rank(rows, at, ridge, fit_intercept)
+    # Four rows for each column keep a sample's Gram matrix well conditioned. More are taken while they cost about a pass.
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= FEW_COLUMNS or m <= 2 * count:
-        if xp.on_host and at.is_rough and classes > 1:  # one Gram matrix then serves all the classes
-            grams = _rough_curvature(rows, at)[:, :, None] * rows.sum(_gram_of_block, **gram_blocks(n))
-            return factorise(grams, ridge, fit_intercept)
-        width = (n + 1) * min(n + 1, classes) // 2
-        grams = rows.sum(_grams, at.family, at.theta, rows.weight, width=width, at_least=max(n, 512))
-        return factorise(grams, ridge, fit_intercept)
+        return factorise(grams_of(rows, at), ridge, fit_intercept)
     exact, grams = rows.sum_of_parts(lambda part: _sampled_grams(part, at, max(-(-count * part.m // m), 32)))
     return factorise(grams, ridge + _unseen(exact, grams), fit_intercept)
 
 
-def _rough_curvature(rows: AnyRows, at: Curvature) -> Float[Array, "C 1"]:
-    p = 1 / max(len(at.theta), 2)
-    return xp.full((len(at.theta), 1), p * (1 - p), rows.dtype) / rows.weight
+def has_dense_blocks(m: int, n: int, classes: int) -> bool:
+    """Whether to factorise a Gram matrix for each class: if they are no larger than the table, and cheaper than some 25
+    passes over it."""
+    flops_of_pass, flops_of_blocks = m * n * (60 + 4 * classes), 11 * classes * n**3
+    is_cheap = n <= 128 or (2 * n <= m and flops_of_blocks <= 25 * flops_of_pass)
+    return is_cheap and classes * n * n <= max(m * n, 2**24)
 
 
-@compiled_if_traced
-def _gram_of_block(x: Array, y: Array, w: Array) -> Array:
-    return gram(pack(x, 1), w, rough=True)
+def grams_of(rows: Rows, at: Curvature) -> Float[Array, "C n+1 n+1"]:
+    """From all of `rows`."""
+    classes, n = len(at.theta), rows.n
+    sizes = gram_blocks(n) if classes == 1 else {"width": (n + 1) * min(n + 1, classes) // 2, "at_least": max(n, 512)}
+    return rows.sum(_grams, at.family, at.theta, rows.weight, **sizes)
 
 
 def _curvatures(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Array) -> Float[Array, "C m"]:
-    return weighted(w / total, family.curvatures(scores(unpack(theta), x), y))
+    return weighted(w / total, family.terms(scores_at(theta, x), y)[2])
 
 
-@block_function
+@kernel
 def _grams(family: Family, theta: Array, total: Array, x: Array, y: Array, w: Array) -> Array:
-    return weighted_grams(pack(x, 1), _curvatures(family, theta, total, x, y, w))
+    h = _curvatures(family, theta, total, x, y, w)
+    return products_of(x, h[0])[None] if len(h) == 1 else weighted_grams(pack(x, 1), h)
 
 
-@block_function
+@kernel
 def _survey(family: Family, theta: Array, total: Array, units: Array, x: Array, y: Array, w: Array) -> tuple[Any, Any]:
     h, squares = _curvatures(family, theta, total, x, y, w), xp.square(x)
     return matmul(h, squares), (h.T, 1 + matmul(squares, units))
 
 
-def _surveyed(rows: AnyRows, at: Curvature) -> tuple[AnyRows, Array, Array, Array]:
+def _surveyed(rows: Rows, at: Curvature) -> tuple[Rows, Array, Array, Array]:
     """Few enough rows to hold a number for each class, the Hessian's diagonal, and those rows' curvatures and sizes.
 
     Rows are sampled by their curvature and, so that rare and extreme values are not missed, by their size.
@@ -118,35 +104,32 @@ def _surveyed(rows: AnyRows, at: Curvature) -> tuple[AnyRows, Array, Array, Arra
     classes, n = len(at.theta), rows.n
     most = max(rows.m * n, 2**24) // classes
     pool = rows if most >= rows.m else rows.sample(most)
-
-    def exactly() -> tuple[Array, Array, Array]:
-        given = at.family, at.theta, rows.weight, safe_divide(1 / n, at.columns.mean_square)
-        # A fit takes this pass once or twice, which seldom repays compiling it.
-        blas = n >= WIDE or (n >= 48 * classes and pool.m * classes <= 2**19)
-        exact, (h, size) = pool.sum_and_map(_survey, *given, blas=blas, **sizes_for(classes))
-        return exact, h.T, size
-
-    def roughly() -> tuple[Array, Array, Array]:
-        h = _rough_curvature(rows, at)
-        return h * xp.sum(pool.w) * at.columns.mean_square, h * pool.w, xp.ones_like(pool.w)
-
-    return pool, *cond(at.family.margins is not None and at.is_rough, roughly, exactly)
+    given = at.family, at.theta, rows.weight, safe_divide(1 / n, at.columns.mean_square)
+    exact, (h, size) = pool.sum_and_map(_survey, *given, **sizes_for(classes))
+    return pool, exact, h.T, size
 
 
-def _sampled_grams(rows: AnyRows, at: Curvature, count: int) -> tuple[Array, Array]:
+def _for_each_class(function: Callable[..., T], at: Curvature, *items: Array) -> T:
+    """`function` of each class's part of `items`. If the curvature is uniform, the first class serves for all."""
+
+    def of_class(first: T, item: tuple[Any, ...]) -> tuple[T, T]:
+        found = when((item[0] == 0) | ~at.is_uniform, lambda: function(*item[1:]), first)
+        return found, found
+
+    if len(at.theta) == 1:
+        return at_index(function(*at_index(items, 0)), None)
+    return scan(of_class, placeholder(lambda: function(*at_index(items, 0))), (np.arange(len(at.theta)), *items))[1]
+
+
+def _sampled_grams(rows: Rows, at: Curvature, count: int) -> tuple[Array, Array]:
     pool, exact, h, size = _surveyed(rows, at)
 
     @one_at_a_time
-    def of_class(pool: AnyRows, size: Array, h: Array) -> Array:
+    def of_class(pool: Rows, size: Array, h: Array) -> Array:
         index, factor = stratified_sample(h * size, count)
-        if xp.on_host:
-            few = pool.with_vectors(h, h).subset(index, factor)  # type: ignore[union-attr]
-            return few.sum(_gram_of_block, **gram_blocks(pool.n))
-        return gram(pack(pool.take(index)[0], 1), h[index] * factor)
+        return products_of(pool.take(index)[0], h[index] * factor)
 
-    if xp.on_host and at.is_rough and (h == h[0]).all():
-        return exact, xp.repeat(of_class(pool, size, h[0])[None], len(h), axis=0)
-    return exact, for_each(lambda h: of_class(pool, size, h), h)
+    return exact, _for_each_class(lambda h: of_class(pool, size, h), at, h)
 
 
 def _unseen(exact: Float[Array, "C n"], grams: Float[Array, "C n+1 n+1"]) -> Float[Array, "C n+1"]:
@@ -154,18 +137,20 @@ def _unseen(exact: Float[Array, "C n"], grams: Float[Array, "C n+1 n+1"]) -> Flo
     return pack(xp.maximum(exact - 2 * diagonal(grams)[:, :-1], 0), 0)
 
 
-def _low_rank(rows: AnyRows, at: Curvature, ridge: Array, count: int, fit_intercept: bool) -> LowRank:
+def _low_rank(rows: Rows, at: Curvature, ridge: Array, fit_intercept: bool) -> LowRank:
+    # On a wide table, a sample that leaves out half of the rows takes ten times the steps.
+    count = min(_RANK, rows.m, power_of_two(max(rows.m * rows.n, 2**25) // (len(at.theta) * rows.n)))
     pool, exact, h, size = _surveyed(rows, at)
-    distinct = 1 if xp.on_host and at.is_rough and (h == h[0]).all() else len(h)
-    samples = for_each(lambda h: pool.with_vectors(h, h).sample(count, h * size).whole(), h[:distinct])
-    return from_samples(samples, exact, ridge, fit_intercept)
+
+    def of_class(h: Array, exact: Array, ridge: Array) -> LowRank:
+        return low_rank(pool.with_vectors(h, h).sample(count, h * size).whole(), exact, ridge, fit_intercept)
+
+    return _for_each_class(of_class, at, h, exact, ridge)
 
 
 def fullest_columns(rows: Rows, columns: Columns) -> Int[Array, "p"]:
     """Of sparse rows: as many as take a few passes' time to factorise."""
-    X = rows.columns[0]
-    entries = X.matrix.nnz if rows.is_on_host else X.values.size + X.dense.size
-    most = round((entries + 2**17) ** (1 / 3))
+    most = round((rows.columns[0].entries + 2**17) ** (1 / 3))
     filled = safe_divide(columns.mean_square, columns.nonzero_square).astype(np.float32)
     return top_k(filled, rows.n if rows.n <= 3 * most else most)[1]
 
@@ -200,16 +185,15 @@ def _floored(diagonals: Float[Array, "C n"], h: Float[Array, "C m"]) -> Float[Ar
     return xp.clip(floor[:, None], diagonals, 100 * diagonals)
 
 
-@kernel
 def in_one_unit(rows: Rows, columns: Columns, fit_intercept: bool) -> PartlyDense:
     """For least squares: the centred columns in one unit, so that each step is a sum of rows, as the solution of least
     norm is. A column with far larger values would hide the others, so it alone gets its own unit."""
     mean = rows.sum(lambda x, y, w: matmul(w, x)) * (fit_intercept / rows.weight)
     sizes, used = columns.nonzero_square, columns.nonzero_square > 0
-    typical = jnp.exp(jnp.sum(jnp.log(jnp.where(used, sizes, 1))) / jnp.maximum(jnp.sum(used), 1))
-    unit = jnp.max(jnp.where(sizes <= _OUT_OF_SCALE * typical, columns.mean_square, 0))
+    typical = xp.exp(xp.sum(xp.log(xp.where(used, sizes, 1))) / xp.maximum(xp.sum(used), 1))
+    unit = xp.max(xp.where(sizes <= _OUT_OF_SCALE * typical, columns.mean_square, 0))
     intercept, scale = (
-        jnp.full((1, 1, 1), fit_intercept, rows.dtype),
-        safe_rsqrt(jnp.maximum(columns.mean_square, unit)),
+        xp.full((1, 1, 1), fit_intercept, rows.dtype),
+        safe_rsqrt(xp.maximum(columns.mean_square, unit)),
     )
-    return PartlyDense(jnp.zeros(0, jnp.int32), Dense(intercept), mean[None], scale[None])
+    return PartlyDense(xp.zeros(0, np.int32), Dense(intercept), mean[None], scale[None])

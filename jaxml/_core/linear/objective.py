@@ -5,16 +5,14 @@ Inside the core the parameters are one array `theta [C, n + 1]`: a row for each 
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend import platform
-from jaxml._core.backend.linalg import matmul, optimization_barrier, row_products
+from jaxml._core.backend.linalg import Operator, appended, matmul, optimization_barrier, thin_matmul, thin_products
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.linear.family import Family, block_function
+from jaxml._core.backend.programs import kernel
+from jaxml._core.data.rows import Rows
+from jaxml._core.linear.family import Family
 
 
 class Linear(NamedTuple):
@@ -43,25 +41,25 @@ class Penalty(NamedTuple):
         return self.l2 * coef if self.l1 is None else self.l2 * coef + self.l1 * xp.sign(coef)
 
     @property
-    def spares(self) -> Array:
+    def is_unpenalised(self) -> Array:
         """Which columns have no penalty."""
         return self.l2 == 0 if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)
 
     @property
     def is_zero(self) -> Any:
-        return self.spares.all() & (self.bounds is None)
+        return self.is_unpenalised.all() & (self.bounds is None)
 
     @property
     def is_uniform(self) -> bool:
         """Whether it treats all columns alike, and leaves the coefficient of an empty one at 0."""
         return self.bounds is None and all(weight.ndim == 0 for weight in self[:2] if weight is not None)
 
-    def without_limit(self, direction: Float[Array, "C n+1"]) -> Float[Array, "C n+1"]:
-        """The part of `direction` along which neither the penalty nor a bound holds the parameters back."""
-        coef, free = direction[:, :-1], self.spares
+    def is_free(self, direction: Float[Array, "C n+1"]) -> Array:
+        """Which parameters can go on along `direction` with neither the penalty nor a bound to hold them back."""
+        coef, free = direction[:, :-1], self.is_unpenalised
         if self.bounds is not None:
             free = free & xp.isinf(xp.where(coef > 0, self.bounds[1], self.bounds[0]))
-        return pack(xp.where(free, coef, 0), direction[:, -1])
+        return pack(xp.broadcast_to(free, coef.shape), True)
 
 
 def by_class(params: Linear) -> Linear:
@@ -74,14 +72,8 @@ def shaped_like(public: Linear, params: Linear) -> Linear:
     return Linear(params.coef.T.reshape(public.coef.shape), params.intercept.reshape(public.intercept.shape))
 
 
-def pack(coef: Float[Array, "... n"], intercept: Any) -> Float[Array, "... n+1"]:
-    """`theta`, or anything else that has a value for each coefficient and then one for the intercept."""
-    if xp.on_host:
-        packed: Any = np.empty_like(coef, shape=(*coef.shape[:-1], coef.shape[-1] + 1))
-        packed[..., :-1], packed[..., -1] = coef, intercept
-        return packed
-    last = jnp.broadcast_to(jnp.asarray(intercept, coef.dtype), coef.shape[:-1])
-    return jnp.concatenate([coef, last[..., None]], axis=-1)
+# `theta`, or anything else that has a value for each coefficient and then one for the intercept.
+pack = appended
 
 
 def unpack(theta: Float[Array, "C n+1"]) -> Linear:
@@ -94,16 +86,25 @@ def as_public(theta: Float[Array, "C n+1"], classes: tuple[int, ...]) -> Linear:
 
 
 def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
-    return optimization_barrier(row_products(params.coef, x)) + params.intercept[:, None]
+    return optimization_barrier(thin_products(params.coef, x)) + params.intercept[:, None]
+
+
+def is_small(x: Any) -> bool:
+    """Whether a copy of a block is worth the kernels that it saves, as a column of ones saves those of the intercept."""
+    return not isinstance(x, Operator) and x.size <= 2**14
+
+
+def scores_at(theta: Float[Array, "C n+1"], x: Float[Array, "m n"]) -> Float[Array, "C m"]:
+    if not is_small(x):
+        return scores(unpack(theta), x)
+    return optimization_barrier(thin_products(theta, pack(x, 1)))
 
 
 def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float[Array, "C n+1"]:
-    """The transpose of `scores`: `Σ residual·x`, and `Σ residual`."""
-    dtype = residual.dtype
-    if xp.on_host and isinstance(x, np.ndarray) and len(x) <= 4096 and x.size <= platform.current().tile:
-        # Near the optimum the terms cancel, and a small block is cheap to sum in float64.
-        residual, x = residual.astype(np.float64), x.astype(np.float64)
-    return pack(matmul(residual, x), residual.sum(axis=1)).astype(dtype)
+    """The transpose of `scores_at`: `Σ residual·x`, and `Σ residual`."""
+    if not is_small(x):
+        return pack(matmul(residual, x), residual.sum(axis=1))
+    return thin_matmul(residual, pack(x, 1))
 
 
 def weighted(w: Array, terms: Array) -> Array:
@@ -113,36 +114,33 @@ def weighted(w: Array, terms: Array) -> Array:
 
 def sizes_for(classes: int) -> dict[str, int]:
     """The sizes of blocks for a sum that holds a few numbers for each score."""
-    return {"width": 4 * classes, "at_least": min(128 * classes, 1024)}
+    return {"width": 4 * classes, "at_least": min(128 * classes, 1024), "blas": classes == 1}
 
 
-def mean_loss(family: Family, theta: Array, rows: AnyRows) -> Array:
+def mean_loss(family: Family, theta: Array, rows: Rows) -> Array:
+    """Of several targets, there is one for each."""
     return rows.sum(_loss, family, theta, **sizes_for(len(theta))) / rows.weight
 
 
-def mean_statistic(family: Family, theta: Array, rows: AnyRows) -> Array:
-    return rows.sum(_statistic, family, theta, blas=True, **sizes_for(len(theta))) / rows.weight
+def mean_statistic(family: Family, theta: Array, rows: Rows) -> Array:
+    return rows.sum(_statistic, family, theta, **sizes_for(len(theta))) / rows.weight
 
 
-@block_function
+@kernel
 def _statistic(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * family.statistic(*family.arguments(scores(unpack(theta), x), y)))  # type: ignore[misc]
+    return xp.sum(w * family.statistic(*family.arguments(scores_at(theta, x), y)))  # type: ignore[misc]
 
 
-def mean_cost(family: Family, theta: Array, rows: AnyRows, penalty: Penalty) -> Array:
-    return mean_loss(family, theta, rows) + penalty.value(theta[:, :-1]) / rows.weight
-
-
-def mean_gradient(family: Family, theta: Array, rows: AnyRows, penalty: Penalty) -> Array:
+def mean_gradient(family: Family, theta: Array, rows: Rows, penalty: Penalty) -> Array:
     total = rows.sum(_gradient, family, theta, **sizes_for(len(theta)))
     return (total + pack(penalty.slope(theta[:, :-1]), 0)) / rows.weight
 
 
-@block_function
+@kernel
 def _loss(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * family.terms(scores(unpack(theta), x), y)[0])
+    return xp.sum(w * family.terms(scores(unpack(theta), x), y)[0], axis=-1)  # rounded as a prediction is
 
 
-@block_function
+@kernel
 def _gradient(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return residual_sum(w * family.terms(scores(unpack(theta), x), y)[1], x)
+    return residual_sum(w * family.terms(scores_at(theta, x), y)[1], x)

@@ -12,16 +12,16 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import FALSE, pytree, select, stop_gradient
-from jaxml._core.backend.grams import weighted_grams
 from jaxml._core.backend.linalg import eps, inner, matmul, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.quantiles import weighted_quantile
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.data.subsets import with_weight
 from jaxml._core.linear import curvature
 from jaxml._core.linear.family import Family, Terms
-from jaxml._core.linear.objective import pack, residual_sum, scores, unpack
+from jaxml._core.linear.objective import pack, residual_sum, scores_at
 from jaxml._core.linear.preconditioners import factorise
 from jaxml._core.linear.problem import Problem
+from jaxml._core.linear.whitening import products_of
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.line_search import root_of_slope
@@ -34,6 +34,7 @@ _NEAR = 0.2
 _RIDGE = 0.01  # the curvature that every row is given, as a share of a typical row's at the widest smoothing
 _STIFFNESS = 3  # of a coefficient at a corner, against that of its column if every row had curvature
 _L1_STIFFNESS = 40  # its limit under `l1`, against that of a row whose loss has the slopes of that penalty
+_MANY_ROWS = 2**14
 _OUTLYING = 5  # times the typical size of a residual
 
 
@@ -83,11 +84,11 @@ class Piecewise:
 
     def start(self) -> tuple[Any, _State]:
         rows, theta = self.problem.rows, self.init
-        r = rows.map(_residuals, self.problem.family, theta)
+        r = rows.map(_residuals, self.problem.family, theta, blas=True)
         size = weighted_quantile(abs(r), self._shares, xp.asarray(0.25, r.dtype))
         size = xp.where(size > 0, size, _dot(self._shares, abs(r)))
         size = xp.maximum(size, float(np.finfo(r.dtype).tiny) ** 0.25)
-        gram = None if rows.is_sparse or rows.n > curvature.FEW_COLUMNS else self._gram(xp.ones(r.shape, bool))
+        gram = None if rows.is_sparse or rows.n > curvature.FEW_COLUMNS else self._gram(xp.ones(r.shape, bool), False)
         state = _State(theta, 0 * theta, 0 * theta, r, 0 * r, size, size, eps(r.dtype) * size, xp.asarray(FALSE), gram)
         state = state._replace(width=self._widest(state))
         return self._result(state, 0 * theta, 0 * r), state
@@ -120,11 +121,11 @@ class Piecewise:
         smoothed, r = self._smoothed(state), state.residuals
         u, (v, stiffness, _) = smoothed.at(r), self._of_coef(state)
         aim, is_curved = smoothed.aim(r, u, state.renewed & (smoothed.own == 0))
-        of_rows = self._rows_with(aim).sum(_sum_of_labels) / problem.rows.weight
+        of_rows = self._rows_with(aim).sum(_sum_of_labels, blas=True) / problem.rows.weight
         grad = problem.l2 * (state.theta + state.excess) + v - of_rows
         grad = pack(grad[:, :-1], grad[:, -1] * problem.fit_intercept)
         direction = self._direction(state, grad, is_curved, stiffness)
-        gain = problem.rows.map(_scores, direction)
+        gain = problem.rows.map(_scores, direction, blas=True)
         weighted_gain, penalty = shares * gain, inner(problem.l2 * direction, direction)
         decrement, squares = _dot(weighted_gain, u - aim) - inner(grad, direction), weighted_gain * gain
 
@@ -184,12 +185,12 @@ class Piecewise:
     def _rows_with(self, labels: Array) -> Any:
         return self.problem.rows.with_vectors(labels, self.problem.rows.w)
 
-    def _gram(self, chosen: Array) -> Array:
-        """The mean over the rows, in which only the `chosen` count. On the host, only they are read if they are few."""
-        rows = self._rows_with(chosen.astype(self.init.dtype))
-        if rows.is_on_host and not rows.is_in_parts and 0 < 2 * np.count_nonzero(chosen) < rows.m:
-            rows = rows.subset(np.flatnonzero(chosen), 1)
-        return rows.sum(_gram_of_labels) / self.problem.rows.weight
+    def _gram(self, chosen: Array, is_few: bool = True) -> Array:
+        """The mean over the rows, in which only the `chosen` count. Of a long table, only they are read."""
+        rows = self.problem.rows.weighted(self.problem.rows.w * chosen)
+        if is_few and rows.m >= _MANY_ROWS:
+            rows = with_weight(rows, rows.n, rows.m)[0]
+        return rows.sum(products_of, blas=True)[None] / self.problem.rows.weight
 
     def _direction(self, state: _State, grad: Array, is_curved: Array, stiffness: Array) -> Array:
         problem, of_all = self.problem, _RIDGE / self._widest(state)
@@ -200,22 +201,17 @@ class Piecewise:
             exact = factorise(self._gram(is_curved) / state.width + of_all * state.gram, ridge, problem.fit_intercept)
             return exact.matvec(exact.rmatvec(-grad))
         rows = self._rows_with(is_curved / state.width + of_all)
-        at = curvature.Curvature(_CURVATURE_IS_LABEL, 0 * grad, problem.columns, ridge, False)
+        at = curvature.Curvature(_CURVATURE_IS_LABEL, 0 * grad, problem.columns, ridge, FALSE)
         form: Any = curvature.precondition(rows, at, problem.fit_intercept)
 
         def multiply(vector: Array) -> Array:
-            return rows.sum(_hessian_times, vector) / rows.weight + ridge * vector
+            return rows.sum(_hessian_times, vector, blas=True) / rows.weight + ridge * vector
 
         return conjugate_steps(multiply, -grad, lambda grad: form.matvec(form.rmatvec(grad)), 1e-3, 100)
 
 
 def _dot(a: Array, b: Array) -> Array:
-    """Of two vectors. In NumPy it takes one pass, where a product and a sum take two."""
     return matmul(a, b.astype(a.dtype, copy=False))
-
-
-def _gram_of_labels(x: Array, y: Array, w: Array) -> Array:
-    return weighted_grams(pack(x, 1), (w * y)[None])
 
 
 def _label_as_curvature(z: Array, y: Array) -> Terms:
@@ -225,13 +221,12 @@ def _label_as_curvature(z: Array, y: Array) -> Terms:
 _CURVATURE_IS_LABEL = Family.with_derivatives(_label_as_curvature)
 
 
-@compiled_if_traced
 def _residuals(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
     return family.labels(y) - _scores(theta, x, y, w)
 
 
 def _scores(theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return scores(unpack(theta), x)[0]
+    return scores_at(theta, x)[0]
 
 
 def _sum_of_labels(x: Array, y: Array, w: Array) -> Array:
@@ -239,7 +234,7 @@ def _sum_of_labels(x: Array, y: Array, w: Array) -> Array:
 
 
 def _hessian_times(vector: Array, x: Array, h: Array, w: Array) -> Array:
-    return residual_sum(w * h * scores(unpack(vector), x), x)
+    return residual_sum(w * h * scores_at(vector, x), x)
 
 
 def on_basis(problem: Problem, theta: Array, basis: Basis) -> Problem:

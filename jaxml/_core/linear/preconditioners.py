@@ -1,14 +1,12 @@
 """Forms in which the Hessian of linear scores can be inverted. All are block-diagonal, with a block for each class."""
 
-import functools
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend.control import for_each, pytree, stacked, static, unstacked
+from jaxml._core.backend.control import pytree
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.linalg import (
     diagonal,
@@ -22,26 +20,23 @@ from jaxml._core.backend.linalg import (
     safe_rsqrt,
     set_at,
     vecmat,
+    with_unit_diagonal,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.host import compiled_if_large
 from jaxml._core.linear.objective import pack, unpack
-from jaxml._core.threads import in_threads
 
 
 @pytree
 class Dense:
-    """The inverse Cholesky factor of each block. With `centre_classes`, steps sum to 0 over the classes."""
+    """The inverse Cholesky factor of each block."""
 
     factor: Float[Array, "C n+1 n+1"]
-    centre_classes: bool = static(default=False)
 
     def rmatvec(self, grad: Array) -> Array:
         return matvec(self.factor, grad)
 
     def matvec(self, direction: Array) -> Array:
-        step = vecmat(direction, self.factor)
-        return zero_mean(step) if self.centre_classes else step
+        return vecmat(direction, self.factor)
 
 
 @pytree
@@ -57,18 +52,16 @@ class LowRank:
     intercept_scale: Float[Array, "C"]
     u: Float[Array, "C s n"]
     factor: Float[Array, "C s s"]  # the inverse Cholesky factor of I + UUᵀ
-    centre_classes: bool = static(default=False)
 
-    def rmatvec(self, grad: Array) -> tuple[Array, Array, Array]:
+    def rmatvec(self, grad: Array) -> Array:
         coef, intercept = unpack(grad)
         g = (coef - self.mean * intercept[:, None]) * self.scale
         image = vecmat(matvec(self.factor, matvec(self.u, g)), self.factor)
-        return g - vecmat(image, self.u), image, intercept * self.intercept_scale
+        return xp.hstack([g - vecmat(image, self.u), image, (intercept * self.intercept_scale)[:, None]])
 
-    def matvec(self, direction: tuple[Array, Array, Array]) -> Array:
-        coef = direction[0] * self.scale
-        step = pack(coef, direction[2] * self.intercept_scale - xp.sum(self.mean * coef, axis=1))
-        return zero_mean(step) if self.centre_classes else step
+    def matvec(self, direction: Array) -> Array:
+        coef = direction[:, : self.scale.shape[1]] * self.scale
+        return pack(coef, direction[:, -1] * self.intercept_scale - xp.sum(self.mean * coef, axis=1))
 
 
 @pytree
@@ -80,17 +73,29 @@ class PartlyDense:
     dense: Dense
     mean: Float[Array, "C n"]
     scale: Float[Array, "C n"]
-    centre_classes: bool = static(default=False)
 
-    def rmatvec(self, grad: Array) -> tuple[Array, Array]:
+    def rmatvec(self, grad: Array) -> Array:
         coef, intercept = unpack(grad)
         rest = (coef - self.mean * intercept[:, None]) * self.scale
-        return rest, self.dense.rmatvec(pack(coef[:, self.chosen], intercept))
+        return xp.hstack([rest, self.dense.rmatvec(pack(coef[:, self.chosen], intercept))])
 
-    def matvec(self, direction: Any) -> Array:
-        rest, (coef, intercept) = direction[0] * self.scale, unpack(self.dense.matvec(direction[1]))
-        step = pack(set_at(rest, (slice(None), self.chosen), coef), intercept - xp.sum(self.mean * rest, axis=1))
-        return zero_mean(step) if self.centre_classes else step
+    def matvec(self, direction: Array) -> Array:
+        n = self.scale.shape[1]
+        rest, (coef, intercept) = direction[:, :n] * self.scale, unpack(self.dense.matvec(direction[:, n:]))
+        return pack(set_at(rest, (slice(None), self.chosen), coef), intercept - xp.sum(self.mean * rest, axis=1))
+
+
+@pytree
+class Centred:
+    """A form whose steps sum to 0 over the classes."""
+
+    form: Dense | LowRank | PartlyDense
+
+    def rmatvec(self, grad: Array) -> Array:
+        return self.form.rmatvec(grad)
+
+    def matvec(self, direction: Array) -> Array:
+        return zero_mean(self.form.matvec(direction))
 
 
 def zero_mean(theta: Array) -> Array:
@@ -101,36 +106,19 @@ def unit_diagonal(hessian: Float[Array, "... s s"], free: Any = True) -> tuple[A
     """`hessian` scaled to a diagonal of 1, and the scale. That is 0 for a parameter that is not `free` or has no
     curvature, which then never moves."""
     scale = xp.where(free, safe_rsqrt(diagonal(hessian)), 0)
-    scaled: Any = hessian * scale[..., :, None] * scale[..., None, :]
-    if xp.on_host:
-        np.einsum("...ii->...i", scaled)[...] = 1
-        return scaled, scale
-    return xp.where(xp.eye(scale.shape[-1], dtype=bool), 1, scaled), scale
+    return with_unit_diagonal(hessian * scale[..., :, None] * scale[..., None, :]), scale
 
 
-@compiled_if_large
 def factorise(grams: Float[Array, "C n+1 n+1"], ridge: Array, fit_intercept: bool) -> Dense:
     free = np.append(np.ones(grams.shape[-1] - 1, bool), fit_intercept)
     unit, scale = unit_diagonal(grams + diagonal_matrix(ridge), free)
     return Dense(whitener(unit, 4 * eps(unit.dtype))[0] * scale[:, None, :])
 
 
-@compiled_if_large
-def from_samples(samples: tuple[Array, ...], exact: Float[Array, "C n"], ridge: Array, fit_intercept: bool) -> LowRank:
-    """For Hessians with the diagonals `exact`. Each class has a sample: some rows, their own curvatures, and the
-    curvatures of all the rows that each stands for. If there is only one, the classes are alike."""
-    distinct = len(samples[0])
-    each = *samples, exact[:distinct], ridge[:distinct]
-    of_class = functools.partial(_low_rank_block, fit_intercept)
-    if xp.on_host and distinct > 1:
-        blocks = stacked(in_threads(of_class, unstacked(each), with_numpy=True))
-    else:
-        blocks = for_each(of_class, each)
-    return jax.tree.map(lambda a: xp.broadcast_to(a, (len(exact), *a.shape[1:])), blocks)
-
-
-def _low_rank_block(fit_intercept: bool, of_class: tuple[Array, ...]) -> LowRank:
-    x, own, h, exact, ridge = of_class
+def low_rank(sample: tuple[Array, ...], exact: Float[Array, "n"], ridge: Array, fit_intercept: bool) -> LowRank:
+    """One class's block, for a Hessian with the diagonal `exact`. The `sample` has some rows, their own curvatures, and
+    the curvatures of all the rows that each stands for."""
+    x, own, h = sample
     left_out = xp.maximum(exact - matmul(own, x * x), 0)
     total, base = xp.sum(h) * fit_intercept, ridge[:-1] + 0.4 * left_out + 1e-4 * exact
     mean, scale, root_h = optimization_barrier((safe_divide(matmul(h, x), total), safe_rsqrt(base), xp.sqrt(h)))

@@ -3,20 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax import Array
 
-from jaxml._core.backend import platform
-from jaxml._core.backend.control import FALSE, pytree, static, when
-from jaxml._core.backend.linalg import eps, safe_rsqrt
+from jaxml._core.backend.control import FALSE, cond, either, pytree, static, when
+from jaxml._core.backend.linalg import eps, safe_divide, safe_rsqrt
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import compiled_if_on_device
+from jaxml._core.backend.programs import compiled, kernel
+from jaxml._core.data.rows import Rows
 from jaxml._core.linear import curvature, separation
-from jaxml._core.linear.columns import Columns, measure_columns
-from jaxml._core.linear.family import Family, block_function
+from jaxml._core.linear.columns import Columns, few_rows, measure_columns, medians, origin_and_sizes
+from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import (
     Linear,
     Penalty,
@@ -24,15 +23,59 @@ from jaxml._core.linear.objective import (
     mean_gradient,
     pack,
     residual_sum,
-    scores,
+    scores_at,
     sizes_for,
     unpack,
     weighted,
 )
-from jaxml._core.linear.preconditioners import zero_mean
-from jaxml._core.solve.lbfgs import Preconditioner
+from jaxml._core.linear.preconditioners import Centred, factorise, zero_mean
+from jaxml._core.solve.conjugate import conjugate_steps
+from jaxml._core.solve.lbfgs import Preconditioner, Renewal
 from jaxml._core.solve.newton import Point
-from jaxml._core.solve.status import first_status
+from jaxml._core.solve.status import Status, first_status
+
+T = TypeVar("T")
+_GRAM_STRIDE = 4  # while the cost is the sample's, its Hessian is that of one in so many of the sample's rows
+
+
+class Survey(NamedTuple):
+    """What is found of the rows before a fit. `origin` is `None` if the columns are not centred."""
+
+    origin: Array | None
+    label_origin: Array | None
+    columns: Columns
+    classes: separation.Classes | None
+    sample: Rows | None
+
+
+@compiled
+def survey(
+    rows: Rows,
+    family: Family,
+    penalty: Penalty,
+    fit_intercept: bool,
+    is_centred: bool,
+    link: str | None,
+    stride: int,
+    measures_all: bool,
+) -> Survey:
+    """A `link`, `"log"` or `"logit"`, gives a start near the mean. A `stride` above 1 gives a sample of the rows, and
+    with one of 0 the columns are not measured."""
+    (origin, typical), label_origin = origin_and_sizes(rows, is_centred), None
+    if fit_intercept and family.is_of_residuals:
+        _, y, has_weight = few_rows(rows) if not rows.is_sparse else few_rows(Rows.of(rows.w[:, None], *rows.vectors))
+        label_origin = medians(y.reshape(len(y), -1), has_weight).reshape(y.shape[1:])
+    elif fit_intercept and (link or family.has_offset):
+        label_origin = _level(*rows.vectors, link)
+    rows = rows.with_origin(origin)
+    sample = rows.one_in(stride) if stride > 1 else None
+    columns: Any = measure_columns(rows if measures_all or sample is None else sample, typical) if stride else None
+    if sample is not None and not measures_all:  # the test for a cost with no minimum must know of every column
+        columns = when(penalty.is_unpenalised.any(), lambda: measure_columns(rows, typical), columns)
+    classes = (
+        separation.count_classes(rows.vectors[0], rows.w, rows.weight, fit_intercept) if family.is_classifier else None
+    )
+    return Survey(origin, label_origin, columns, classes, sample)
 
 
 @pytree
@@ -40,41 +83,47 @@ class Problem:
     """The cost in the solver's parameters, whose intercept is the score at `rows.origin`, less `family.label_origin`.
 
     Attributes:
-        columns: `None` for a direct solver, which does not need them.
         classes: `None` unless the family is a classifier.
-        least_norm: whether steps must stay in the span of the rows.
+        sample: of a long table, some of its rows, whose sums estimate those of all.
+        on_sample: whether the cost is, for now, that of the sample.
+        starts_at_zero: whether the solver's first parameters are all 0.
+        is_least_norm: whether steps must stay in the span of the rows.
     """
 
-    rows: AnyRows
+    rows: Rows
     family: Family
     penalty: Penalty
     columns: Columns
     classes: separation.Classes | None
     fit_intercept: bool = static()
-    least_norm: bool = static(default=False)
+    sample: Rows | None = None
+    on_sample: Any = FALSE
+    starts_at_zero: bool = static(default=False)
+    is_least_norm: bool = static(default=False)
 
     @classmethod
-    def of(
-        cls,
-        rows: AnyRows,
-        family: Family,
-        penalty: Penalty,
-        fit_intercept: bool,
-        scores: int,
-        *,
-        measure: bool = True,
-        link: str | None = None,
-    ) -> "Problem":
-        """For rows and a penalty that have no gradient. A `link`, `"log"` or `"logit"`, gives a start near the mean."""
-        if fit_intercept:
-            origin, label_origin = _origins(rows, family.is_of_residuals)
-            if not family.is_of_residuals and (link or family.has_offset):
-                label_origin = _level(*rows.vectors, link)
-            rows, family = rows.with_origin(origin), dataclasses.replace(family, label_origin=label_origin)
-        rows = sized(rows, scores)
-        classes = family.margins and separation.count_classes(rows.vectors[0], rows.w, fit_intercept)
-        columns: Any = measure_columns(rows) if measure else None
-        return cls(rows, family, penalty, columns, classes, fit_intercept)
+    def of(cls, rows: Rows, family: Family, penalty: Penalty, fit_intercept: bool, found: Survey) -> "Problem":
+        family = dataclasses.replace(family, label_origin=found.label_origin)
+        return cls(
+            rows.with_origin(found.origin), family, penalty, found.columns, found.classes, fit_intercept, found.sample
+        )
+
+    @property
+    def has_sample(self) -> bool:
+        return self.sample is not None
+
+    @property
+    def is_sampled(self) -> Any:
+        return self.on_sample if self.has_sample else FALSE
+
+    def sum(self, function: Callable[..., T], *arguments: Any, **sizes: int) -> T:
+        """Over the rows whose cost this is."""
+        rows: Any = self.sample
+        return cond(
+            self.is_sampled,
+            lambda: rows.sum(function, *arguments, **sizes),
+            lambda: self.rows.sum(function, *arguments, **sizes),
+        )
 
     @property
     def bounds(self) -> tuple[Array, Array] | None:
@@ -97,14 +146,14 @@ class Problem:
     @property
     def l1(self) -> Any:
         """The weight of each parameter's absolute value in the cost, or `None`."""
-        return None if self.penalty.l1 is None else self._for_each_parameter(self.penalty.l1)
+        return None if self.penalty.l1 is None else self.for_each_parameter(self.penalty.l1 / self.rows.weight)
 
     @property
     def l2(self) -> Array:
-        return self._for_each_parameter(self.penalty.l2)
+        return self.for_each_parameter(self.penalty.l2 / self.rows.weight)
 
-    def _for_each_parameter(self, weight: Array) -> Array:
-        return pack(xp.zeros(self.rows.n, self.rows.dtype) + weight / self.rows.weight, 0)
+    def for_each_parameter(self, weight: Array) -> Array:
+        return pack(xp.zeros(self.rows.n, self.rows.dtype) + weight, 0)
 
     def centre_classes(self, theta: Array) -> Array:
         """`theta` summing to 0 over the classes, if the loss allows that shift. Under `l1` the coefficients stay, since
@@ -116,58 +165,106 @@ class Problem:
 
     def from_public(self, params: Linear) -> Array:
         coef, intercept = by_class(params)
-        return self.centre_classes(pack(coef, intercept - self._shift(coef) if self.fit_intercept else 0))
+        return self.centre_classes(pack(coef, intercept * self.fit_intercept - self._shift(coef)))
 
     def uncentred(self, theta: Array) -> Array:
         """The inverse of `from_public`, still as one array."""
         coef, intercept = unpack(theta)
-        return self.centre_classes(pack(coef, intercept + self._shift(coef)) if self.fit_intercept else theta)
+        theta = pack(coef, intercept + self._shift(coef) if self.fit_intercept else 0)
+        return theta if self.penalty.l1 is None else self.centre_classes(theta)  # smooth solvers keep it centred
 
-    def _shift(self, coef: Array) -> Array:
+    def _shift(self, coef: Array) -> Any:
         label_origin = 0 if self.family.label_origin is None else self.family.label_origin
-        return label_origin - xp.multiply(coef, self.rows.origin).sum(axis=1)
+        return label_origin if self.rows.origin is None else label_origin - (coef * self.rows.origin).sum(axis=1)
 
     def evaluate(self, theta: Array) -> Point:
-        return self.point(theta, *self.rows.sum(_evaluate, self.family, theta, **sizes_for(len(theta))))
+        loss, size, grad = self.sum(_evaluate, self.family, theta, **sizes_for(len(theta)))
+        grad = pack(grad[:, :-1] + self.penalty.l2 * theta[:, :-1], grad[:, -1] if self.fit_intercept else 0)
+        return self.point(theta, loss, size, grad / self.rows.weight)
 
-    def point(self, theta: Array, loss: Array, size: Array, grad: Array, hessian: Any = None) -> Point:
-        """From the sums over the rows."""
-        (coef, _), weight = unpack(theta), self.rows.weight
-        penalty = self.penalty.value(coef)
-        grad = pack(grad[:, :-1] + self.penalty.l2 * coef, grad[:, -1] if self.fit_intercept else 0)
-        return Point(theta, (loss + penalty) / weight, (size + penalty) / weight, grad / weight, hessian)
+    def point(self, theta: Array, loss: Array, size: Array, grad: Array, curvature: Any = None) -> Point:
+        """From the two sums of `loss_and_size`."""
+        penalty, weight = self.penalty.value(theta[:, :-1]), self.rows.weight
+        # Where there is no minimum, the least size ends the descent before the curvature underflows.
+        least = 0 if self.family.is_quadratic else eps(theta.dtype) ** 3
+        return Point(theta, (loss + penalty) / weight, (size + penalty) / weight + least, grad, curvature)
 
-    def ridge(self, point: Point, decrement: Array) -> Array:
-        """What to add to the diagonal of the loss's Hessian: the penalty, and damping that fades with `decrement`."""
+    def precondition(self, point: Point, renewal: Renewal) -> Preconditioner:
+        if self.is_least_norm:
+            return curvature.in_one_unit(self.rows, self.columns, self.fit_intercept)
+        is_uniform = renewal.is_first & (self.starts_at_zero and self.family.is_classifier)
+        at = curvature.Curvature(self.family, point.params, self.columns, self._ridge(point, renewal), is_uniform)
+
+        def of_all() -> Any:
+            return curvature.precondition(self.rows, at, self.fit_intercept)
+
+        def of_sample() -> Any:
+            sample: Any = self.sample
+            grams = cond(
+                self.is_sampled,
+                lambda: curvature.grams_of(sample.one_in(_GRAM_STRIDE), at),
+                lambda: curvature.grams_of(sample, at),
+            )
+            return factorise(grams, xp.broadcast_to(at.ridge, at.theta.shape), self.fit_intercept)
+
+        form = either(renewal.from_sample, of_sample, of_all) if self.has_sample else of_all()
+        return Centred(form) if self.family.is_shift_invariant else form
+
+    def _ridge(self, point: Point, renewal: Renewal) -> Array:
+        """What to add to the diagonal of the loss's Hessian: the penalty, and damping that fades near the optimum."""
         if self.family.is_quadratic:
             return self.l2
+        # At the start, only the gradient tells how far off that is.
+        by_gradient = xp.sum(safe_divide(point.grad**2, pack(self.columns.mean_square, 1))) / point.scale
+        remaining = xp.where(renewal.is_first, xp.fmin(renewal.remaining, by_gradient), renewal.remaining)
         # Far from the optimum, an undamped step gives rare columns huge coefficients, which the penalty then needs
         # hundreds of steps to take back.
-        sizes = pack(xp.minimum(self.columns.nonzero_square, self.columns.outlier_limit), 1)
+        damping = 0.02 * remaining * pack(self.columns.ordinary_square, 1) * (not self.family.is_user_defined)
         # Where the curvature has underflowed, a gradient must still count toward the decrement.
-        floor = (abs(point.grad).max(axis=0) * safe_rsqrt(64 * point.scale)) ** 2
-        return self.l2 + 0.02 * decrement * sizes * (not self.family.is_foreign) + floor
+        return self.l2 + damping + (abs(point.grad).max(axis=0) * safe_rsqrt(64 * point.scale)) ** 2
 
-    def precondition(self, point: Point, decrement: Array, is_rough: Any = False) -> Preconditioner:
-        if self.least_norm:
-            return curvature.in_one_unit(self.rows, self.columns, self.fit_intercept)
-        ridge = self.ridge(point, decrement)
-        return self.precondition_with(point.params, ridge, self.family.is_shift_invariant, is_rough)
+    def exact_step(self, point: Point, preconditioner: Preconditioner) -> Array:
+        """Newton's, by conjugate gradients. A little damping keeps rounding from going far along dependent columns."""
+        sizes = xp.minimum(self.columns.mean_square, self.columns.outlier_limit)
+        damping = pack(eps(sizes.dtype) / 8 * sizes, 0)
 
-    def precondition_with(
-        self, theta: Array, ridge: Array, centre_classes: bool, is_rough: Any = False
-    ) -> Preconditioner:
-        at = curvature.Curvature(self.family, theta, self.columns, ridge, is_rough)
-        return dataclasses.replace(
-            curvature.precondition(self.rows, at, self.fit_intercept), centre_classes=centre_classes
+        def multiply(vector: Array) -> Array:
+            given = self.family, xp.concatenate([point.params, vector])
+            image, total = self.rows.sum(_hessian_times, *given, **sizes_for(len(vector)))
+            image = (image + total * damping * vector) / self.rows.weight + self.l2 * vector
+            return pack(image[:, :-1], image[:, -1] * self.fit_intercept)
+
+        def smooth(grad: Array) -> Array:
+            return preconditioner.matvec(preconditioner.rmatvec(grad))
+
+        return conjugate_steps(multiply, -point.grad, smooth, 1e-7, 100)
+
+    @property
+    def needs_exact_step(self) -> Any:
+        """Whether the cost may have no minimum, or outliers may hide a descent."""
+        if self.family.is_quadratic:
+            return FALSE
+        may_be_unbounded = self.penalty.is_unpenalised.any() & (self.family.if_unbounded is not None)
+        return (may_be_unbounded | xp.any(self.columns.has_outliers)) & ~self.is_sampled
+
+    @property
+    def needs_review(self) -> Any:
+        """Outside a classifier, rows with a huge loss can also make the others' look like rounding."""
+        if self.family.is_quadratic:
+            return xp.any(self.columns.has_outliers) & ~self.is_sampled
+        return (self.needs_exact_step | (not self.family.is_classifier)) & ~self.is_sampled
+
+    def review(self, theta: Array, step: Array, enough: Array, is_whitened: bool) -> Array:
+        given = self.rows, self.family, self.penalty, self.columns, theta
+        verdict = (
+            first_status(otherwise=Status.CONVERGED) if self.family.is_quadratic else separation.review(*given, step)
         )
-
-    def is_long(self, move: Array) -> Array:
-        return (move * move * pack(self.columns.nonzero_square, 1)).max() > 4
-
-    def is_false_convergence(self, theta: Array, step: Array, enough: Array) -> Array:
-        given = self.rows, self.family, self.penalty, self.columns, theta, step, enough
-        return when(xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given), FALSE)
+        if is_whitened:
+            return verdict
+        is_hidden = when(
+            xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given, enough), FALSE
+        )
+        return first_status((is_hidden & (verdict == Status.CONVERGED.value), Status.STALLED), otherwise=verdict)
 
     def status_if_unbounded(self, cost: Array) -> Array:
         return first_status() if self.classes is None else self.classes.complete_separation(cost, self.penalty)
@@ -176,24 +273,14 @@ class Problem:
         """As `evaluate`, but with derivatives in every weight, and with the slope of `l1`."""
         return mean_gradient(self.family, theta, self.rows, self.penalty)
 
-    def preconditioner(self, theta: Array) -> Callable[[Array], Array]:
-        form = self.precondition_with(theta, self.l2, self.family.is_shift_invariant)
+    def preconditioner(self, theta: Array, ridge: Array | None = None) -> Callable[[Array], Array]:
+        """About the inverse of the Hessian, in which a `ridge` can stand for the penalty."""
+        at = curvature.Curvature(self.family, theta, self.columns, self.l2 if ridge is None else ridge, FALSE)
+        form: Any = curvature.precondition(self.rows, at, self.fit_intercept)
+        form = Centred(form) if self.family.is_shift_invariant and ridge is None else form
         return lambda grad: form.matvec(form.rmatvec(grad))
 
 
-def sized(rows: AnyRows, scores: int) -> AnyRows:
-    """The rows, laid out for the passes of a fit."""
-    # With several scores, the products must outweigh the arithmetic on them, and BLAS is slow at those of a long table.
-    is_wide = rows.m * rows.n <= 8 * platform.current().on_host and rows.n >= 32 * scores
-    return rows.sized_for(4 * scores, many_passes=True, matvecs=scores == 1 or is_wide)
-
-
-@compiled_unless_blocks
-def _origins(rows: AnyRows, of_labels: bool) -> tuple[Array, Array | None]:
-    return rows.typical_row(), rows.typical_label() if of_labels else None
-
-
-@compiled_if_on_device
 def _level(y: Array, w: Array, link: str | None) -> Array:
     """A constant score at which the mean is about that of `y`, or else one that cancels the offset."""
     y, offset = (y[:, 0], y[:, 1]) if y.ndim == 2 else (y, xp.zeros_like(y))
@@ -205,20 +292,30 @@ def _level(y: Array, w: Array, link: str | None) -> Array:
     return xp.log(xp.maximum(xp.sum(w * y), tiny) / xp.sum(w * xp.exp(xp.minimum(offset - top, 0)))) - top
 
 
+def times_weight(family: Family, w: Array, terms: Array) -> Array:
+    return w * terms if family.is_classifier else weighted(w, terms)
+
+
 def loss_and_size(family: Family, z: Array, loss: Array, curvature: Array, w: Array) -> tuple[Array, Array]:
     """The sum of the losses, and its size. A loss that is negative or near 0 has the size of its rounding errors."""
-    total = weighted(w, loss).sum()
-    if family.margins is not None:  # a classifier's loss keeps its digits all the way to 0
+    total = times_weight(family, w, loss).sum()
+    if family.is_classifier:
         return total, total
-    squares, least = z * z, 0.0
-    if not family.is_quadratic:
-        # Where there is no minimum, the least size ends the descent before the curvature underflows.
-        squares, least = squares + (0 if family.label_origin is None else 1), eps(z.dtype) ** 3
-    return total, xp.sum(weighted(w, abs(loss) + least + math.sqrt(eps(z.dtype)) * xp.sum(curvature * squares, axis=0)))
+    squares = z * z if family.is_quadratic or family.label_origin is None else z * z + 1
+    return total, xp.sum(weighted(w, abs(loss) + math.sqrt(eps(z.dtype)) * xp.sum(curvature * squares, axis=0)))
 
 
-@block_function
+@kernel
 def _evaluate(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
-    z = scores(unpack(theta), x)
+    z = scores_at(theta, x)
     loss, residual, curvature = family.terms(z, y)
-    return *loss_and_size(family, z, loss, curvature, w), residual_sum(weighted(w, residual), x)
+    return *loss_and_size(family, z, loss, curvature, w), residual_sum(times_weight(family, w, residual), x)
+
+
+@kernel
+def _hessian_times(family: Family, both: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array]:
+    """`both` are the parameters and the vector. The second result is the sum of the curvatures of each score."""
+    z, change = xp.split(scores_at(both, x), 2)
+    _, residual, curvature = family.terms(z, y)
+    image = weighted(w, family.hessian_times(residual, curvature, y, change))
+    return residual_sum(image, x), xp.sum(weighted(w, curvature), axis=1, keepdims=True)

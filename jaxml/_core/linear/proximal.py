@@ -4,18 +4,17 @@ The model has the Hessian of a working set, which is all the coefficients unless
 columns there is no working set, and products with the rows stand in for the Hessian.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend.control import placeholder, pytree, when
+from jaxml._core.backend.control import for_each, pytree, select, when
 from jaxml._core.backend.grams import gram
 from jaxml._core.backend.linalg import (
-    diagonal,
     diagonal_matrix,
     eps,
     matmul,
@@ -27,208 +26,159 @@ from jaxml._core.backend.linalg import (
 )
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.ladder import round_count, round_up
 from jaxml._core.data.sparse import squared
-from jaxml._core.host import compiled_if_large
-from jaxml._core.linear.curvature import WIDE
-from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import pack, residual_sum, scores, sizes_for, unpack, weighted
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import pack, residual_sum, scores_at, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal
 from jaxml._core.linear.problem import Problem
-from jaxml._core.linear.subsampling import stride_for
+from jaxml._core.linear.whitening import products_of
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.lasso import Product, l1_change, solve_lasso
-from jaxml._core.solve.newton import Point, Proposal, Search
+from jaxml._core.solve.newton import Point, Position, Proposal, Search, evaluate_move, unevaluated
 
-_FIRST_WORKING_SET, _ALL_AT_ONCE, _TRACED_WORKING_SET, _LARGEST_WORKING_SET = 96, 512, 1024, 4096
+_SIZES = 128, 512, 1024, 4096  # of a working set, each of which is compiled
+_ALL_AT_ONCE, _LARGEST_KEPT = 512, 1024
 
 
-class _Memory(NamedTuple):
+class _Hessian(NamedTuple):
     chosen: Int[Array, "s"]  # the working set, as places in the flattened parameters
-    hessian: Float[Array, "s s"]
-    stride: Any  # one row in how many gave `hessian`; `None` for all
+    matrix: Float[Array, "s s"]
 
 
 @pytree
 class ProximalNewton:
     """Its decrement is the descent that the step promises, plus that of each coefficient outside the working set.
 
-    A concrete fit adapts between steps: it enlarges a working set that is full, and on a long table it takes the
-    Hessian of some of the rows for as long as that makes quick progress.
-
-    Attributes:
-        known: a point that needs no evaluation, and `memory` the working set to start with. See `resumed`.
+    Its memory has, for least squares, the last Hessian of each size.
     """
 
-    known: Point | None = None
-    memory: _Memory | None = None
+    is_newton: ClassVar[bool] = True  # the last step is what sets a coefficient to exactly 0
+    is_whitened: ClassVar[bool] = False
 
-    @classmethod
-    def resumed(cls, problem: Problem, before: Problem, point: Point, memory: _Memory | None) -> "ProximalNewton":
-        """For a concrete fit that starts at the `point` where one with another `l1` ended. The gradient there is the
-        same, and so is the Hessian of least squares."""
-        change = np.sum((problem.l1 - before.l1) * abs(point.params))
-        known = point._replace(cost=point.cost + change, scale=point.scale + change)
-        keeps_digits = known.scale > point.scale / 8  # the subtraction has lost at most three bits
-        return cls(known if keeps_digits else None, memory if problem.family.is_quadratic else None)
+    def start(self, problem: Problem, theta: Array) -> tuple[Point, dict[int, _Hessian]]:
+        kept = [
+            size
+            for size in _sizes(problem, theta)
+            if problem.family.is_quadratic and size - len(theta) <= _LARGEST_KEPT
+        ]
+        return unevaluated(theta), {
+            size: _Hessian(xp.full(size, -1, np.int32), xp.zeros((size, size), theta.dtype)) for size in kept
+        }
 
-    def evaluate(self, problem: Problem, theta: Array) -> Point:
-        is_known = self.known is not None and np.array_equal(theta, self.known.params)
-        return self.known if is_known else problem.evaluate(theta)  # type: ignore[return-value]
-
-    def start(self, problem: Problem, theta: Array) -> _Memory | None:
-        if _is_matrix_free(problem, theta) or self.memory is not None:
-            return self.memory
-
-        def memory() -> _Memory:
-            size = _size(problem, theta, _TRACED_WORKING_SET)
-            return _Memory(jnp.zeros(size, jnp.int32), jnp.zeros((size, size), theta.dtype), None)
-
-        return placeholder(memory)
+    def evaluate(self, problem: Problem, last: Position) -> tuple[Point, Array, Array]:
+        return evaluate_move(problem, last)
 
     def propose(
-        self, problem: Problem, point: Point, search: Search, memory: Any, context: StepContext
+        self, problem: Problem, point: Point, search: Search, memory: dict[int, _Hessian], context: StepContext
     ) -> tuple[Proposal, Any]:
         def propose() -> tuple[Array, Array, Any]:
-            if _is_matrix_free(problem, point.params):
-                step, decrement = _by_products(problem, point, search.enough)
-                return step, decrement, None
-            corners = problem.l1, *(problem.bounds or ())
-            chosen, gains = _working_set(problem, point, memory)
-            outside = xp.sum(set_at(gains, chosen, 0))
-            updated = _updated(problem, point, search, memory, chosen, context)
-            step, decrement = _on_working_set(point, corners, chosen, updated.hessian, search.enough)
-            if updated.stride and _is_slow(problem, point, search, decrement + outside, context):
-                updated = _Memory(chosen, _hessian(problem, point.params, chosen, None), None)
-                step, decrement = _on_working_set(point, corners, chosen, updated.hessian, search.enough)
-            return step, decrement + outside, updated
+            if not _sizes(problem, point.params):
+                return *_by_products(problem, point, search.enough), memory
+            return _by_working_set(problem, point, search.enough, memory, context.live)
 
-        was_subsampled = memory is not None and memory.stride is not None
-        renew = (context.now == 0) | (search.taken > 0) | was_subsampled
-        step, decrement, memory = when(renew, propose, (point.grad, search.decrement, memory))
-        # The last step is taken too: it is what sets a coefficient to exactly 0. One from a subsampled Hessian could
-        # overshoot, so it is evaluated, and the test must be met again after it.
-        exact = memory is None or memory.stride is None
-        conclusive = renew & (exact | (search.decrement <= search.enough))
-        return Proposal(step, decrement, conclusive, is_accurate=exact, is_new=renew), memory
+        renew = (context.now == 0) | (search.taken > 0)
+        step, decrement, memory = when(context.live & renew, propose, (point.grad, search.decrement, memory))
+        return Proposal(step, decrement, renew, problem.needs_review, renew), memory
 
 
-def _is_matrix_free(problem: Problem, theta: Array) -> bool:
-    return problem.rows.is_sparse and theta.size - len(theta) > _ALL_AT_ONCE
+def _sizes(problem: Problem, theta: Array) -> list[int]:
+    """Those that a working set can have, with the intercepts. There are none if it would be slow to gather."""
+    classes, count = len(theta), theta.size - len(theta)
+    if count <= _ALL_AT_ONCE and (problem.rows.is_sparse or count <= max(problem.rows.m, _SIZES[0])):
+        return [theta.size]
+    most = min(count, 2 * classes * problem.rows.m)  # a row supports about one coefficient of each class
+    wanted = [size for size, before in zip(_SIZES, (0, *_SIZES), strict=False) if before < most]
+    return [] if problem.rows.is_sparse else [classes + min(size, count) for size in wanted]
 
 
-def _size(problem: Problem, theta: Array, most: int) -> int:
-    """The size of a working set of at most `most` coefficients, with the intercepts. A row supports about one."""
-    classes = len(theta)
-    return classes + min(theta.size - classes, most, round_up(2 * classes * problem.rows.m, 256))
+def _by_working_set(
+    problem: Problem, point: Point, enough: Array, memory: dict[int, _Hessian], live: Array
+) -> tuple[Array, Array, Any]:
+    theta, sizes, memory = point.params, _sizes(problem, point.params), dict(memory)
+    if sizes == [theta.size]:
+        return _solve(problem, point, enough, xp.arange(theta.size, dtype=np.int32), memory)
+    gains, ranks = _gains(problem, point)
+    used = xp.count_nonzero(theta[:, :-1])
+    order = top_k(
+        pack(
+            xp.where((theta[:, :-1] != 0) & (used <= 0.9 * sizes[-1]), np.finfo(ranks.dtype).max, ranks), np.inf
+        ).ravel(),
+        sizes[-1],
+    )[1]
+    # There must be room for new coefficients, but no more than the data asks for.
+    wanted = used + xp.minimum(xp.count_nonzero(gains), used // 2 + 16) + len(theta)
+    level = sum(((wanted > size).astype(np.int32) for size in sizes[:-1]), np.int32(0))
+
+    def of_size(size: int) -> tuple[Array, Array, Any]:
+        chosen = xp.sort(order[:size]).astype(np.int32)
+        if size in memory:  # whose Hessian serves for as long as it holds all that matters
+            kept = memory[size].chosen
+            is_outside = set_at(xp.ones(theta.size, bool), kept, False)
+            chosen = select((kept[0] >= 0) & ~xp.any(is_outside & ((gains > 0) | (theta.ravel() != 0))), kept, chosen)
+        step, decrement, own = _solve(problem, point, enough, chosen, {size: memory[size]} if size in memory else {})
+        return step, decrement + xp.sum(set_at(gains, chosen, 0)), own
+
+    step, decrement = point.grad, enough
+    for place, size in enumerate(sizes):
+        own = {size: memory[size]} if size in memory else {}
+        step, decrement, own = when(live & (level == place), functools.partial(of_size, size), (step, decrement, own))
+        memory |= own
+    return step, decrement, memory
 
 
-def _next_size(problem: Problem, theta: Array, memory: _Memory | None) -> int:
-    """A working set that is smaller than the support still converges, but slowly."""
-    if not xp.on_host:
-        return len(memory.chosen)  # type: ignore[union-attr]
-    used, size = int(np.count_nonzero(theta[:, :-1])), 0 if memory is None else len(memory.chosen) - len(theta)
-    if used < 0.8 * size:
-        return size + len(theta)
-    wanted = round_count(max(2 * size, 3 * used // 2 + 16, _FIRST_WORKING_SET), 32)
-    is_all = (
-        theta.size <= 4 * wanted and problem.rows.m > theta.size
-    )  # which spares gathering columns from a long table
-    return _size(
-        problem, theta, theta.size if is_all and theta.size <= _ALL_AT_ONCE else min(wanted, _LARGEST_WORKING_SET)
-    )
+def _solve(
+    problem: Problem, point: Point, enough: Array, chosen: Array, memory: dict[int, _Hessian]
+) -> tuple[Array, Array, Any]:
+    def hessian() -> Array:
+        return _hessian(problem, point.params, chosen)
+
+    kept = memory.get(len(chosen))
+    matrix = hessian() if kept is None else when(xp.any(chosen != kept.chosen), hessian, kept.matrix)
+    step, decrement = _on_working_set(point, (problem.l1, *(problem.bounds or ())), chosen, matrix, enough)
+    return step, decrement, {} if kept is None else {len(chosen): _Hessian(chosen, matrix)}
 
 
-def _working_set(problem: Problem, point: Point, memory: _Memory | None) -> tuple[Array, Any]:
-    """The places of the parameters to optimise, and the descent that each parameter offers on its own."""
+def _gains(problem: Problem, point: Point) -> tuple[Float[Array, "C·s"], Float[Array, "C n"]]:
+    """The descent that each parameter offers on its own, and a rank of the coefficients: first those that want to move,
+    then those that nearly do."""
     theta, rows, mean_square = point.params, problem.rows, problem.columns.mean_square
-    if (size := _next_size(problem, theta, memory)) == theta.size:
-        return xp.arange(size, dtype=np.int32), xp.zeros(size, theta.dtype)
     (coef, _), (grad, _), (l1, _) = unpack(theta), unpack(point.grad), unpack(problem.l1)
     h = mean_square
     if not problem.family.is_quadratic:
-        h = (
-            rows.sum(_hessian_diagonal, problem.family, theta, blas=rows.n >= WIDE, **sizes_for(len(theta)))
-            / rows.weight
-        )
+        h = rows.sum(_hessian_diagonal, problem.family, theta, **sizes_for(len(theta))) / rows.weight
     h = h + problem.l2[:-1] + eps(rows.dtype) * mean_square
     pull = soft_threshold(h * coef - grad, l1) - h * coef
     if problem.penalty.bounds is not None:
         pull = h * unpack(problem.within_bounds(theta, pack(safe_divide(pull, h), 0))).coef
     gain = safe_divide(pull**2, h)
-    gains = pack(gain, 0).ravel()
-    if xp.on_host and memory is not None and size == len(memory.chosen) and not set_at(gains, memory.chosen, 0).any():
-        return memory.chosen, gains  # which keeps its Hessian
-    # Those in use come first while they fit, then those that want to move, then those that nearly do.
     rank = xp.where(gain > 0, gain, xp.minimum(safe_divide(abs(grad) - l1, xp.sqrt(h)), 0))
-    rank = xp.where(mean_square > 0, rank, -np.inf)
-    rank = xp.where((coef != 0) & (xp.count_nonzero(coef) <= 0.9 * size), np.finfo(rank.dtype).max, rank)
-    chosen = xp.sort(top_k(pack(rank, np.inf).ravel(), size)[1]).astype(np.int32)
-    return chosen, gains
+    return pack(gain, 0).ravel(), xp.where(mean_square > 0, rank, -np.inf)
 
 
-@block_function
+@kernel
 def _hessian_diagonal(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return matmul(weighted(w, family.curvatures(scores(unpack(theta), x), y)), squared(x))
+    return matmul(weighted(w, family.terms(scores_at(theta, x), y)[2]), squared(x))
 
 
-def _updated(
-    problem: Problem, point: Point, search: Search, memory: Any, chosen: Array, context: StepContext
-) -> _Memory:
-    """The Hessian of the `chosen` parameters. That of least squares is kept until they change."""
-    stride = _first_stride(problem, len(chosen), context) if memory is None else memory.stride
-    if memory is None or len(chosen) != len(memory.chosen):
-        return _Memory(chosen, _hessian(problem, point.params, chosen, stride), stride)
-    is_unset = (context.now == 0) & (not xp.on_host)
-    stale = is_unset | xp.any(chosen != memory.chosen) | (not problem.family.is_quadratic)
-    hessian = when(context.live & stale, lambda: _hessian(problem, point.params, chosen, stride), memory.hessian)
-    return _Memory(chosen, hessian, stride)
-
-
-def _is_slow(problem: Problem, point: Point, search: Search, decrement: Array, context: StepContext) -> bool:
-    """Whether a subsampled Hessian has stopped paying."""
-    far = not problem.family.is_quadratic and decrement > 0.01 * point.scale  # where even exact steps gain little
-    return bool(context.now > 0 and not decrement < max(search.decrement / (1 if far else 3), search.enough))
-
-
-def _first_stride(problem: Problem, size: int, context: StepContext) -> int | None:
-    """One row in how many to take for the Hessian, or `None` for all."""
-    quadratic, tol = problem.family.is_quadratic, float(context.tol)
-    # Exact steps go further, and the tests for separable classes and for outliers need them.
-    needs_exact = not quadratic and (problem.penalty.is_zero or problem.columns.has_outliers.any())
-    if needs_exact or context.max_steps < 100 or not 1e-20 < tol <= 0.01:
-        return None
-    return stride_for(problem.rows, size, tol**2.5, grams=1 if quadratic else 7)
-
-
-def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"], stride: int | None) -> Float[Array, "s s"]:
-    rows, size = problem.rows, len(chosen)
-    few = rows.densified() if stride is None else rows.subsample(stride)  # type: ignore[union-attr]
+def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"]) -> Float[Array, "s s"]:
+    rows, size = problem.rows.densified(), len(chosen)
     sizes = {"width": size, "at_least": min(4 * size, 2**24 // rows.n)}
-    total = few.sum(_block_hessian, problem.family, theta, chosen, blas=True, **sizes)
-    hessian, column = total * ((stride or 1) / rows.weight), chosen % (rows.n + 1)
-    ridge = problem.l2[column]
-    if stride is not None:  # a column that these rows lack must not seem to have no effect
-        ridge = ridge + xp.where(
-            diagonal(hessian) == 0, eps(rows.dtype) * pack(problem.columns.mean_square, 1)[column], 0
-        )
+    total, column = rows.sum(_block_hessian, problem.family, theta, chosen, blas=True, **sizes), chosen % (rows.n + 1)
     free = (column < rows.n) | problem.fit_intercept
-    return xp.where(free[:, None] & free, hessian + diagonal_matrix(ridge), 0)
+    return xp.where(free[:, None] & free, total / rows.weight + diagonal_matrix(problem.l2[column]), 0)
 
 
-@block_function
 def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Array, w: Array) -> Array:
-    z = y[None] if family.is_quadratic else scores(unpack(theta), x)  # whose curvature is the same everywhere
-    _, residual, curvature = family.terms(z, y)
-    h, (owner, column) = weighted(w, curvature), xp.divmod(chosen, theta.shape[1])
+    owner, column = xp.divmod(chosen, theta.shape[1])
     if len(theta) == 1:  # the intercept is the last of the chosen
-        return gram(pack(x if len(chosen) == theta.size else xp.take(x, column[:-1], axis=1), 1), h[0])
-    a = pack(x, 1)[:, column]
+        h = w if family.is_quadratic else weighted(w, family.terms(scores_at(theta, x), y)[2][0])
+        return products_of(x if len(chosen) == theta.size else xp.take(x, column[:-1], axis=1), h)
+    _, residual, curvature = family.terms(scores_at(theta, x), y)
+    a, h = pack(x, 1)[:, column], weighted(w, curvature)
     within, between = a * xp.sqrt(h).T[:, owner], a * family.probabilities(residual, y).T[:, owner]  # type: ignore[misc]
     return xp.where(owner[:, None] == owner, gram(within, xp.ones_like(w)), -gram(between, w))
 
 
-@compiled_if_large
 def _on_working_set(
     point: Point, corners: tuple[Array, ...], chosen: Array, hessian: Array, enough: Array
 ) -> tuple[Array, Array]:
@@ -239,25 +189,23 @@ def _on_working_set(
     return set_at(xp.zeros(theta.size, theta.dtype), chosen, step).reshape(theta.shape), decrement
 
 
-@kernel
 def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, Array]:
     theta, family, weight = point.params, problem.family, problem.rows.weight
     x, y, w = problem.rows.sum(lambda *block: block)  # sparse rows are one block
-    _, residual, curvature = family.terms(scores(unpack(theta), x), y)
-    free = pack(jnp.ones(problem.rows.n, theta.dtype), problem.fit_intercept)
-    h, p = weighted(w / weight, curvature), family.probabilities and family.probabilities(residual, y)
+    _, residual, curvature = family.terms(scores_at(theta, x), y)
+    free = pack(xp.ones(problem.rows.n, theta.dtype), problem.fit_intercept)
+    h = weighted(w / weight, curvature)
     scale = safe_rsqrt(free * (residual_sum(h, squared(x)) + problem.l2)).ravel()
 
     def times(v: Array) -> Array:
         step = (scale * v).reshape(theta.shape)
-        dz = scores(unpack(step), x)
-        change = h * dz if p is None else w / weight * p * (dz - jnp.sum(p * dz, axis=0))
-        return jnp.where(scale > 0, scale * (residual_sum(change, x) + problem.l2 * step).ravel(), v)
+        change = weighted(w / weight, family.hessian_times(residual, curvature, y, scores_at(step, x)))
+        return xp.where(scale > 0, scale * (residual_sum(change, x) + problem.l2 * step).ravel(), v)
 
     own = tuple(
-        jnp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1, *(problem.bounds or ()))
+        xp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1, *(problem.bounds or ()))
     )
-    step, decrement = _minimise_model(Product(lambda vectors: lax.map(times, vectors)), scale, own, enough)
+    step, decrement = _minimise_model(Product(lambda vectors: for_each(times, vectors)), scale, own, enough)
     return step.reshape(theta.shape), decrement
 
 
@@ -284,7 +232,7 @@ def _minimise_model(
 def with_exact_zeros(theta: Array, problem: Problem) -> Array:
     """`theta`, with 0 for each coefficient that a proximal gradient step would take there."""
     used = abs(pack(problem.columns.mean_square, 1) * theta - problem.evaluate(theta).grad) >= problem.l1
-    return jnp.where(used, theta, 0)
+    return xp.where(used, theta, 0)
 
 
 @pytree
@@ -301,23 +249,23 @@ class OnSupport:
         used = (solution != 0) | (problem.l1 == 0)
         if (bounds := problem.bounds) is None:
             return cls(problem, used, None)
-        sides = jnp.where(solution <= bounds[0], -1, jnp.where(solution >= bounds[1], 1, 0))
+        sides = xp.where(solution <= bounds[0], -1, xp.where(solution >= bounds[1], 1, 0))
         return cls(problem, used & (sides == 0), sides)
 
     def held(self, theta: Array) -> Array:
         """`theta`, in which a coefficient at a bound moves with that bound."""
         if self.sides is None or (bounds := self.problem.bounds) is None:
             return self._masked(theta)
-        return jnp.where(self.sides < 0, bounds[0], jnp.where(self.sides > 0, bounds[1], self._masked(theta)))
+        return xp.where(self.sides < 0, bounds[0], xp.where(self.sides > 0, bounds[1], self._masked(theta)))
 
     def gradient(self, theta: Array) -> Array:
         return self._masked(self.problem.gradient(self.held(theta)))
 
     def preconditioner(self, theta: Array) -> Callable[[Array], Array]:
         problem = self.problem
-        ridge = problem.l2 + jnp.where(self.used, 0, 1e4 * pack(problem.columns.mean_square, 0))
-        form = problem.precondition_with(theta, ridge, centre_classes=False)
-        return lambda grad: self._masked(form.matvec(form.rmatvec(self._masked(grad))))
+        ridge = problem.l2 + xp.where(self.used, 0, 1e4 * pack(problem.columns.mean_square, 0))
+        smooth = problem.preconditioner(theta, ridge)
+        return lambda grad: self._masked(smooth(self._masked(grad)))
 
     def _masked(self, theta: Array) -> Array:
-        return jnp.where(self.used, theta, 0)
+        return xp.where(self.used, theta, 0)

@@ -1,186 +1,165 @@
-"""The numerical rank of least squares, and the solution of least norm.
+"""The factor of least squares: a whitening basis of the rows and the penalty, with its null vectors marked.
 
-Columns count as collinear if they are dependent to within their own rounding, whatever their units.
+A penalty hides the rows' null space. So unless the first round is accurate, the rows are whitened on their own until
+their null vectors show, and only then with the penalty.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jaxml._core.backend.control import FALSE, any_lane, repeat, while_loop
-from jaxml._core.backend.factors import eigh
-from jaxml._core.backend.linalg import diagonal, eps, matmul, matvec, row_products, safe_divide, set_at, vecmat
+from jaxml._core.backend.control import first_true, select
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.grams import gram, gram_blocks
+from jaxml._core.backend.linalg import (
+    diagonal,
+    diagonal_matrix,
+    eps,
+    matmul,
+    matvec,
+    row_products,
+    thin_matmul,
+    thin_products,
+    vecmat,
+)
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.host import compiled_if_large, compiled_if_traced
-from jaxml._core.linear.columns import outlier_limits
+from jaxml._core.data.rows import Rows
+from jaxml._core.linear.columns import few_rows, sum_of_squares
+from jaxml._core.linear.objective import scores_at
+from jaxml._core.linear.whitening import Rounding, first_basis, least_shift, products_of, refined, without_errors
 
-_DOUBTFUL = 1e-3  # rounding's share of the curvature in a direction, from which the rank is looked into
-_MOST_DRIFT = 1e-4  # the share of the coefficients that rounding may add along a direction that only `l2` curves
-
-
-class Rounding(NamedTuple):
-    """The sum of squares, in each column, that rounding could account for.
-
-    Attributes:
-        total: with the rounding of the stored values, which grows with a column's offset.
-        arithmetic: the part that products of the centred values add.
-    """
-
-    total: Float[Array, "n"]
-    arithmetic: Float[Array, "n"]
-
-    def matters(self, factor: Array) -> Array:
-        """Whether it is a fair part of the curvature in some direction. `factor` whitens that curvature."""
-        return _share_of_rounding(factor, self.total) > _DOUBTFUL
-
-    def in_basis(
-        self, basis: Float[Array, "p n"], squares: Float[Array, "n"], projected: Float[Array, "p"]
-    ) -> "Rounding":
-        """After the rows are projected on `basis`, which rounds both the terms and their sums. `squares` and
-        `projected` are the columns' sums of squares before and after."""
-        return _in_basis(self, basis, squares, projected)
+WEAK = 1e4  # the ratio of the columns' squares to the penalty, from which rounding shows among dependent columns
+_DOUBTFUL = 1e-3  # rounding's share of the rows' variation in a direction, from which it may be a null vector
 
 
-@compiled_if_large
-def _share_of_rounding(factor: Array, noise: Array) -> Array:
-    return xp.sum((factor * xp.sqrt(noise)) ** 2)
+class Phase(enum.IntEnum):
+    FIRST, UNPENALISED, PENALISED, SETTLED = range(4)
 
 
-@compiled_if_large
-def _in_basis(noise: Rounding, basis: Array, squares: Array, projected: Array) -> Rounding:
-    share = (4 * eps(basis.dtype)) ** 2
-    return Rounding(*(matmul(basis**2, part + share * squares) + share * projected for part in noise))
-
-
-def rounding(rows: AnyRows, squares: Any) -> Rounding:
-    """For centred columns with these sums of `squares`. Storing a value `x` errs by `0.3·eps·x` at most, in rms."""
-    # The errors of a product's terms add up.
-    arithmetic = (2 * eps(rows.dtype)) ** 2 * max(1, min(rows.m, rows.n) / 8) * squares
-    storage = 0 if rows.origin is None else rows.weight * (eps(rows.dtype) / 2 * rows.origin) ** 2
-    return Rounding(xp.minimum(arithmetic + storage, 1e-3 * squares), arithmetic)
-
-
-class Labels(NamedTuple):
-    """The centred sums `Σ w·y·x`, whitened, and `Σ w·y²`, and the number of rows."""
-
-    rhs: Float[Array, "n"]
-    squares: Array
-    m: Any
-
-
-class Reduced(NamedTuple):
-    """The `factor` of a `Pseudoinverse` without its null space, and the projector on that.
+class Factor(NamedTuple):
+    """Once it is settled, `basisᵀ basis` is the inverse of `Σ w·(x, 1)(x, 1)ᵀ` plus the penalty.
 
     Attributes:
-        lost: whether rounding has lost a direction that the fit needs.
-        is_least_norm: whether there is a null space, and `factor` is orthogonal to it.
+        noise_ratios: for each direction, what rounding could account for over how much the rows vary. It is above 1
+            for a null vector, and 0 for a direction that is kept whatever its size.
+        shift: for the next round.
     """
 
-    factor: Float[Array, "n n"]
-    null: Float[Array, "n n"]
-    lost: Any = FALSE
-    is_least_norm: Any = FALSE
+    basis: Float[Array, "s s"]
+    noise_ratios: Float[Array, "s"]
+    phase: Array
+    shift: Array
+
+    @property
+    def is_null(self) -> Bool[Array, "s"]:
+        return self.noise_ratios > 1
+
+    @property
+    def is_settled(self) -> Array:
+        return self.phase == Phase.SETTLED.value
+
+    def solve(self, grad: Float[Array, "C s"], among: Any) -> Float[Array, "C s"]:
+        """The inverse times `grad`, `among` some of the directions."""
+        return thin_matmul(xp.where(among, thin_products(grad, self.basis), 0), self.basis)
 
 
-def reduce(rows: AnyRows, inverse: Any, noise: Rounding, labels: Labels) -> Reduced:
-    kept, least, null, probes, growth, missed = _split(inverse.factor, noise, labels, inverse.basis is None)
-    moved, lost = _probe(rows, inverse.from_basis(probes), inverse.mean, inverse.per_weight > 0)
-    # Where the columns are only nearly dependent, the least norm can move the scores, or need coefficients whose
-    # rounding does.
-    is_safe = moved + growth < 0.01
-    return Reduced(xp.where(is_safe, least, kept), null, lost | missed, is_safe & xp.any(null != 0))
+class Design(NamedTuple):
+    """Dense rows, with their rounding, the penalty of each parameter, and its `Rounding.metric`."""
+
+    rows: Rows
+    noise: Rounding
+    l2: Float[Array, "s"]
+    metric: Float[Array, "s"]
+
+    def next_round(self, factor: Factor) -> Factor:
+        basis, before, phase, shift = factor
+        noise, size = self.noise, len(basis)
+        products = self.rows.sum(_whitened_products, basis, **gram_blocks(size))
+        parts = basis * basis
+        sizes = xp.stack([noise.total, noise.squares - WEAK * self.l2, xp.ones_like(noise.total)])
+        rounding, excess, length = matvec(parts[None], sizes)
+        # An empty column varies by exactly 0, and so does a direction of zeros, which is no null vector.
+        ratios = xp.where(diagonal(products) > 0, rounding / diagonal(products), xp.where(length > 0, np.inf, 1))
+        ratios = xp.where((phase == Phase.PENALISED.value) | (before == 0), before, xp.maximum(ratios, 1e-30))
+        is_unpenalised = phase == Phase.UNPENALISED.value
+        ratios = xp.where(is_unpenalised | (excess >= 0), ratios, xp.minimum(ratios, _DOUBTFUL))
+
+        # The rows are whitened by now, so what is left of the other directions in a null vector is easily taken out.
+        is_known = (ratios > 1) & (phase == Phase.PENALISED.value)
+        basis = basis - matmul(xp.where(is_known[:, None] & (ratios <= 1), products, 0), basis)
+        # With its rounding for a metric, a direction sheds the null vectors that would make it look like one.
+        metric = xp.where(is_unpenalised, 1e-3 * noise.total, self.metric)
+        basis = without_errors(basis, is_known, rounding, noise)
+        new, errors = refined(basis, products, ratios > 1, row_products(basis * metric, basis), shift)
+
+        is_first = phase == Phase.FIRST.value
+        may_be_null = (excess >= 0) & (ratios < np.inf) & (ratios * errors > 0.01 * shift)
+        worst = xp.max(errors + (is_first & may_be_null).astype(errors.dtype))
+        has_failed = ~xp.isfinite(worst)
+        # A null vector shows only once little of the other directions is left in it.
+        is_done = worst < xp.where(is_unpenalised, 4 * shift, 0.01)
+        later = first_true([(is_first & is_done, Phase.SETTLED.value), (is_first | is_done, phase + 1)], phase)
+        return Factor(select(has_failed, basis, new), ratios, later, xp.where(has_failed, 16 * shift, shift))
 
 
-@compiled_if_large
-def is_too_weak(l2: Array, factor: Array, basis: Array | None, squares: Float[Array, "n"], m: Any) -> Array:
-    """Whether `l2` may be all the curvature in some direction, and so small that the gradient's rounding, divided by
-    it, shows in the coefficients. `squares` are the columns' sums of squares over `m` rows."""
-    variances, squares = xp.sum(factor**2, axis=0), squares if basis is None else matmul(basis**2, squares)
-    return (xp.sum(variances * l2) > 0.25) & (eps(factor.dtype) * xp.sum(variances * squares) > _MOST_DRIFT * m**0.5)
+def _whitened_products(basis: Array, x: Array, *vectors: Array) -> Array:
+    return gram(scores_at(basis, x).T, vectors[-1])
 
 
-@compiled_if_large
-def with_least_penalty(factor: Float[Array, "n n"], null: Float[Array, "n n"], l2: Array) -> Float[Array, "n n"]:
-    """`factor`, restricted to the coefficients whose penalty no move in the rows' `null` space can lower. The minimum
-    is among those."""
-    # In these units the penalty is the squared norm.
-    units = xp.sqrt(xp.maximum(l2, 1e-12 * xp.max(l2)))
-    if l2.ndim:
-        null = _orthogonal_projector(null, 1 / units, xp.round(xp.sum(diagonal(null))))
-    along = matmul(factor * units, null)
-    shares, vectors = eigh(row_products(along, along))
-    kept = xp.where(shares[:, None] > 0.25, 0, matmul(vectors, factor))
-    return kept - matmul(kept * units, null) / units
+def is_cheap(rows: Rows) -> bool:
+    """Whether a Gram matrix takes less time than a way to avoid it takes to compile."""
+    return rows.m * (rows.n + 1) ** 2 <= 2**24
 
 
-@compiled_if_large
-def _split(factor: Float[Array, "n n"], noise: Rounding, labels: Labels, own_columns: bool) -> tuple[Array, ...]:
-    """Split off the directions whose curvature is mostly `noise`, and take that out of the others.
-
-    Returns the factor of the others, the same made orthogonal to the null space, the projector on that space, two
-    directions to try on the rows, how much more the second factor amplifies `noise`, and whether `y` depends on a
-    direction that is lost in the rounding of the arithmetic.
-    """
-    shares, vectors = eigh(row_products(factor * noise.total, factor))
-    directions, signal = matmul(vectors, factor), xp.maximum(1 - shares, 0.05)
-    # A difference of large values can be as small as their rounding, and still be what `y` depends on.
-    gains = matvec(vectors, labels.rhs) ** 2 / signal
-    unexplained = xp.maximum(labels.squares - xp.sum(xp.where(shares <= 0.5, gains, 0)), 0)
-    explains = (shares < 0.95) & (gains > xp.maximum(0.1, 25 / (labels.m + 25)) * unexplained + 1e-4 * labels.squares)
-    arithmetic = matvec(directions**2, noise.arithmetic)
-    is_null = ((shares > 0.5) & ~(explains & (signal > 0.6 * arithmetic)))[:, None]
-    missed = xp.any(explains & (shares < 0.9) & (arithmetic > 0.1))
-    kept = xp.where(is_null, 0, directions / xp.sqrt(signal)[:, None])
-
-    size = xp.sqrt(noise.total)
-    scaled = xp.where(is_null, directions * size / xp.sqrt(xp.maximum(shares, 0.5))[:, None], 0)
-    # In units of each column's rounding, the projector is exactly 0 between columns that have no part in each
-    # other's dependence. Its rounding errors there, in the columns' own units, could outweigh the true entries.
-    projector = matmul(scaled.T, scaled)
-    error = xp.clip(4 * xp.max(xp.linalg.norm(kept * size, axis=0)), 8 * eps(size.dtype), 1e-3)
-    null = _orthogonal_projector(xp.where(abs(projector) < error * own_columns, 0, projector), size, xp.sum(is_null))
-    least = kept - matmul(kept, null)
-
-    mix = xp.cos(xp.arange(len(size), dtype=size.dtype))
-    probes = xp.stack([vecmat(mix, least - kept), vecmat(xp.where(shares > _DOUBTFUL, mix, 0), directions)])
-    return kept, least, null, probes, xp.sum((least**2 - kept**2) * noise.total), missed
+def start(
+    rows: Rows, l2: Float[Array, "s"], fit_intercept: bool, noise: Rounding | None = None
+) -> tuple[Design, Factor]:
+    """The first factor. Of a large table, it comes from the plain Gram matrix, and is mostly settled already. `noise` is
+    by default that of the rows' own columns."""
+    size, dtype = rows.n + 1, rows.dtype
+    is_whitened = is_cheap(rows) or (rows.origin is not None and not fit_intercept)
+    products = None if is_whitened else rows.sum(products_of, **gram_blocks(rows.n))
+    if noise is None:
+        squares = rows.sum(sum_of_squares, blas=True) if products is None else diagonal(products)[:-1]
+        noise = Rounding.of(squares, rows.origin, rows.weight, rows.m)
+    design, basis = Design(rows, noise, l2, noise.metric(l2)), first_basis(rows.origin, noise.squares, fit_intercept)
+    factor = Factor(
+        basis, np.full(size, _DOUBTFUL, dtype), np.int32(Phase.FIRST), np.asarray(least_shift(size, dtype), dtype)
+    )  # type: ignore[arg-type]
+    if products is None:
+        return design, factor
+    is_free = diagonal(basis) > 0
+    matrix = xp.where(is_free[:, None] & is_free, products, 0) + diagonal_matrix(
+        xp.where(is_free, design.metric + noise.total, 1)
+    )
+    (found,), (shift,) = whitener(matrix[None], eps(dtype))
+    errors, shares = matvec((found * found)[None], xp.stack([shift * diagonal(matrix), noise.total]))
+    # Rounding in long sums of repeated values adds up to many eps, and can make a dependent column look independent.
+    is_regular = (xp.sum(errors) < 0.1) & (xp.max(errors) < 0.002) & (xp.sum(shares) < _DOUBTFUL)
+    ratios = xp.where(is_free & (noise.squares + l2 == 0), np.inf, factor.noise_ratios)
+    phase = first_true([(is_regular, Phase.SETTLED.value)], Phase.UNPENALISED.value)
+    return design, Factor(select(xp.isfinite(xp.sum(errors)), found * is_free, basis), ratios, phase, factor.shift)
 
 
-def _orthogonal_projector(scaled: Float[Array, "n n"], size: Float[Array, "n"], count: Array) -> Float[Array, "n n"]:
-    """In the columns' own units, from the projector of rank `count` in units of `size`: Gram-Schmidt with pivoting."""
-
-    def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        i, rest, null = state
-        z = rest[xp.argmax(diagonal(rest))] * (i < count)
-
-        def orthogonalise(row: Array) -> Array:
-            row = safe_divide(row, xp.max(abs(row)))
-            return row - vecmat(matvec(null, row), null)
-
-        row = repeat(2, orthogonalise, safe_divide(z, size))
-        rest = rest - safe_divide(z[:, None] * z, xp.max(diagonal(rest)))
-        return i + 1, rest, set_at(null, i, safe_divide(row, xp.linalg.norm(row)))
-
-    null = while_loop(lambda state: any_lane(state[0] < count), add, (np.int32(0), scaled, xp.zeros_like(scaled)))[2]
-    return matmul(null.T, null)
+def null_probe(factor: Factor, noise: Rounding) -> Float[Array, "s"]:
+    """A sum with no pattern of the null vectors or, if there are none, of the directions that nearly are."""
+    sizes = matvec(factor.basis**2, noise.total)
+    weights = np.cos(np.arange(len(sizes))).astype(sizes.dtype)
+    ratios = xp.where(sizes > 0, factor.noise_ratios, 0)
+    return vecmat(
+        xp.where(ratios > xp.where(xp.max(ratios) > 1, 1, _DOUBTFUL), weights / xp.sqrt(sizes), 0), factor.basis
+    )
 
 
-@compiled_unless_blocks
-def _probe(rows: AnyRows, probes: Float[Array, "2 n"], mean: Array, has_intercept: Array) -> tuple[Array, Array]:
-    """The sum of the squared scores along the first probe. Then whether the second, along which the rows seem hardly to
-    vary, only seems so beside outliers: it does vary once those are weighted down."""
-    moved, full, (weight, first, second, sizes) = rows.sum(_probe_sums, probes, mean, outlier_limits(rows))
-    variance = second - has_intercept * safe_divide(first * first, weight)
-    storage = 0 if rows.origin is None else weight * xp.sum((eps(rows.dtype) * rows.origin * probes[1]) ** 2)
-    return moved, (full > 1e4 * sizes) & (variance > 1e-5 * sizes + 25 * storage)
-
-
-@compiled_if_traced
-def _probe_sums(probes: Array, mean: Array, limits: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
-    bounded = w / (1 + xp.max(x * x / limits, axis=1))
-    z, sizes = matvec(x, probes[1]), xp.sum((x * probes[1]) ** 2, axis=1)
-    moved = xp.sum(w * matvec(x - mean, probes[0]) ** 2)
-    return moved, xp.sum(w * sizes), tuple(xp.sum(bounded * a) for a in (1, z, z * z, sizes))
+def outliers_hide_columns(rows: Rows, noise: Rounding, direction: Float[Array, "s"]) -> Array:
+    """For a `direction` along which the rows seem hardly to vary: whether it only seems so beside outliers, since many
+    ordinary rows do vary along it."""
+    x, *_, has_weight = few_rows(rows.with_origin(None))
+    coef, is_counted = direction[:-1], has_weight[1:] & has_weight[:-1]
+    terms = (x[1:] - x[:-1]) * coef
+    storage, usual = (5 * eps(x.dtype) * x[1:] * coef) ** 2, coef**2 * noise.squares[:-1] / rows.weight
+    change, tolerance, excess = xp.sum(xp.stack([terms, 1e-4 * terms**2 + storage, usual - 1e4 * terms**2]), axis=2)
+    return xp.sum(xp.where(is_counted, xp.where((change**2 > tolerance) & (excess > 0), 3, -1), 0)) > 0

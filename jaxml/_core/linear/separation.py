@@ -1,24 +1,28 @@
-"""The ways in which a small decrement is not a minimum: a cost with none, concavity, and outliers in the Hessian."""
+"""The ways in which a small decrement is not a minimum: a cost with none, concavity, and rows that hide the others.
+
+At a true minimum, Newton's step moves no row's score. If it hardly lowers the cost and still moves some, then either
+those rows are on their way to infinity, or a few huge terms make the descent that is left look small.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jaxml._core.backend.control import FALSE, for_each, when
 from jaxml._core.backend.linalg import eps, matmul, safe_divide
-from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.data.rows import Rows
 from jaxml._core.data.sparse import entrywise, row_sums, squared
 from jaxml._core.data.text import listed
-from jaxml._core.host import compiled_if_on_device
 from jaxml._core.linear.columns import Columns
-from jaxml._core.linear.family import Family, block_function
-from jaxml._core.linear.objective import Penalty, pack, scores, sizes_for, unpack, weighted
-from jaxml._core.solve.newton import Solution
+from jaxml._core.linear.family import Family
+from jaxml._core.linear.objective import Penalty, pack, scores_at, sizes_for, weighted
 from jaxml._core.solve.status import Status, first_status
+
+_MOVED = 0.03  # a change of score after which Newton's next step would not be negligible
+_SLACK = 1e-3  # the share of a step by which a row's loss may rise along a direction that has no minimum
 
 
 class Classes(NamedTuple):
@@ -38,163 +42,99 @@ class Classes(NamedTuple):
         return first_status((low & self.only_one, Status.ONE_CLASS), (low & penalty.is_zero, Status.SEPARABLE))
 
 
-@compiled_if_on_device
-def count_classes(y: Array, w: Array, fit_intercept: bool) -> Classes:
-    only_one = xp.max(xp.where(w > 0, y, -1)) == xp.min(xp.where(w > 0, y, 2**30))
-    lightest = xp.min(xp.where(w > 0, w, np.inf)) / xp.sum(w)
-    return Classes(only_one & fit_intercept, math.log(2) * xp.maximum(lightest, 1e-12))
+def count_classes(y: Array, w: Array, weight: Array, fit_intercept: bool) -> Classes:
+    y = y.astype(w.dtype)
+    first, last, lightest = xp.min(xp.where(w > 0, xp.stack([y, -y, w]), np.inf), axis=1)
+    return Classes((first == -last) & fit_intercept, math.log(2) * xp.maximum(lightest / weight, 1e-12))
 
 
-def is_separable(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step: Array, status: Array) -> Array:
-    """Whether every row is on its own side, or the cost has no minimum in some part (quasi-separation).
-
-    The cost then levels out while some coefficients are still on their way to infinity. At a true optimum the Newton
-    `step` moves no score. On the way to infinity it widens some rows' margins by about 1, and narrows none.
+def review(
+    rows: Rows, family: Family, penalty: Penalty, columns: Columns, theta: Array, step: Array, slack: float = _SLACK
+) -> Array:
+    """See `newton.Problem.review`. There is no minimum if some rows move, no row's loss rises far along the step, and
+    nothing holds the coefficients back. An outlier moves too, but by a step that is tiny in the column's usual size.
     """
-    widening, narrowing, total, wrong = _changes(rows, family, penalty, theta, step)
-    drifting = xp.any((widening > 1e-3 * total) & (narrowing < 0.05 * widening))
-    return (wrong == 0) | (drifting & ((status == Status.CONVERGED.value) | (status == Status.STALLED.value)))
-
-
-def drift(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
-    """The move of the last several steps together, if it meets the second test of `is_separable`, and else zeros.
-
-    If the way to infinity is not along one column, rounding takes its curvature, and the last step no longer shows it.
-    A subsampled Hessian may also miss that curvature, and go the whole way in one jump. From that far back a true
-    optimum is far off too, so then no margin at all may narrow. An outlier's margin also grows, but toward an optimum.
-    """
-
-    def since(given: tuple[Array, Array]) -> Array:
-        start, most_narrowing = given
-        travel = (solution.params - start) / 4
-
-        def drifts() -> Array:
-            widening, narrowing, total, _ = _changes(rows, family, penalty, start, travel)
-            return xp.any((widening > total / 2) & (narrowing <= most_narrowing * widening))
-
-        may_drift = may_move_scores(travel, columns, family) & ~xp.any(columns.has_outliers)
-        if xp.on_host and may_drift and not family.is_foreign:  # a far lighter pass than that of `drifts`
-            may_drift = rows.sum(_moved_rows, travel, blas=True) > 0
-        return xp.where(when(may_drift, drifts, FALSE), travel, 0)
-
-    starts = xp.stack([solution.earlier, solution.before_jump])
-    return for_each(since, (starts, xp.asarray([0.05, 0], rows.dtype))).sum(axis=0)
-
-
-def _moved_rows(step: Array, x: Array, y: Array, w: Array) -> Array:
-    """A margin, or the log of a curvature, moves at most about twice as far as the scores do."""
-    return xp.sum((abs(scores(unpack(step), x)) > 0.05) & (w > 0), dtype=w.dtype)
-
-
-def may_move_scores(step: Array, columns: Columns, family: Family) -> Array:
-    """A test that needs no pass. On the way to infinity, a step changes some scores by about 1."""
-    return (xp.sum(abs(step) * xp.sqrt(pack(columns.nonzero_square, 1))) > 0.01) | family.is_foreign
-
-
-def _changes(rows: AnyRows, family: Family, penalty: Penalty, theta: Array, step: Array) -> tuple[Array, ...]:
-    unheld = penalty.without_limit(theta), penalty.without_limit(step)
-    return rows.sum(
-        _margin_changes if family.margins else _curvature_changes, family, theta, *unheld, **sizes_for(len(theta))
+    reach, is_free = abs(step) * xp.sqrt(pack(columns.ordinary_square, 1)), penalty.is_free(step)
+    free, held = xp.sum(xp.where(xp.stack([is_free, ~is_free]), reach, 0), axis=(1, 2))
+    allowed = slack * (free if family.is_user_defined else xp.minimum(free, 1))
+    given = family, xp.concatenate([theta, step]), allowed
+    moved, rising = rows.sum(_count_moves, *given, **sizes_for(len(theta)))
+    has_no_minimum = (moved > 0) & (rising == 0) & (held <= allowed) & (family.if_unbounded is not None)
+    # A class that never occurs has an intercept of minus infinity, and the others are still right.
+    is_absent_class = family.is_classifier & ~penalty.is_unpenalised.any()
+    return first_status(
+        ((moved == 0) | (has_no_minimum & is_absent_class), Status.CONVERGED),
+        (has_no_minimum, family.if_unbounded or Status.MAX_STEPS),
     )
 
 
-def divergence(rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, solution: Solution) -> Array:
-    """How much each column, and last the intercept, adds to the direction in which the scores leave."""
-    theta, step = solution[:2]
-    if solution.earlier is not None and (travel := drift(rows, family, penalty, columns, solution)).any():
-        step = travel
-    direction = penalty.without_limit(theta if _changes(rows, family, penalty, theta, step)[3] == 0 else step)
-    return xp.max(abs(direction), axis=0) * xp.sqrt(pack(columns.mean_square, 1e-4))
+@kernel
+def _count_moves(family: Family, both: Array, allowed: Array, x: Array, y: Array, w: Array) -> Array:
+    """The rows that the step moves, and those whose loss rises far along it. `both` are the parameters and the step."""
+    z, change = xp.split(scores_at(both, x), 2)
+    top, gap, size = z[0], abs(z), abs(change)
+    if len(z) > 1:  # each class is measured from the most likely one
+        top = xp.max(z, axis=0)
+        gap, size = top - z, abs(change - xp.max(xp.where(z == top, change, -np.inf), axis=0))
+    is_seen = size > _MOVED
+    if family.recession is None:
+        # In a loss's tail, each Newton step takes a fair share off the residual, which keeps its sign far ahead.
+        (_, residual, curvature), far = family.terms(z, y), family.terms(z + 1000 * change, y)[1]
+        (rise,) = xp.where(far * change <= 0, 0, size)
+        is_seen = (rise == 0) & (curvature * size > 0.3 * abs(residual)) if family.is_user_defined else is_seen
+    else:
+        rise = family.recession(change[0] if len(z) == 1 else change, family.arguments(z, y)[1])
+    has_moved = xp.any(is_seen & (size > 1e-3 * gap), axis=0)
+    is_counted = xp.stack([has_moved, rise > allowed * (1 + abs(top))]) & (w > 0)
+    return xp.sum(is_counted, axis=1, dtype=w.dtype)
 
 
-def is_concave(rows: AnyRows, family: Family, theta: Array) -> Array:
+def outliers_hide_descent(
+    rows: Rows, family: Family, penalty: Penalty, columns: Columns, theta: Array, enough: Array
+) -> Array:
+    """Whether the curvature of rows with outliers, such as 9999999 for "missing", hides the gradient of the others."""
+    limits = xp.where(columns.has_outliers, columns.outlier_limit, np.inf)
+    slope, outlying, in_several, ordinary = rows.sum(_outlier_sums, family, theta, limits, **sizes_for(len(theta)))
+    ordinary = ordinary + penalty.l2
+    # A row with outliers in several columns leaves the rest of their Hessian below rounding.
+    is_hidden = xp.any(xp.sum(columns.has_outliers & (eps(rows.dtype) * in_several > 10 * ordinary), axis=1) > 1)
+    if len(theta) <= 2 or penalty.l1 is not None:
+        return is_hidden
+    # Such a row may fix only the differences of classes, and a block-diagonal preconditioner takes it to fix each.
+    tied = columns.has_outliers & (outlying > 100 * ordinary)
+    slope, curvature = (xp.sum(xp.where(tied, a, 0), axis=0) for a in (slope + penalty.l2 * theta[:, :-1], ordinary))
+    return is_hidden | (xp.sum(safe_divide(slope**2, curvature)) > 100 * enough * rows.weight)
+
+
+@kernel
+def _outlier_sums(family: Family, theta: Array, limits: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
+    _, residual, curvature = family.terms(scores_at(theta, x), y)
+    h, squares = weighted(w, curvature), squared(x)
+    outliers = row_sums(entrywise(lambda a, limit: (a > limit).astype(a.dtype), squares, limits))
+    diagonals = (matmul(h * rows, squares) for rows in (outliers > 0, outliers > 1, outliers == 0))
+    return matmul(weighted(w, residual), x), *diagonals
+
+
+def is_concave(rows: Rows, family: Family, theta: Array) -> Array:
     """Whether some rows have a negative curvature that is more than rounding."""
     negative, total = rows.sum(_signs_of_curvature, family, theta, **sizes_for(len(theta)))
     return negative > 100 * eps(rows.dtype) * total
 
 
-@block_function
 def _signs_of_curvature(family: Family, theta: Array, x: Array, y: Array, w: Array) -> tuple[Array, Array]:
-    loss, residual, h = family.terms(scores(unpack(theta), x), y, signed=True)
+    loss, residual, h = family.terms(scores_at(theta, x), y, signed=True)
     # Where a loss is nearly straight, autodiff gives its curvature as a difference of terms of about this size.
     rounding = 100 * eps(h.dtype) * safe_divide(residual, abs(loss)) * residual
     return xp.sum(weighted(w, xp.maximum(-h - rounding, 0))), xp.sum(weighted(w, abs(h)))
 
 
-def blame(diverging: Any, names: Any, status: Status) -> str:
-    """A sentence that names the columns with the largest `divergence`."""
+def blame(step: Any, penalty: Penalty, columns: Columns, names: Any, status: Status) -> str:
+    """A sentence that names the columns which add most to the last `step` of a concrete fit with no minimum."""
+    step = np.where(in_numpy(penalty.is_free, step), step, 0)
+    diverging = np.abs(step).max(axis=0) * np.sqrt(np.append(columns.mean_square, 1e-4))
     order = np.argsort(-diverging)
     blamed = [names[j] for j in order[diverging[order] >= 0.3 * diverging.max()] if j < len(names)]
     if not blamed:
         return " But l2 does not hold an intercept, which is what grows here: every y is 0, or a class never occurs."
     what = "The classes are separated" if status is Status.SEPARABLE else "That happens"
     return f" {what} mainly {'by' if status is Status.SEPARABLE else 'in'} X column {listed(blamed)}."
-
-
-def _margins(family: Family, z: Array, y: Array) -> Array:
-    margins: Callable[[Array, Array], Array] = family.margins  # type: ignore[assignment]
-    return margins(z, y)
-
-
-@block_function
-def _margin_changes(
-    family: Family, theta: Array, free: Array, step: Array, x: Array, y: Array, w: Array
-) -> tuple[Array, ...]:
-    """`free` is the part of `theta` that no penalty holds."""
-    residual, loss = family.terms(scores(unpack(theta), x), y)[1], family.terms(scores(unpack(free), x), y)[0]
-    gain = _margins(family, scores(unpack(step), x), y)
-    return *_by_gain(gain, weighted(w, xp.abs(residual) * gain**2)), xp.sum(xp.where(loss >= math.log(2) * 0.999, w, 0))
-
-
-@block_function
-def _curvature_changes(
-    family: Family, theta: Array, free: Array, step: Array, x: Array, y: Array, w: Array
-) -> tuple[Array, ...]:
-    """For a loss with no margins. In its tail the slope and the curvature fall by a factor of e at each Newton step, as
-    they do when a margin widens by 1, and far ahead the slope still has its sign."""
-    z, change = scores(unpack(theta), x), scores(unpack(step), x)
-    (_, residual, h), later, far = (family.terms(z + t * change, y) for t in (0, 1, 100))
-    fall = -xp.log(xp.where(h > 0, xp.maximum(safe_divide(later[2], h), 1e-4), 1))
-    levels_off = (xp.sign(far[1]) * xp.sign(residual) >= 0) & (abs(later[1]) <= abs(residual) * xp.exp(-fall / 2))
-    gain = xp.where(levels_off & (fall > 0), fall, -abs(fall))
-    # A level's only nonzero count keeps the minimum finite. Its curvature is tiny, so it is weighted by its residual.
-    size = xp.where(gain < 0, xp.maximum(h, abs(residual)), h)
-    return *_by_gain(gain, weighted(w, size * change**2)), xp.sum(w)
-
-
-def _by_gain(gain: Array, energy: Array) -> list[Array]:
-    return [xp.sum(xp.where(part, energy, 0), axis=1) for part in (gain > 0.4, gain < -0.05, True)]
-
-
-def outliers_hide_descent(
-    rows: AnyRows, family: Family, penalty: Penalty, columns: Columns, theta: Array, step: Array, enough: Array
-) -> Array:
-    """Whether the curvature of rows with outliers, such as 9999999 for "missing", hides the gradient of the others."""
-    limits = xp.where(columns.has_outliers, columns.outlier_limit, np.inf)
-    leaving, slope, outlying, in_several, ordinary = rows.sum(
-        _outlier_sums, family, theta, step, limits, rows.weight, **sizes_for(len(theta))
-    )
-    ordinary = ordinary + penalty.l2
-    # A row with outliers in several columns leaves the rest of their Hessian below rounding.
-    rounded_away = xp.sum(columns.has_outliers & (eps(rows.dtype) * in_several > 10 * ordinary), axis=1) > 1
-    hidden = (leaving > 0) | xp.any(rounded_away)
-    if len(theta) <= 2 or penalty.l1 is not None:
-        return hidden
-    # Such a row may fix only the differences of classes, and a block-diagonal preconditioner takes it to fix each.
-    tied = columns.has_outliers & (outlying > 100 * ordinary)
-    slope, curvature = (xp.sum(xp.where(tied, a, 0), axis=0) for a in (slope + penalty.l2 * theta[:, :-1], ordinary))
-    return hidden | (xp.sum(safe_divide(slope**2, curvature)) > 100 * enough * rows.weight)
-
-
-@block_function
-def _outlier_sums(
-    family: Family, theta: Array, step: Array, limits: Array, total: Array, x: Array, y: Array, w: Array
-) -> tuple[Any, ...]:
-    _, residual, curvature = family.terms(scores(unpack(theta), x), y)
-    h, squares = weighted(w, curvature), squared(x)
-    outliers = row_sums(entrywise(lambda a, limit: (a > limit).astype(a.dtype), squares, limits))
-    # p(1 - p) → 0 as a margin grows, so the Hessian overstates the curvature of a row whose margin is still growing.
-    widens = family.margins is not None and _margins(family, scores(unpack(step), x), y) > 0.4
-    leaving = xp.sum((outliers > 0) & widens & (h > 1e-30 * total), dtype=w.dtype)
-    diagonals = (matmul(h * rows, squares) for rows in (outliers > 0, outliers > 1, outliers == 0))
-    return leaving, matmul(weighted(w, residual), x), *diagonals

@@ -12,7 +12,6 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.linalg import eps
-from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import arrays, inputs, settings, sparse_formats
 from jaxml._core.data.frames import names_or_numbers
 from jaxml._core.data.sharded import Sharded
@@ -104,8 +103,8 @@ class Request(NamedTuple):
 
 
 def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Request) -> Summary:
-    if is_traced(model, X, y, request.sample_weight, request.level, request.offset):
-        raise TypeError("summary works on the host, in float64. Call it outside jit, vmap and grad.")
+    given = model, X, y, request.sample_weight, request.level, request.offset
+    settings.require_concrete("summary works on the host, in float64. Call it outside jit, vmap and grad.", *given)
     if model.batch_shape:
         raise TypeError("summary is of one model, and this is a batch. Pick one, as in model[0].summary(X, y).")
     recipe = model._recipe

@@ -7,15 +7,18 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.linalg import nan_unless
-from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
+from jaxml._core.backend.linalg import matmul, safe_divide
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
+from jaxml._core.data import inputs, placement, settings
+from jaxml._core.data.rows import Rows
 from jaxml._core.data.text import listed
-from jaxml._core.data.validation import SPARSE
-from jaxml._core.evaluation import evaluate_cost
+from jaxml._core.data.validation import BATCH
+from jaxml._core.evaluation import evaluate
 from jaxml._core.linear.family import Family
-from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_cost, mean_gradient, pack
+from jaxml._core.linear.objective import Linear, Penalty, by_class, scores, shaped_like, sizes_for
+
+_MOST_SCORES = 2**22
 
 
 class Arguments(NamedTuple):
@@ -57,13 +60,7 @@ def _as_bounds(bounds: Any, data: inputs.Checked) -> tuple[Array, Array]:
         _per_column(f"bounds: {name}", side * np.inf if given is None else given, data, any_size=True)
         for name, side, given in zip(("lower", "upper"), (-1, 1), bounds, strict=True)
     )
-    is_empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
-    if is_traced(is_empty):
-        return nan_unless(~is_empty.any(), (lower, upper))
-    if is_empty.any():
-        column = int(np.argmax(is_empty))
-        raise ValueError(f"bounds leave no value for X column {data.names[column] if data.names else column!r}.")
-    return lower, upper
+    return settings.bounds(lower, upper, data.names)
 
 
 def of_classifier(
@@ -79,7 +76,7 @@ def of_classifier(
     """`classes` is `("K",)` if there is a score for each class."""
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
-    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=SPARSE)
+    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=BATCH)
     return Arguments(as_linear("params", params, data, shape), data, as_penalty(l2, l1, data))
 
 
@@ -92,22 +89,47 @@ def grad(family: Family, arguments: Arguments) -> Linear:
 
 
 def total_loss(family: Family, arguments: Arguments) -> tuple[Array, Array]:
-    """The sum of the weighted losses and the penalty, and that of the weights."""
+    """The sum of the weighted losses, and that of the weights."""
     return _evaluate(_total_loss, family, arguments)
 
 
 def _evaluate(function: Callable[..., Any], family: Family, arguments: Arguments) -> Any:
     params, data, penalty = arguments
-    return evaluate_cost(function, data, params, family, penalty, width=4 * params.intercept.size)
+    return evaluate(function, placement.for_loss(data, params, family, penalty), params, family, penalty)
 
 
-def _cost(rows: AnyRows, params: Linear, family: Family, penalty: Penalty) -> Array:
-    return mean_cost(family, pack(*by_class(params)), rows, penalty)
+def _sum(function: Callable[..., Any], rows: Rows, params: Linear, family: Family) -> Any:
+    """A batch is one block unless its scores would be large, so that a loss compiles to no more than its formula."""
+    sizes = sizes_for(params.intercept.size)
+    return rows.sum(function, family, params, **sizes | {"at_least": _MOST_SCORES // params.intercept.size})
 
 
-def _grad(rows: AnyRows, params: Linear, family: Family, penalty: Penalty) -> Linear:
-    return as_public(mean_gradient(family, pack(*by_class(params)), rows, penalty), params.intercept.shape)
+def _losses(family: Family, params: Linear, x: Array, y: Array, w: Array) -> Array:
+    return xp.sum(w * family.terms(scores(by_class(params), x), y)[0], axis=-1)
 
 
-def _total_loss(rows: AnyRows, params: Linear, family: Family, penalty: Penalty) -> tuple[Array, Array]:
-    return _cost(rows, params, family, penalty) * rows.weight, rows.weight
+def _slopes(family: Family, params: Linear, x: Array, y: Array, w: Array) -> Linear:
+    residual = w * family.terms(scores(by_class(params), x), y)[1]
+    return shaped_like(params, Linear(matmul(residual, x), xp.sum(residual, axis=1)))
+
+
+def _per_weight(rows: Rows) -> Array:
+    """0 for a batch with no weight."""
+    return safe_divide(1, rows.weight).astype(rows.dtype)
+
+
+@compiled
+def _total_loss(rows: Rows, params: Linear, family: Family, penalty: Penalty) -> tuple[Array, Array]:
+    return xp.sum(_sum(_losses, rows, params, family)), rows.weight
+
+
+@compiled
+def _cost(rows: Rows, params: Linear, family: Family, penalty: Penalty) -> Array:
+    return (xp.sum(_sum(_losses, rows, params, family)) + penalty.value(by_class(params).coef)) * _per_weight(rows)
+
+
+@compiled
+def _grad(rows: Rows, params: Linear, family: Family, penalty: Penalty) -> Linear:
+    coef, intercept = _sum(_slopes, rows, params, family)
+    slope = penalty.slope(by_class(params).coef).T.reshape(coef.shape)
+    return Linear((coef + slope) * _per_weight(rows), intercept * _per_weight(rows))

@@ -1,53 +1,83 @@
-"""Under an `l2` that treats all columns alike, the best coefficients are a sum of rows. So a table with far more
-columns than rows is solved in a basis of its rows."""
+"""Under an `l2` that treats all columns alike, the best coefficients are a sum of rows. So a table with more columns
+than rows can be solved in an orthonormal basis of its rows."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
+from jaxtyping import Float
 
-from jaxml._core.data.blocks import Blocks, rows_of
-from jaxml._core.linear.columns import measure_columns
+from jaxml._core.backend.factors import orthonormal_rows
+from jaxml._core.backend.linalg import matmul, row_products, squared_norms
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
+from jaxml._core.data.rows import Rows
+from jaxml._core.data.sampling import random_bits
 from jaxml._core.linear.objective import pack, unpack
-from jaxml._core.linear.problem import Problem, sized
-from jaxml._core.math.row_space import RowSpace
-from jaxml._core.solve.newton import Solution
 
 _COLUMNS_PER_ROW = 4
-_MOST_ROWS = 2048  # past which their Gram matrix takes longer than an iterative solver's passes
+_FEW_ROWS, _MOST_ROWS = 256, 2048
 
 
-class InRowSpace(NamedTuple):
-    """A `problem` with at most a column for each row, and the same scores and cost as the one that it stands for."""
+def suits_iterative_fit(m: int, n: int) -> bool:
+    """Whether finding the basis takes less time than the passes that it saves."""
+    return n > m if m <= _FEW_ROWS else m <= _MOST_ROWS and n >= _COLUMNS_PER_ROW * m
 
-    problem: Problem
-    space: RowSpace
 
-    @classmethod
-    def if_quicker(cls, problem: Problem, scores: int) -> "InRowSpace | None":
-        rows, penalty, columns = problem.rows, problem.penalty, problem.columns
-        is_ridge = penalty.is_uniform and penalty.l1 is None and penalty.l2 > 0 and problem.family.slopes is None
-        if not (is_ridge and isinstance(rows, Blocks) and rows.n >= _COLUMNS_PER_ROW * rows.m):
-            return None
-        # An iterative solver tests whether outliers hide a descent, for which it needs the table's own columns.
-        if columns is not None and (rows.m > _MOST_ROWS or columns.has_outliers.any() or not columns.mean_square.any()):
-            return None
-        rows = rows if rows.w.all() else rows.subset(np.flatnonzero(rows.w), 1)
-        # An intercept leaves one direction of the rows with no use, where a weak `l2` would magnify rounding.
-        if (space := RowSpace.of(rows, centred=problem.fit_intercept)) is None:
-            return None
-        origin: Any = None if rows.origin is None else np.zeros(len(space.factor), rows.dtype)
-        few = sized(rows_of(space.coordinates, *rows.vectors).with_origin(origin), scores)
-        if columns is not None:
-            # The coordinates are about a Cholesky factor, whose large diagonal would pass for outliers, and would damp
-            # the steps too much. So both go by the table's own columns.
-            typical: Any = np.full(few.n, np.median(columns.nonzero_square[columns.nonzero_square > 0]))
-            columns = measure_columns(few)._replace(nonzero_square=typical, outlier_limit=np.full_like(typical, np.inf))
-        return cls(dataclasses.replace(problem, rows=few, columns=columns), space)
+class RowSpace(NamedTuple):
+    """`basis` has orthonormal rows that span the rows less their `mean`, and then rows of zeros. In it, the intercept is
+    the score at `mean`, which is 0 for a fit with none."""
 
-    def in_all_columns(self, solution: Solution) -> Solution:
-        names = [name for name in ("params", "step", "earlier", "before_jump") if getattr(solution, name) is not None]
-        thetas: Any = np.concatenate([getattr(solution, name) for name in names])
-        coef, intercept = unpack(thetas)
-        thetas = pack(self.space.from_basis(coef), intercept - coef @ self.space.centre)
-        return solution._replace(**dict(zip(names, np.split(thetas, len(names)), strict=True)))
+    basis: Float[Array, "m n"]
+    mean: Float[Array, "n"]
+
+    def params(self, reduced: Float[Array, "C m+1"]) -> Float[Array, "C n+1"]:
+        return self._with_mean_score(matmul(reduced[:, :-1], self.basis), reduced[:, -1])
+
+    def gradient(self, grad: Float[Array, "C n+1"]) -> Float[Array, "C m+1"]:
+        """The transpose of `params`."""
+        return pack(row_products(self._centred(grad), self.basis), grad[:, -1])
+
+    def outside(self, grad: Float[Array, "C n+1"]) -> Float[Array, "C n+1"]:
+        """The part of `grad` that is orthogonal to the rows, as a direction that changes no score."""
+        coef = self._centred(grad)
+        return self._with_mean_score(coef - matmul(row_products(coef, self.basis), self.basis), 0)
+
+    def _centred(self, grad: Array) -> Array:
+        coef, intercept = unpack(grad)
+        return coef - intercept[:, None] * self.mean
+
+    def _with_mean_score(self, coef: Array, score: Array | float) -> Array:
+        return pack(coef, score - xp.sum(coef * self.mean, axis=1))
+
+
+@compiled
+def row_space(rows: Rows, fit_intercept: bool) -> tuple[RowSpace, Rows]:
+    """The basis, and the rows in it."""
+    x, y, w = rows.whole()
+    # QR keeps the digits of small columns only if the large ones come first (Cox and Higham, 1998).
+    order = xp.argsort(-matmul(w, x * x))
+    spanning, is_needed = _spanning_rows(x, w, fit_intercept)
+    basis = xp.take(orthonormal_rows(xp.take(spanning, order, axis=1)), xp.argsort(order), axis=1) * is_needed
+    mean = matmul(w, x) * (fit_intercept / rows.weight)
+    return RowSpace(basis, mean), Rows((row_products(x - mean, basis), y, w), rows.weight, valid=rows.valid)
+
+
+def _spanning_rows(x: Array, w: Array, fit_intercept: bool) -> tuple[Array, Array]:
+    """Rows whose first few span the centred rows with weight, and a mask of those few. Along any other direction only
+    `l2` curves the cost, and a weak one would turn rounding into large coefficients."""
+    is_needed = (w > 0) & ~_repeats(x, w > 0)
+    if fit_intercept:  # differences from one row span the same space as those from the mean, and are one fewer
+        pivot = xp.argmin(xp.where(is_needed, squared_norms(x), np.inf))
+        is_needed &= xp.arange(len(x)) != pivot
+        x = x - is_needed[:, None] * x[pivot]
+    order = xp.argsort(~is_needed, stable=True)
+    return x[order], is_needed[order, None]
+
+
+def _repeats(x: Array, counts: Array) -> Array:
+    """Which rows equal an earlier one that `counts`. A hash of its bits finds that row."""
+    bits = xp.where(x == 0, 0, x).view(np.uint32)  # -0.0 is 0
+    hashes = xp.sum((bits ^ (bits >> 16)) * (random_bits(xp.zeros(1, np.uint32), bits.shape[1:]) | 1), 1, np.uint32)
+    first = xp.argmax((hashes[:, None] == hashes) & counts, axis=1)
+    return (first < xp.arange(len(x))) & xp.all(x == x[first], axis=1)

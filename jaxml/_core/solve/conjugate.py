@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import any_lane, select, while_loop
-from jaxml._core.backend.linalg import add_scaled, eps, inner, safe_divide
+from jaxml._core.backend.linalg import add_scaled, eps, inner, row_inner, safe_divide
 from jaxml._core.backend.namespace import xp
 
 Multiply = Callable[[Any], Any]
@@ -35,33 +34,15 @@ def conjugate_gradient(multiply: Multiply, b: Any, precondition: Multiply) -> An
 
 def conjugate_steps(multiply: Multiply, b: Any, precondition: Multiply, share: float, most: int) -> Any:
     """Approach the solution of a definite system until `share` of the squared residual is left, in `most` steps."""
-    if xp.on_host and isinstance(b, np.ndarray):
-        return _steps_in_place(multiply, b, precondition, share, most)
     b, size = _at_unit_size(b)
     return jax.tree.map(lambda leaf: size * leaf, _iterate(multiply, b, precondition, share, most, inner).x)
-
-
-def _steps_in_place(multiply: Multiply, b: Any, precondition: Multiply, share: float, most: int) -> Any:
-    """`conjugate_steps` for one NumPy array. With sparse rows, Python's share of a step is otherwise the larger one."""
-    (residual, size), x = _at_unit_size(b), np.zeros_like(b)
-    direction = precondition(residual)
-    norm = initial = np.vdot(residual, direction)
-    for _ in range(most):
-        if not norm > share * initial or not (curvature := np.vdot(direction, image := multiply(direction))):
-            break
-        x += norm / curvature * direction
-        residual = residual - norm / curvature * image
-        smoothed, before = precondition(residual), norm
-        norm = np.vdot(residual, smoothed)
-        direction = smoothed + norm / before * direction
-    return size * x
 
 
 def conjugate_rows(multiply: Multiply, b: Float[Array, "m n"], precondition: Multiply, most: int) -> Solved:
     """At most `most` steps, with each row of `b` a system of its own."""
 
     def dots(a: Array, b: Array) -> Array:
-        return (xp.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1))[:, None]
+        return row_inner(a, b)[:, None]
 
     return _iterate(multiply, b, precondition, (16 * eps(b.dtype)) ** 2, most, dots)
 

@@ -15,8 +15,9 @@ from jaxml._core.backend.control import refuse_gradient, select, when, zeros_fro
 from jaxml._core.backend.linalg import add_scaled, inner
 from jaxml._core.data.batches import Batches
 from jaxml._core.data.rows import Rows
+from jaxml._core.info import Info
 from jaxml._core.solve.driver import Budget, Iterate, Method, StepContext, nan_if_invalid
-from jaxml._core.solve.status import Info, Status, first_status
+from jaxml._core.solve.status import Status, first_status
 
 _NO_GRADIENT = (
     "A fit has no gradient in the settings of its optimizer: gradients are those of the solution, not of the "
@@ -168,7 +169,7 @@ class Minibatch(NamedTuple):
 
 
 class Restarts(NamedTuple):
-    """`method(start)` for `driver.BestOf`. An optimizer may evaluate the cost itself, so its step is not cut at the
+    """`method(start)` for `BestOf`. An optimizer may evaluate the cost itself, so its step is not cut at the
     row sum."""
 
     method: Callable[[Any], Method]

@@ -1,5 +1,6 @@
-"""Gradients of a solution, without differentiating the solver that found it. On the host, none is needed."""
+"""Gradients of a solution, without differentiating the solver that found it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -10,8 +11,9 @@ from jax.flatten_util import ravel_pytree
 
 from jaxml._core.backend import compat, loops
 from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.derivatives import partial_jvp, with_rule
 from jaxml._core.backend.linalg import eps
-from jaxml._core.backend.namespace import standard_modes, xp
+from jaxml._core.backend.namespace import standard_modes
 from jaxml._core.solve.conjugate import conjugate_gradient
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ def at_minimum(solution: T, problem: Minimised) -> T:
 
     The gradient g stays 0 as the problem changes, so the solution moves by `-H⁻¹ ∂g`.
     """
-    return solution if xp.on_host else _at_minimum(*loops.alike((lax.stop_gradient(solution), problem)))
+    return with_rule(_at_minimum, solution, problem)
 
 
 @jax.custom_jvp
@@ -115,9 +117,11 @@ def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
 
     With J the derivative of the step, the solution moves by `(I + J + J² + ...) ∂step`.
     """
-    if xp.on_host:
-        return solution
-    flat, unflatten = ravel_pytree(lax.stop_gradient(solution))
+    return with_rule(functools.partial(_at_fixed_point, step), solution, inputs)
+
+
+def _at_fixed_point(step: Callable[[T, Any], T], solution: T, inputs: Any) -> T:
+    flat, unflatten = ravel_pytree(solution)
 
     def flat_step(point: Array, inputs: Any) -> Array:
         return ravel_pytree(step(unflatten(point), inputs))[0]
@@ -155,7 +159,7 @@ def at_fixed_point(solution: T, step: Callable[[T, Any], T], inputs: Any) -> T:
         return point, lax.custom_linear_solve(multiply, change, series, series)
 
     attach.defjvp(attach_jvp, symbolic_zeros=True)
-    return unflatten(attach(*loops.alike((flat, inputs))))
+    return unflatten(attach(flat, inputs))
 
 
 def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[[T], T], T], T]) -> T:
@@ -172,42 +176,3 @@ def solve_symmetric(multiply: Callable[[T], T], b: T, solve: Callable[[Callable[
         return on_vectors(lambda b: solve(lambda v: unflatten(times(ravel_pytree(v)[0])), b))(vector)
 
     return unflatten(lax.custom_linear_solve(on_vectors(multiply), flat, solve_flat, symmetric=True))
-
-
-def straight_through(value: T, guide: T) -> T:
-    """`value`, with the derivatives of `guide`."""
-    if xp.on_host:
-        return value
-    return jax.tree.map(lambda a, b: lax.stop_gradient(a) + (b - lax.stop_gradient(b)), value, guide)
-
-
-def with_gradient_of(value: T, function: Callable[[Any], T], inputs: Any) -> T:
-    """`value`, with the derivatives of `function(inputs)`, which runs only if they are asked for."""
-    if xp.on_host:
-        return value
-
-    @jax.custom_jvp
-    def attach(value: T, inputs: Any) -> T:
-        return value
-
-    @standard_modes()
-    def attach_jvp(primals: tuple[T, Any], tangents: tuple[Any, Any]) -> tuple[T, T]:
-        return attach(*primals), partial_jvp(function, primals[1], tangents[1])
-
-    attach.defjvp(attach_jvp, symbolic_zeros=True)
-    return attach(*loops.alike((lax.stop_gradient(value), inputs)))
-
-
-def partial_jvp(function: Callable[[Any], T], inputs: Any, tangents: Any) -> T:
-    """The derivative of `function` along `tangents`, with no zeros the size of X made for what is fixed."""
-    leaves, structure = jax.tree.flatten(inputs)
-    moving = {
-        i: tangent
-        for i, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
-    }
-
-    def of_moving(values: dict[int, Any]) -> T:
-        return function(jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]

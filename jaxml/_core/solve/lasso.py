@@ -13,12 +13,12 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import any_lane, repeat, select, while_loop
 from jaxml._core.backend.factors import whitener
-from jaxml._core.backend.linalg import eps, matmul, set_at, soft_threshold
+from jaxml._core.backend.linalg import eps, matmul
 from jaxml._core.backend.namespace import xp
 from jaxml._core.solve.conjugate import conjugate_steps
 
 _ROUNDS = 9
-_GUESSES, _MOST_FREE = 24, 768
+_CHEAP = 256
 _GRADIENT_STEPS, _FIRST_GRADIENT_STEPS = 60, 8
 _CONJUGATE_STEPS, _DAMPING = 40, 1e-5
 
@@ -43,10 +43,7 @@ def solve_lasso(
     is small beside `enough`, or beside what it has gained. `limits` are the least and the greatest d.
     """
     held = not isinstance(hessian, Product)
-    most = 512 if xp.on_host else 160
-    cheap = held and len(start) <= most  # to factorise, so that a Newton step is worth trying early
-    if xp.on_host and held and limits is None and (found := _by_active_sets(hessian, slope, l1, start)) is not None:
-        return found
+    cheap = held and len(start) <= _CHEAP  # to factorise, so that a Newton step is worth trying early
 
     def times(v: Array) -> Array:
         if isinstance(hessian, Product):
@@ -58,10 +55,6 @@ def solve_lasso(
         if isinstance(hessian, Product):
             x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS)
             return x, xp.sum(x * b)
-        if xp.on_host and free.any():  # the free entries are often few
-            index = np.flatnonzero(free)
-            x, descent = _solved(hessian[index][:, index], b[index])
-            return set_at(xp.zeros_like(b), index, x), descent
         return _solved(xp.where(free[:, None] & free, hessian, xp.eye(len(b), dtype=b.dtype)), b)
 
     rate = 1 / _largest_eigenvalue(times, start)
@@ -102,7 +95,7 @@ def solve_lasso(
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, d, _, going = state
         d, _, _ = repeat(
-            select(cheap & (count <= 2 * xp.on_host), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS),
+            select(cheap & (count <= 1), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS),
             accelerate,
             (d, d, xp.zeros((), d.dtype)),
         )
@@ -114,37 +107,6 @@ def solve_lasso(
     state = np.int32(0), xp.zeros_like(start), xp.full_like(enough, xp.inf), np.True_
     _, d, left, _ = while_loop(lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state)
     return d, left
-
-
-def _by_active_sets(hessian: Any, slope: Any, l1: Any, start: Any) -> tuple[Any, Any] | None:
-    """`solve_lasso` by guessing the signs and solving for them. Entries that come out with the wrong sign are set to 0,
-    and those at 0 that most want to move are freed. `None` if that does not settle, or meets a nearly singular matrix.
-    """
-    dtype, signs, spared = start.dtype, np.sign(start), l1 == 0
-    for _ in range(_GUESSES):
-        is_free = spared | (signs != 0)
-        free, d = np.flatnonzero(is_free), np.where(is_free, 0, -start.astype(np.float64))
-        if len(free) > _MOST_FREE:
-            return None
-        dropped, rows = np.flatnonzero(d), hessian.take(free, 0).astype(np.float64)
-        g = slope + d[dropped] @ hessian[dropped]
-        face, b = rows.take(free, 1), -(g + l1 * signs)[free]
-        np.fill_diagonal(face, 1 + 4 * eps(dtype))
-        try:
-            d[free] = x = np.linalg.solve(face, b)
-        except np.linalg.LinAlgError:
-            return None
-        if not x @ x <= 1e4 * (x @ b):
-            return None
-        here, g = start + d, g + x @ rows
-        wrong, excess = ~spared & (here * signs < 0), np.where(is_free, 0, abs(g) - l1)
-        if not wrong.any() and not (excess > 0).any():
-            return d.astype(dtype), np.sum((soft_threshold(here - g, l1) - here) ** 2).astype(dtype)
-        signs[wrong] = 0
-        entering = np.argsort(-excess)[: min(np.count_nonzero(excess > 0), max(len(free) // 2, 16))]
-        if 4 * np.count_nonzero(wrong) <= len(free):
-            signs[entering] = -np.sign(g[entering])
-    return None
 
 
 def _solved(hessian: Array, b: Array) -> tuple[Array, Array]:

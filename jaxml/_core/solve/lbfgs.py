@@ -1,142 +1,192 @@
 """The subproblem of a large smooth cost: optax's L-BFGS, in the coordinates of a preconditioner."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import jax
 import numpy as np
 import optax
 from jax import Array
 
-from jaxml._core.backend.control import FALSE, any_lane, cond, placeholder, pytree, select
-from jaxml._core.backend.linalg import add_scaled, inner
-from jaxml._core.backend.namespace import to_host, xp
-from jaxml._core.backend.programs import dispatch
+from jaxml._core.backend.control import FALSE, placeholder, pytree, select, when
+from jaxml._core.backend.linalg import inner
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.data import ladder
 from jaxml._core.solve.driver import StepContext
-from jaxml._core.solve.newton import Point, Proposal, Search
+from jaxml._core.solve.newton import Point, Position, Proposal, Search, evaluate_move, unevaluated
+
+_QUICK = 16  # the factor by which a plain step cuts the decrement, if the preconditioner is as good as the Hessian
+_NEAR = 0.03  # the share of the cost that is left when the curvature has about stopped changing
 
 
 class Preconditioner(Protocol):
     """A matrix T for which `T Tᵀ` is close to the inverse Hessian, as a pytree."""
 
-    def rmatvec(self, grad: Array) -> Any:
+    def rmatvec(self, grad: Array) -> Array:
         """`Tᵀ grad`."""
 
-    def matvec(self, direction: Any) -> Array:
+    def matvec(self, direction: Array) -> Array:
         """`T direction`."""
+
+
+class Renewal(NamedTuple):
+    """What a new preconditioner is made for.
+
+    Attributes:
+        remaining: about what the cost is above its minimum, which sets the damping.
+        is_first: whether the fit has just begun.
+        from_sample: whether the Hessian of the problem's sample will do.
+    """
+
+    remaining: Any
+    is_first: Any
+    from_sample: Any
+
+
+class Problem(Protocol):
+    @property
+    def is_sampled(self) -> Any:
+        """Whether its cost is, for now, that of a sample."""
+
+    @property
+    def has_sample(self) -> bool: ...
+
+    @property
+    def needs_review(self) -> Any: ...
+
+    @property
+    def needs_exact_step(self) -> Any:
+        """Whether a review needs Newton's step, since a preconditioner may hide the direction that matters."""
+
+    def precondition(self, point: Point, renewal: Renewal) -> Preconditioner: ...
+
+    def exact_step(self, point: Point, preconditioner: Preconditioner) -> Array: ...
 
 
 class _Pairs(NamedTuple):
     """optax's state, and in its coordinates the present point and the step that is being searched along."""
 
-    state: Any
-    position: Any
-    direction: Any
+    state: optax.ScaleByLBFGSState
+    position: Array
+    direction: Array
 
 
 class _Memory(NamedTuple):
+    """`is_late` says that the preconditioner was made near the optimum, and `was_exact` that the step was Newton's."""
+
     preconditioner: Preconditioner
+    is_late: Any
     pairs: _Pairs
+    from_sample: Any
+    was_exact: Any
 
 
 @pytree
 class LBFGS:
-    """For a problem with `evaluate(params)` and `precondition(point, decrement, is_rough)`.
-
-    The preconditioner is renewed at steps 0, 6, 14, 34, 54, ..., which clears the memory. A small decrement must be
+    """The preconditioner is renewed at steps 0, 6, 14, 34, 54, ..., which clears the memory. A small decrement must be
     confirmed by a new one, made at that very point.
+
+    While plain steps converge quickly they need neither the memory nor that confirmation. A problem with a sample
+    takes its Hessian from there, until steps become slow.
     """
 
-    def evaluate(self, problem: Any, params: Array) -> Point:
-        return problem.evaluate(params)
+    is_newton: ClassVar[bool] = False
+    is_whitened: ClassVar[bool] = False
 
-    def start(self, problem: Any, params: Array) -> _Memory:
+    def start(self, problem: Problem, params: Array) -> tuple[Point, _Memory]:
+        point = unevaluated(params)
+
         def memory() -> _Memory:
-            point = problem.evaluate(params)
-            preconditioner = problem.precondition(point, point.cost, FALSE)
-            return _Memory(preconditioner, _restart(preconditioner, point.grad)[2])
+            preconditioner = problem.precondition(point, Renewal(point.cost, FALSE, FALSE))
+            return _Memory(preconditioner, FALSE, _restarted(preconditioner.rmatvec(point.grad)), FALSE, FALSE)
 
-        return placeholder(memory)
+        return point, placeholder(memory) or _Memory(None, FALSE, None, FALSE, FALSE)  # type: ignore[arg-type]
+
+    def evaluate(self, problem: Problem, last: Position) -> tuple[Point, Array, Array]:
+        return evaluate_move(problem, last)
 
     def propose(
-        self, problem: Any, point: Point, search: Search, memory: _Memory, context: StepContext
+        self, problem: Problem, point: Point, search: Search, memory: _Memory, context: StepContext
     ) -> tuple[Proposal, _Memory]:
-        now = context.now
-        if memory is None:
-            step, decrement, pairs = point.grad, search.decrement, None
-        else:
-            step, decrement, pairs = _call(_update, *memory, point.grad, search.taken)
-        settled = (now > 0) & (decrement <= search.enough)
-        unsettled = context.live & ~settled
-        # A new preconditioner would not repay its pass over the rows while the decrement falls fast, or near the end.
-        slow = ~((decrement < search.decrement / 4) | (decrement < 100 * search.enough))
-        scheduled = ((now == 6) | (now % 20 == 14)) & any_lane(unsettled & slow)
-        renew = (now == 0) | scheduled | ~any_lane(unsettled)
+        now, is_first, has_moved = context.now, context.now == 0, search.taken > 0
+        is_under_way = ~is_first & ~problem.is_sampled
+        unchanged = memory.pairs, search.decrement, FALSE
+        pairs, decrement, is_quick = when(is_under_way, lambda: _after_step(memory, point.grad, search), unchanged)
 
-        def renewed() -> tuple[Preconditioner, tuple[Array, Array, _Pairs]]:
-            remaining = select(now == 0, point.scale, xp.where(settled, 0, xp.fmin(decrement, point.scale)))
-            preconditioner = problem.precondition(point, remaining, now == 0)
-            return preconditioner, _call(_restart, preconditioner, point.grad)
+        is_slow = is_under_way & ~((decrement < search.decrement / 4) | (decrement < 100 * search.enough))
+        leaves_sample = memory.from_sample & is_slow & (now > 2)
+        from_sample = (is_first & problem.has_sample) | (memory.from_sample & ~leaves_sample)
+        # What slows the steps may be an outlier that the sample lacks, and that the problem does not know of.
+        is_doubtful = problem.has_sample & ~from_sample
+        is_exact = (problem.needs_exact_step | is_doubtful) & (decrement <= search.flat)
+        is_settled = is_exact | (decrement <= search.enough)
+        is_scheduled = is_first | (problem.is_sampled & has_moved) | (((now == 6) | (now % 20 == 14)) & is_slow)
+        renew = context.live & (is_scheduled | leaves_sample | (is_settled & ~(is_quick & memory.is_late)))
 
-        preconditioner, (step, decrement, pairs) = cond(
-            renew, renewed, lambda: (memory.preconditioner, (step, decrement, pairs))
+        def renewed() -> tuple[Preconditioner, Any, _Pairs, Array]:
+            remaining = xp.where(is_settled, 0, xp.fmin(decrement, point.scale))
+            preconditioner = problem.precondition(point, Renewal(remaining, is_first, from_sample))
+            white = preconditioner.rmatvec(point.grad)
+            plain = inner(white, white)
+            return preconditioner, plain < _NEAR * point.scale, _restarted(white), plain
+
+        preconditioner, is_late, pairs, decrement = when(renew, renewed, (*memory[:2], pairs, decrement))
+
+        def exact() -> tuple[Array, Array, _Pairs]:
+            step = problem.exact_step(point, preconditioner)
+            return step, -inner(step, point.grad), _emptied(pairs)
+
+        plain = -preconditioner.matvec(pairs.direction), decrement, pairs
+        step, decrement, pairs = when(context.live & is_exact, exact, plain)
+        is_new = (renew | is_exact) & ~(is_exact & memory.was_exact)
+        proposal = Proposal(
+            step, decrement, is_settled | problem.is_sampled, problem.needs_review | is_doubtful, is_new
         )
-        return Proposal(step, decrement, renew & settled, is_new=renew), _Memory(preconditioner, pairs)
+        return proposal, _Memory(preconditioner, is_late, pairs, from_sample, is_exact)
 
 
-def _call(program: Any, *arguments: Any) -> tuple[Array, Array, _Pairs]:
-    """The pairs stay where the preconditioner is."""
-    if xp.on_host and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments[0])):
-        return program(*arguments)
-    step, decrement, pairs = dispatch(program, *arguments)
-    return *(to_host((step, decrement)) if xp.on_host else (step, decrement)), pairs
-
-
-def _optimizer(like: Any) -> Any:
+def _memory_size(length: int) -> int:
     """A memory that does not stay in the cache costs more to read at each step than it saves in steps."""
-    size = 8 if sum(leaf.size for leaf in jax.tree.leaves(like)) < 2**17 else 4
-    return _OnHost(size) if xp.on_host else optax.scale_by_lbfgs(memory_size=size)
+    return 8 if length < 2**17 else 4
 
 
-class _OnHost(NamedTuple):
-    """optax's two-loop recursion in NumPy. Compiling that takes twenty times as long as a small sparse fit does."""
-
-    size: int
-
-    def init(self, like: Any) -> tuple[Any, ...]:
-        return None, None, []
-
-    def update(self, grad: Any, state: tuple[Any, ...], position: Any) -> tuple[Any, tuple[Any, ...]]:
-        leaves, structure = jax.tree.flatten(grad)
-        here, slope = (np.concatenate([a.ravel() for a in jax.tree.leaves(tree)]) for tree in (position, grad))
-        before, old_slope, pairs = state
-        if before is not None and (curvature := (move := here - before) @ (change := slope - old_slope)) > 0:
-            pairs = [*pairs, (move, change, curvature)][-self.size :]
-        direction, amounts = slope.copy(), []
-        for move, change, curvature in reversed(pairs):
-            amounts.append(move @ direction / curvature)
-            direction -= amounts[-1] * change
-        direction *= pairs[-1][2] / (pairs[-1][1] @ pairs[-1][1]) if pairs else 1
-        for move, change, curvature in pairs:
-            direction += (amounts.pop() - change @ direction / curvature) * move
-        parts = np.split(direction, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-        return jax.tree.unflatten(structure, shaped), (here, slope, pairs)
+def _flat(white: Array) -> Array:
+    """optax's update is compiled for each length, so there are few."""
+    return ladder.padded(white.ravel(), ladder.round_up(white.size))
 
 
-def _restart(preconditioner: Preconditioner, grad: Array) -> tuple[Array, Array, _Pairs]:
-    """The preconditioned gradient's step and decrement, and a memory that holds this point alone."""
-    white = preconditioner.rmatvec(grad)
-    position, optimizer = jax.tree.map(xp.zeros_like, white), _optimizer(white)
-    _, state = optimizer.update(white, optimizer.init(white), position)
-    return -preconditioner.matvec(white), inner(white, white), _Pairs(state, position, white)
+def _restarted(white: Array) -> _Pairs:
+    """A memory that holds only the present point, whose gradient is `white`."""
+    flat = _flat(white)
+    origin, empty = xp.zeros_like(flat), xp.zeros((_memory_size(len(flat)), len(flat)), flat.dtype)
+    state = optax.ScaleByLBFGSState(xp.ones((), np.int32), origin, flat, empty, empty, empty[:, 0])
+    return _Pairs(state, origin, white)
 
 
-def _update(preconditioner: Preconditioner, pairs: _Pairs, grad: Array, taken: Array) -> tuple[Array, Array, _Pairs]:
-    """As `_restart`, after `taken` of the last step. A rejected step repeats the point, which optax ignores."""
-    white, position = preconditioner.rmatvec(grad), add_scaled(pairs.position, -taken, pairs.direction)
-    direction, state = _optimizer(white).update(white, pairs.state, position)
-    promised, plain = inner(white, direction), inner(white, white)
-    descends = (promised > 0) & xp.isfinite(promised)  # rounding can give a pair negative curvature
-    direction = select(taken > 0, select(descends, direction, white), pairs.direction)
-    decrement = xp.where(descends, xp.maximum(promised, plain), plain)
-    return -preconditioner.matvec(direction), decrement, _Pairs(state, position, direction)
+def _emptied(pairs: _Pairs) -> _Pairs:
+    """After a step that was not along `pairs.direction`, so that no pair can be made of it."""
+    return pairs._replace(state=pairs.state._replace(count=0 * pairs.state.count))
+
+
+def _after_step(memory: _Memory, grad: Array, search: Search) -> tuple[_Pairs, Array, Any]:
+    """The pairs and the decrement after `search.taken` of the last step, and whether that was a plain and quick one."""
+    white, count = memory.preconditioner.rmatvec(grad), memory.pairs.state.count
+    plain = inner(white, white)
+    is_quick = (count == 1) & (search.taken == 1) & (_QUICK * plain < search.decrement)
+
+    def updated() -> tuple[_Pairs, Array]:
+        """A rejected step repeats the point, which optax ignores."""
+        state, position, before = memory.pairs
+        position = position - search.taken * _flat(before)
+        direction, state = _update(_flat(white), state, position)
+        direction = direction[: white.size].reshape(white.shape)
+        promised = inner(white, direction)
+        descends = (promised > 0) & xp.isfinite(promised)  # rounding can give a pair negative curvature
+        direction = select(search.taken > 0, select(descends, direction, white), before)
+        return _Pairs(state, position, direction), xp.where(descends, xp.maximum(promised, plain), plain)
+
+    return *when(~is_quick & (count > 0), updated, (_restarted(white), plain)), is_quick
+
+
+@kernel
+def _update(white: Array, state: optax.ScaleByLBFGSState, position: Array) -> tuple[Array, Any]:
+    return optax.scale_by_lbfgs(_memory_size(len(white))).update(white, state, position)

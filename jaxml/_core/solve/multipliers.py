@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxml._core.backend.control import select
+from jaxml._core.backend.control import select, when
 from jaxml._core.backend.namespace import xp
 
 
@@ -37,10 +37,12 @@ class Smoothed(NamedTuple):
     def aim(self, residuals: Array, u: Array, renewed: Array) -> tuple[Array, Array]:
         """The slopes and the curved rows of Newton's model. Just after a renewal, the rows that had curvature are
         expected to have it again."""
-        if xp.on_host and not renewed.any():
-            return u, self.is_curved(u)
-        expected = renewed & self.is_curved(self.multipliers)
-        return xp.where(expected, self.unclipped(residuals), u), expected | self.is_curved(u)
+
+        def as_expected() -> tuple[Array, Array]:
+            expected = renewed & self.is_curved(self.multipliers)
+            return xp.where(expected, self.unclipped(residuals), u), expected | self.is_curved(u)
+
+        return when(renewed, as_expected, (u, self.is_curved(u)))
 
     def drift(self, u: Array) -> Array:
         """How far each residual is from one at which u is a true slope of the loss."""

@@ -5,19 +5,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import optax
 
+from jaxml._core.backend.chunks import Loop
 from jaxml._core.backend.control import at_index, pytree, static
-from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import Programs
-from jaxml._core.data import arrays, ladder, settings, sparse_formats
 from jaxml._core.data.batches import Batches
 from jaxml._core.data.rows import Rows
+from jaxml._core.info import Info
+from jaxml._core.restarts import BestOf
 from jaxml._core.solve import driver
 from jaxml._core.solve.descent import FullBatch, Minibatch, Objective, Optax, Restarts, unrolled
 from jaxml._core.solve.driver import Budget
-from jaxml._core.solve.status import Info
 
 
 class Descent(NamedTuple):
@@ -36,36 +35,6 @@ class Descent(NamedTuple):
     @property
     def unrolls(self) -> bool:
         return self.unrolled_steps is not None
-
-
-def as_descent(
-    optimizer: Any, batch_size: Any, key: Any, unroll: Any, budget: Budget, X: Any, *, has_own_rule: bool = False
-) -> Descent | None:
-    """`None` for the model's default solver. `X` has a row for each row."""
-    key, unroll = settings.as_seed(key), settings.flag("unroll", unroll)
-    if optimizer is not None and not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(f"optimizer must be an optax optimizer, such as optax.adam(1e-2), not {optimizer!r}.")
-    if optimizer is None and (unroll or (batch_size is not None and not has_own_rule)):
-        raise ValueError(
-            f"{'unroll=True' if unroll else 'batch_size'} needs an optimizer, since the default solver does not take "
-            "gradient steps. Pass one, such as optimizer=optax.adam(1e-2)."
-        )
-    if unroll and (is_traced(budget.tol, budget.max_steps) or budget.tol != 0):
-        raise ValueError("unroll=True takes a fixed number of steps. Pass tol=0 and a concrete max_steps.")
-    batches = None
-    if batch_size is not None:
-        size = min(settings.count("batch_size", batch_size), X.shape[0])
-        batches = Batches(None, np.int32(X.shape[0]), key, size, _most_entries(X, size))  # type: ignore[arg-type]
-    steps = settings.count("With unroll=True, max_steps", budget.max_steps, least=0, most=10**7) if unroll else None
-    return None if optimizer is None and batches is None else Descent(optimizer, batches, steps)
-
-
-def _most_entries(X: Any, size: int) -> int | None:
-    """In a batch of sparse rows. One that spans two epochs may hold a row twice."""
-    if not arrays.is_sparse(X) or is_traced(X):
-        return None
-    counts = np.sort(np.diff(sparse_formats.as_csr(X).indptr))
-    return ladder.round_up(2 * int(counts[-size // 2 :].sum()) + 1)
 
 
 def descend(
@@ -105,7 +74,7 @@ def _job(objective: Objective, rows: Rows, init: Any, descent: Descent, has_rest
 
 
 class _Programs(NamedTuple):
-    loop: driver.Loop
+    loop: Loop
     unrolled: Callable[[_Job, Budget], tuple[Any, Info]]
 
 
@@ -117,7 +86,7 @@ def _compile(rule_for: Callable[[Any], Any]) -> _Programs:
             given = job.objective, rule_for(job.objective), init
             return FullBatch(*given) if job.batches is None else Minibatch(*given, job.batches)
 
-        return driver.BestOf(Restarts(of_start), job.init) if job.has_restarts else of_start(job.init)
+        return BestOf(Restarts(of_start), job.init) if job.has_restarts else of_start(job.init)
 
     def unroll(job: _Job, budget: Budget) -> tuple[Any, Info]:
         def of_start(init: Any) -> tuple[Any, Info]:

@@ -1,0 +1,78 @@
+"""Running the solver's loop for half a second at a time, so that Python can draw a progress bar and raise
+KeyboardInterrupt. Under `jit` it runs to its end."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxml._core.backend import compat
+from jaxml._core.backend.namespace import is_traced, xp
+
+FOREVER = 2**31 - 2
+_CHUNK_SECONDS = 0.5
+_QUIET_SECONDS = 2.0
+
+
+class Loop(NamedTuple):
+    """Compiled forms of `driver.start` and `driver.advance`, and those that serve `on_host`."""
+
+    start: Callable[..., Any]
+    advance: Callable[..., Any]
+    on_host: Any = None
+
+
+def run_in_chunks(loop: Loop, method: Any, budget: Any, progress: bool | None) -> tuple[Any, Any]:
+    """The last state of the loop, and its `Info`."""
+    loop = loop.on_host if xp.on_host else loop
+    run = loop.start(method, budget)
+    if not xp.on_host and compat.is_staging():
+        return loop.advance(method, budget, run, None)[:2]
+    # Processes that work together must stop at the same steps, whatever their clocks say.
+    is_shared = not xp.on_host and any(
+        isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.is_fully_addressable
+        for leaf in jax.tree.leaves(method)
+    )
+    until, chunk, more = 0, 1, True
+    with contextlib.closing(_Bar(progress, budget)) as bar:
+        while more:
+            before, until = time.perf_counter(), until + chunk
+            run, info, live = loop.advance(method, budget, run, np.int32(min(until, FOREVER)))
+            more, seconds = bool(live), time.perf_counter() - before
+            bar.update(info, more)
+            chunk = min(2 * chunk, 16) if is_shared else int(min(max(chunk * _CHUNK_SECONDS / seconds, 1), 64 * chunk))
+    return run, info
+
+
+class _Bar:
+    """A progress bar, which appears if it is asked for, or once a fit that someone is watching has run for a while."""
+
+    def __init__(self, wanted: bool | None, budget: Any) -> None:
+        self.wanted, self.budget, self.began = wanted, budget, math.nan
+        self.bar: Any = None
+
+    def update(self, info: Any, more: bool) -> None:
+        if math.isnan(self.began):  # the first steps compile, which is no sign of a long fit
+            self.began = time.perf_counter()
+        watched = self.wanted is None and more and _watched(time.perf_counter() - self.began)
+        if not (self.bar is not None or self.wanted or watched) or is_traced(info, self.budget) or self.budget.is_quiet:
+            return
+        if self.bar is None:
+            from tqdm.auto import tqdm
+
+            self.bar = tqdm(total=int(self.budget.max_steps), unit="step")
+        self.bar.set_postfix(cost=f"{float(info.cost):.6g}", refresh=False)
+        self.bar.update(int(info.steps) - self.bar.n)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def _watched(seconds: float) -> bool:
+    return seconds >= _QUIET_SECONDS and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))

@@ -1,0 +1,62 @@
+"""Dividing a coefficient among dependent columns as `l2` asks, after an iterative fit.
+
+Under a weak penalty that hardly changes the cost, so the test of convergence does not see it. It changes no score.
+"""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxml._core.backend.control import any_lane, select, when, while_loop
+from jaxml._core.backend.namespace import xp
+from jaxml._core.data.rows import Rows
+from jaxml._core.linear import rank
+from jaxml._core.linear.least_squares import MOST_ROUNDS, has_gram
+from jaxml._core.linear.objective import scores_at
+from jaxml._core.linear.problem import Problem
+
+
+def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
+    rows, l2 = problem.rows, problem.penalty.l2
+    if problem.penalty.l1 is not None or not has_gram(rows.m, rows.n, rows.is_sparse):
+        return theta
+    # Outside a classifier the curvature may be huge, so any penalty is taken to be weak.
+    l2 = l2 if problem.family.is_classifier else 1e-12 * l2
+    is_weak = xp.any(l2 > 0) & xp.any(problem.columns.mean_square * rows.weight > rank.WEAK * l2)
+
+    def divided() -> Array:
+        if problem.sample is None:
+            return theta - _null_part(problem, rows.densified(), l2, theta)
+        part = _null_part(problem, problem.sample, l2, theta)
+
+        def checked() -> Array:
+            """Columns may be dependent in the sample alone, as they are if it lacks a level."""
+            moved, size = (
+                rows.sum(_squared_scores, part, blas=True),
+                xp.sum(part[:, :-1] ** 2 * problem.columns.mean_square),
+            )
+            return when(moved > 1e-9 * size * rows.weight, lambda: _null_part(problem, rows, l2, theta), part)
+
+        return theta - when(xp.any(part != 0), checked, part)
+
+    return when(is_wanted & is_weak, divided, theta)
+
+
+def _null_part(problem: Problem, rows: Rows, l2: Array, theta: Array) -> Array:
+    design, factor = rank.start(rows, problem.for_each_parameter(l2), problem.fit_intercept)
+
+    def next_round(state: tuple[Any, rank.Factor]) -> tuple[Any, rank.Factor]:
+        return state[0] + 1, select(state[1].is_settled, state[1], design.next_round(state[1]))
+
+    _, factor = while_loop(
+        lambda state: any_lane(~state[1].is_settled & (state[0] < MOST_ROUNDS)), next_round, (np.int32(0), factor)
+    )
+    is_sound = factor.is_settled & ~rank.outliers_hide_columns(
+        rows, design.noise, rank.null_probe(factor, design.noise)
+    )
+    return factor.solve(theta * design.metric, factor.is_null & is_sound)
+
+
+def _squared_scores(theta: Array, x: Array, y: Array, w: Array) -> Array:
+    return xp.sum(w * scores_at(theta, x) ** 2)
