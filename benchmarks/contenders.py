@@ -167,11 +167,9 @@ def lasso_path(library, data, solver=None, tol=None):
     """Fifty penalties, down to a hundredth of the one that leaves no coefficient."""
     X, y, penalties = data["X"], data["y"], data["l1"]
     if library == "jaxml":
-        import jax
+        from jaxml import linear, selection
 
-        from jaxml import linear
-
-        return lambda: Result(jax.vmap(lambda l1: linear.fit(X, y, l1=l1))(penalties))
+        return lambda: Result(selection.path(linear.fit, X, y, grid={"l1": penalties}))
     if library == "skglm":
         from skglm import Lasso
 

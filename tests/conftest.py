@@ -57,6 +57,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--sample"):
         items[:] = _sampled(items)
     for item in items:
+        if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+            item.add_marker(pytest.mark.skip(reason="counts compiles or memory on a CPU"))
         case = getattr(item, "callspec", None) and item.callspec.params.get("case")
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(case.name if case else item.path.stem))

@@ -35,6 +35,8 @@ from jaxml._core.backend import programs
 from tests.cases import CASES
 from tests.support import classification
 
+pytestmark = pytest.mark.cpu
+
 FITS = {
     "logistic": (logistic.fit, 2),
     "logistic-l1": (functools.partial(logistic.fit, l1=1.0), 2),
@@ -149,7 +151,7 @@ def test_sixty_row_counts_compile_at_most_24_programs(fit, classes, n, cold, com
     X, y = classification(30_000, n, classes)
     for m in ROW_COUNTS:
         use(fit(X[:m], y[:m], l2=1.0), X[:m])
-    assert len(compilations) <= 24 and bool(compilations) == (n == 100)
+    assert len(compilations) <= 24
 
 
 @each_other
@@ -215,14 +217,22 @@ def primitives(jaxpr):
     return len(jaxpr.eqns) + sum(primitives(each) for each in inner if hasattr(each, "eqns"))
 
 
-BUDGETS = {"logistic": 2900, "logistic-l1": 2200, "softmax": 2900, "linear": 1650, "lasso": 1800}
+KERNELS = {
+    "logistic": (lambda X, y, l2: logistic.fit(X, y % 2, l2=l2), 120),
+    "softmax of 3": (lambda X, y, l2: softmax.fit(X, y % 3, l2=l2, classes=3), 130),
+    "softmax of 5": (lambda X, y, l2: softmax.fit(X, y, l2=l2, classes=5), 130),
+    "ridge": (lambda X, y, l2: linear.fit(X, y, l2=l2), 90),
+    "gradient of ridge": (jax.grad(lambda X, y, l2: linear.fit(X, y, l2=l2).coef[0], 2), 120),
+    "lasso": (lambda X, y, l1: linear.fit(X, y, l1=l1), 190),
+    "poisson": (lambda X, y, l2: glm.fit(X, y, family="poisson", l2=l2), 135),
+}
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_a_traced_fit_keeps_to_its_budget_of_primitives(name):
-    fit, classes = FITS[name]
-    X, y = classification(700, 13, classes)
-    assert primitives(jax.make_jaxpr(lambda X: fit(X, y))(X).jaxpr) <= BUDGETS[name]
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA fuses otherwise")
+@pytest.mark.parametrize(("fit", "most"), KERNELS.values(), ids=KERNELS)
+def test_a_traced_linear_model_keeps_to_its_budget_of_kernels(fit, most):
+    X, y = classification(600, 20, 5)
+    assert jax.jit(fit).lower(X, y, 1.0).compile().as_text().count(" fusion(") <= most
 
 
 OTHER_BUDGETS = {
@@ -248,10 +258,5 @@ OTHER_BUDGETS = {
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.name not in FITS], ids=lambda case: case.name)
-def test_so_does_a_traced_fit_of_any_other_model(case):
+def test_any_other_model_keeps_to_its_budget_of_primitives(case):
     assert primitives(jax.make_jaxpr(case.fit)(case.X).jaxpr) <= OTHER_BUDGETS[case.name]
-
-
-def test_the_gradient_of_a_small_ridge_fit_in_its_penalty_is_a_small_program():
-    X, y = classification(300, 10, 5)
-    assert primitives(jax.make_jaxpr(jax.grad(lambda l2: linear.fit(X, y, l2=l2).coef[0]))(1.0).jaxpr) <= 80

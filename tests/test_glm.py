@@ -240,7 +240,8 @@ def test_bad_arguments_name_their_cause():
     model = glm.fit(X, y, family="poisson", offset=offset)
     with pytest.raises(ValueError, match="offset must have a number for each row"):
         model.predict(X, offset[1:])
-    assert "any offset" in model.summary(X, y).notes[-1]
+    with pytest.warns(UserWarning, match="gradient on these rows is not 0.*any offset"):
+        assert "any offset" in model.summary(X, y).notes[-1]
 
 
 def test_the_offset_goes_with_rows_of_every_kind(small_pages):

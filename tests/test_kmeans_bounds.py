@@ -24,6 +24,7 @@ def plain_lloyd(X, w, centroids, steps):
     ("n", "k", "apart"),
     [(1, 5, 0), (2, 40, 0), (20, 30, 0), (3, 12, 1e4), (70, 2, 0), (8, 300, 0), (16, 600, 0), (16, 600, 1e3)],
 )
+@pytest.mark.cpu
 def test_the_steps_are_those_of_plain_lloyd(n, k, apart, monkeypatch, compilations):
     monkeypatch.setattr(_bounds, "_WORTH_THREADS", 1e5)
     rng = np.random.default_rng(n)

@@ -103,6 +103,7 @@ def test_a_count_that_is_only_an_upper_bound_may_be_any_size():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory in use is read from /proc")
 @pytest.mark.parametrize("cap", ["RLIMIT_AS", "RLIMIT_DATA"])
+@pytest.mark.cpu
 def test_a_cap_on_the_process_is_a_limit(cap):
     script = f"""
 import resource, jaxml

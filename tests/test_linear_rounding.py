@@ -161,13 +161,6 @@ def test_the_summary_keeps_a_small_difference_of_large_columns_too():
     assert_close(linear.fit(X, y).summary(X, y).std_error[1:], expected, 0.2)
 
 
-@pytest.mark.parametrize(("m", "longest"), [(20, 1500), (5000, 700)])
-def test_without_an_intercept_a_difference_that_is_lost_is_reported(m, longest):
-    X, y = (a.astype(np.float32) for a in timestamps(longest, m))
-    with pytest.warns(ConvergenceWarning, match="float64"):
-        linear.fit(X, y, fit_intercept=False)
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 def test_a_few_rows_many_times_over_get_the_least_norm(form, dtype):

@@ -85,6 +85,7 @@ def test_a_component_that_no_row_belongs_to_gets_no_weight():
     assert np.isfinite(model.log_prob(X)).all()
 
 
+@pytest.mark.cpu
 def test_responsibilities_are_never_stored():
     X = datasets.blobs(64, 4, 64, 3)["X"]
     init = np.full(64, 1 / 64), X, np.ones((64, 4))

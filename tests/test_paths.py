@@ -1,4 +1,4 @@
-"""A bare `vmap` over a penalty is solved as a path, on the host."""
+"""Many penalties: in turn by `selection.path`, or as the lanes of a `vmap`."""
 
 import jax
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression, lasso_path
 
 from benchmarks import datasets, objectives
-from jaxml import Status, glm, linear, logistic, selection, softmax, svm
+from jaxml import ConvergenceWarning, Status, chain, features, glm, linear, logistic, selection, softmax, svm
 from tests.support import assert_close, classification, excess_cost
 
 PENALTIES = np.float32([30, 0.01, 1000, 1, 30])
@@ -17,17 +17,18 @@ def test_a_logistic_path_reaches_each_optimum(m, strength, fit_intercept, compil
     (X, y), w = classification(m, 7, strength=strength), np.arange(m) % 3
     X = X * np.float32(np.logspace(-1, 3, 7)) + 50 * fit_intercept
     X[:, 0] *= np.arange(m) % 500 == 1  # a column that a sample of the rows may miss
-    path = jax.vmap(lambda l2: logistic.fit(X, y, l2=l2, sample_weight=w, fit_intercept=fit_intercept))(PENALTIES)
-    assert path.info.converged.all() and len(compilations) < 12
+    path = selection.path(logistic.fit, X, y, grid={"l2": PENALTIES}, sample_weight=w, fit_intercept=fit_intercept)
+    assert path.info.converged.all() and not compilations
     for l2, model in zip(PENALTIES, path, strict=True):
         assert excess_cost(model, X, y, l2, w, fit_intercept=fit_intercept) < 1e-6
         assert model.info.cost == pytest.approx(objectives.linear(*model.params, X, y, l2, w), rel=1e-5)
 
 
-def test_a_lasso_path_is_that_of_coordinate_descent():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["in turn", "lanes"])
+def test_a_lasso_path_is_that_of_coordinate_descent(wrap):
     data = datasets.sparse_signal(80, 700)
     X, y, l1 = data["X"], data["y"], np.geomspace(200, 4, 12)
-    path = jax.vmap(lambda l1: linear.fit(X, y, l1=l1, fit_intercept=False))(l1)
+    path = wrap(lambda l1: selection.path(linear.fit, X, y, grid={"l1": l1}, fit_intercept=False))(l1)
     coefs = lasso_path(X.astype(float), y.astype(float), alphas=l1 / 80, tol=1e-12, max_iter=10**6)[1].T
     assert_close(path.coef, coefs, 2e-3)
     assert_close(path.noise_variance, np.mean((coefs @ X.T - y) ** 2, axis=1), 1e-3)
@@ -44,6 +45,27 @@ def test_each_fit_has_its_own_status():
     X = np.float32([[0], [1], [2], [3]])
     path = jax.vmap(lambda l2: logistic.fit(X, [0, 0, 1, 1], l2=l2))(np.float32([1, 0]))
     assert path.info.status.tolist() == [Status.CONVERGED, Status.SEPARABLE]
+    with pytest.warns(ConvergenceWarning, match="path.* 1 of 2"):
+        in_turn = selection.path(logistic.fit, X, [0, 0, 1, 1], grid={"l2": [1, 0]})
+    assert in_turn.info.status.tolist() == path.info.status.tolist()
+
+
+def test_a_path_takes_fewer_steps_than_single_fits_and_runs_through_a_chain():
+    (X, y), penalties = classification(400, 6, strength=6), np.geomspace(0.1, 100, 12)
+    fit = chain(features.standardize, logistic.fit)
+    path, singles = selection.path(fit, X, y, grid={"l2": penalties}), [fit(X, y, l2=l2) for l2 in penalties]
+    assert_close(path.predict_proba(X), np.stack([model.predict_proba(X) for model in singles]), 1e-3)
+    assert int(path.info.steps.sum()) < 0.7 * sum(int(model.info.steps) for model in singles)
+
+
+def test_a_path_needs_one_list_of_numbers():
+    X, y = classification(30, 3)
+    for grid in {}, {"l1": [1], "l2": [1]}, [1, 2]:
+        with pytest.raises(TypeError, match="one setting"):
+            selection.path(logistic.fit, X, y, grid=grid)
+    for values in [], 1.0, ["a"]:
+        with pytest.raises(ValueError, match="list of numbers"):
+            selection.path(logistic.fit, X, y, grid={"l2": values})
 
 
 def test_a_large_search_scores_as_single_fits_do():
@@ -60,7 +82,7 @@ def test_a_path_follows_a_column_that_keeps_losing_curvature():
     X = rng.normal(size=(2500, 30))
     y = X[:, 0] + rng.normal(size=2500) > 0
     X = np.column_stack([X, np.arange(2500) == y.argmax()])
-    path = jax.vmap(lambda l2: logistic.fit(X, y, l2=l2, tol=3e-4))(np.float32([1e-4, 1e-3, 1e-2]))
+    path = selection.path(logistic.fit, X, y, grid={"l2": [1e-4, 1e-3, 1e-2]})
     exact = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y, np.full(2500, 1e4))
     assert path.coef[0, -1] == pytest.approx(exact.coef_[0, -1], rel=0.03)
 
@@ -70,7 +92,7 @@ def test_a_path_follows_a_column_that_keeps_losing_curvature():
 )
 def test_a_path_over_float64_penalties_far_apart_has_the_costs_of_single_fits(fit, shape):
     (X, y), penalties = classification(*shape), np.array([1e9, 1e4, 30, 29.9, 3, 0.3])
-    path = jax.vmap(lambda l1: fit(X, y, l1=l1))(penalties)
+    path = selection.path(fit, X, y, grid={"l1": penalties})
     assert path.info.converged.all() and path.coef.dtype == np.float32
     np.testing.assert_allclose(path.info.cost, [fit(X, y, l1=l1).info.cost for l1 in penalties], rtol=1e-5)
 

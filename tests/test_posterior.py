@@ -98,6 +98,7 @@ def test_unknown_ids_are_drawn_from_the_prior():
     assert coverage(fitted(), simulated()[1][0], -1, simulated()[1][2]) == pytest.approx(0.9, abs=0.03)
 
 
+@pytest.mark.cpu
 def test_added_users_are_as_good_as_fitted_ones(compilations):
     (train, test), model = simulated(), fitted()
     old, new = ([a[(train[0] < 50) == is_new] for a in train] for is_new in (False, True))

@@ -65,6 +65,7 @@ def test_nothing_leaks_through_a_chain():
     assert_close(result.scores, scores, 1e-4)
 
 
+@pytest.mark.cpu
 def test_a_grid_of_looped_and_mapped_settings_keeps_its_order_in_any_chunks(monkeypatch, mapped):
     grid = {"shrinkage": [0.0, 0.3, 0.9], "covariance": ["diag", "full"]}
     options = {"grid": grid, "folds": FOLDS, "metric": "log_loss"}

@@ -156,3 +156,10 @@ def test_float64_reaches_a_callback_whose_thread_does_not_have_x64_on():
     with jax.enable_x64(True):
         variances = jax.jit(lambda X: jaxml.gaussian.fit(X, covariance="diag").cov)(jaxml.stream(X))
         np.testing.assert_allclose(variances, X.var(axis=0), rtol=1e-6)
+
+
+def test_a_compiled_fit_keeps_its_pages_whatever_device_its_callback_is_on(small_pages, monkeypatch):
+    rows, labels = classification(100, 3)
+    fit = jax.jit(lambda l2: logistic.fit(jaxml.stream(rows), labels, l2=l2).params).lower(1.0).compile()
+    monkeypatch.undo()
+    assert_close(fit(1.0), logistic.fit(rows, labels).params, 1e-4)

@@ -129,6 +129,7 @@ def test_a_kernel_beyond_the_dtype_stalls():
     assert model.info.steps < 20
 
 
+@pytest.mark.cpu
 def test_no_matrix_of_all_pairs_of_rows_is_held():
     m = 200_000
     data = jax.ShapeDtypeStruct((m, 6), np.float32), jax.ShapeDtypeStruct((m,), np.int32)

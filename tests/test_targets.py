@@ -12,7 +12,7 @@ from sklearn import metrics as theirs
 
 import jaxml
 from jaxml import features, linear, metrics, selection, softmax
-from jaxml._core.linear import least_squares
+from jaxml._core.linear import rank
 from tests.support import assert_close, classification
 
 rng = np.random.default_rng(0)
@@ -35,8 +35,8 @@ def test_several_targets_match_ridge_and_the_lasso(small_pages):
 
 
 def test_several_targets_share_one_factorisation(monkeypatch):
-    calls, factorise = [], least_squares.factorise
-    monkeypatch.setattr(least_squares, "factorise", lambda *given: calls.append(1) or factorise(*given))
+    calls, start = [], rank.start
+    monkeypatch.setattr(rank, "start", lambda *given: calls.append(1) or start(*given))
     linear.fit(X, Y)
     assert len(calls) == 1
     A = np.column_stack([X, X[:, 0]])

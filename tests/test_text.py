@@ -160,6 +160,7 @@ def test_a_sweep_of_sparse_rows_has_the_silhouettes_of_dense_ones(metric):
         assert_close(result.scores, np.array(expected), 1e-3)
 
 
+@pytest.mark.cpu
 def test_a_study_of_texts_compiles_nothing(compilations):
     assert selection.cross_validate(jaxml.chain(features.tfidf, logistic.fit), TEXTS, TOPICS == 1).scores.min() > 0.6
     assert pca.fit(ROWS, 9).transform(ROWS).shape == (240, 9)

@@ -1,5 +1,6 @@
 """Running a formula on rows: in NumPy if they are on the host, and in JAX if not."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from jax import Array
 
 from jaxml._core.backend import compat, platform
 from jaxml._core.backend.control import stop_gradient
+from jaxml._core.backend.lanes import in_groups_of_lanes
 from jaxml._core.backend.linalg import eps, nan_unless
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_device, to_host
 from jaxml._core.backend.programs import dispatch
@@ -31,7 +33,8 @@ def evaluate(function: Callable[..., T], rows: AnyRows, *arguments: Any) -> T:
 
 
 def evaluate_solver(solve: Callable[[Any], tuple[T, Any]], job: Any, *, is_brief: bool) -> tuple[T, Any]:
-    """`solve(job)`, which gives a result and details, neither with a gradient. `job` is a pytree with `rows`.
+    """`solve(job)`, which gives a result and details, neither with a gradient. `job` is a pytree with `rows`,
+    and the `width` of a pass.
 
     It runs on the host if its rows can be read there, as they also can under a bare `grad`. Under
     `jit` it is one program, and so is a mapped fit that `is_brief`. Otherwise its parts are compiled.
@@ -43,7 +46,21 @@ def evaluate_solver(solve: Callable[[Any], tuple[T, Any]], job: Any, *, is_brief
         with on_host():
             result, details = solve(to_host(job))
         return to_device(result, rows.dtype), details
-    return dispatch(solve, job) if compat.is_staging() or (is_brief and is_traced(job)) else solve(job)
+    if not (compat.is_staging() or (is_brief and is_traced(job))):
+        return solve(job)
+    if rows.shards is not None or rows.is_sparse or rows.is_in_parts:
+        return dispatch(solve, job)
+    return dispatch(_in_groups, solve, job)
+
+
+def _in_groups(solve: Callable[[Any], T], job: Any) -> T:
+    rows = job.rows
+
+    def size(mapped: Any) -> int:
+        """Lanes with their own weights have their own origin, and so their own centred rows."""
+        return rows.m * (job.width + rows.n * (mapped.rows.columns[0] or mapped.rows.w))
+
+    return in_groups_of_lanes(functools.partial(dispatch, solve), size)(job)
 
 
 def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> bool:

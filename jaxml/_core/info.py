@@ -80,7 +80,8 @@ class Info:
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self._code) or not hasattr(self._code, "dtype"):
             return f"Info(batch_shape={np.shape(self._code)})"
-        return f"Info(status={self.status.name}, steps={int(self.steps)}, cost={float(self.cost):.6g})"
+        steps, cost = jax.device_get((self.steps, self.cost))
+        return f"Info(status={self.status.name}, steps={int(steps)}, cost={float(cost):.6g})"
 
     def _ended(self, cost: Array, code: Array | None = None) -> "Info":
         """This outcome with the cost of the final parameters, which also closes the history."""

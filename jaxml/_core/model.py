@@ -78,7 +78,7 @@ class Model:
             if self.batch_shape:
                 shown["converged"] = f"{converged.sum()}/{converged.size}"
             else:
-                shown |= {"cost": f"{float(self.info.cost):.6g}", "converged": bool(converged)}
+                shown |= {"cost": f"{float(jax.device_get(self.info.cost)):.6g}", "converged": bool(converged)}
         return f"{name}({', '.join(f'{key}={value}' for key, value in shown.items())})"
 
     def _each(self, function: Callable[..., Any], shared: Any, params: Any, *options: Any) -> Any:

@@ -1,9 +1,9 @@
 """Cross-validation, the bootstrap, calibration and importances. A fold or a resample is a vector of weights.
 
 A small search fits one model after another, which compiles little or nothing, and runs a chain's first steps once for
-each fold. From 32 fits that add up to about 4 million numbers, the numeric settings run together under `vmap`, in
-chunks of about 1 GB on a CPU and 4 GB on an accelerator. On a CPU, one penalty of a linear model is solved as a path.
-Kernel SVMs, texts and `cofi` always go in turn.
+each fold. A linear model goes along its penalty, as in `path`. From 32 fits that add up to about 4 million numbers, or
+2,000 such linear fits on a CPU, the numeric settings run together under `vmap`, in chunks of about 1 GB on a CPU and
+4 GB on an accelerator. Kernel SVMs, texts and `cofi` always go in turn.
 
 - `"f1"` and its kin are of the last class or, among more than two, macro averages. For a detector, `y` is 1 for an
   anomaly.
@@ -27,6 +27,7 @@ from jaxml.selection._calibrate import Calibrated, calibrate
 from jaxml.selection._cross_predict import cross_predict
 from jaxml.selection._cross_validate import CrossValidation, cross_validate
 from jaxml.selection._importance import Importances, permutation_importance
+from jaxml.selection._path import path
 
 __all__ = [
     "Calibrated",
@@ -36,5 +37,6 @@ __all__ = [
     "calibrate",
     "cross_predict",
     "cross_validate",
+    "path",
     "permutation_importance",
 ]

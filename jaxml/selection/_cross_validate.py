@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxml._chain import UntraceableStepError
+from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.data import settings
 from jaxml._core.data.calls import on_whole_rows
@@ -21,6 +22,7 @@ from jaxml._core.solve.status import Status, succeeded
 from jaxml._core.tables import Table, Tabular
 from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import Job, chunks, models_in, report, trials, with_groups
+from jaxml.selection._path import along_path, is_linear
 from jaxml.selection._scoring import Scoring, as_scoring, last_of, strata
 
 _TRACED = {"l2", "l1", "C", "gamma", "shrinkage", "smoothing", "confidence", "retain", "false_alarm_rate", "tol"}
@@ -28,6 +30,7 @@ _MOST_FITS = 10**7
 # A search under `vmap` compiles for seconds, which this many fits repay if they add up to this many numbers. A fit's
 # steps in Python count as `_OVERHEAD` numbers.
 _MANY_FITS, _MANY_NUMBERS, _OVERHEAD = 32, 2**22, 15_000
+_MANY_LINEAR_FITS = 2000  # on a CPU, where each takes milliseconds
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -127,7 +130,7 @@ def cross_validate(
         raise ValueError(f"metric must list at least one metric, and no two of one name, not [{listed(names)}].")
     mapped = [name for name, values in grid.items() if name in _TRACED and all(map(_is_number, values))]
     results = None
-    if _is_worth_mapping(like, job.m, len(drawn) * math.prod(len(grid[name]) for name in mapped)):
+    if _is_worth_mapping(like, job, len(drawn) * math.prod(len(grid[name]) for name in mapped)):
         with contextlib.suppress(UntraceableStepError):
             results = _mapped_over(job, drawn, grid, mapped, scorings, like)
     if results is None:
@@ -176,8 +179,10 @@ def _combinations(grid: dict[str, list[Any]], names: list[str]) -> list[dict[str
     return [dict(zip(names, values, strict=True)) for values in itertools.product(*(grid[name] for name in names))]
 
 
-def _is_worth_mapping(like: Any, m: int, fits: int) -> bool:
-    last = last_of(like)
+def _is_worth_mapping(like: Any, job: Job, fits: int) -> bool:
+    last, m = last_of(like), job.m
+    if is_linear(like) and platform.current().shares_memory and fits < _MANY_LINEAR_FITS:
+        return False
     numbers = fits * (m * last._sizes().get("features", 1) + _OVERHEAD)
     return all(step._GAINS_FROM_VMAP for step in models_in(like)) and fits >= _MANY_FITS and numbers > _MANY_NUMBERS
 
@@ -223,9 +228,7 @@ def _in_turn(job: Job, folds: list[Fold], combinations: list[dict[str, Any]], sc
         held_out = fold.held_out(job.w, len(fold.test))
         with trials():
             fit, prepared = job.on(fold.weights(job.w))
-        for j, setting in enumerate(combinations):
-            with trials():
-                model = fit(setting)
+        for j, model in along_path(job, fit, combinations):
             codes[j, i] = model.info._code
             for k, scoring in enumerate(scorings):
                 scores[j, i, k], undefined[j, i, k] = scoring(model, prepared, *held_out)

@@ -77,6 +77,7 @@ def test_so_does_it_in_the_tiles_of_numpy(n, form, monkeypatch):
                     assert_close((sums, doubled), ((w @ (clean + shift), w @ y), 2 * (clean + shift)), 1e-5)
 
 
+@pytest.mark.cpu
 def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkeypatch):
     X, seen, dispatch = inside_a_buffer(5000, 16, 16), [], programs.dispatch
     monkeypatch.setattr(

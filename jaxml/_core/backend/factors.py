@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import any_lane, while_loop
-from jaxml._core.backend.linalg import diagonal, eps, matmul, optimization_barrier
+from jaxml._core.backend.linalg import diagonal, eps, matmul, optimization_barrier, set_at, with_unit_diagonal
 from jaxml._core.backend.namespace import standard_modes, xp
 
 T = TypeVar("T")
@@ -141,6 +141,34 @@ def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
         if (factor := accurate_inverse_cholesky(wide @ wide.T)) is not None:  # Cholesky QR is several times quicker
             return (factor @ wide).astype(a.dtype)
     return one_at_a_time(lambda a: xp.linalg.qr(a.T)[0].T)(a)
+
+
+def solve_among(a: Float[Array, "n n"], among: Array, b: Float[Array, "n"]) -> tuple[Float[Array, "n"], Array]:
+    """`a⁻¹b` and `bᵀa⁻¹b`, for the rows and columns `among` some. `a` has a unit diagonal, and `b` is 0 elsewhere."""
+    if xp.on_host:
+        own = np.flatnonzero(among) if among.any() else np.arange(1)
+        (factor,), _ = whitener(a.take(own, 0).take(own, 1)[None], 4 * eps(b.dtype))
+        white = factor @ b[own]
+        return set_at(np.zeros_like(b), own, white @ factor), xp.sum(white**2)
+    part = with_unit_diagonal(jnp.where(among[:, None] & among, a, 0))
+    if len(b) <= _LARGEST_BY_HAND:
+        (factor,), _ = whitener(part[None], 4 * eps(b.dtype))
+        return matmul(white := matmul(factor, b), factor), jnp.sum(white**2)
+    return one_at_a_time(_solve_shifted)(part, b)
+
+
+def _solve_shifted(a: Array, b: Array) -> tuple[Array, Array]:
+    """With the least ridge that keeps the pivots above rounding. It inverts no factor."""
+
+    def attempt(state: Any) -> Any:
+        lower = lax.linalg.cholesky(with_ridge(a[None], state[1][None])[0], symmetrize_input=False)
+        return lower, 8 * state[1], ~jnp.all(diagonal(lower) ** 2 >= state[1] / 2) & (state[1] < 0.01)
+
+    lower = loops.while_loop(
+        lambda state: state[2], attempt, (a, jnp.asarray(4 * eps(a.dtype), a.dtype), jnp.asarray(True))
+    )[0]
+    x = jax.scipy.linalg.cho_solve((lower, True), b)
+    return x, jnp.sum(x * b)
 
 
 def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:

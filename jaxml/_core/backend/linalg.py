@@ -170,6 +170,13 @@ def is_column_major(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.ndim == 2 and x.strides[0] < x.strides[1]
 
 
+def minima(vectors: list[Array], among: Array) -> Array:
+    """The least entry of each vector, `among` some places. XLA does it in one reduction, and NumPy with no copy."""
+    if xp.on_host:
+        return np.array([np.min(v if among.all() else v[among], initial=np.inf) for v in vectors], vectors[0].dtype)  # type: ignore[return-value]
+    return jnp.min(jnp.where(among, jnp.stack(vectors), np.inf), axis=1)
+
+
 def top_k(values: Any, k: int) -> tuple[Array, Array]:
     """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
     if xp.on_host:

@@ -120,7 +120,7 @@ def power_of_four(count: int) -> int:
 
 def repays_compiling(numbers: int) -> bool:
     """Whether a pass that computes so many `numbers` one by one ends a fit sooner compiled than in NumPy."""
-    return numbers > 4 * current().on_host
+    return numbers > 16 * current().on_host
 
 
 def block_rows(width: int) -> int:

@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import at_index, pytree, static, stop_gradient
 from jaxml._core.backend.linalg import long_segment_sum, segment_sum, set_at, top_k
-from jaxml._core.backend.namespace import is_traced, standard_modes, to_host, xp
+from jaxml._core.backend.namespace import aligned, is_traced, standard_modes, to_host, xp
 from jaxml._core.backend.programs import dispatch, kernel
 from jaxml._core.data import ladder, sampling, scan
 from jaxml._core.data.arrays import largest_value
@@ -45,6 +45,7 @@ class Rows:
         valid: whether every traced input was valid.
         is_clean: if not, `X` may hold values that cannot be used, and each block gets 0 in their place. That spares a
             copy of a traced `X`.
+        is_centred: whether `origin` has been subtracted from `X` already.
     """
 
     columns: tuple[Any, ...]
@@ -54,6 +55,7 @@ class Rows:
     shards: Shards | None = static(default=None)
     valid: Any = np.True_
     is_clean: bool = static(default=True)
+    is_centred: bool = static(default=False)
 
     @property
     def m(self) -> int:
@@ -103,6 +105,20 @@ class Rows:
 
     def with_origin(self, origin: Array | None) -> "Rows":
         return dataclasses.replace(self, origin=origin)
+
+    def for_many_passes(self, width: int) -> "Rows":
+        """A copy, if that makes passes of this `width` quicker: with `origin` subtracted, which must then not change,
+        and placed where compiled passes read it as it is."""
+        if self.is_in_parts or self.is_sparse:
+            return self
+        if xp.on_host and self.is_on_host and platform.repays_compiling(self.m * width):
+            X = np.subtract(
+                self.columns[0], 0 if self.origin is None else self.origin, out=aligned((self.m, self.n), self.dtype)
+            )
+            return dataclasses.replace(self, columns=(X, *self.vectors), is_centred=True)
+        if not self._subtracts_origin:
+            return self
+        return dataclasses.replace(self, columns=self._seen_from_origin(self.columns), is_clean=True, is_centred=True)
 
     def typical_row(self) -> Array:
         return np.zeros(self.n, self.dtype) if self.is_small else _origin(self)  # type: ignore[return-value]
@@ -220,11 +236,14 @@ class Rows:
         """`_pass` of each page of rows on the host. Pages have a size from the ladder, so a new `m` seldom compiles."""
         size = min(platform.power_of_four(self.m // 16 + 1), ladder.page_rows(self.n))
         for part in self._parts_on_host():
+            running = []
             for start in range(0, part.m, size):
                 *data, w = (column[start : start + size] for column in part.columns)
                 columns = *(ladder.padded(a, size, "edge") for a in data), ladder.padded(w, size)
-                total, results = to_host(dispatch(Rows._pass, dataclasses.replace(part, columns=columns), *given))
-                yield total, at_index(results, slice(len(w)))
+                running.append((dispatch(Rows._pass, dataclasses.replace(part, columns=columns), *given), len(w)))
+                while len(running) > (2 if start + size < part.m else 0):  # the next page is sent while this one runs
+                    (total, results), count = to_host(running.pop(0))
+                    yield total, at_index(results, slice(count))
 
     def _parts_on_host(self) -> Iterator["Rows"]:
         X, *vectors = self.columns
@@ -254,7 +273,7 @@ class Rows:
 
         return self.sum_of_parts(of_part)
 
-    def take(self, index: Array) -> tuple[Array, ...]:
+    def take(self, index: Any) -> tuple[Array, ...]:
         """The block `(x, *labels, w)` of the rows at `index`. It is dense, and on every device."""
         if (shards := self.shards) is None:
             return self._seen_from_origin(tuple(column[index] for column in self.columns))
@@ -305,11 +324,12 @@ class Rows:
 
     @property
     def _subtracts_origin(self) -> bool:
-        return self.origin is not None and (not xp.on_host or bool(self.origin.any()))
+        return self.origin is not None and not self.is_centred and (not xp.on_host or bool(self.origin.any()))
 
     def _seen_from_origin(self, block: tuple[Array, ...]) -> tuple[Array, ...]:
         x = block[0] if self.is_clean else xp.where(abs(block[0]) <= largest_value(self.dtype), block[0], 0)
-        return x - self.origin if self._subtracts_origin else x, *block[1:]
+        origin: Any = self.origin
+        return x - origin if self._subtracts_origin else x, *block[1:]
 
     def _over_parts(self, function: Callable[["Rows"], tuple[Any, Any]]) -> tuple[Any, Any]:
         """The sum of the first result of `function(part)`, and the second joined."""

@@ -118,7 +118,12 @@ class Reader(Stream):
     def __init__(self, of: Stream) -> None:
         super().__init__(of.source, of.shape, of.dtype)
         self.failure: BaseException | None = None
+        self._page = of.page  # inside a callback the default device is the CPU, whose pages may be smaller
         self._number, self._ahead = next(_NUMBERS), dict[int, concurrent.futures.Future[np.ndarray]]()
+
+    @property
+    def page(self) -> int:
+        return self._page
 
     def paged(self, clean: Callable[[np.ndarray, int | None], np.ndarray], dtype: np.dtype, checks: Any) -> "Paged":
         """The rows for compiled code. `clean(rows, first)` converts them to `dtype` and, if they are a page that starts

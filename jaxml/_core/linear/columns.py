@@ -1,5 +1,6 @@
 """Where the columns lie and how large they are, which the solver centres, damps and samples by."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,13 +67,13 @@ def medians(x: Float[Array, "s n"], has_weight: Array) -> Float[Array, "n"]:
     return xp.sort(xp.where(has_weight[:, None], x, ends), axis=0)[(len(x) - 1) // 2]
 
 
-def typical_sizes(x: Float[Array, "s n"], has_weight: Array) -> Float[Array, "n"]:
-    """The geometric mean of each column's nonzero values in `few_rows`, and infinity if it has none."""
+def typical_sizes(x: Float[Array, "s n"], has_weight: Array) -> tuple[Float[Array, "n"], Array]:
+    """The geometric mean of each column's nonzero values in `few_rows`, and their number. It is raised if they are
+    too few to trust, and infinite if there are none."""
     counts = (x != 0) & has_weight[:, None]
     count = xp.sum(counts, axis=0, dtype=x.dtype)
-    return xp.where(
-        count > 0, xp.exp(xp.sum(xp.log(xp.where(counts, abs(x), 1)), axis=0) / xp.maximum(count, 1)), np.inf
-    )
+    logs = xp.sum(xp.log(xp.where(counts, abs(x), 1)), axis=0) + math.log(_OUTLYING)
+    return xp.where(count > 0, xp.exp(xp.minimum(logs / xp.maximum(count, 1), 80)), np.inf), count
 
 
 def origin_and_sizes(rows: AnyRows, is_centred: bool) -> tuple[Any, Array]:
@@ -81,8 +82,8 @@ def origin_and_sizes(rows: AnyRows, is_centred: bool) -> tuple[Any, Array]:
     def of_dense(rows: AnyRows) -> Array:
         x, *_, has_weight = few_rows(rows)
         middle = medians(x, has_weight) if is_centred else xp.zeros(x.shape[1], x.dtype)
-        sizes = typical_sizes(x - middle, has_weight)
-        is_near = (abs(middle) <= _NEAR_ZERO * sizes) & (sizes < np.inf)
+        sizes, count = typical_sizes(x - middle, has_weight)
+        is_near = (abs(middle) <= _NEAR_ZERO * sizes) & (count >= 8)
         return xp.stack([xp.where(is_near, 0, middle), sizes])
 
     if not isinstance(rows, Rows) or not rows.is_sparse:

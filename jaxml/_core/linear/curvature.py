@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxml._core.backend import platform
 from jaxml._core.backend.control import at_index, for_each, placeholder, scan, when
 from jaxml._core.backend.factors import one_at_a_time
 from jaxml._core.backend.grams import gram, gram_blocks, weighted_grams
@@ -60,9 +61,16 @@ def precondition(rows: Rows, at: Curvature, fit_intercept: bool) -> Dense | LowR
     # Four rows for each column keep a sample's Gram matrix well conditioned. More are taken while they cost about a pass.
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= FEW_COLUMNS or m <= 2 * count:
-        return factorise(grams_of(rows, at), ridge, fit_intercept)
+        return factorised(grams_of(rows, at), at, ridge, fit_intercept)
     exact, grams = rows.sum_of_parts(lambda part: _sampled_grams(part, at, max(-(-count * part.m // m), 32)))
-    return factorise(grams, ridge + _unseen(exact, grams), fit_intercept)
+    return factorised(grams, at, ridge + _unseen(exact, grams), fit_intercept)
+
+
+def factorised(grams: Float[Array, "C n+1 n+1"], at: Curvature, ridge: Array, fit_intercept: bool) -> Dense:
+    """Large blocks go one at a time, so that each stays in the cache."""
+    if grams.size <= platform.current().block:
+        return factorise(grams, ridge, fit_intercept)
+    return _for_each_class(lambda g, r: at_index(factorise(g[None], r[None], fit_intercept), 0), at, grams, ridge)
 
 
 def has_dense_blocks(m: int, n: int, classes: int) -> bool:

@@ -5,14 +5,13 @@ Under a weak penalty that hardly changes the cost, so the test of convergence do
 
 from typing import Any
 
-import numpy as np
 from jax import Array
 
-from jaxml._core.backend.control import any_lane, select, when, while_loop
+from jaxml._core.backend.control import when
 from jaxml._core.backend.namespace import xp
 from jaxml._core.data.rows import Rows
 from jaxml._core.linear import rank
-from jaxml._core.linear.least_squares import MOST_ROUNDS, has_gram
+from jaxml._core.linear.least_squares import has_gram
 from jaxml._core.linear.objective import scores_at
 from jaxml._core.linear.problem import Problem
 
@@ -28,7 +27,7 @@ def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
     def divided() -> Array:
         if problem.sample is None:
             return theta - _null_part(problem, rows.densified(), l2, theta)
-        part = _null_part(problem, problem.sample, l2, theta)
+        part = _null_part(problem, problem.sample.one_in(8), l2, theta)
 
         def checked() -> Array:
             """Columns may be dependent in the sample alone, as they are if it lacks a level."""
@@ -44,18 +43,12 @@ def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
 
 
 def _null_part(problem: Problem, rows: Rows, l2: Array, theta: Array) -> Array:
-    design, factor = rank.start(rows, problem.for_each_parameter(l2), problem.fit_intercept)
-
-    def next_round(state: tuple[Any, rank.Factor]) -> tuple[Any, rank.Factor]:
-        return state[0] + 1, select(state[1].is_settled, state[1], design.next_round(state[1]))
-
-    _, factor = while_loop(
-        lambda state: any_lane(~state[1].is_settled & (state[0] < MOST_ROUNDS)), next_round, (np.int32(0), factor)
-    )
+    design, factor = rank.settled(rows, problem.for_each_parameter(l2), problem.fit_intercept)
     is_sound = factor.is_settled & ~rank.outliers_hide_columns(
         rows, design.noise, rank.null_probe(factor, design.noise)
     )
-    return factor.solve(theta * design.metric, factor.is_null & is_sound)
+    # An empty column needs no help, and in a sample it may only be a rare one.
+    return factor.solve(theta * design.metric * (design.noise.squares > 0), factor.is_null & is_sound)
 
 
 def _squared_scores(theta: Array, x: Array, y: Array, w: Array) -> Array:

@@ -25,8 +25,7 @@ from jaxml._core.linear.whitening import Rounding
 from jaxml._core.linear.wide import RowSpace, row_space
 from jaxml._core.solve.implicit import first_order_only, solve_symmetric
 
-MOST_ROUNDS = 10  # of whitening
-_MOST_STEPS = 12  # after those
+_MOST_STEPS = 12  # after the rounds of whitening
 
 
 def has_gram(m: int, n: int, is_sparse: bool) -> bool:
@@ -115,7 +114,9 @@ def solve(problem: Problem) -> tuple[Array, Inverse]:
         np.int32(0), factor, xp.outer(zeros, np.zeros(len(factor.basis), rows.dtype)), xp.stack([zeros + np.inf, zeros])
     )
     _, factor, theta, _ = while_loop(
-        lambda state: any_lane((state.decrements[0] > 0) & (state.count < MOST_ROUNDS + _MOST_STEPS)), advance, first
+        lambda state: any_lane((state.decrements[0] > 0) & (state.count < rank.MOST_ROUNDS + _MOST_STEPS)),
+        advance,
+        first,
     )
 
     probe = _params(space, rank.null_probe(factor, design.noise)[None])[0]

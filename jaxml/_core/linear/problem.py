@@ -28,7 +28,7 @@ from jaxml._core.linear.objective import (
     unpack,
     weighted,
 )
-from jaxml._core.linear.preconditioners import Centred, factorise, zero_mean
+from jaxml._core.linear.preconditioners import Centred, zero_mean
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.lbfgs import Preconditioner, Renewal
 from jaxml._core.solve.newton import Point
@@ -66,7 +66,7 @@ def survey(
         _, y, has_weight = few_rows(rows) if not rows.is_sparse else few_rows(Rows.of(rows.w[:, None], *rows.vectors))
         label_origin = medians(y.reshape(len(y), -1), has_weight).reshape(y.shape[1:])
     elif fit_intercept and (link or family.has_offset):
-        label_origin = _level(*rows.vectors, link)
+        label_origin = _level(rows.vectors[0], rows.w, link)
     rows = rows.with_origin(origin)
     sample = rows.one_in(stride) if stride > 1 else None
     columns: Any = measure_columns(rows if measures_all or sample is None else sample, typical) if stride else None
@@ -182,12 +182,16 @@ class Problem:
         grad = pack(grad[:, :-1] + self.penalty.l2 * theta[:, :-1], grad[:, -1] if self.fit_intercept else 0)
         return self.point(theta, loss, size, grad / self.rows.weight)
 
-    def point(self, theta: Array, loss: Array, size: Array, grad: Array, curvature: Any = None) -> Point:
+    def point(self, theta: Array, loss: Array, size: Array, grad: Any, curvature: Any = None) -> Point:
         """From the two sums of `loss_and_size`."""
         penalty, weight = self.penalty.value(theta[:, :-1]), self.rows.weight
         # Where there is no minimum, the least size ends the descent before the curvature underflows.
         least = 0 if self.family.is_quadratic else eps(theta.dtype) ** 3
         return Point(theta, (loss + penalty) / weight, (size + penalty) / weight + least, grad, curvature)
+
+    def decrement_bound(self, point: Point) -> Array:
+        squares = xp.sum(point.grad[:, :-1] ** 2, axis=0)
+        return xp.sum(xp.where(squares > 0, squares / self.l2[:-1], 0))
 
     def precondition(self, point: Point, renewal: Renewal) -> Preconditioner:
         if self.is_least_norm:
@@ -205,7 +209,7 @@ class Problem:
                 lambda: curvature.grams_of(sample.one_in(_GRAM_STRIDE), at),
                 lambda: curvature.grams_of(sample, at),
             )
-            return factorise(grams, xp.broadcast_to(at.ridge, at.theta.shape), self.fit_intercept)
+            return curvature.factorised(grams, at, xp.broadcast_to(at.ridge, at.theta.shape), self.fit_intercept)
 
         form = either(renewal.from_sample, of_sample, of_all) if self.has_sample else of_all()
         return Centred(form) if self.family.is_shift_invariant else form
@@ -251,7 +255,7 @@ class Problem:
     def needs_review(self) -> Any:
         """Outside a classifier, rows with a huge loss can also make the others' look like rounding."""
         if self.family.is_quadratic:
-            return xp.any(self.columns.has_outliers) & ~self.is_sampled
+            return xp.any(self.columns.nonzero_square > 100 * self.columns.outlier_limit)
         return (self.needs_exact_step | (not self.family.is_classifier)) & ~self.is_sampled
 
     def review(self, theta: Array, step: Array, enough: Array, is_whitened: bool) -> Array:
@@ -264,6 +268,8 @@ class Problem:
         is_hidden = when(
             xp.any(self.columns.has_outliers), lambda: separation.outliers_hide_descent(*given, enough), FALSE
         )
+        if self.family.is_exponential and self.family.if_unbounded is not None:
+            is_hidden |= separation.means_hide_descent(self.rows, self.family, theta)
         return first_status((is_hidden & (verdict == Status.CONVERGED.value), Status.STALLED), otherwise=verdict)
 
     def status_if_unbounded(self, cost: Array) -> Array:

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend.control import for_each, pytree, select, when
-from jaxml._core.backend.grams import gram
+from jaxml._core.backend.control import for_each, pytree, when
+from jaxml._core.backend.grams import gram, gram_blocks
 from jaxml._core.backend.linalg import (
     diagonal_matrix,
     eps,
@@ -36,7 +36,7 @@ from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.lasso import Product, l1_change, solve_lasso
 from jaxml._core.solve.newton import Point, Position, Proposal, Search, evaluate_move, unevaluated
 
-_SIZES = 128, 512, 1024, 4096  # of a working set, each of which is compiled
+_SIZES = 256, 1024, 4096  # of a working set, each of which is compiled
 _ALL_AT_ONCE, _LARGEST_KEPT = 512, 1024
 
 
@@ -95,28 +95,32 @@ def _by_working_set(
     problem: Problem, point: Point, enough: Array, memory: dict[int, _Hessian], live: Array
 ) -> tuple[Array, Array, Any]:
     theta, sizes, memory = point.params, _sizes(problem, point.params), dict(memory)
+
+    def solved(hessian: _Hessian, outside: Any, share: float) -> tuple[Array, Array, Any]:
+        corners = problem.l1, *(problem.bounds or ())
+        step, decrement = _on_working_set(point, corners, *hessian, enough, share)
+        return step, decrement + outside, {size: hessian for size in memory if size == len(hessian.chosen)}
+
     if sizes == [theta.size]:
-        return _solve(problem, point, enough, xp.arange(theta.size, dtype=np.int32), memory)
+        first = functools.partial(_hessian, problem, theta, xp.arange(theta.size, dtype=np.int32))
+        kept = memory.get(theta.size)
+        return solved(first() if kept is None else when(kept.chosen[0] < 0, first, kept), 0, 1e-7)
     gains, ranks = _gains(problem, point)
     used = xp.count_nonzero(theta[:, :-1])
-    order = top_k(
-        pack(
-            xp.where((theta[:, :-1] != 0) & (used <= 0.9 * sizes[-1]), np.finfo(ranks.dtype).max, ranks), np.inf
-        ).ravel(),
-        sizes[-1],
-    )[1]
+    is_held = (theta[:, :-1] != 0) & (used <= 0.9 * sizes[-1])
+    ranks = pack(xp.where(is_held, np.finfo(ranks.dtype).max, ranks), np.inf).ravel()
     # There must be room for new coefficients, but no more than the data asks for.
-    wanted = used + xp.minimum(xp.count_nonzero(gains), used // 2 + 16) + len(theta)
+    wanted = used + xp.minimum(xp.count_nonzero((gains > 0) & (theta.ravel() == 0)), used // 2 + 16) + len(theta)
     level = sum(((wanted > size).astype(np.int32) for size in sizes[:-1]), np.int32(0))
 
     def of_size(size: int) -> tuple[Array, Array, Any]:
-        chosen = xp.sort(order[:size]).astype(np.int32)
-        if size in memory:  # whose Hessian serves for as long as it holds all that matters
-            kept = memory[size].chosen
-            is_outside = set_at(xp.ones(theta.size, bool), kept, False)
-            chosen = select((kept[0] >= 0) & ~xp.any(is_outside & ((gains > 0) | (theta.ravel() != 0))), kept, chosen)
-        step, decrement, own = _solve(problem, point, enough, chosen, {size: memory[size]} if size in memory else {})
-        return step, decrement + xp.sum(set_at(gains, chosen, 0)), own
+        def fresh() -> _Hessian:
+            return _hessian(problem, theta, xp.sort(top_k(ranks, size)[1]).astype(np.int32))
+
+        matter = (gains > 0) | (theta.ravel() != 0)
+        hessian = _reused(problem, memory[size], ranks, matter, used, fresh) if size in memory else fresh()
+        # The step will make others want to enter the set, so it is not worth finding exactly.
+        return solved(hessian, xp.sum(set_at(gains, hessian.chosen, 0)), 0.01)
 
     step, decrement = point.grad, enough
     for place, size in enumerate(sizes):
@@ -126,16 +130,32 @@ def _by_working_set(
     return step, decrement, memory
 
 
-def _solve(
-    problem: Problem, point: Point, enough: Array, chosen: Array, memory: dict[int, _Hessian]
-) -> tuple[Array, Array, Any]:
-    def hessian() -> Array:
-        return _hessian(problem, point.params, chosen)
+def _reused(
+    problem: Problem, kept: _Hessian, ranks: Array, matter: Array, used: Array, fresh: Callable[[], _Hessian]
+) -> _Hessian:
+    """For least squares. The `kept` Hessian serves while it has all the coefficients that `matter`. If it lacks a few,
+    they take the places of its lowest in rank."""
+    size, count = len(kept.chosen), min(len(kept.chosen) // 8, len(ranks) - len(kept.chosen))
+    is_outside = set_at(xp.ones(len(ranks), bool), kept.chosen, False)
+    missing = xp.where(kept.chosen[0] < 0, len(ranks), xp.count_nonzero(is_outside & matter))
 
-    kept = memory.get(len(chosen))
-    matrix = hessian() if kept is None else when(xp.any(chosen != kept.chosen), hessian, kept.matrix)
-    step, decrement = _on_working_set(point, (problem.l1, *(problem.bounds or ())), chosen, matrix, enough)
-    return step, decrement, {} if kept is None else {len(chosen): _Hessian(chosen, matrix)}
+    def exchanged() -> _Hessian:
+        places, new = top_k(-ranks[kept.chosen], count)[1], top_k(xp.where(is_outside, ranks, -np.inf), count)[1]
+        chosen = set_at(kept.chosen, places, new.astype(np.int32))
+        products = problem.rows.sum(_cross_products, chosen, places, **gram_blocks(size)) / problem.rows.weight
+        products = pack(products[:, :-1], products[:, -1] * problem.fit_intercept)
+        products = set_at(products, (xp.arange(count), places), products[xp.arange(count), places] + problem.l2[new])
+        return _Hessian(chosen, set_at(set_at(kept.matrix, places, products), (slice(None), places), products.T))
+
+    is_few = (missing <= 2 * count) & (used + count < size) & (kept.chosen[0] >= 0) & (count > 0)
+    kept = when((missing > 0) & is_few, exchanged, kept) if count else kept
+    return when((missing > 0) & ~is_few, fresh, kept)
+
+
+def _cross_products(chosen: Array, places: Array, x: Array, y: Array, w: Array) -> Array:
+    """The rows at `places` of the Gram matrix of the `chosen`, whose last is the intercept."""
+    x = xp.take(x, chosen[:-1], axis=1)
+    return residual_sum(xp.take(x, places, axis=1).T * w, x)
 
 
 def _gains(problem: Problem, point: Point) -> tuple[Float[Array, "C·s"], Float[Array, "C n"]]:
@@ -160,12 +180,13 @@ def _hessian_diagonal(family: Family, theta: Array, x: Array, y: Array, w: Array
     return matmul(weighted(w, family.terms(scores_at(theta, x), y)[2]), squared(x))
 
 
-def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"]) -> Float[Array, "s s"]:
+def _hessian(problem: Problem, theta: Array, chosen: Int[Array, "s"]) -> _Hessian:
     rows, size = problem.rows.densified(), len(chosen)
     sizes = {"width": size, "at_least": min(4 * size, 2**24 // rows.n)}
     total, column = rows.sum(_block_hessian, problem.family, theta, chosen, blas=True, **sizes), chosen % (rows.n + 1)
     free = (column < rows.n) | problem.fit_intercept
-    return xp.where(free[:, None] & free, total / rows.weight + diagonal_matrix(problem.l2[column]), 0)
+    matrix = xp.where(free[:, None] & free, total / rows.weight + diagonal_matrix(problem.l2[column]), 0)
+    return _Hessian(chosen, matrix)
 
 
 def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Array, w: Array) -> Array:
@@ -180,12 +201,12 @@ def _block_hessian(family: Family, theta: Array, chosen: Array, x: Array, y: Arr
 
 
 def _on_working_set(
-    point: Point, corners: tuple[Array, ...], chosen: Array, hessian: Array, enough: Array
+    point: Point, corners: tuple[Array, ...], chosen: Array, hessian: Array, enough: Array, share: float
 ) -> tuple[Array, Array]:
     """`corners` are the weights of `l1`, and any bounds."""
     theta, (unit, scale) = point.params, unit_diagonal(hessian)
     own = tuple(xp.broadcast_to(a, theta.shape).ravel()[chosen] for a in (theta, point.grad, *corners))
-    step, decrement = _minimise_model(unit, scale, own, enough)
+    step, decrement = _minimise_model(unit, scale, own, enough, share)
     return set_at(xp.zeros(theta.size, theta.dtype), chosen, step).reshape(theta.shape), decrement
 
 
@@ -210,14 +231,14 @@ def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, 
 
 
 def _minimise_model(
-    unit: Array | Product, scale: Array, point: tuple[Array, ...], enough: Array
+    unit: Array | Product, scale: Array, point: tuple[Array, ...], enough: Array, share: float = 1e-5
 ) -> tuple[Array, Array]:
     """The step to the model's minimum, and the decrement. `unit` is the Hessian, scaled by `scale` on both sides.
     `point` has the parameters, the gradient, the weights of `l1`, and any bounds."""
     start, slope, l1, *bounds = point
     scaled, room = safe_divide(start, scale), [bound - start for bound in bounds]
     limits: Any = tuple(xp.where(scale > 0, side / scale, 0) for side in room) or None
-    step, unsolved = solve_lasso(unit, slope * scale, l1 * scale, scaled, enough, limits)
+    step, unsolved = solve_lasso(unit, slope * scale, l1 * scale, scaled, enough, limits, share)
     # A coefficient with no curvature has no effect on the scores, so the penalty alone decides.
     to_zero = xp.where(scale > 0, scaled + step == 0, l1 > 0)
     reached, step = step, xp.where(to_zero, -start, step * scale)

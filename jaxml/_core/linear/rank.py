@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxml._core.backend.control import first_true, select
+from jaxml._core.backend.control import any_lane, first_true, select, while_loop
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.grams import gram, gram_blocks
 from jaxml._core.backend.linalg import (
@@ -31,6 +31,7 @@ from jaxml._core.linear.columns import few_rows, sum_of_squares
 from jaxml._core.linear.objective import scores_at
 from jaxml._core.linear.whitening import Rounding, first_basis, least_shift, products_of, refined, without_errors
 
+MOST_ROUNDS = 10
 WEAK = 1e4  # the ratio of the columns' squares to the penalty, from which rounding shows among dependent columns
 _DOUBTFUL = 1e-3  # rounding's share of the rows' variation in a direction, from which it may be a null vector
 
@@ -85,7 +86,7 @@ class Design(NamedTuple):
         ratios = xp.where(diagonal(products) > 0, rounding / diagonal(products), xp.where(length > 0, np.inf, 1))
         ratios = xp.where((phase == Phase.PENALISED.value) | (before == 0), before, xp.maximum(ratios, 1e-30))
         is_unpenalised = phase == Phase.UNPENALISED.value
-        ratios = xp.where(is_unpenalised | (excess >= 0), ratios, xp.minimum(ratios, _DOUBTFUL))
+        ratios = xp.where(is_unpenalised | (excess >= 0), ratios, xp.minimum(ratios, _DOUBTFUL / 2))
 
         # The rows are whitened by now, so what is left of the other directions in a null vector is easily taken out.
         is_known = (ratios > 1) & (phase == Phase.PENALISED.value)
@@ -120,18 +121,20 @@ def start(
     """The first factor. Of a large table, it comes from the plain Gram matrix, and is mostly settled already. `noise` is
     by default that of the rows' own columns."""
     size, dtype = rows.n + 1, rows.dtype
-    is_whitened = is_cheap(rows) or (rows.origin is not None and not fit_intercept)
-    products = None if is_whitened else rows.sum(products_of, **gram_blocks(rows.n))
+    products = None if is_cheap(rows) else rows.sum(products_of, **gram_blocks(rows.n))
     if noise is None:
         squares = rows.sum(sum_of_squares, blas=True) if products is None else diagonal(products)[:-1]
         noise = Rounding.of(squares, rows.origin, rows.weight, rows.m)
     design, basis = Design(rows, noise, l2, noise.metric(l2)), first_basis(rows.origin, noise.squares, fit_intercept)
     factor = Factor(
-        basis, np.full(size, _DOUBTFUL, dtype), np.int32(Phase.FIRST), np.asarray(least_shift(size, dtype), dtype)
-    )  # type: ignore[arg-type]
+        basis,
+        xp.full(size, _DOUBTFUL / 2, dtype),
+        first_true([], Phase.FIRST.value),
+        xp.asarray(least_shift(size, dtype), dtype),
+    )
     if products is None:
         return design, factor
-    is_free = diagonal(basis) > 0
+    is_free = (np.arange(size) < rows.n) | fit_intercept
     matrix = xp.where(is_free[:, None] & is_free, products, 0) + diagonal_matrix(
         xp.where(is_free, design.metric + noise.total, 1)
     )
@@ -139,9 +142,23 @@ def start(
     errors, shares = matvec((found * found)[None], xp.stack([shift * diagonal(matrix), noise.total]))
     # Rounding in long sums of repeated values adds up to many eps, and can make a dependent column look independent.
     is_regular = (xp.sum(errors) < 0.1) & (xp.max(errors) < 0.002) & (xp.sum(shares) < _DOUBTFUL)
+    is_usable = xp.isfinite(xp.sum(errors))
+    if rows.origin is not None and not fit_intercept:  # the Gram matrix is then of other rows, unless that is 0
+        is_usable &= xp.all(rows.origin == 0)
     ratios = xp.where(is_free & (noise.squares + l2 == 0), np.inf, factor.noise_ratios)
-    phase = first_true([(is_regular, Phase.SETTLED.value)], Phase.UNPENALISED.value)
-    return design, Factor(select(xp.isfinite(xp.sum(errors)), found * is_free, basis), ratios, phase, factor.shift)
+    phase = first_true([(is_regular & is_usable, Phase.SETTLED.value)], Phase.UNPENALISED.value)
+    return design, Factor(select(is_usable, found * is_free, basis), ratios, phase, factor.shift)
+
+
+def settled(rows: Rows, l2: Float[Array, "s"], fit_intercept: bool) -> tuple[Design, Factor]:
+    """`start`, and then the rounds that it needs."""
+    design, factor = start(rows, l2, fit_intercept)
+
+    def next_round(state: tuple[Any, Factor]) -> tuple[Any, Factor]:
+        return state[0] + 1, select(state[1].is_settled, state[1], design.next_round(state[1]))
+
+    first = np.int32(0), factor
+    return design, while_loop(lambda at: any_lane(~at[1].is_settled & (at[0] < MOST_ROUNDS)), next_round, first)[1]
 
 
 def null_probe(factor: Factor, noise: Rounding) -> Float[Array, "s"]:

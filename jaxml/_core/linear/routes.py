@@ -8,23 +8,24 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import in_stages, pytree, select, static, when
+from jaxml._core.backend.linalg import eps
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.data.rows import Rows
 from jaxml._core.info import Info, closed_form
-from jaxml._core.linear import curvature, dependence, hessian, least_squares, piecewise, wide
+from jaxml._core.linear import curvature, dependence, hessian, least_squares, piecewise, uncorrelated, wide
 from jaxml._core.linear.family import Family
-from jaxml._core.linear.objective import Linear, Penalty, mean_loss, pack
+from jaxml._core.linear.objective import Linear, Penalty, mean_loss, pack, sizes_for
 from jaxml._core.linear.problem import Problem, Survey, survey
 from jaxml._core.linear.proximal import ProximalNewton
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.lbfgs import LBFGS
 from jaxml._core.solve.newton import Newton, Solution, Subproblem, minimise
-from jaxml._core.solve.status import Status
+from jaxml._core.solve.status import Status, first_status
 
 _LEAST_STRIDE, _LEAST_SAMPLE = 8, 2**13
-_LEAST_ROWS_PER_PARAMETER, _ROWS_PER_PARAMETER = 64, 512  # of a sample
+_LEAST_ROWS_PER_PARAMETER, _ROWS_PER_PARAMETER = 64, 256  # of a sample
 _SAMPLE_STEPS, _SAMPLE_TOL = 20, 0.02
 
 
@@ -51,6 +52,11 @@ class Job:
         return max(self.classes, default=1)
 
     @property
+    def width(self) -> int:
+        """About the numbers that a pass computes for each row."""
+        return self.scores * ((self.rows.n + 1) * self.scores if self.route is Route.EXACT_NEWTON else 1)
+
+    @property
     def route(self) -> Route:
         rows = self.rows
         if is_direct(self.family, self.penalty, rows.m, rows.n, rows.is_sparse):
@@ -59,7 +65,7 @@ class Job:
             return Route.PIECEWISE
         if self.penalty.l1 is not None:
             return Route.PROXIMAL
-        is_small = not (rows.is_sparse or self.family.is_quadratic) and hessian.is_small(rows.m, rows.n, self.scores)
+        is_small = not self.family.is_quadratic and hessian.is_small(rows.m, rows.n, self.scores)
         return Route.EXACT_NEWTON if is_small else Route.LBFGS
 
     def surveyed(self, is_centred: bool, stride: int = 1, measures_all: bool = True) -> Survey:
@@ -94,10 +100,7 @@ def solve(job: Job) -> Outcome:
     if route is Route.DIRECT:
         return _direct(job)
     if route is Route.PIECEWISE:
-        problem = job.problem(found := job.surveyed(job.fit_intercept))
-        method = piecewise.Piecewise(problem, _start(problem, job.init, job.scores))
-        (solution, basis), info = driver.solve(method, job.budget, job.progress)
-        return Outcome(found, _with_least_penalty(problem, solution, info), info, basis=basis)
+        return _piecewise(job)
     is_ridge = job.penalty.l1 is None and job.penalty.is_uniform
     if is_ridge and job.init is None and not rows.is_sparse and wide.suits_iterative_fit(rows.m, rows.n):
         return _in_row_space(job)
@@ -106,13 +109,25 @@ def solve(job: Job) -> Outcome:
 
 @compiled
 def _direct(job: Job) -> Outcome:
-    # Whitening lets the columns be centred with no intercept too, at the price of a product with each block.
-    is_centred = job.fit_intercept or (job.rows.n <= min(job.rows.m, 160) and not job.rows.is_sparse)
+    is_centred = job.fit_intercept or job.rows.n <= job.rows.m  # whitening needs no intercept for that
     found = job.surveyed(is_centred, 0)
     theta, inverse = least_squares.solve(job.problem(found))
     zero = xp.zeros((), theta.dtype)
     info = closed_form(zero, job.budget.history, job.budget.valid)
     return Outcome(found, Solution(theta, theta, zero + np.inf), info, inverse=inverse)
+
+
+def _piecewise(job: Job) -> Outcome:
+    rows = job.rows
+    is_few = rows.n < min(curvature.FEW_COLUMNS, rows.m) and not rows.is_in_parts
+    whitens = is_few and not job.family.has_corner and job.penalty.l1 is None and job.init is None
+    problem = job.problem(found := job.surveyed(job.fit_intercept or whitens))
+    own, axes = uncorrelated.whitened(problem) if whitens else (problem, None)
+    (solution, basis), info = driver.solve(piecewise.Piecewise(own, _start(own, job.init, 1)), job.budget, job.progress)
+    if axes is None:
+        return Outcome(found, _with_least_penalty(problem, solution, info), info, basis=basis)
+    params = uncorrelated.in_own_columns(solution.params, axes)
+    return Outcome(found, Solution(params, params, solution.slack), info, basis=basis)
 
 
 def _in_row_space(job: Job) -> Outcome:
@@ -147,6 +162,10 @@ def _by_newton(job: Job, in_row_space: bool = False) -> Outcome:
     is_exact = job.route is Route.EXACT_NEWTON
     found = job.surveyed(job.fit_intercept or is_exact, _stride(job), is_exact)
     problem = job.problem(found)
+    if is_exact:
+        problem = dataclasses.replace(problem, rows=problem.rows.densified())
+    elif job.route is Route.LBFGS and not problem.has_sample:
+        problem = dataclasses.replace(problem, rows=_for_many_passes(problem.rows, sizes_for(job.scores)["width"]))
     start = _start(problem, job.init, job.scores)
     subproblem: Subproblem = (
         hessian.ExactNewton() if is_exact else LBFGS() if job.route is Route.LBFGS else ProximalNewton()
@@ -160,6 +179,9 @@ def _by_newton(job: Job, in_row_space: bool = False) -> Outcome:
     if not (is_exact or in_row_space):
         solution = _with_least_penalty(problem, solution, info)
     return Outcome(found, solution, info)
+
+
+_for_many_passes = compiled(Rows.for_many_passes)
 
 
 @compiled
@@ -196,13 +218,9 @@ def _from_sample(method: Newton, job: Job) -> tuple[Solution, Info]:
             is_wanted, lambda: minimise(Newton(problem, method.subproblem, first, ceiling), own, job.progress), before
         )
 
-    zero = np.zeros((), start.dtype)
-    unstarted = Info(
-        np.int32(Status.MAX_STEPS),
-        np.int32(0),
-        zero,
-        None if budget.history is None else np.zeros(budget.history, zero.dtype),
-    )
+    zero: Any = np.zeros((), start.dtype)
+    history: Any = None if budget.history is None else np.zeros(budget.history, zero.dtype)
+    unstarted = Info(first_status(), zero.astype(np.int32), zero, history)
     return in_stages(3, stage, (Solution(start, start, zero), unstarted))
 
 
@@ -229,4 +247,6 @@ def _toward_least_norm(problem: Problem, start: Array, job: Job) -> tuple[Soluti
     reached, first = minimise(Newton(plain, LBFGS(), xp.zeros_like(start)), own, job.progress)
     start = select(problem.penalty.l2 == 0, reached.params, start)
     solution, second = minimise(Newton(problem, LBFGS(), start), driver.remainder(budget, first), job.progress)
-    return solution, driver.joined(first, second)
+    # Steps that gain nothing have only magnified rounding along the other solutions.
+    is_idle = (problem.penalty.l2 == 0) & (first.cost - second.cost <= 16 * eps(start.dtype) * first.cost)
+    return select(is_idle, reached, solution), driver.joined(first, second)

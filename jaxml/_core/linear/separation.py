@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxml._core.backend.linalg import eps, matmul, safe_divide
+from jaxml._core.backend.linalg import eps, matmul, minima, safe_divide
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import kernel
 from jaxml._core.data.rows import Rows
@@ -44,7 +44,7 @@ class Classes(NamedTuple):
 
 def count_classes(y: Array, w: Array, weight: Array, fit_intercept: bool) -> Classes:
     y = y.astype(w.dtype)
-    first, last, lightest = xp.min(xp.where(w > 0, xp.stack([y, -y, w]), np.inf), axis=1)
+    first, last, lightest = minima([y, -y, w], w > 0)
     return Classes((first == -last) & fit_intercept, math.log(2) * xp.maximum(lightest / weight, 1e-12))
 
 
@@ -113,6 +113,21 @@ def _outlier_sums(family: Family, theta: Array, limits: Array, x: Array, y: Arra
     outliers = row_sums(entrywise(lambda a, limit: (a > limit).astype(a.dtype), squares, limits))
     diagonals = (matmul(h * rows, squares) for rows in (outliers > 0, outliers > 1, outliers == 0))
     return matmul(weighted(w, residual), x), *diagonals
+
+
+def means_hide_descent(rows: Rows, family: Family, theta: Array) -> Array:
+    """Under a log link: whether rows whose mean is rounding beside the others' are plainly not fitted."""
+    y, w = rows.vectors
+    least = xp.log(16 * eps(w.dtype) * xp.sum(w / rows.weight * (y[:, 0] if y.ndim == 2 else y)))
+    slope, curvature = rows.sum(_sums_of_small_means, family, theta, least, **sizes_for(1))
+    return slope**2 > 4 * curvature
+
+
+@kernel
+def _sums_of_small_means(family: Family, theta: Array, least: Array, x: Array, y: Array, w: Array) -> tuple[Any, ...]:
+    z = scores_at(theta, x)
+    w = w * (family.arguments(z, y)[0] < least)
+    return tuple(xp.sum(weighted(w, terms)) for terms in family.terms(z, y)[1:])
 
 
 def is_concave(rows: Rows, family: Family, theta: Array) -> Array:

@@ -20,6 +20,7 @@ from jaxml._core.data.stream import Reader
 from jaxml._core.data.text import listed
 from jaxml._core.data.validation import SPARSE, features
 from jaxml._core.data.vectors import as_groups, as_weights, check_vector
+from jaxml._core.info import warn
 from jaxml._core.linear.errors import Block, Likelihood, Spread, spread
 from jaxml._core.linear.objective import Penalty
 from jaxml._core.saved import saved_as
@@ -151,9 +152,11 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
         notes.append(f"Do not trust these errors. {model.info.message}")
     elif not found.at_optimum:
         notes.append(
-            "Do not trust these errors: the model is not the optimum of these rows. Pass those of the fit, with its "
-            "weights and any offset. If a bound holds a coefficient, use selection.bootstrap."
+            "Do not trust these errors: the gradient on these rows is not 0, so the model is not their optimum. Pass "
+            "those of the fit, with its weights and any offset. If a bound holds a coefficient, use "
+            "selection.bootstrap."
         )
+        warn(f"summary: {notes[-1]}", UserWarning)
 
     error = np.where(found.loose, np.inf, np.sqrt(factor * found.variances))
     with np.errstate(divide="ignore"):

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.linalg import matmul, safe_divide
+from jaxml._core.backend.linalg import matmul, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.data import inputs, placement, settings
@@ -16,7 +16,7 @@ from jaxml._core.data.text import listed
 from jaxml._core.data.validation import BATCH
 from jaxml._core.evaluation import evaluate
 from jaxml._core.linear.family import Family
-from jaxml._core.linear.objective import Linear, Penalty, by_class, scores, shaped_like, sizes_for
+from jaxml._core.linear.objective import Linear, Penalty, by_class, shaped_like, sizes_for
 
 _MOST_SCORES = 2**22
 
@@ -104,12 +104,17 @@ def _sum(function: Callable[..., Any], rows: Rows, params: Linear, family: Famil
     return rows.sum(function, family, params, **sizes | {"at_least": _MOST_SCORES // params.intercept.size})
 
 
+def _scores(params: Linear, x: Array) -> Array:
+    coef, intercept = by_class(params)
+    return row_products(coef, x) + intercept[:, None]
+
+
 def _losses(family: Family, params: Linear, x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * family.terms(scores(by_class(params), x), y)[0], axis=-1)
+    return xp.sum(w * family.terms(_scores(params, x), y)[0], axis=-1)
 
 
 def _slopes(family: Family, params: Linear, x: Array, y: Array, w: Array) -> Linear:
-    residual = w * family.terms(scores(by_class(params), x), y)[1]
+    residual = w * family.terms(_scores(params, x), y)[1]
     return shaped_like(params, Linear(matmul(residual, x), xp.sum(residual, axis=1)))
 
 

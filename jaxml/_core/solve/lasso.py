@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import any_lane, repeat, select, while_loop
-from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.factors import solve_among
 from jaxml._core.backend.linalg import eps, matmul
 from jaxml._core.backend.namespace import xp
 from jaxml._core.solve.conjugate import conjugate_steps
@@ -36,11 +36,12 @@ def solve_lasso(
     start: Float[Array, "s"],
     enough: Array,
     limits: tuple[Array, Array] | None = None,
+    share: float = 1e-7,
 ) -> tuple[Float[Array, "s"], Array]:
     """The step d that minimises `slope·d + ½ dᵀ hessian d + Σ l1·|start + d|`, and the descent that is left.
 
     `hessian` has a unit diagonal. An entry that ends at 0 has exactly `d = -start`. It stops once what is left
-    is small beside `enough`, or beside what it has gained. `limits` are the least and the greatest d.
+    is small beside `enough`, or is a `share` of what it has gained. `limits` are the least and the greatest d.
     """
     held = not isinstance(hessian, Product)
     cheap = held and len(start) <= _CHEAP  # to factorise, so that a Newton step is worth trying early
@@ -55,7 +56,7 @@ def solve_lasso(
         if isinstance(hessian, Product):
             x = conjugate_steps(lambda v: free * times(v) + _DAMPING * v, b, lambda r: r, 1e-3, _CONJUGATE_STEPS)
             return x, xp.sum(x * b)
-        return _solved(xp.where(free[:, None] & free, hessian, xp.eye(len(b), dtype=b.dtype)), b)
+        return solve_among(hessian, free, b)
 
     rate = 1 / _largest_eigenvalue(times, start)
 
@@ -102,17 +103,11 @@ def solve_lasso(
         d, cut_short = newton(d)
         left = cut_short + xp.sum((proximal(d, slope + times(d), 1) - d) ** 2)
         gained = -change(xp.zeros_like(d), slope, d[None])[0]
-        return count + 1, *select(going, (d, left, left > xp.maximum(enough / 16, 1e-5 * gained)), state[1:])
+        return count + 1, *select(going, (d, left, left > xp.maximum(enough / 16, share * gained)), state[1:])
 
     state = np.int32(0), xp.zeros_like(start), xp.full_like(enough, xp.inf), np.True_
     _, d, left, _ = while_loop(lambda state: (state[0] < (_ROUNDS if held else 1)) & any_lane(state[3]), improve, state)
     return d, left
-
-
-def _solved(hessian: Array, b: Array) -> tuple[Array, Array]:
-    (factor,), _ = whitener(hessian[None], 4 * eps(b.dtype))
-    white = matmul(factor, b)
-    return matmul(white, factor), xp.sum(white**2)
 
 
 def l1_change(before: Array, move: Array) -> Array:

@@ -15,6 +15,7 @@ from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Position, Proposal, Search, evaluate_move, unevaluated
 
 _QUICK = 16  # the factor by which a plain step cuts the decrement, if the preconditioner is as good as the Hessian
+_PROVEN = 32  # times the decrement of convergence, which is still below the rounding of a float32 cost
 _NEAR = 0.03  # the share of the cost that is left when the curvature has about stopped changing
 
 
@@ -56,6 +57,9 @@ class Problem(Protocol):
     @property
     def needs_exact_step(self) -> Any:
         """Whether a review needs Newton's step, since a preconditioner may hide the direction that matters."""
+
+    def decrement_bound(self, point: Point) -> Array:
+        """What the decrement would be if only the penalty had curvature."""
 
     def precondition(self, point: Point, renewal: Renewal) -> Preconditioner: ...
 
@@ -118,9 +122,14 @@ class LBFGS:
         # What slows the steps may be an outlier that the sample lacks, and that the problem does not know of.
         is_doubtful = problem.has_sample & ~from_sample
         is_exact = (problem.needs_exact_step | is_doubtful) & (decrement <= search.flat)
-        is_settled = is_exact | (decrement <= search.enough)
+        # Where the penalty proves, or will in a few steps, that little is left, no new preconditioner has to.
+        bound = problem.decrement_bound(point)
+        is_proven = bound <= _PROVEN * search.enough
+        awaits_proof = ~is_proven & (bound <= _PROVEN**2 * search.enough) & (decrement > search.enough / _PROVEN)
+        is_settled = is_exact | ((decrement <= search.enough) & ~awaits_proof)
+        is_confirmed = (is_quick & memory.is_late) | (is_proven & ~is_exact)
         is_scheduled = is_first | (problem.is_sampled & has_moved) | (((now == 6) | (now % 20 == 14)) & is_slow)
-        renew = context.live & (is_scheduled | leaves_sample | (is_settled & ~(is_quick & memory.is_late)))
+        renew = context.live & (is_scheduled | leaves_sample | (is_settled & ~is_confirmed))
 
         def renewed() -> tuple[Preconditioner, Any, _Pairs, Array]:
             remaining = xp.where(is_settled, 0, xp.fmin(decrement, point.scale))

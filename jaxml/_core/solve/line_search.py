@@ -27,8 +27,12 @@ def backtrack(
     rounding = eps(before.dtype) * scale
     decreased = after < before + 1e-4 * slope_before - 4 * rounding
     level = (after <= before + 256 * rounding) & (slope_after <= -0.8 * slope_before)
+    # Far into a flat tail of the loss, the gradient no longer shows whether there is a minimum.
+    is_in_tail = (after > before + slope_before / 5 + 4 * rounding) & (abs(slope_after) < -slope_before / 20)
     minimum_of_parabola = -slope_before / (2 * (after - before - slope_before))
-    return (decreased | level) & xp.isfinite(slope_after), xp.fmin(xp.fmax(minimum_of_parabola, 0.01), 0.5)
+    return (decreased | level) & ~is_in_tail & xp.isfinite(slope_after), xp.fmin(
+        xp.fmax(minimum_of_parabola, 0.01), 0.5
+    )
 
 
 def root_of_slope(derivatives: Callable[[Array], tuple[Array, Array]], decrement: Array) -> Array:

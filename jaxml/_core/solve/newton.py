@@ -27,14 +27,14 @@ class Point(NamedTuple):
 
     Attributes:
         scale: the size of the cost, which is above 0 even where the cost is not. `tol` is relative to it.
-        grad: of the smooth part of the cost, in the subproblem's coordinates.
+        grad: of the smooth part of the cost, or `None` if the subproblem keeps it with the `curvature`.
         curvature: what the subproblem learns of the Hessian in the same pass, or `None`.
     """
 
     params: Array
     cost: Array
     scale: Array
-    grad: Array
+    grad: Any
     curvature: Any = None
 
 
@@ -145,8 +145,8 @@ class Newton:
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         problem, last, is_first = self.problem, at.params, context.now == 0
-        new, *slopes = self.subproblem.evaluate(problem, last)
-        accepted, shorter = backtrack(last.point.cost, new.cost, *slopes, last.point.scale)
+        new, leaving, arriving = self.subproblem.evaluate(problem, last)
+        accepted, shorter = backtrack(last.point.cost, new.cost, leaving, arriving, last.point.scale)
         point = select(accepted | is_first, new, last.point)
 
         enough = context.tol**2 * point.scale
