@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import on_device, report
 from benchmarks.datasets import MissingData
 from benchmarks.race import race
 from benchmarks.worker import Failed
@@ -36,6 +36,7 @@ def _arguments():
     parser.add_argument("--rows", type=int, help="multiply the made-up rows; by default 1 on a CPU, else 10")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--keep-settings", action="store_true", help="reuse the peers' settings from the last run")
+    parser.add_argument("--alone", action="store_true", help="time the large jobs on the device, with no peer")
     args = parser.parse_args()
     if unknown := set(args.names) - {*WORKLOADS, *TABLES}:
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join([*WORKLOADS, *TABLES])}")
@@ -51,6 +52,9 @@ def _read(device):
 
 def main():
     args = _arguments()
+    if args.alone:
+        table = "\n".join(on_device.table(args.device, args.repeats))
+        return report.write_block(DOCS, f"{args.device} alone", table)
     earlier = _read("cpu" if args.short else args.device)
     settings = {name: row["peers"] for name, row in earlier["workloads"].items() if args.keep_settings or args.short}
     pythons, results = [sys.executable, *map(os.path.abspath, args.also)], {"workloads": {}} if args.short else earlier

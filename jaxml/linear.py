@@ -12,10 +12,7 @@ reference sets.
 - A difference of large columns, such as two timestamps, is kept if it is larger than their rounding or explains much of
   `y`.
 - `noise_variance` and `info.cost` are those of `predict`, so with large offsets they include its rounding.
-- A long table may be solved with the Hessian of some of its rows. That answer is kept only if it is within about 7e-6
-  of the coefficients' size, or 2e-12 in float64.
-- Several targets share one factorisation, unless the columns are collinear or there is `l1` or a bound. `info.cost` is
-  the sum of their costs.
+- Several targets share one factorisation, unless there is `l1` or a bound. `info.cost` is the sum of their costs.
 - Sparse rows are solved directly if they outnumber the columns, and there are at most 256 columns or `m·n² ≤ 2³⁴`.
   Otherwise the fit iterates. At `l2=0` it then finds the solution of least norm, after scaling down any column whose
   values are over 100 times the usual size, and it may run out of steps on nearly dependent columns.
@@ -59,8 +56,8 @@ def cost(
 ) -> Float[Array, ""]:
     """Half the mean squared error, plus the penalty. `params` is `(coef [n], intercept)`.
 
-    For several targets it is `(coef [n, K], intercept [K])`, and their costs are added. `X` is `[..., n]`, and `y` and the
-    weights have its leading axes. A batch with no weight gives 0.
+    For several targets it is `(coef [n, K], intercept [K])`, and their costs are added. `X` is `[..., n]`, and `y` and
+    the weights have its leading axes. A batch with no weight gives 0.
     """
     return verbs.cost(SQUARED_ERROR, _arguments(params, X, y, l2, l1, sample_weight))
 

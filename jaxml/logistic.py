@@ -6,10 +6,9 @@ The default solver is Newton's method or, for a large model, L-BFGS with a preco
 rows. At convergence the cost is about `tol²/2` above its minimum, relatively.
 
 With `l1` or `bounds`, here and in `linear`, `softmax` and `glm`, the solver is proximal Newton. It has converged when
-its step promises at most `tol²·cost`. It holds the Hessian of up to 4,096 coefficients, or 1,024 in a traced fit, and
-needs many more steps if more are in use. Gradients hold the zeros fixed. An `optimizer=` only hovers about 0, so give
-it a falling learning rate and `tol=1e-3`; once it has converged, the zeros are made exact. It is projected onto any
-bounds after each step.
+its step promises at most `tol²·cost`. It holds the Hessian of up to 4,096 coefficients, and needs many more steps if
+more are in use. Gradients hold the zeros fixed. An `optimizer=` only hovers about 0, so give it a falling learning rate
+and `tol=1e-3`; once it has converged, the zeros are made exact. It is projected onto any bounds after each step.
 
 A penalty for each column may be a pandas series or a dict, which goes by the columns' names. Among dependent columns
 only `l2` determines the coefficients. In float32 their gradients then need an `l2` of at least about `1e-6·m` times the
@@ -82,8 +81,8 @@ def cost(
 ) -> Float[Array, ""]:
     """The mean log-loss plus the penalty. `params` is `(coef [n], intercept)`.
 
-    `X` is `[..., n]`. `y` holds 0 and 1, or soft labels between them, and has the leading axes of `X`, as do the weights.
-    A batch with no weight gives 0.
+    `X` is `[..., n]`. `y` holds 0 and 1, or soft labels between them, and has the leading axes of `X`, as do the
+    weights. A batch with no weight gives 0.
     """
     return verbs.cost(_FAMILY, _arguments(params, X, y, l2, l1, sample_weight, class_weight))
 
@@ -203,7 +202,8 @@ def fit(
         optimizer: any optax optimizer, run on `cost` itself. The default is Newton's method, or for a large
             model preconditioned L-BFGS.
         init: the starting `(coef, intercept)`; zeros by default.
-        max_steps: the most steps to take. A step is one pass over the rows.
+        max_steps: the most steps to take. A step is one pass over the rows. A long table first takes a few on a
+            sample, which are not counted.
         tol: converged means `√(gᵀH⁻¹g / cost) ≤ tol`; 1e-4 in float32, 1e-9 in float64. 0 runs all `max_steps`.
         history: keep the cost after each step in `info.history`.
         progress: draw a bar; by default, on a terminal or in a notebook after 2 seconds.

@@ -129,7 +129,8 @@ def cost(
 ) -> Float[Array, ""]:
     """The mean cross-entropy plus the penalty. `params` is `(coef [n, K], intercept [K])`.
 
-    `X` is `[..., n]`. `y` holds 0..K-1 in its leading axes, or is `[..., K]` probabilities. A batch with no weight gives 0.
+    `X` is `[..., n]`. `y` holds 0..K-1 in its leading axes, or is `[..., K]` probabilities. A batch with no
+    weight gives 0.
     """
     return verbs.cost(*_arguments(params, X, y, l2, l1, sample_weight, class_weight))
 

@@ -240,7 +240,7 @@ def test_bad_arguments_name_their_cause():
     model = glm.fit(X, y, family="poisson", offset=offset)
     with pytest.raises(ValueError, match="offset must have a number for each row"):
         model.predict(X, offset[1:])
-    with pytest.warns(UserWarning, match="gradient on these rows is not 0.*any offset"):
+    with pytest.warns(UserWarning, match="gradient there is not 0.*any offset"):
         assert "any offset" in model.summary(X, y).notes[-1]
 
 

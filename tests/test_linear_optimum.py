@@ -7,7 +7,7 @@ import scipy.optimize
 import scipy.sparse
 
 from jaxml import Status, glm, linear, logistic, softmax
-from tests.support import assert_close, excess_cost
+from tests.support import assert_close, excess_cost, newton
 from tests.test_linear import least_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxml.PrecisionWarning")
@@ -98,6 +98,25 @@ def test_so_it_does_in_any_family_and_beside_columns_in_other_units(family, call
         model = call(glm.fit, X, 1.0 + rng.poisson(np.exp(z)), family=named, l2=1e-3)
     assert model.info.converged
     assert_close(model.coef[1], 2 * model.coef[0], 5e-3)
+
+
+@every_way
+@pytest.mark.parametrize(("m", "rare", "l2"), [(5000, 1, 0.1), (20_000, 1, 1.0), (200_000, 20, 10.0)])
+def test_a_rare_level_among_all_the_levels_gets_its_share_of_the_penalty(m, rare, l2, call):
+    rng = np.random.default_rng(0)
+    level = np.where(np.arange(m) < rare, 3, rng.integers(3, size=m))
+    X, y = np.eye(4, dtype=np.float32)[level], np.float32(level + rng.standard_normal(m))
+    expected = least_norm(X, y, l2)
+    assert_close(call(linear.fit, X, y, l2=l2).params, expected, 1e-4)
+    assert_close(call(glm.fit, X, y, l2=l2, family=glm.huber(100)).params, expected, 1e-3)
+
+
+@dense
+def test_so_it_does_after_an_iterative_fit(call):
+    rng = np.random.default_rng(0)
+    level = np.where(np.arange(30_000) < 2, 49, rng.integers(49, size=30_000))
+    X, y = 5 * np.eye(50, dtype=np.float32)[level], (rng.logistic(size=30_000) < level / 25) * 1
+    assert_close(call(logistic.fit, X, y).params, newton(X, y), 2e-3)
 
 
 def huge_and_small_counts():

@@ -53,6 +53,7 @@ def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
     fits += ["mixture.fit(X, 3, tol=0, max_steps=2).predict(X)", "logistic.fit(X, three > 0).predict(X)"]
     fits += ["jax.jit(gda.fit, static_argnames='classes')(X[:99], three[:99], classes=3).predict(X)"]
     fits += ["softmax.fit(X, three).predict(X)", "kmeans.fit(X, 3, tol=0, max_steps=2).predict(X)", "gda.fit(X, three)"]
+    fits += ["jax.jit(logistic.fit)(X[:99], three[:99] > 0)", "jax.jit(linear.fit)(X[:99], three[:99])"]
     count = "print(*(events.count(f'/jax/compilation_cache/cache_{kind}') for kind in ('hits', 'misses')))"
     first, second = (first_call.run(listen, *fits, count, **first_call.cache_in(tmp_path))[1].split() for _ in range(2))
     assert int(first[1]) >= len(first_call.SCRIPTS) and second == [first[1], "0"]

@@ -84,7 +84,8 @@ def test_any_kind_of_rows_gives_the_same():
 
 
 def test_errors_that_cannot_be_trusted_say_so():
-    assert "not the optimum of these rows" in str(logistic.fit(X, Y, l2=0.0).summary(X[:50], Y[:50]))
+    with pytest.warns(UserWarning, match="gradient there is not 0"):
+        assert "not the optimum of these rows" in str(logistic.fit(X, Y, l2=0.0).summary(X[:50], Y[:50]))
     x, y = [[-2], [-1], [1], [2]], [0, 0, 1, 1]
     with pytest.warns(jaxml.ConvergenceWarning):
         separable = logistic.fit(x, y, l2=0.0)

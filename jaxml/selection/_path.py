@@ -61,7 +61,8 @@ def along_path(
         start: dict[str, Any] = {}
         for place in sorted(places, key=lambda place: [-settings[place][name] for name in varied]):
             with trials():
-                model = fit(start | settings[place])
+                # With no penalty there may be many solutions, and the start would pick one.
+                model = fit((start if all(settings[place][name] for name in varied) else {}) | settings[place])
             is_useful = varied and _starts_warm(job, model, settings[place]) and model.info.converged
             start = {"init": last_of(model).params} if is_useful else {}
             yield place, model

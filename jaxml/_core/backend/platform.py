@@ -28,7 +28,6 @@ class Platform(NamedTuple):
         update_on_host: the same for the arrays of a step that sees no rows.
         call: the numbers in the rows that a concrete call passes to one compiled loop.
         largest_transfer: the numbers in the largest result that a concrete fit brings to the host.
-        gram_columns: the columns at which a Gram matrix takes as long as a pass for a gradient.
         shares_memory: whether the device can read a NumPy array in place.
         has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
         batches_lapack: whether factorisations may run side by side.
@@ -43,7 +42,6 @@ class Platform(NamedTuple):
     update_on_host: int
     call: int
     largest_transfer: float
-    gram_columns: int
     shares_memory: bool
     has_caches: bool
     batches_lapack: bool
@@ -61,7 +59,6 @@ CPU = Platform(
     update_on_host=2**23,
     call=2**23,
     largest_transfer=math.inf,
-    gram_columns=45,
     shares_memory=True,
     has_caches=True,
     batches_lapack=False,
@@ -76,7 +73,6 @@ ACCELERATOR = Platform(
     update_on_host=160**2,
     call=2**24,
     largest_transfer=2**20,
-    gram_columns=20,
     shares_memory=False,
     has_caches=False,
     batches_lapack=True,

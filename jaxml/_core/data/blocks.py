@@ -183,10 +183,6 @@ class Blocks:
             index, factor = np.arange(self.m), np.ones_like(self.w)
         return self.subset(index, factor)
 
-    def subsample(self, stride: int) -> Self:
-        """One row in `stride`, with their own weights."""
-        return self.subset(np.asarray(sampling.one_in(stride, self.m)), 1)
-
     def subset(self, index: Any, factor: Any, *, many_passes: bool = False) -> Self:
         """The rows at `index`, with their weights multiplied by `factor`."""
         *labels, w = (vector[index] for vector in self.vectors)

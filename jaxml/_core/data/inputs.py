@@ -185,7 +185,7 @@ def beside(data: Checked, column: Any, *others: Any) -> Any:
 
 
 def of_vectors(function: Callable[..., T], data: Checked, *arguments: Any) -> T:
-    """`function(*arguments)`, which is written with `xp`. The arguments that are arrays have a row for each of `data`."""
+    """`function(*arguments)`, which is written with `xp`. Its arrays have a row for each of `data`."""
     if not is_traced(arguments):
         with on_host():
             return function(*to_host(arguments))

@@ -159,7 +159,7 @@ class Rows:
         return dataclasses.replace(self, columns=(Densified(X), *rest)) if self.is_sparse else self
 
     def of_filled_columns(self, function: Callable[["Rows"], Array], elsewhere: Any) -> Array:
-        """`function(rows)`, whose last axis is the columns. A sparse column that is mostly 0 gets `elsewhere` instead."""
+        """`function(rows)`, whose last axis is the columns. A sparse column that is mostly 0 gets `elsewhere`."""
         X, *rest = self.columns
         if not self.is_sparse:
             return function(self)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from jaxml._core.backend import loops
 from jaxml._core.backend.control import stacked, zeros_from
@@ -85,25 +84,15 @@ def sum_and_map(
 
     def add(total: Any, block: Block) -> tuple[Any, Any]:
         term, results = apply(block)
-        return _add_compensated(total, flatten(term)), results
+        return _add_compensated(total, term), results
 
     def join(results: Array) -> Array:
         head = results[:-1].reshape((count - 1) * size, *results.shape[2:])
         return jnp.concatenate([head, results[-1, count * size - m :]])
 
     zero, _ = zeros_from(lambda place: apply(block(place)), places[0])
-    flatten, restore = _in_one_vector(zero)
-    (total, _), results = _scan(add, (flatten(zero),) * 2, block, places, differentiable)
-    return restore(total), jax.tree.map(join, results)
-
-
-def _in_one_vector(like: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """Functions that join a few small sums into one vector, and split them again. Each sum in a loop is several kernels
-    to compile."""
-    leaves = jax.tree.leaves(like)
-    if len(leaves) < 2 or len({leaf.dtype for leaf in leaves}) > 1 or sum(leaf.size for leaf in leaves) > 2**14:
-        return lambda sums: sums, lambda sums: sums
-    return lambda sums: ravel_pytree(sums)[0], ravel_pytree(like)[1]
+    (total, _), results = _scan(add, (zero, zero), block, places, differentiable)
+    return total, jax.tree.map(join, results)
 
 
 def joined(results: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:

@@ -58,7 +58,7 @@ def precondition(rows: Rows, at: Curvature, fit_intercept: bool) -> Dense | LowR
         return of_sparse_rows(rows, h, fullest_columns(rows, at.columns), ridge, fit_intercept)
     if not has_dense_blocks(m, n, classes):
         return _low_rank(rows, at, ridge, fit_intercept)
-    # Four rows for each column keep a sample's Gram matrix well conditioned. More are taken while they cost about a pass.
+    # Four rows for each column keep a sample's Gram matrix well conditioned. More are taken up to the cost of a pass.
     count = max(256, 4 * n, power_of_two(min(m // 16, 15 * m // n, classes * 2**22 // n) * 4 // (3 * classes)))
     if n <= FEW_COLUMNS or m <= 2 * count:
         return factorised(grams_of(rows, at), at, ridge, fit_intercept)

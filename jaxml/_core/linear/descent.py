@@ -73,8 +73,8 @@ class PublicCost:
 
 @kernel
 def as_solution(problem: Problem, params: Linear, info: Info) -> tuple[Solution, Array, Info]:
-    """Where an optimizer has ended, in the solver's parameters and as the public ones in one array, and its outcome once
-    that point has been tested for a cost with no minimum."""
+    """Where an optimizer has ended, in the solver's parameters and as the public ones in one array, and its outcome
+    once that point has been tested for a cost with no minimum."""
     public, theta = PublicCost(problem)._packed(params), problem.from_public(params)
     public = pack(public[:, :-1], problem.centre_classes(public)[:, -1])
     has_converged, step, status = info._code == Status.CONVERGED.value, jnp.zeros_like(theta), info._code

@@ -156,8 +156,8 @@ def _sums_in_basis(family: Family, theta: Array, basis: Array, x: Array, y: Arra
 
 
 def _design(problem: Problem) -> tuple[rank.Design, rank.Factor, RowSpace | None, Rounding]:
-    """The rows to factorise and their first factor. Of a wide table they are in a basis of its rows, and the last result
-    is the rounding of its own columns."""
+    """The rows to factorise and their first factor. Of a wide table they are in a basis of its rows, and the last
+    result is the rounding of its own columns."""
     rows, l2 = problem.rows.densified(), problem.penalty.l2
     if rows.n <= rows.m:
         design, factor = rank.start(rows, problem.for_each_parameter(l2), problem.fit_intercept)

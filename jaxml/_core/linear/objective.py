@@ -90,7 +90,7 @@ def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
 
 
 def is_small(x: Any) -> bool:
-    """Whether a copy of a block is worth the kernels that it saves, as a column of ones saves those of the intercept."""
+    """Whether to copy a block to save kernels, as a column of ones saves those of the intercept."""
     return not isinstance(x, Operator) and x.size <= 2**14
 
 

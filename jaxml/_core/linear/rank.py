@@ -21,6 +21,7 @@ from jaxml._core.backend.linalg import (
     matmul,
     matvec,
     row_products,
+    take,
     thin_matmul,
     thin_products,
     vecmat,
@@ -94,6 +95,9 @@ class Design(NamedTuple):
         # With its rounding for a metric, a direction sheds the null vectors that would make it look like one.
         metric = xp.where(is_unpenalised, 1e-3 * noise.total, self.metric)
         basis = without_errors(basis, is_known, rounding, noise)
+        # Null vectors go first, so that they take in no other direction, and still change no score.
+        order = xp.argsort(~is_known, stable=True)
+        basis, products, ratios = take(basis, order), take(take(products, order).T, order), take(ratios, order)
         new, errors = refined(basis, products, ratios > 1, row_products(basis * metric, basis), shift)
 
         is_first = phase == Phase.FIRST.value
@@ -118,8 +122,8 @@ def is_cheap(rows: Rows) -> bool:
 def start(
     rows: Rows, l2: Float[Array, "s"], fit_intercept: bool, noise: Rounding | None = None
 ) -> tuple[Design, Factor]:
-    """The first factor. Of a large table, it comes from the plain Gram matrix, and is mostly settled already. `noise` is
-    by default that of the rows' own columns."""
+    """The first factor. Of a large table, it comes from the plain Gram matrix, and is mostly settled already. `noise`
+    is by default that of the rows' own columns."""
     size, dtype = rows.n + 1, rows.dtype
     products = None if is_cheap(rows) else rows.sum(products_of, **gram_blocks(rows.n))
     if noise is None:

@@ -152,8 +152,8 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
         notes.append(f"Do not trust these errors. {model.info.message}")
     elif not found.at_optimum:
         notes.append(
-            "Do not trust these errors: the gradient on these rows is not 0, so the model is not their optimum. Pass "
-            "those of the fit, with its weights and any offset. If a bound holds a coefficient, use "
+            "Do not trust these errors: the model is not the optimum of these rows, since its gradient there is not 0. "
+            "Pass those of the fit, with its weights and any offset. If a bound holds a coefficient, use "
             "selection.bootstrap."
         )
         warn(f"summary: {notes[-1]}", UserWarning)

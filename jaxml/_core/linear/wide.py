@@ -25,8 +25,8 @@ def suits_iterative_fit(m: int, n: int) -> bool:
 
 
 class RowSpace(NamedTuple):
-    """`basis` has orthonormal rows that span the rows less their `mean`, and then rows of zeros. In it, the intercept is
-    the score at `mean`, which is 0 for a fit with none."""
+    """`basis` has orthonormal rows that span the rows less their `mean`, and then rows of zeros. In it, the intercept
+    is the score at `mean`, which is 0 for a fit with none."""
 
     basis: Float[Array, "m n"]
     mean: Float[Array, "n"]
