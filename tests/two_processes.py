@@ -94,7 +94,7 @@ def main(job, port, process, file):
 
 def _die_soon(event, duration, **details):
     """A second into the solver's loop."""
-    if event.endswith("backend_compile_duration") and "_pass" in details["fun_name"]:
+    if event.endswith("backend_compile_duration") and "advance" in details["fun_name"]:
         threading.Timer(1, os._exit, [9]).start()
 
 
