@@ -57,18 +57,23 @@ def test_so_it_is_by_a_classifier(call):
     assert model.info.converged and model.coef[1] == pytest.approx(best[1] / 60, rel=0.01)
 
 
-@pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")
 @every_way
 @pytest.mark.parametrize("fit_intercept", [False, True])
-@pytest.mark.parametrize("kind", ["lasso", "huber", "many columns"])
-def test_the_other_solvers_find_it_or_do_not_claim_to(kind, fit_intercept, call):
+def test_so_it_is_under_hubers_loss(fit_intercept, call):
+    model = call(glm.fit, *timestamps(1000), family=glm.huber(1), fit_intercept=fit_intercept)
+    assert model.info.converged and model.coef[1] == pytest.approx(1 / 60, rel=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")
+@every_way
+@pytest.mark.parametrize("kind", ["lasso", "many columns"])
+def test_with_an_intercept_the_other_solvers_find_it_or_do_not_claim_to(kind, call):
     X, y = timestamps(1000)
-    if kind == "many columns":
-        X = np.column_stack([X, np.random.default_rng(1).standard_normal((1000, 200), np.float32)])
-        model = call(glm.fit, X, np.exp(y / 10), family="poisson", fit_intercept=fit_intercept)
+    if kind == "lasso":
+        model = call(linear.fit, X, y / 10, l1=1.0)
     else:
-        fit, options = (linear.fit, {"l1": 1.0}) if kind == "lasso" else (glm.fit, {"family": glm.huber(1)})
-        model = call(fit, X, y / 10, fit_intercept=fit_intercept, **options)
+        X = np.column_stack([X, np.random.default_rng(1).standard_normal((1000, 200), np.float32)])
+        model = call(glm.fit, X, np.exp(y / 10), family="poisson")
     assert not model.info.converged or model.coef[1] == pytest.approx(1 / 600, rel=0.02)
 
 

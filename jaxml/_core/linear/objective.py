@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.linalg import Operator, appended, matmul, optimization_barrier, thin_matmul, thin_products
+from jaxml._core.backend.linalg import (
+    Operator,
+    appended,
+    matmul,
+    optimization_barrier,
+    row_products,
+    thin_matmul,
+    thin_products,
+)
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
 from jaxml._core.data.rows import Rows
@@ -86,7 +94,7 @@ def as_public(theta: Float[Array, "C n+1"], classes: tuple[int, ...]) -> Linear:
 
 
 def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
-    return optimization_barrier(thin_products(params.coef, x)) + params.intercept[:, None]
+    return optimization_barrier(row_products(params.coef, x)) + params.intercept[:, None]
 
 
 def is_small(x: Any) -> bool:
