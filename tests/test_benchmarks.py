@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxml
-from benchmarks import datasets, floors, growth, race, report, workloads
+from benchmarks import datasets, floors, growth, on_device, race, report, workloads
 from benchmarks.worker import Failed, Worker, alone
 
 
@@ -26,6 +26,15 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     assert (tmp_path / "speed-cpu.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
     assert np.isnan(report.speedup(row))
+
+
+def test_a_job_is_timed_alone_both_plain_and_under_jit(monkeypatch):
+    small = workloads._regression("small", lambda: datasets.correlated(300, 4), (), 3, jit=True)
+    monkeypatch.setattr(on_device, "WORKLOADS", {"logistic": small, "gda": workloads.WORKLOADS["gda"]})
+    title, plain, jitted, objective = on_device.table("cpu", 1)[-1].strip("| ").split(" | ")
+    assert title == "small" and plain.endswith("ms") and jitted.endswith("ms")
+    data = small.data()
+    assert float(objective) == pytest.approx(float(jaxml.logistic.fit(data["X"], data["y"]).info.cost), rel=1e-5)
 
 
 def test_a_speedup_is_over_whichever_peer_that_raced_is_quickest_by_that_measure():
