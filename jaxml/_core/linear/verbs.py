@@ -19,6 +19,7 @@ from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, by_class, shaped_like, sizes_for
 
 _MOST_SCORES = 2**22
+_MOST_ROWS = 2**17  # in one sum, past which it would lose digits
 
 
 class Arguments(NamedTuple):
@@ -101,7 +102,9 @@ def _evaluate(function: Callable[..., Any], family: Family, arguments: Arguments
 def _sum(function: Callable[..., Any], rows: Rows, params: Linear, family: Family) -> Any:
     """A batch is one block unless its scores would be large, so that a loss compiles to no more than its formula."""
     sizes = sizes_for(params.intercept.size)
-    return rows.sum(function, family, params, **sizes | {"at_least": _MOST_SCORES // params.intercept.size})
+    return rows.sum(
+        function, family, params, **sizes | {"at_least": min(_MOST_ROWS, _MOST_SCORES // params.intercept.size)}
+    )
 
 
 def _scores(params: Linear, x: Array) -> Array:
