@@ -24,7 +24,7 @@ def test_no_solver_asks_where_it_runs(place):
     files = sorted((ROOT / place).rglob("*.py")) or [ROOT / place]
     for file in files:
         nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
-        names = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name")}
+        names = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name", "arg")}
         assert not names & QUESTIONS, file
         assert not {getattr(node, "module", None) for node in nodes} & {"jaxml._core.host", "jaxml._core.threads"}, file
 

@@ -20,16 +20,16 @@ _QUIET_SECONDS = 2.0
 
 
 class Loop(NamedTuple):
-    """Compiled forms of `driver.start` and `driver.advance`, and those that serve `on_host`."""
+    """Compiled forms of `driver.start` and `driver.advance`, and the `uncompiled` ones that the host runs."""
 
     start: Callable[..., Any]
     advance: Callable[..., Any]
-    on_host: Any = None
+    uncompiled: Any = None
 
 
 def run_in_chunks(loop: Loop, method: Any, budget: Any, progress: bool | None) -> tuple[Any, Any]:
     """The last state of the loop, and its `Info`."""
-    loop = loop.on_host if xp.on_host else loop
+    loop = loop.uncompiled if xp.on_host else loop
     run = loop.start(method, budget)
     if not xp.on_host and compat.is_staging():
         return loop.advance(method, budget, run, None)[:2]

@@ -129,10 +129,6 @@ class Blocks:
         x, *_, w = self.sample(sampling.MEDIAN_ROWS).whole()
         return sampling.weighted_medians(x, w)
 
-    def typical_label(self) -> Any:
-        y, w = self.sample(sampling.MEDIAN_ROWS).vectors
-        return sampling.weighted_medians(y[:, None], w)[0]
-
     def sum(self, function: Callable[..., T], *arguments: Any, **sizes: int) -> T:
         """Add up `function(*arguments, x, *labels, w)` over the blocks, as `Rows.sum` does. It is compiled once for
         each `function`, which must therefore be defined at the top of a module."""

@@ -128,10 +128,6 @@ class Rows:
         """`Compressed` rows cannot, and have no column that needs it."""
         return not isinstance(self.columns[0], Compressed)
 
-    def typical_label(self) -> Array:
-        _, y, w = self.columns
-        return _origin(Rows.of(y[:, None], w, shards=self.shards))[0]
-
     def sized_for(self, width: int, **how: bool) -> "Rows":
         """As `Blocks.sized_for`. These rows are cut anew for each sum."""
         return self

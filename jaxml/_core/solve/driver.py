@@ -167,7 +167,7 @@ def compile_loop(make: Callable[[Any], Method], jit: Callable[[Any], Any]) -> Lo
     return Loop(program(start), program(advance))
 
 
-_LOOP = compile_loop(lambda method: method, kernel)._replace(on_host=Loop(start, advance))
+_LOOP = compile_loop(lambda method: method, kernel)._replace(uncompiled=Loop(start, advance))
 
 
 def solve(method: Any, budget: Budget, progress: bool | None, loop: Loop = _LOOP) -> tuple[Any, Info]:
