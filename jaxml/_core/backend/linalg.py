@@ -116,7 +116,7 @@ def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
     """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
     if xp.on_host and x.shape[-1] >= 64:
         return xp.vecdot(x, x)
-    return (x * x) @ np.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
+    return (x * x) @ xp.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
 
 
 def row_inner(a: Float[Array, "m n"], b: Float[Array, "m n"]) -> Float[Array, "m"]:
