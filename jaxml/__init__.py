@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxml._core.data.sharded import shard
-from jaxml._core.data.stream import stream
 from jaxml._core.info import ConvergenceWarning, PrecisionWarning
+from jaxml._core.inputs.sharded import shard
+from jaxml._core.rows.stream import stream
 from jaxml._core.solve.status import Status
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxml._core.backend.control import pytree
 from jaxml._core.backend.namespace import with_value
-from jaxml._core.data import inputs
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels
+from jaxml._core.inputs import checks
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 from jaxml.features._steps import Function, fitted, named, through, worst
@@ -52,7 +52,7 @@ def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         steps, names = [], None
         for place, each in enumerate(fits[:-1]):
-            with _in_step(place, each), with_value(inputs.STEP_INPUT, inputs.Named(X, names)):
+            with _in_step(place, each), with_value(checks.STEP_INPUT, checks.Named(X, names)):
                 step, X = fitted(f"Step {place} of the chain", each, X, names, weights)
             steps.append(step)
             names = getattr(step, "output_names", None)
@@ -77,7 +77,7 @@ class Prepared(NamedTuple):
     weights: dict[str, Any]
 
     def fit(self, *arguments: Any, **keywords: Any) -> "Chain":
-        with with_value(inputs.STEP_INPUT, inputs.Named(self.X, self.names)):
+        with with_value(checks.STEP_INPUT, checks.Named(self.X, self.names)):
             last = self.last_fit(*arguments, **self.weights, **keywords)
         if isinstance(last, Sweep):
             return self._of_sweep(last)

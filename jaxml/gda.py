@@ -26,13 +26,13 @@ from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_g
 from jaxml._core.backend.linalg import matmul, row_products
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
 from jaxml._core.model import Classifier
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml.gaussian import _fitting, _objective
 
@@ -98,14 +98,14 @@ def _log_likelihood(rows: AnyRows, params: Normals, form: str) -> Array:
 
 def _checked(
     params: Any, X: Any, y: Any, covariance: str | None, sample_weight: Any, class_weight: Any
-) -> tuple[inputs.Checked, Normals, str]:
+) -> tuple[checks.Checked, Normals, str]:
     priors = settings.parameter("params: priors", settings.fields("params", params, Params).priors, np.float32, ("K",))
-    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, len(priors))
+    data, _ = checks.check_labelled(X, y, sample_weight, class_weight, len(priors))
     return data, *_as_normals("params", params, data, len(priors), covariance)
 
 
 def _as_normals(
-    name: str, params: Any, data: inputs.Checked, classes: int, covariance: str | None
+    name: str, params: Any, data: checks.Checked, classes: int, covariance: str | None
 ) -> tuple[Normals, str]:
     priors, means, cov = settings.fields(name, params, Params)
     priors = settings.parameter(f"{name}: priors", priors, data.dtype, (classes,))
@@ -211,7 +211,7 @@ def fit(
     The other arguments are those of `gaussian.fit`.
     """
     settings.choice("covariance", covariance, _FORMS)
-    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes)
+    data, labels = checks.check_labelled(X, y, sample_weight, class_weight, classes)
     init = None if init is None else _as_normals("init", init, data, len(labels), covariance)[0]
     options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll)
     params, factors, constant, _, info = _fitting.fit("gda.fit", data, len(labels), covariance, options)

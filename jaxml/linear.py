@@ -33,9 +33,9 @@ from jaxtyping import Float
 from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import method_of_rows, on_any_rows, on_batches
-from jaxml._core.data.validation import BATCH, COMPRESSED, SPARSE
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.inputs.validation import BATCH, COMPRESSED, SPARSE
 from jaxml._core.linear import fitting, targets, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import SQUARED_ERROR
@@ -79,7 +79,7 @@ def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weig
 
 
 def _arguments(params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any) -> verbs.Arguments:
-    data = inputs.check_values(X, y, sample_weight, tags=BATCH, several=True)
+    data = checks.check_values(X, y, sample_weight, tags=BATCH, several=True)
     params = verbs.as_linear("params", params, data, targets.count(data))
     return verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
 
@@ -184,7 +184,7 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    data = inputs.check_values(X, y, sample_weight, tags=SPARSE, several=True)
+    data = checks.check_values(X, y, sample_weight, tags=SPARSE, several=True)
     penalty = verbs.as_penalty(l2, l1, data, bounds)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll

@@ -30,9 +30,9 @@ from jaxtyping import Float
 from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import method_of_rows, on_any_rows, on_batches
-from jaxml._core.data.validation import BATCH, SPARSE
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.inputs.validation import BATCH, SPARSE
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import Family, Terms, log_loss, recession_of_log_loss, sigmoid
@@ -61,10 +61,10 @@ _FAMILY = Family.with_derivatives(
 def _arguments(params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any, class_weight: Any) -> verbs.Arguments:
     if class_weight is not None:  # which needs a class for each row
         return verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ())
-    data = inputs.check_values(X, y, sample_weight, tags=BATCH)
+    data = checks.check_values(X, y, sample_weight, tags=BATCH)
     (y,) = data.labels
     message = "y holds {:g} in row {}. It must hold 0 and 1, or probabilities between them."
-    data = inputs.require(data, (y < 0) | (y > 1), lambda row: message.format(y[row], row))
+    data = checks.require(data, (y < 0) | (y > 1), lambda row: message.format(y[row], row))
     return verbs.Arguments(verbs.as_linear("params", params, data, ()), data, verbs.as_penalty(l2, l1, data))
 
 
@@ -211,7 +211,7 @@ def fit(
         key: a JAX key or an integer seed.
         unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    data, labels = inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE, assumed=2)
+    data, labels = checks.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE, assumed=2)
     if len(labels) > 2:
         raise ValueError(f"y has {len(labels):,} classes, {labels}, and logistic takes two. Use softmax.fit.")
     penalty = verbs.as_penalty(l2, l1, data, bounds)

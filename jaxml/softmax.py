@@ -18,10 +18,10 @@ from jaxtyping import Float, Int
 from jaxml._core.backend.control import Scalar, pytree, stop_gradient
 from jaxml._core.backend.linalg import optimization_barrier
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows, on_batches
-from jaxml._core.data.labels import as_classes
-from jaxml._core.data.validation import BATCH, SPARSE, InputTags
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows, on_batches
+from jaxml._core.inputs.labels import as_classes
+from jaxml._core.inputs.validation import BATCH, SPARSE, InputTags
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
@@ -96,14 +96,14 @@ def _is_soft(y: Any) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def _check_soft(X: Any, P: Any, sample_weight: Any, class_weight: Any, tags: InputTags) -> inputs.Checked:
+def _check_soft(X: Any, P: Any, sample_weight: Any, class_weight: Any, tags: InputTags) -> checks.Checked:
     if class_weight is not None:
         raise ValueError("class_weight needs one class for each row. With soft labels, pass sample_weight=P @ weights.")
-    data = inputs.check_values(X, P, sample_weight, tags=tags, several=True)
+    data = checks.check_values(X, P, sample_weight, tags=tags, several=True)
     (P,) = data.labels
     wrong = (P < 0).any(axis=1) | (abs(P.sum(axis=1) - 1) > 0.02)
     message = "y must hold labels, or rows of probabilities that sum to 1, and row {} does not."
-    return inputs.require(data, wrong, message.format)
+    return checks.require(data, wrong, message.format)
 
 
 def _arguments(
@@ -198,7 +198,7 @@ def fit(
         if len(labels) != data.labels[0].shape[1]:
             raise ValueError(f"y has {data.labels[0].shape[1]} columns of probabilities, but classes is {labels}.")
     else:
-        family, (data, labels) = _FAMILY, inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
+        family, (data, labels) = _FAMILY, checks.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
     penalty = verbs.as_penalty(l2, l1, data)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll

@@ -12,7 +12,7 @@ from jax.experimental.sparse import BCOO
 
 import jaxml
 from jaxml import kmeans, linear, logistic, svm
-from jaxml._core.data import sampling
+from jaxml._core.rows import sampling
 from tests.cases import CASES, M
 from tests.support import assert_close, classification
 

@@ -9,7 +9,7 @@ import jaxml
 from benchmarks import datasets
 from jaxml import cofi, selection
 from jaxml._core.backend.namespace import on_host
-from jaxml._core.data import sampling
+from jaxml._core.rows import sampling
 from jaxml.cofi import Ratings
 from tests.support import assert_close
 

@@ -13,9 +13,9 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
 from jaxml import kmeans, linear, logistic, naive_bayes, pca, softmax, svm
-from jaxml._core.backend import platform
+from jaxml._core.backend import compressed, platform
 from jaxml._core.backend.linalg import matmul, row_products
-from jaxml._core.data import compressed, validation
+from jaxml._core.inputs import validation
 from tests.support import assert_close, classification, device_rows
 
 

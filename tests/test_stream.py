@@ -14,7 +14,7 @@ import pytest
 import jaxml
 from jaxml import gaussian, kmeans, logistic, naive_bayes, quantize, svm
 from jaxml._core.backend import platform
-from jaxml._core.data.stream import _KEPT, Reader
+from jaxml._core.rows.stream import _KEPT, Reader
 from tests.support import assert_close, classification, device_rows, excess_cost
 
 pytestmark = pytest.mark.usefixtures("small_pages")

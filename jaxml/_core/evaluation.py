@@ -13,10 +13,10 @@ from jaxml._core.backend.lanes import in_groups_of_lanes
 from jaxml._core.backend.linalg import eps, nan_unless
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_device, to_host
 from jaxml._core.backend.programs import dispatch
-from jaxml._core.data import inputs
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs import checks
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.driver import Budget
 
 T = TypeVar("T")
@@ -73,14 +73,14 @@ def is_brief(rows: Rows, width: int, budget: Budget, progress: bool | None) -> b
     return small and not is_traced(budget.max_steps) and bool(budget.max_steps <= _BRIEF_STEPS and stops_early)
 
 
-def evaluate_cost(function: Callable[..., T], data: inputs.Checked, params: Any, *settings: Any, width: int = 0) -> T:
+def evaluate_cost(function: Callable[..., T], data: checks.Checked, params: Any, *settings: Any, width: int = 0) -> T:
     """`function(rows, params, *settings)`, or NaN if a traced input is invalid. It holds `width` numbers a row."""
-    return evaluate(_checked, inputs.placed(data, params, settings).sized_for(width), function, params, *settings)
+    return evaluate(_checked, checks.placed(data, params, settings).sized_for(width), function, params, *settings)
 
 
-def evaluate_gradient(function: Callable[..., Array], data: inputs.Checked, params: T, *settings: Any) -> T:
+def evaluate_gradient(function: Callable[..., Array], data: checks.Checked, params: T, *settings: Any) -> T:
     """The gradient of `evaluate_cost` in `params`, by autodiff."""
-    return _gradient(inputs.placed(data, params, settings, in_one_array=True), function, params, *settings)
+    return _gradient(checks.placed(data, params, settings, in_one_array=True), function, params, *settings)
 
 
 @compiled_if_traced

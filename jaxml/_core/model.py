@@ -15,16 +15,16 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import at_index, pytree, static, stop_gradient, vmap
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, meshes, settings
-from jaxml._core.data.arrays import StandIn
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.validation import DENSE
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info
+from jaxml._core.inputs import checks, meshes, settings
+from jaxml._core.inputs.arrays import StandIn
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.validation import DENSE
+from jaxml._core.rows.blocks import AnyRows
 
 
 @pytree
@@ -146,26 +146,26 @@ class TableModel(Model):
     def _columns(self) -> int:
         return self._sizes()["features"]
 
-    def _read(self, X: Any) -> inputs.Named:
+    def _read(self, X: Any) -> checks.Named:
         """`X` as numbers, with its columns in the order of the fit."""
-        return inputs.Named(*inputs.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS))
+        return checks.Named(*checks.like_the_fit(X, self._sizes()["features"], self.feature_names, self._TAGS))
 
-    def _weighted(self, X: Any, sample_weight: Any) -> inputs.Checked:
-        return inputs.check_rows(self._read(X), sample_weight, tags=self._TAGS, dtype=self.info.cost.dtype)
+    def _weighted(self, X: Any, sample_weight: Any) -> checks.Checked:
+        return checks.check_rows(self._read(X), sample_weight, tags=self._TAGS, dtype=self.info.cost.dtype)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
         """`X` for a method, such that a row of weight 0 may hold anything."""
-        if sample_weight is None or isinstance(X, StandIn | inputs.Checked) or meshes.mesh_of(X):
+        if sample_weight is None or isinstance(X, StandIn | checks.Checked) or meshes.mesh_of(X):
             return X
         data = self._weighted(X, sample_weight)
         return data._replace(w=np.zeros(data.m, data.dtype)) if is_traced(data.w) else data
 
     def _rows(self, X: Any, params: Any, in_one_array: bool = False) -> tuple[AnyRows, int]:
         """The rows that a method is asked about, and their number without padding."""
-        if isinstance(X, inputs.Checked):
-            return inputs.placed(X, params, in_one_array=in_one_array), X.m
+        if isinstance(X, checks.Checked):
+            return checks.placed(X, params, in_one_array=in_one_array), X.m
         (X, names), dtype = self._read(X), self.info.cost.dtype
-        return inputs.to_predict(X, names, dtype, self._TAGS, params, in_one_array=in_one_array), X.shape[0]
+        return checks.to_predict(X, names, dtype, self._TAGS, params, in_one_array=in_one_array), X.shape[0]
 
     def _by_row(
         self, function: Callable[..., Any], X: Any, params: Any, *options: Any, results: int = 1, width: int = 0

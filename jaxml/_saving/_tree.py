@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._core.data.labels import Labels
+from jaxml._core.inputs.labels import Labels
 from jaxml._core.saved import BY_NAME
 
 Tensors = dict[str, np.ndarray]

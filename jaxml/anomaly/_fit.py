@@ -13,15 +13,15 @@ from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.linalg import matmul
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.sharded import Sharded
+from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.model import Parametric, TableModel
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status, first_status
 from jaxml.anomaly import _robust, _threshold
@@ -162,7 +162,7 @@ def fit(
     components, robust = settings.count("components", components), settings.flag("robust", robust)
     if robust and components > 1:
         raise ValueError("robust=True fits one Gaussian, so it needs components=1.")
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     rate, seed = settings.number("false_alarm_rate", false_alarm_rate, data.dtype, high=1), settings.as_seed(key)
     density: gaussian.Gaussian | mixture.Mixture
     if components > data.m:
@@ -175,12 +175,12 @@ def fit(
     else:
         form, budget = as_form(covariance), as_budget(max_steps, tol, False, data.dtype, (1e-3, 1e-6))
         _fitting.require_memory(data, 1, form)
-        rows = inputs.placed(data, seed, budget)
+        rows = checks.placed(data, seed, budget)
         info, *arrays = evaluate(_robust.solve, rows, seed, form, budget, progress)
         report("anomaly.fit", info, budget.tol)
         density = gaussian.Gaussian(info, data.names, *arrays)
     data = data._replace(tags=data.tags._replace(warns=False))
-    info, threshold = evaluate(_at_rate, inputs.placed(data, density, rate), density, rate)
+    info, threshold = evaluate(_at_rate, checks.placed(data, density, rate), density, rate)
     return Detector(info, data.names, density, threshold)
 
 

@@ -27,12 +27,12 @@ from jaxml._core.backend.factors import eigh, with_ridge
 from jaxml._core.backend.linalg import diagonal, eps, matmul, row_products, safe_divide, segment_sum
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.quantiles import lowest_share, weighted_quantile
-from jaxml._core.data.blocks import AnyRows, rows_of
-from jaxml._core.data.sampling import draw, fold_in, uniform
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals
+from jaxml._core.rows.blocks import AnyRows, rows_of
+from jaxml._core.rows.sampling import draw, fold_in, uniform
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status

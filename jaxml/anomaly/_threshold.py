@@ -11,11 +11,11 @@ from jaxml._core.backend.linalg import eps, nan_unless
 from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.backend.programs import kernel
 from jaxml._core.backend.quantiles import weighted_quantile
-from jaxml._core.data import arrays, validation
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.labels import Labels, as_vector
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.vectors import as_weights, check_length, label_indices
+from jaxml._core.inputs import arrays, validation
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.labels import Labels, as_vector
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.vectors import as_weights, check_length, label_indices
 
 
 def at_rate(scores: Float[Array, "m"], w: Float[Array, "m"], rate: Array) -> Array:

@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend import compat
 from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.data import frames
-from jaxml._core.data.labels import Labels, as_vector, complete, exact, split_missing
+from jaxml._core.inputs import frames
+from jaxml._core.inputs.labels import Labels, as_vector, complete, exact, split_missing
 from jaxml.cofi._ranking import Rated
 
 

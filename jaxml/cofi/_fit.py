@@ -12,13 +12,14 @@ from jaxml._core.backend.control import Scalar, pytree, static
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import segment_sum
 from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.data import ladder, sampling, settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report, warn
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
+from jaxml._core.rows import ladder, sampling
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum
 from jaxml._core.solve.optimizers import descend

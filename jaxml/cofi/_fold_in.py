@@ -13,7 +13,7 @@ from jaxml._core.backend.control import any_lane, at_index, while_loop
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.linalg import diagonal, diagonal_matrix, matmul, matvec, set_at, take, vecmat
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.cofi._objective import Loss, Params
 from jaxml.cofi._ranking import Rated

@@ -34,7 +34,7 @@ from jaxml._core.backend.linalg import (
 )
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import dispatch
-from jaxml._core.data import ladder, sampling
+from jaxml._core.rows import ladder, sampling
 from jaxml._core.threads import in_threads
 from jaxml.cofi._als import common_axes
 from jaxml.cofi._lists import Chunks, grouped, in_one_block, is_small

@@ -20,9 +20,9 @@ from jaxml._core.backend.control import at_index, pytree, scan, static, stop_gra
 from jaxml._core.backend.linalg import add_at, optimization_barrier, product, segment_sum, take
 from jaxml._core.backend.namespace import aligned, is_traced, xp
 from jaxml._core.backend.programs import dispatch, kernel
-from jaxml._core.data import ladder
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.shards import WHOLE, Shards
+from jaxml._core.rows import ladder
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.shards import WHOLE, Shards
 from jaxml._core.threads import in_threads
 from jaxml.cofi._objective import Loss
 

@@ -15,12 +15,12 @@ from jaxml._core.backend.control import pytree, refuse_gradient, static, stop_gr
 from jaxml._core.backend.linalg import add_at, matmul, nan_unless, set_at, take, take_or, unit
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import settings
-from jaxml._core.data.calls import on_any_rows, on_whole_rows
-from jaxml._core.data.labels import Labels, check_same_kind, comparable
-from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_any_rows, on_whole_rows
+from jaxml._core.inputs.labels import Labels, check_same_kind, comparable
 from jaxml._core.model import Parametric
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.cofi import _fold_in
 from jaxml.cofi._filters import Filter, as_least, as_lists, find

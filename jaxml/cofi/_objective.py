@@ -12,11 +12,11 @@ from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.grams import gram
 from jaxml._core.backend.linalg import eps, inner, matmul, nan_unless, safe_divide, segment_sum, take
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.cofi._ratings import Ratings, as_ratings
 

@@ -13,13 +13,14 @@ from jaxml._core.backend.control import for_each, pytree, refuse_gradient, stop_
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.linalg import eps, matmul, matvec, product, row_products, safe_sqrt, take, take_or, vecmat
 from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.data import sampling, settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import ConvergenceWarning, Info, warn
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget
+from jaxml._core.rows import sampling
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Status, first_status

@@ -12,7 +12,7 @@ from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import any_lane
 from jaxml._core.backend.linalg import optimization_barrier, row_products, top_k
 from jaxml._core.backend.namespace import on_host, xp
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.threads import in_threads, without_blas_threads
 

@@ -13,15 +13,16 @@ from jaxtyping import Float, Int
 from jaxml._core.backend.control import at_index, pytree, static
 from jaxml._core.backend.linalg import segment_sum
 from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, xp
-from jaxml._core.data import arrays, inputs, meshes, sampling, settings, sparse_formats, validation
-from jaxml._core.data.frames import is_frame
-from jaxml._core.data.labels import Labels, as_vector, complete, distinct
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sharded import Sharded, all_labels
-from jaxml._core.data.shards import Shardable, Shards, local, together
-from jaxml._core.data.text import listed
-from jaxml._core.data.vectors import as_weights, check_length, check_vector, on_devices
+from jaxml._core.inputs import arrays, checks, meshes, settings, sparse_formats, validation
+from jaxml._core.inputs.frames import is_frame
+from jaxml._core.inputs.labels import Labels, as_vector, complete, distinct
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.sharded import Sharded, all_labels
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.vectors import as_weights, check_length, check_vector, on_devices
+from jaxml._core.rows import sampling
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.shards import Shardable, Shards, local, together
 
 
 @pytree
@@ -144,15 +145,15 @@ class Ratings(Shardable):
         return jax.tree.map(lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), own)
 
     def _rows(self, sample_weight: Any, *others: Any, counts: bool) -> Rows:
-        """Rows `(value, item, user, w)`. `others` are as in `inputs.placed`. Of `counts`, a negative one is
+        """Rows `(value, item, user, w)`. `others` are as in `checks.placed`. Of `counts`, a negative one is
         refused, and 0 is the same as no entry."""
         shards = self._shards
         with together(None if shards is None or is_traced(self) else shards.peers):
             own = self if shards is None else jax.tree.map(lambda a: a if is_traced(a) else shards.own(a), self)
             values, w, *flagged = own._checked_values(sample_weight, counts)
         if shards is None and arrays.is_on_host(self.values if not is_traced(self.values) else None):
-            return inputs.in_memory(values, (self.items, self.users), w, *flagged, others=others)
-        return inputs.assemble(values, (self.items, self.users), w, *flagged, shards=shards)
+            return checks.in_memory(values, (self.items, self.users), w, *flagged, others=others)
+        return checks.assemble(values, (self.items, self.users), w, *flagged, shards=shards)
 
     def _checked_values(self, sample_weight: Any, counts: bool) -> tuple[Any, ...]:
         """The values, the weights, and the ratings that must have no weight."""

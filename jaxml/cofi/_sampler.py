@@ -11,7 +11,7 @@ from jaxml._core.backend.control import cond, pytree, select, static, write_at
 from jaxml._core.backend.factors import eigh, whitener
 from jaxml._core.backend.linalg import diagonal, matmul, row_products, safe_divide, take
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import sampling
+from jaxml._core.rows import sampling
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml.cofi._gibbs import Draw, Side, as_regressors, first_draw, sweep

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import arrays, frames, inputs, text
-from jaxml._core.data.categories import Categorical, Table, opened
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.text import FEW, listed
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, checks, frames, text
+from jaxml._core.inputs.categories import Categorical, Table, opened
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.text import FEW, listed
 
 _ENOUGH_ROWS = 30  # to expect a value in one of them
 _NO_VALUE = re.compile(r"\W+|n\.?[ad]\.?|n/a|nan|nil|none|null|missing|unknown|#.*[!?]", re.IGNORECASE)
@@ -152,7 +152,7 @@ def read_as_numbers(X: Any, wanted: Names = None) -> Any:
     if all(table.column(j).dtype != object or table.declared(j) is not None for j in range(table.n)):
         return X
     try:
-        return inputs.Named(np.column_stack([_numbers(table, j) for j in range(table.n)]), table.names)
+        return checks.Named(np.column_stack([_numbers(table, j) for j in range(table.n)]), table.names)
     except TypeError:  # it is text, which the caller refuses in its own words
         return X
 

@@ -14,18 +14,18 @@ from jaxml._core.backend.control import for_each, pytree, static, stop_gradient,
 from jaxml._core.backend.linalg import nan_unless, segment_sum, set_at, take
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.quantiles import moving_quantile
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_whole_rows
-from jaxml._core.data.categories import Table, opened
-from jaxml._core.data.frames import Names, names_or_numbers
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.validation import InputTags
-from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_whole_rows
+from jaxml._core.inputs.categories import Table, opened
+from jaxml._core.inputs.frames import Names, names_or_numbers
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.validation import InputTags
+from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import TableModel
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml.features import _columns
@@ -105,12 +105,12 @@ class Encoder(TableModel):
         """The columns in their order, each as itself or one-hot. An unseen level gives zeros, or counts as rare."""
         return self._by_row(_transform, X, (self.medians, self._seen), self._layout, results=len(self._layout.outputs))
 
-    def _read(self, X: Any) -> inputs.Named:
+    def _read(self, X: Any) -> checks.Named:
         if getattr(X, "ndim", 2) == 1:
             raise ValueError("X must be a table, even for one row, such as frame.iloc[[0]] or X[:1].")
         table = opened(X, self.feature_names)
-        inputs.check_columns(table.n, len(self._layout.levels))
-        return inputs.Named(_numbered(table, self._layout.levels), table.names)
+        checks.check_columns(table.n, len(self._layout.levels))
+        return checks.Named(_numbered(table, self._layout.levels), table.names)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": len(self._layout.levels), "outputs": len(self._layout.outputs)}
@@ -181,13 +181,13 @@ def encode(
         raise ValueError("X has no columns.")
     w = as_weights(sample_weight, len(table.column(0)), np.float64 if jax.enable_x64.value else np.float32)
     levels, gaps, pools = zip(*_columns.levels_in(table, w, min_count, max_levels), strict=True)
-    values = inputs.Named(_numbered(table, levels), table.names)
+    values = checks.Named(_numbered(table, levels), table.names)
     if flag_missing and is_traced(values.values):  # which columns have gaps is not known
         gaps = (True,) * table.n
     elif flag_missing:
         gaps = tuple(np.isnan(values.values[slice(None) if is_traced(w) else w > 0]).any(axis=0).tolist())
     layout = Layout(levels, gaps, drop_first, tuple(np.flatnonzero(pools).tolist()))
-    rows = inputs.placed(inputs.check_rows(values, sample_weight, tags=_TAGS))
+    rows = checks.placed(checks.check_rows(values, sample_weight, tags=_TAGS))
     info, medians, seen = evaluate(
         _fit, rows.sized_for(len(layout.outputs)), layout, np.float32(min_count * (min_count > 1))
     )

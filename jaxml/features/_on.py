@@ -9,10 +9,10 @@ import scipy
 
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, to_device, with_value, xp
-from jaxml._core.data import arrays, frames, inputs
-from jaxml._core.data.frames import Names, names_or_numbers
-from jaxml._core.data.text import listed
 from jaxml._core.info import closed_form
+from jaxml._core.inputs import arrays, checks, frames
+from jaxml._core.inputs.frames import Names, names_or_numbers
+from jaxml._core.inputs.text import listed
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 from jaxml.features._steps import fitted, through
@@ -47,7 +47,7 @@ class On(Model):
         if self.batch_shape:
             raise TypeError("Pick one model of the batch, as in model[0].transform(X).")
         table, _ = _opened(X, self.feature_names)
-        inputs.check_columns(table.shape[1], self._columns)
+        checks.check_columns(table.shape[1], self._columns)
         others = [j for j in range(self._columns) if j not in self._places]
         Z = through(self.step, _picked(table, self._places), sample_weight)
         return _joined(Z, table[:, others], self.output_names) if others else Z
@@ -76,12 +76,12 @@ def on(columns: Any, fit: Callable[..., Any]) -> Callable[..., On]:
     @standard_modes()
     def on_columns(X: Any, *, sample_weight: Any = None) -> On:
         table, names = _opened(X, None)
-        if names is None and (given := inputs.STEP_INPUT.get()) is not None and given.values is X:
+        if names is None and (given := checks.STEP_INPUT.get()) is not None and given.values is X:
             names = given.names
         places, titles = _places(columns, names, table.shape[1]), names_or_numbers(names, table.shape[1])
         part, own = _picked(table, places), tuple(titles[j] for j in places)
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        with with_value(inputs.STEP_INPUT, inputs.Named(part, own)):
+        with with_value(checks.STEP_INPUT, checks.Named(part, own)):
             step, Z = fitted("The fit in features.on", fit, part, own, weights)
         if len(shape := np.shape(Z)) != 2:
             raise ValueError(f"The fit in features.on must give a table, not shape {list(shape)}.")

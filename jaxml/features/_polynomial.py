@@ -13,11 +13,11 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays, inputs, meshes, settings
-from jaxml._core.data.calls import method_of_rows, on_each_row
-from jaxml._core.data.frames import Names, names_or_numbers
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.validation import IN_MEMORY
+from jaxml._core.inputs import arrays, checks, meshes, settings
+from jaxml._core.inputs.calls import method_of_rows, on_each_row
+from jaxml._core.inputs.frames import Names, names_or_numbers
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.saved import saved_as
 
 _MOST_COLUMNS = 1_000_000
@@ -52,7 +52,7 @@ class Products:
 
     @classmethod
     def of(cls, X: Any, degree: int) -> "Products":
-        X, names = inputs.as_matrix(X, None, IN_MEMORY)
+        X, names = checks.as_matrix(X, None, IN_MEMORY)
         degree, n = settings.count("degree", degree), X.shape[1]
         if degree > _HIGHEST or math.comb(n + degree, degree) > _MOST_COLUMNS:
             raise ValueError(
@@ -74,8 +74,8 @@ class Products:
 
     @method_of_rows
     def transform(self, X: Any) -> Array:
-        X, _ = inputs.as_matrix(X, self.feature_names, IN_MEMORY)
-        inputs.check_columns(X.shape[1], self.n)
+        X, _ = checks.as_matrix(X, self.feature_names, IN_MEMORY)
+        checks.check_columns(X.shape[1], self.n)
         dtype, count = arrays.float_dtype(X.dtype), math.comb(self.n + self.degree, self.degree) - 1
         job = f"{count:,} products for each of {len(X):,} rows"
         platform.require_memory(2 * len(X) * count * dtype.itemsize, job, "Lower degree, or use svm.fit with a kernel.")

@@ -18,16 +18,16 @@ from jaxml._core.backend.control import pytree, stop_gradient
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import eps, matmul, safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import arrays, inputs
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
-from jaxml._core.data.frames import Names
-from jaxml._core.data.solver_settings import as_budget
-from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report
+from jaxml._core.inputs import arrays, checks
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.solver_settings import as_budget
+from jaxml._core.inputs.validation import InputTags
 from jaxml._core.model import TableModel
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Iterate, StepContext
@@ -72,7 +72,7 @@ class Power(TableModel):
             raise ValueError(f"Z must have shape [m, {n}], not {list(Z.shape)}.")
         return self._apply(_inverse, Z.astype(self.powers.dtype), (self.powers, self._centre, self._mean, self._scale))
 
-    def _read(self, X: Any) -> inputs.Named:
+    def _read(self, X: Any) -> checks.Named:
         return super()._read(read_as_numbers(X, self.feature_names))
 
     def _sizes(self) -> dict[str, Any]:
@@ -212,9 +212,9 @@ def power(X: Any, *, sample_weight: Any = None) -> Power:
     >>> abs(round(float(power(X).powers[0]), 1))  # which is the log
     0.0
     """
-    data = inputs.check_rows(read_as_numbers(X), sample_weight, tags=_TAGS)
+    data = checks.check_rows(read_as_numbers(X), sample_weight, tags=_TAGS)
     budget = as_budget(200, None, False, data.dtype, (1e-5, 1e-11))
-    model = evaluate(_fit, inputs.placed(data), budget)
+    model = evaluate(_fit, checks.placed(data), budget)
     report("features.power", model.info, budget.tol)
     return dataclasses.replace(model, feature_names=data.names)
 

@@ -11,15 +11,15 @@ from jaxml._core.backend.control import for_each, pytree, static, stop_gradient
 from jaxml._core.backend.linalg import nan_unless, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.quantiles import moving_quantile
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_whole_rows
-from jaxml._core.data.frames import Names, names_or_numbers
-from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import closed_form
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_whole_rows
+from jaxml._core.inputs.frames import Names, names_or_numbers
+from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.model import TableModel
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 
@@ -83,8 +83,8 @@ def splines(X: Any, *, knots: int = 5, degree: int = 3, sample_weight: Any = Non
         settings.count("knots", knots, least=2, most=1000),
         settings.count("degree", degree, least=0, most=10),
     )
-    data = inputs.check_rows(X, sample_weight, tags=IN_MEMORY)
-    return dataclasses.replace(evaluate(_fit, inputs.placed(data), knots, degree), feature_names=data.names)
+    data = checks.check_rows(X, sample_weight, tags=IN_MEMORY)
+    return dataclasses.replace(evaluate(_fit, checks.placed(data), knots, degree), feature_names=data.names)
 
 
 @compiled_if_traced

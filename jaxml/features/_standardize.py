@@ -9,16 +9,16 @@ from jaxtyping import Float
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays, inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
-from jaxml._core.data.frames import Names
-from jaxml._core.data.validation import InputTags
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import closed_form
+from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.validation import InputTags
 from jaxml._core.math.moments import Gaps, estimate
 from jaxml._core.model import TableModel
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 
@@ -81,8 +81,8 @@ def standardize(X: Any, *, allow_missing: bool = False, sample_weight: Any = Non
     [[2.0, 1.0]]
     """
     allow_missing = settings.flag("allow_missing", allow_missing)
-    data = inputs.check_rows(X, sample_weight, tags=InputTags(missing=allow_missing))
-    model = evaluate(_fit, inputs.placed(data), allow_missing)
+    data = checks.check_rows(X, sample_weight, tags=InputTags(missing=allow_missing))
+    model = evaluate(_fit, checks.placed(data), allow_missing)
     return dataclasses.replace(model, feature_names=data.names, _allows_missing=allow_missing)
 
 

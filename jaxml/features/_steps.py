@@ -12,11 +12,11 @@ from jax import Array
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import frames
-from jaxml._core.data.frames import Names
-from jaxml._core.data.settings import takes
-from jaxml._core.data.sharded import Sharded, shard
 from jaxml._core.info import IS_TRIAL
+from jaxml._core.inputs import frames
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.settings import takes
+from jaxml._core.inputs.sharded import Sharded, shard
 from jaxml._core.model import Model, TableModel
 from jaxml.features._polynomial import Products, polynomial
 

@@ -15,11 +15,11 @@ from jax import Array
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.linalg import nan_unless, safe_divide, safe_sqrt, segment_sum
 from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, to_device, xp
-from jaxml._core.data import arrays, frames, settings
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.vectors import as_weights
 from jaxml._core.info import closed_form
+from jaxml._core.inputs import arrays, frames, settings
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 

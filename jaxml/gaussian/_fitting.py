@@ -13,18 +13,18 @@ from jaxml._core.backend.factors import with_ridge
 from jaxml._core.backend.linalg import eps, matmul, nan_unless
 from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.frames import Names
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.solver_settings import as_budget, as_descent
-from jaxml._core.data.text import listed
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_large, compiled_if_traced
 from jaxml._core.info import Info, PrecisionWarning, closed_form, report, warn
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
+from jaxml._core.inputs.text import listed
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals, per_class
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import descend
 from jaxml.gaussian import _objective
@@ -57,14 +57,14 @@ class Fitted(NamedTuple):
     info: Info
 
 
-def as_shrinkage(shrinkage: Scalar, data: inputs.Checked) -> Array | None:
+def as_shrinkage(shrinkage: Scalar, data: checks.Checked) -> Array | None:
     """For `cost`: `None` for a concrete 0, which saves the pass that finds the moments."""
     value = settings.number("shrinkage", shrinkage, data.dtype, high=1)
     return value if is_traced(value) or value > 0 else None
 
 
 def as_covariance(
-    name: str, cov: Any, data: inputs.Checked, count: int, form: str | None, forms: list[str]
+    name: str, cov: Any, data: checks.Checked, count: int, form: str | None, forms: list[str]
 ) -> tuple[Array, str]:
     """Check the `cov` of `count` Gaussians. Without a `form`, it has the first of `forms` that fits."""
     n = data.n
@@ -93,7 +93,7 @@ def checked(name: str, params: Normals, priors: str = "priors") -> Normals:
     return params
 
 
-def require_memory(data: inputs.Checked, classes: int, form: str) -> None:
+def require_memory(data: checks.Checked, classes: int, form: str) -> None:
     if form != "diag":
         count = classes if form == "full" else 1
         platform.require_memory(
@@ -103,14 +103,14 @@ def require_memory(data: inputs.Checked, classes: int, form: str) -> None:
         )
 
 
-def fit(name: str, data: inputs.Checked, classes: int, form: str, options: Options) -> Fitted:
+def fit(name: str, data: checks.Checked, classes: int, form: str, options: Options) -> Fitted:
     """`name` is for warnings."""
     init = options.init
     shrinkage = settings.number("shrinkage", options.shrinkage, data.dtype, high=1)
     budget = as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     require_memory(data, classes, form)
-    rows: Any = inputs.placed(data, shrinkage, init, budget, in_one_array=descent is not None)
+    rows: Any = checks.placed(data, shrinkage, init, budget, in_one_array=descent is not None)
     best = evaluate(maximum_likelihood, rows, shrinkage, classes, form, budget.history)
     if descent is not None:
         target = _objective.Unconstrained(best.params, _estimate(rows, classes, form) if descent.batches else None)

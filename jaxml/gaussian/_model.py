@@ -10,14 +10,15 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import Scalar, at_index, pytree
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, sampling, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.frames import Names
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.frames import Names
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
 from jaxml._core.model import Parametric, TableModel
+from jaxml._core.rows import sampling
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml.gaussian import _fitting, _objective
 
@@ -35,7 +36,7 @@ def cost(
 
     `shrinkage` adds the penalty that moves the minimum to the shrunk covariance.
     """
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     return evaluate_cost(
         _objective.cost, data, *_as_normals("params", params, data, covariance), _fitting.as_shrinkage(shrinkage, data)
     )
@@ -46,13 +47,13 @@ def grad(
     params: Any, X: Any, *, covariance: str | None = None, shrinkage: Scalar = 0.0, sample_weight: Any = None
 ) -> Any:
     """The gradient of `cost`. That of a full covariance is symmetric."""
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     normals, form = _as_normals("params", params, data, covariance)
     slopes = evaluate_gradient(_objective.cost, data, normals, form, _fitting.as_shrinkage(shrinkage, data))
     return settings.like(params, _only(slopes[1:]))
 
 
-def _as_normals(name: str, params: Any, data: inputs.Checked, covariance: str | None) -> tuple[Normals, str]:
+def _as_normals(name: str, params: Any, data: checks.Checked, covariance: str | None) -> tuple[Normals, str]:
     mean, cov = settings.fields(name, params, Params)
     shapes = {"full": (data.n, data.n), "diag": (data.n,)}
     forms = list(shapes) if covariance is None else [settings.choice("covariance", covariance, list(shapes))]
@@ -165,7 +166,7 @@ def fit(
         key: a JAX key or an integer seed.
         unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    form, data = as_form(covariance), inputs.check_rows(X, sample_weight)
+    form, data = as_form(covariance), checks.check_rows(X, sample_weight)
     init = None if init is None else _as_normals("init", init, data, covariance)[0]
     options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll)
     return as_model(_fitting.fit("gaussian.fit", data, 1, form, options), data.names)

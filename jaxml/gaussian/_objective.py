@@ -8,10 +8,10 @@ from jax import Array
 from jaxml._core.backend.control import pytree
 from jaxml._core.backend.linalg import matmul, matvec, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.math import density, moments
 from jaxml._core.math.covariance import shrunk
 from jaxml._core.math.density import Normals, is_diagonal
+from jaxml._core.rows.blocks import AnyRows
 
 
 def cost(rows: AnyRows, params: Normals, form: str, shrinkage: Array | None) -> Array:

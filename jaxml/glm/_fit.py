@@ -12,9 +12,9 @@ from jaxtyping import Float
 from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows, on_batches
-from jaxml._core.data.validation import BATCH, SPARSE, InputTags
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows, on_batches
+from jaxml._core.inputs.validation import BATCH, SPARSE, InputTags
 from jaxml._core.linear import family as solver
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.summary import Recipe
@@ -66,17 +66,17 @@ def _arguments(
 
 def _checked(
     X: Any, y: Any, family: Any, offset: Any, sample_weight: Any, tags: InputTags
-) -> tuple[inputs.Checked, Named | Own, solver.Family]:
+) -> tuple[checks.Checked, Named | Own, solver.Family]:
     """The rows, whose labels take in the offset, the family, and its loss of those labels."""
-    data = inputs.check_values(X, y, sample_weight, tags=tags)
+    data = checks.check_values(X, y, sample_weight, tags=tags)
     family, (y,) = as_family(family, data.dtype), data.labels
-    outside, allowed = family.outside(inputs.beside(data, y, family))
-    data = inputs.require(
+    outside, allowed = family.outside(checks.beside(data, y, family))
+    data = checks.require(
         data, outside, lambda row: f"y holds {y[row]:g} in row {row}, and the {family} family takes {allowed}."
     )
-    offset, unusable = (None, None) if offset is None else inputs.check_numbers("offset", offset, data)
+    offset, unusable = (None, None) if offset is None else checks.check_numbers("offset", offset, data)
     loss = family.solver
-    labels = inputs.of_vectors(_labels, data, y, outside, offset, loss.is_of_residuals)
+    labels = checks.of_vectors(_labels, data, y, outside, offset, loss.is_of_residuals)
     loss = dataclasses.replace(loss, has_offset=labels.ndim == 2)
     return data._replace(labels=(labels,), flagged=(*data.flagged, unusable)), family, loss
 

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from jaxml._core.backend.control import pytree
 from jaxml._core.backend.namespace import in_numpy
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import vectors
-from jaxml._core.data.calls import method_of_rows, on_any_rows, on_each_row
-from jaxml._core.data.validation import COMPRESSED
+from jaxml._core.inputs import vectors
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
+from jaxml._core.inputs.validation import COMPRESSED
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.model import linear_scores
 from jaxml._core.linear.objective import Linear

@@ -16,7 +16,7 @@ import scipy
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import stacked
 from jaxml._core.backend.linalg import eps, segment_sum
-from jaxml._core.data.blocks import Blocks
+from jaxml._core.rows.blocks import Blocks
 from jaxml._core.threads import in_threads
 from jaxml.kmeans._points import Points, SufficientStats
 

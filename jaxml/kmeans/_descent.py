@@ -10,7 +10,7 @@ from jax import Array
 from jaxml._core.backend.control import pytree, stop_gradient
 from jaxml._core.backend.linalg import safe_divide
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.rows import Rows
 from jaxml.kmeans._lloyd import Run, measure, next_centroids
 from jaxml.kmeans._points import Points
 

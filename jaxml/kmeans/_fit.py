@@ -13,16 +13,16 @@ from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_g
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import arrays, inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.solver_settings import as_budget, as_descent
-from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import ConvergenceWarning, Info, report, warn
+from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
+from jaxml._core.inputs.validation import CENTRED
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.restarts import best_of
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import Descent, descend_from_each
@@ -132,7 +132,7 @@ def fit(
         job_size = 32 * data.m * k + 8 * k * data.n * data.dtype.itemsize
         platform.require_memory(job_size, f"{k:,} clusters of {data.m:,} sparse rows", "Lower k, or use pca.fit first.")
     job = Job(key, budget, k, restarts, init, refine, cosine, progress)
-    rows = inputs.placed(data, job, starts, in_one_array=descent is not None)
+    rows = checks.placed(data, job, starts, in_one_array=descent is not None)
     with without_blas_threads(rows.is_on_host and (rows.is_sparse or not rows.sized_for(k).is_small)):
         centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, descent)
     report("kmeans.fit", info, budget.tol)
@@ -142,7 +142,7 @@ def fit(
     return KMeans(info, data.names, metric, centroids, restart_costs)
 
 
-def numbers_per_start(data: inputs.Checked, k: int) -> int:
+def numbers_per_start(data: checks.Checked, k: int) -> int:
     """Its centroids, padded to the ladder, and its share of the work on a block."""
     return 8 * max(k, 8) * data.n + 2048
 

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import any_lane, cond, for_each, stop_gradient, vmap
+from jaxml._core.backend.csr import Compressed
 from jaxml._core.backend.linalg import (
     Operator,
     differences,
@@ -21,8 +22,7 @@ from jaxml._core.backend.linalg import (
     transposed,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.compressed import Compressed
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.rows import Rows
 
 # Up to here, summing squared differences is faster than a matrix product.
 FEW_COLUMNS = 4

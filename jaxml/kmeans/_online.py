@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float
 from jaxml._core.backend.control import pytree, static, stop_gradient
 from jaxml._core.backend.linalg import nan_unless, safe_divide, top_k
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import sampling
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.rows import sampling
+from jaxml._core.rows.blocks import AnyRows
 from jaxml.kmeans._points import Points
 
 

@@ -25,8 +25,8 @@ from jaxml._core.backend.linalg import (
     unit,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import ladder
-from jaxml._core.data.blocks import AnyRows
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
 from jaxml.kmeans._nearest import (
     FEW_COLUMNS,
     FEW_DIFFERENCES,

@@ -12,7 +12,7 @@ from jax import Array
 from jaxml._core.backend.control import pytree, scan, select, when
 from jaxml._core.backend.linalg import safe_divide, segment_sum, set_at, squared_norms, top_k
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.sampling import fold_in, uniform
+from jaxml._core.rows.sampling import fold_in, uniform
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml.kmeans._bounds import Tracker

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from jaxml._core.backend.control import at_index, for_each, scan, select, stop_gradient
 from jaxml._core.backend.linalg import eps, matmul, matvec, safe_divide, set_at, squared_norms
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import ladder
-from jaxml._core.data.sampling import draw, fold_in, uniform
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.rows import ladder
+from jaxml._core.rows.sampling import draw, fold_in, uniform
 from jaxml._core.threads import in_threads
 from jaxml.kmeans._lloyd import distances_to
 from jaxml.kmeans._points import Points

@@ -14,17 +14,18 @@ from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_g
 from jaxml._core.backend.linalg import nan_unless, row_products, safe_divide, safe_sqrt, set_at
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data import inputs, ladder, sampling, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.solver_settings import as_budget
-from jaxml._core.data.text import listed
-from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import report, warn
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.validation import CENTRED
 from jaxml._core.math.silhouette import silhouette
+from jaxml._core.rows import ladder, sampling
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tables import Table, Tabular
 from jaxml.kmeans import _seeding, _verbs
@@ -117,7 +118,7 @@ def sweep(
         warn("The silhouette is undefined at k=1, and counts as 0. To compare k=1, use criterion='bic'.", UserWarning)
     budget = as_budget(max_steps, tol, False, data.dtype, TOLS)
     job = Job(key, budget, ks[-1], restarts, "kmeans++", refine, cosine, progress)
-    costs, scores, solutions = evaluate(_solve, inputs.placed(data, job), job, ks, criterion)
+    costs, scores, solutions = evaluate(_solve, checks.placed(data, job), job, ks, criterion)
     for k, solution in zip(ks, solutions, strict=True):
         report(f"kmeans.sweep at k={k}", solution.info, budget.tol)
     if not is_traced(scores) and (undefined := np.array(ks)[~np.isfinite(np.asarray(scores))]).size:
@@ -126,7 +127,7 @@ def sweep(
     return Sweep(criterion, tuple(ks), costs, scores, tuple(models))
 
 
-def as_ks(given: Any, data: inputs.Checked) -> list[int]:
+def as_ks(given: Any, data: checks.Checked) -> list[int]:
     if not np.iterable(given):
         raise TypeError(f"ks must be several numbers of clusters, such as range(2, 21), not {given!r}.")
     ks = set()

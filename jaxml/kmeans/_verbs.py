@@ -12,15 +12,15 @@ from jaxtyping import Float, Int
 from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.linalg import nan_unless, safe_sqrt
 from jaxml._core.backend.namespace import is_traced, on_host, xp
-from jaxml._core.data import arrays, inputs, meshes, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows, on_each_row
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.sharded import on_mesh
-from jaxml._core.data.sparse import row_sums, squared
-from jaxml._core.data.validation import CENTRED, DENSE, InputTags
+from jaxml._core.backend.sparse import row_sums, squared
 from jaxml._core.evaluation import evaluate, evaluate_gradient
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs import arrays, checks, meshes, settings
+from jaxml._core.inputs.calls import on_any_rows, on_each_row
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.sharded import on_mesh
+from jaxml._core.inputs.validation import CENTRED, DENSE, InputTags
+from jaxml._core.rows.blocks import AnyRows
 from jaxml.kmeans._nearest import Search, nearest, squared_distances
 from jaxml.kmeans._online import Online, updated
 from jaxml.kmeans._points import Points
@@ -50,7 +50,7 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
         return jax.vmap(lambda x: assign(centroids, x, metric=metric))(X)
     if X.size:
         warn_if_wiped_out("X", _flat(X), dtype)
-    rows = inputs.to_predict(on_mesh(_flat(X)), None, dtype, DENSE, centroids, in_one_array=False)
+    rows = checks.to_predict(on_mesh(_flat(X)), None, dtype, DENSE, centroids, in_one_array=False)
     return evaluate(_assign, rows.sized_for(len(centroids)), centroids, is_cosine(metric), X.shape[:-1])
 
 
@@ -93,7 +93,7 @@ def update(
         settings.number("min_count", min_count, data.dtype),
     )
     online = Online(counts, decay, least if is_traced(least) or least > 0 else None, settings.as_seed(key), axis_name)
-    rows = inputs.placed(data, centroids, online, in_one_array=axis_name is not None).sized_for(len(centroids))
+    rows = checks.placed(data, centroids, online, in_one_array=axis_name is not None).sized_for(len(centroids))
     return evaluate(updated, rows, centroids, is_cosine(metric), online)
 
 
@@ -101,12 +101,12 @@ def is_cosine(metric: str) -> bool:
     return settings.choice("metric", metric, ["euclidean", "cosine"]) == "cosine"
 
 
-def check_rows(X: Any, sample_weight: Any, cosine: bool, tags: InputTags) -> inputs.Checked:
+def check_rows(X: Any, sample_weight: Any, cosine: bool, tags: InputTags) -> checks.Checked:
     """For a fit. A row of zeros has no direction, which is an error if the user can drop that row. Among sparse rows,
     or from an earlier step of a chain, it stands for a text with no known word, and is left out."""
-    step = inputs.STEP_INPUT.get()
+    step = checks.STEP_INPUT.get()
     is_made = cosine and step is not None and step.values is X and isinstance(X, jax.Array)
-    data = inputs.check_rows(X, sample_weight, tags=tags._replace(zero_rows=not cosine))
+    data = checks.check_rows(X, sample_weight, tags=tags._replace(zero_rows=not cosine))
     if not is_made or not isinstance(data.X, jax.Array):
         return data
     with on_host(not is_traced(data.X, data.w)):
@@ -123,17 +123,17 @@ def _flat(X: Any) -> Any:
     return (X if stays else np.asarray(X)).reshape(-1, X.shape[-1])
 
 
-def _checked(centroids: Any, X: Any, sample_weight: Any) -> tuple[inputs.Checked, Array]:
+def _checked(centroids: Any, X: Any, sample_weight: Any) -> tuple[checks.Checked, Array]:
     if getattr(X, "ndim", 0) > 2:
         if sample_weight is not None:
             sample_weight = arrays.as_numbers("sample_weight", sample_weight)[0].reshape(-1)
         X = _flat(X)
-    data = inputs.check_rows(X, sample_weight, tags=CENTRED)
+    data = checks.check_rows(X, sample_weight, tags=CENTRED)
     return data, settings.parameter("centroids", centroids, data.dtype, ("k", data.n))
 
 
-def _evaluate(function: Callable[..., Any], data: inputs.Checked, centroids: Array, *rest: Any) -> Any:
-    rows = inputs.placed(data, centroids, rest).sized_for(len(centroids))
+def _evaluate(function: Callable[..., Any], data: checks.Checked, centroids: Array, *rest: Any) -> Any:
+    rows = checks.placed(data, centroids, rest).sized_for(len(centroids))
     return evaluate(function, rows, centroids, *rest)
 
 

@@ -8,13 +8,13 @@ from jaxtyping import Float
 
 from jaxml._core.backend.linalg import eps, nan_unless
 from jaxml._core.backend.namespace import is_traced, on_host, xp
-from jaxml._core.data import inputs
-from jaxml._core.data.calls import on_any_rows, on_whole_rows
-from jaxml._core.data.labels import as_vector, distinct
-from jaxml._core.data.rows import Rows, weight_by_label
-from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
+from jaxml._core.inputs import checks
+from jaxml._core.inputs.calls import on_any_rows, on_whole_rows
+from jaxml._core.inputs.labels import as_vector, distinct
+from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.math.silhouette import silhouette as mean_silhouette
+from jaxml._core.rows.rows import Rows, weight_by_label
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 
@@ -26,7 +26,7 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     `a` is a row's mean distance to the rest of its cluster, and `b` to the nearest other cluster; a row that is
     alone scores 0. Traced labels need `classes`, a count or the labels.
     """
-    data, known = inputs.check_labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
+    data, known = checks.check_labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
     (index,), clusters = data.labels, len(known)
     if not is_traced(index):  # `classes` may name many that do not occur
         present, index = distinct(index)
@@ -36,7 +36,7 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
         sizes = weight_by_label(xp.asarray(index), xp.where(w > 1, 2, xp.sign(w)), clusters)
         note(xp.count_nonzero(sizes) < 2, "silhouette is undefined, since only one cluster has rows. It is NaN.")
         note(xp.all(sizes <= 1), "silhouette is undefined, since each row is alone in its cluster. It counts as 0.")
-    return evaluate(_silhouette, inputs.placed(data), clusters)
+    return evaluate(_silhouette, checks.placed(data), clusters)
 
 
 def _silhouette(rows: Any, clusters: int) -> Array:

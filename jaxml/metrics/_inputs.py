@@ -11,13 +11,21 @@ from jax import Array
 from jaxml._core.backend.linalg import nan_unless
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_device, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import arrays, frames, inputs, meshes, text, validation
-from jaxml._core.data.labels import Labels, as_classes, as_vector, check_same_kind, comparable, distinct, split_missing
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.text import listed
-from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, checks, frames, meshes, text, validation
+from jaxml._core.inputs.labels import (
+    Labels,
+    as_classes,
+    as_vector,
+    check_same_kind,
+    comparable,
+    distinct,
+    split_missing,
+)
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.vectors import as_weights, check_length
+from jaxml._core.rows.rows import Rows
 from jaxml.metrics._undefined import note
 
 
@@ -43,7 +51,7 @@ def measure(
 def _rows(columns: tuple[Any, ...], w: Any, flagged: list[Any]) -> Rows:
     if shards := meshes.shards_for(*columns):
         columns, w, flagged = jax.tree.map(shards.spread, (columns, w, flagged))
-    return inputs.assemble(columns[0], columns[1:], w, *flagged, shards=shards)
+    return checks.assemble(columns[0], columns[1:], w, *flagged, shards=shards)
 
 
 @kernel

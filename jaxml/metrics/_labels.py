@@ -9,11 +9,11 @@ from jaxtyping import Float
 from jaxml._core.backend import platform
 from jaxml._core.backend.linalg import safe_divide, segment_sum
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.rows import Rows, weight_by_label
-from jaxml._core.data.vectors import match
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.vectors import match
+from jaxml._core.rows.rows import Rows, weight_by_label
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 

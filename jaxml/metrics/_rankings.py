@@ -8,9 +8,9 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.namespace import is_traced, to_device
-from jaxml._core.data import arrays, frames, settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.vectors import as_weights, check_length
+from jaxml._core.inputs import arrays, frames, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.vectors import as_weights, check_length
 
 
 @on_any_rows

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data.text import listed
+from jaxml._core.inputs.text import listed
 from jaxml._core.tables import Table, Tabular
 from jaxml.metrics._labels import indexed
 from jaxml.metrics._undefined import note

@@ -9,13 +9,13 @@ from jaxtyping import Float
 from jaxml._core.backend.control import for_each
 from jaxml._core.backend.linalg import eps, safe_divide
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
-from jaxml._core.data import arrays, frames, validation
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.labels import Labels, as_vector
-from jaxml._core.data.rows import Rows, weight_by_label
-from jaxml._core.data.vectors import match
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, frames, validation
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.labels import Labels, as_vector
+from jaxml._core.inputs.vectors import match
+from jaxml._core.rows.rows import Rows, weight_by_label
 from jaxml.metrics import _inputs
 
 

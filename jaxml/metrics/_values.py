@@ -12,11 +12,11 @@ from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.labels import as_vector
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.rows import Rows
+from jaxml._core.inputs import arrays
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.labels import as_vector
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.rows.rows import Rows
 from jaxml.metrics import _inputs
 from jaxml.metrics._undefined import note
 

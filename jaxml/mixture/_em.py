@@ -17,8 +17,8 @@ from jaxml._core.backend.control import at_index, pytree, scan, static, stop_gra
 from jaxml._core.backend.factors import invert_lower, whitener
 from jaxml._core.backend.linalg import diagonal, eps, matmul, optimization_barrier, product, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.math.density import Normals, is_diagonal, per_class
+from jaxml._core.rows.blocks import AnyRows
 from jaxml.gaussian import _objective as gaussian
 from jaxml.mixture._floor import Floor
 from jaxml.mixture._objective import Components, log_joint, log_joint_at, mean_cost, over_blocks, posterior, whitened

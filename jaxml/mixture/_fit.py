@@ -17,17 +17,17 @@ from jaxml._core.backend.factors import with_ridge
 from jaxml._core.backend.linalg import eps, set_at
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, PrecisionWarning, report, warn
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.math import covariance as covariances
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, per_class
 from jaxml._core.restarts import best_of
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_fixed_point
 from jaxml._core.solve.optimizers import Descent, descend_from_each
@@ -80,7 +80,7 @@ def fit(
     """
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
     form = settings.choice("covariance", covariance, FORMS)
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
     budget = as_budget(max_steps, tol, history, data.dtype, _TOLS)
@@ -92,7 +92,7 @@ def fit(
     init = None if init is None else as_params("init", init, data, k, form)[0]
 
     job = _Job(key, budget, init, k, restarts, form, progress)
-    rows = inputs.placed(data, job, in_one_array=descent is not None)
+    rows = checks.placed(data, job, in_one_array=descent is not None)
     model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, descent)
     report("mixture.fit", model.info, budget.tol)
     return dataclasses.replace(model, feature_names=data.names)

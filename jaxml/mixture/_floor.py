@@ -9,9 +9,9 @@ from jaxtyping import Float
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import eps
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import covariance, density, moments
+from jaxml._core.rows.blocks import AnyRows
 
 
 class Floor(NamedTuple):

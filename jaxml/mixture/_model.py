@@ -12,13 +12,14 @@ from jaxtyping import Float, Int
 from jaxml._core.backend.control import pytree, scan, static
 from jaxml._core.backend.linalg import nan_unless
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import inputs, sampling, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
 from jaxml._core.math import density
 from jaxml._core.model import Parametric, TableModel
+from jaxml._core.rows import sampling
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml.gaussian import _fitting
 from jaxml.mixture._objective import (
@@ -93,8 +94,8 @@ class Mixture(TableModel, Parametric):
     def _criterion(self, name: str, X: Any, sample_weight: Any) -> Array:
         data, given = self._weighted(X, sample_weight), (self._components, name, self._free_parameters)
         if self.batch_shape:
-            return self._each(_criterion, inputs.placed(data, self, in_one_array=True), *given)
-        return evaluate(_criterion, inputs.placed(data, self).sized_for(self.means.size), *given)
+            return self._each(_criterion, checks.placed(data, self, in_one_array=True), *given)
+        return evaluate(_criterion, checks.placed(data, self).sized_for(self.means.size), *given)
 
     @property
     def _free_parameters(self) -> int:

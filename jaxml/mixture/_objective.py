@@ -10,12 +10,13 @@ from jaxtyping import Float
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import matmul, optimization_barrier, transposed
 from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.data import inputs, ladder, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, is_diagonal
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
 from jaxml.gaussian import _fitting
 
 FORMS = ["full", "shared", "diag", "spherical"]
@@ -42,18 +43,18 @@ def cost(params: Any, X: Any, *, covariance: str | None = None, sample_weight: A
     The shape of `cov` tells its form, but with as many components as columns a diagonal one needs
     `covariance="diag"`.
     """
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     return evaluate_cost(_cost, data, *as_params("params", params, data, "k", covariance))
 
 
 @on_any_rows
 def grad(params: Any, X: Any, *, covariance: str | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the weights taken as free numbers."""
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     return settings.like(params, evaluate_gradient(_cost, data, *as_params("params", params, data, "k", covariance)))
 
 
-def as_params(name: str, params: Any, data: inputs.Checked, k: int | str, covariance: str | None) -> tuple[Params, str]:
+def as_params(name: str, params: Any, data: checks.Checked, k: int | str, covariance: str | None) -> tuple[Params, str]:
     weights, means, cov = settings.fields(name, params, Params)
     weights = settings.parameter(f"{name}: weights", weights, data.dtype, (k,))
     means = settings.parameter(f"{name}: means", means, data.dtype, (len(weights), data.n))

@@ -10,10 +10,10 @@ from jaxtyping import Float
 from jaxml._core.backend.control import at_index, stop_gradient, vmap
 from jaxml._core.backend.linalg import diagonal_matrix, matmul, safe_divide, safe_sqrt, segment_sum
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows, rows_of
-from jaxml._core.data.sampling import fold_in
-from jaxml._core.data.solver_settings import as_budget
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs.solver_settings import as_budget
+from jaxml._core.rows.blocks import AnyRows, rows_of
+from jaxml._core.rows.sampling import fold_in
 from jaxml.kmeans import _fit as kmeans
 from jaxml.kmeans._verbs import labels
 from jaxml.mixture._floor import Floor

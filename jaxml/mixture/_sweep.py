@@ -9,11 +9,11 @@ from jax import Array
 from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.namespace import is_traced, on_host, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.frames import names_or_numbers
-from jaxml._core.data.text import listed
 from jaxml._core.info import warn
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.frames import names_or_numbers
+from jaxml._core.inputs.text import listed
 from jaxml._core.math.density import variances
 from jaxml.kmeans._sweep import Sweep, as_ks
 from jaxml.mixture._fit import fit
@@ -43,11 +43,11 @@ def sweep(
     (2, 1)
     """
     settings.choice("criterion", criterion, ["bic", "aic"])
-    data = inputs.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight)
     ks = as_ks(ks, data)
     options: Any = {"covariance": covariance, "restarts": restarts, "max_steps": max_steps, "progress": progress}
     models = tuple(fit(data, k, key=key, tol=tol, **options) for k in ks)
-    rows = inputs.Named(data.X, data.names)
+    rows = checks.Named(data.X, data.names)
     scores = [model._criterion(criterion, rows, sample_weight) for model in models]
     result = Sweep(criterion, tuple(ks), _stacked([model.info.cost for model in models]), _stacked(scores), models)
     if not is_traced(result):

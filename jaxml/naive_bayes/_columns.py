@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import arrays, inputs, settings, text, validation
-from jaxml._core.data.categories import Categorical, Table, opened
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels, as_classes
-from jaxml._core.data.sharded import on_mesh
-from jaxml._core.data.validation import SPARSE, InputTags
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, checks, settings, text, validation
+from jaxml._core.inputs.categories import Categorical, Table, opened
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels, as_classes
+from jaxml._core.inputs.sharded import on_mesh
+from jaxml._core.inputs.validation import SPARSE, InputTags
 from jaxml._core.saved import saved_as
 
 KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
@@ -76,7 +76,7 @@ def read(
     `wanted` and `fitted` are the names and the number of the columns of a fitted model.
     """
     if "categorical" not in ([kind] if isinstance(kind, str) else kind):
-        X, names = inputs.as_matrix(X, wanted, SPARSE)
+        X, names = checks.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
     X = on_mesh(X)
     in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
@@ -120,7 +120,7 @@ def read(
 
 
 def _layout(n: int, kind: str | tuple[str, ...], fitted: int | None) -> Layout:
-    inputs.check_columns(n, n if fitted is None else fitted)
+    checks.check_columns(n, n if fitted is None else fitted)
     if not isinstance(kind, str) and len(kind) != n:
         raise ValueError(f"X has {n:,} columns, but kind names {len(kind):,}.")
     return Layout(n, kind)
@@ -128,7 +128,7 @@ def _layout(n: int, kind: str | tuple[str, ...], fitted: int | None) -> Layout:
 
 def _whole(X: Any, wanted: Names) -> Table:
     """Rows that are sparse, streamed or sharded. A column of theirs gives its distinct values alone."""
-    X, names = inputs.as_matrix(X, wanted, SPARSE)
+    X, names = checks.as_matrix(X, wanted, SPARSE)
     return Table(lambda j: validation.values_in(X, np.array([j]))[0], names, X.shape[1], X)
 
 

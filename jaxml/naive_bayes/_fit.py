@@ -12,14 +12,14 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, pytree, static
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_any_rows
-from jaxml._core.data.inputs import Named
 from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.checks import Named
 from jaxml._core.model import Classifier
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml.naive_bayes import _columns, _tables
@@ -82,7 +82,7 @@ def log_likelihood(
 
 def _checked(
     params: Any, X: Any, y: Any, kind: Any, categories: Any, sample_weight: Any, class_weight: Any
-) -> tuple[inputs.Checked, Params, Layout]:
+) -> tuple[checks.Checked, Params, Layout]:
     params, kind = settings.fields("params", params, Params), _columns.as_kind(kind)
     classes = len(settings.parameter("params: priors", params.priors, np.float32, ("K",)))
     tables = () if params.categorical is None else params.categorical
@@ -95,7 +95,7 @@ def _checked(
     ):
         raise ValueError("X holds categories that are not small codes from 0 up. Pass categories=model.categories.")
     X, names, layout = _columns.read(X, kind, categories)
-    data, _ = inputs.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
+    data, _ = checks.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
 
     def table(name: str, value: Any, columns: int) -> Any:
         if not columns:
@@ -163,7 +163,7 @@ class NaiveBayes(Classifier):
         layout = self._layout
         X, names, layout = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
         model = self._joined, self._constant
-        rows = inputs.to_predict(X, names, self.priors.dtype, layout.tags, model, in_one_array=bool(self.batch_shape))
+        rows = checks.to_predict(X, names, self.priors.dtype, layout.tags, model, in_one_array=bool(self.batch_shape))
         rows = rows.sized_for(len(self._labels) * (1 + len(layout.levels)))
         return self._on_rows(_tables.scores, rows, X.shape[0], model, layout, results=len(self._labels))
 
@@ -216,11 +216,11 @@ def fit(
         classes: a count or the labels. Found from a concrete `y`; a traced one needs it.
     """
     X, names, layout = _columns.read(X, _columns.as_kind(kind), categories)
-    data, labels = inputs.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
+    data, labels = checks.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
     size = 10 * len(labels) * (data.n + int(layout.sizes.sum())) * data.dtype.itemsize
     platform.require_memory(size, f"A model of {len(labels):,} classes", "Use fewer columns, categories or classes.")
     smoothing = settings.number("smoothing", smoothing, data.dtype)
-    rows = inputs.placed(data, smoothing, fitting=layout.tags.warns)
+    rows = checks.placed(data, smoothing, fitting=layout.tags.warns)
     params, constant, info = evaluate(_fit, rows, smoothing, layout, len(labels))
     return NaiveBayes(info, names, labels, dataclasses.replace(layout, coded=True), params, constant)
 

@@ -21,12 +21,12 @@ from jaxml._core.backend.linalg import (
     take_or,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import weight_by_label
-from jaxml._core.data.sparse import entrywise, row_sums
+from jaxml._core.backend.sparse import entrywise, row_sums
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals
 from jaxml._core.math.moments import without_gaps, zero_for_gaps
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import weight_by_label
 from jaxml._core.saved import saved_as
 from jaxml.naive_bayes._columns import Layout
 

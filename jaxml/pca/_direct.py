@@ -11,10 +11,10 @@ from jaxml._core.backend.control import any_lane, select, when, while_loop
 from jaxml._core.backend.factors import eigh, orthonormal_rows
 from jaxml._core.backend.linalg import diagonal, eps, matmul, matvec, row_products
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows, rows_of
-from jaxml._core.data.rows import Rows
 from jaxml._core.math import moments
 from jaxml._core.math.row_space import RowSpace
+from jaxml._core.rows.blocks import AnyRows, rows_of
+from jaxml._core.rows.rows import Rows
 from jaxml.pca._objective import centred_moments
 
 _LEVELS = 4

@@ -11,14 +11,14 @@ from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import eps, safe_divide
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays, inputs, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.solver_settings import as_budget
-from jaxml._core.data.validation import CENTRED
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form, report
+from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget
+from jaxml._core.inputs.validation import CENTRED
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Status, first_status
 from jaxml._core.threads import without_blas_threads
@@ -73,7 +73,7 @@ def fit(
     center, allow_missing = settings.flag("center", center), settings.flag("allow_missing", allow_missing)
     if allow_missing and arrays.is_sparse(X):
         raise TypeError("allow_missing needs dense rows with NaN. For a matrix that is mostly unknown, use cofi.fit.")
-    data = inputs.check_rows(X, sample_weight, tags=WITH_GAPS if allow_missing else CENTRED)
+    data = checks.check_rows(X, sample_weight, tags=WITH_GAPS if allow_missing else CENTRED)
     most = min(data.m, data.n)
     k = most if k is None else settings.count("k", k)
     if k > most:
@@ -92,9 +92,9 @@ def fit(
     )
 
     job = _Job(share, key, budget, k, center, whiten, progress)
-    rows = inputs.placed(data, job)
+    rows = checks.placed(data, job)
     if iterative and rows.is_sparse and rows.is_on_host:
-        model = evaluate(_by_lanczos, rows, job) or _fit_iteratively(inputs.placed(data, in_one_array=True), job)
+        model = evaluate(_by_lanczos, rows, job) or _fit_iteratively(checks.placed(data, in_one_array=True), job)
     else:
         model = evaluate(
             _fit_observed if allow_missing else _fit_iteratively if iterative else _fit_directly, rows, job

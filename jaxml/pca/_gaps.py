@@ -27,11 +27,11 @@ from jaxml._core.backend.linalg import (
     squared_norms,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import sampling
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.math import moments
 from jaxml._core.math.moments import Gaps, without_gaps
+from jaxml._core.rows import sampling
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.implicit import at_fixed_point
 from jaxml._core.solve.status import Status, first_status

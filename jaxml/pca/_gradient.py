@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxml._core.backend.derivatives import partial_jvp
 from jaxml._core.backend.linalg import diagonal, eps, matmul, row_products, safe_divide
 from jaxml._core.backend.namespace import standard_modes
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import solve_symmetric
 from jaxml.pca._objective import centred_moments, outside, times_covariance

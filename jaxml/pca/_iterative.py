@@ -14,9 +14,9 @@ from jaxml._core.backend.control import FALSE, pytree, static, when
 from jaxml._core.backend.factors import orthonormal_rows
 from jaxml._core.backend.linalg import eps, matmul, row_products
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import ladder, sampling
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.host import compiled_if_large
+from jaxml._core.rows import ladder, sampling
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml.pca._direct import Spectrum, graded_eigh, least_variance

@@ -10,7 +10,7 @@ import scipy
 
 from jaxml._core.backend.factors import orthonormal_rows
 from jaxml._core.backend.linalg import eps, unit
-from jaxml._core.data import sampling
+from jaxml._core.rows import sampling
 from jaxml._core.solve.driver import Budget
 from jaxml.pca._direct import Spectrum
 

@@ -9,11 +9,12 @@ from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.linalg import Operator, matmul, row_products, safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays, ladder, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows, on_each_row
-from jaxml._core.data.validation import CENTRED, InputTags
+from jaxml._core.inputs import arrays, settings
+from jaxml._core.inputs.calls import method_of_rows, on_each_row
+from jaxml._core.inputs.validation import CENTRED, InputTags
 from jaxml._core.model import Parametric, TableModel
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml.pca import _gaps
 from jaxml.pca._objective import Params

@@ -7,13 +7,14 @@ from jaxtyping import Float
 
 from jaxml._core.backend.linalg import Operator, matmul, optimization_barrier, row_products, squared_norms
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import inputs, ladder, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.sparse import squared
-from jaxml._core.data.validation import CENTRED
+from jaxml._core.backend.sparse import squared
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.validation import CENTRED
 from jaxml._core.math import moments
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
 
 
 class Params(NamedTuple):
@@ -24,18 +25,18 @@ class Params(NamedTuple):
 @on_any_rows
 def cost(params: Any, X: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a row from its reconstruction. `params` is `(components [k, n], mean [n])`."""
-    data = inputs.check_rows(X, sample_weight, tags=CENTRED)
+    data = checks.check_rows(X, sample_weight, tags=CENTRED)
     return evaluate_cost(reconstruction_error, data, _as_params(params, data), width=data.n)
 
 
 @on_any_rows
 def grad(params: Any, X: Any, *, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the components taken as free numbers."""
-    data = inputs.check_rows(X, sample_weight, tags=CENTRED)
+    data = checks.check_rows(X, sample_weight, tags=CENTRED)
     return settings.like(params, evaluate_gradient(reconstruction_error, data, _as_params(params, data)))
 
 
-def _as_params(params: Any, data: inputs.Checked) -> Params:
+def _as_params(params: Any, data: checks.Checked) -> Params:
     components, mean = settings.fields("params", params, Params)
     components = settings.parameter("params: components", components, data.dtype, ("k", data.n))
     return Params(components, settings.parameter("params: mean", mean, data.dtype, (data.n,)))

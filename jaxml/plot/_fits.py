@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxml._core.data.text import listed
+from jaxml._core.inputs.text import listed
 from jaxml.plot._drawing import axes_of, legend, require, titled
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxml import metrics
-from jaxml._core.data import arrays, settings
-from jaxml._core.data.labels import as_vector
-from jaxml._core.data.vectors import as_weights, check_length, label_indices
+from jaxml._core.inputs import arrays, settings
+from jaxml._core.inputs.labels import as_vector
+from jaxml._core.inputs.vectors import as_weights, check_length, label_indices
 from jaxml.metrics._labels import indexed
 from jaxml.plot._drawing import axes_of, legend, titled
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxml import features, pca
 from jaxml._chain import Chain
-from jaxml._core.data import arrays, inputs
-from jaxml._core.data.frames import names_or_numbers
-from jaxml._core.data.labels import as_vector, complete, distinct
-from jaxml._core.data.validation import IN_MEMORY
-from jaxml._core.data.vectors import check_length, match
+from jaxml._core.inputs import arrays, checks
+from jaxml._core.inputs.frames import names_or_numbers
+from jaxml._core.inputs.labels import as_vector, complete, distinct
+from jaxml._core.inputs.validation import IN_MEMORY
+from jaxml._core.inputs.vectors import check_length, match
 from jaxml.plot._drawing import MOST_POINTS, axes_of, colours_for, legend, require, scatter, titled
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def clusters(model: Any, X: Any, *, ax: "Axes | None" = None) -> "Axes":
 def _is_a_plane(X: Any) -> bool:
     """Whether `X` is one or two columns of numbers."""
     try:
-        return inputs.as_matrix(X, None, IN_MEMORY)[0].shape[1] <= 2
+        return checks.as_matrix(X, None, IN_MEMORY)[0].shape[1] <= 2
     except (TypeError, ValueError):
         return False
 
@@ -111,7 +111,7 @@ def _numbers(model: Any, X: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
     first = model.steps[0] if isinstance(model, Chain) else model
     if isinstance(first, features.Encoder) and all(levels is None for levels in first.categories):
         X = first._read(X)
-    points, names = inputs.as_matrix(X, model.feature_names, IN_MEMORY)
+    points, names = checks.as_matrix(X, model.feature_names, IN_MEMORY)
     return np.asarray(points, float), names_or_numbers(model.feature_names or names, points.shape[1])
 
 

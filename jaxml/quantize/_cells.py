@@ -12,7 +12,7 @@ from jaxml._core.backend import loops
 from jaxml._core.backend.control import for_each, pytree, stop_gradient
 from jaxml._core.backend.linalg import safe_divide, segment_sum, take_or
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 

@@ -16,16 +16,17 @@ from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import nan_unless, take_or
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import arrays, inputs, ladder, settings, validation
-from jaxml._core.data.blocks import rows_of
-from jaxml._core.data.calls import on_each_value, on_whole_rows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.solver_settings import as_budget, as_descent
-from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form, report
+from jaxml._core.inputs import arrays, checks, settings, validation
+from jaxml._core.inputs.calls import on_each_value, on_whole_rows
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
+from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import Parametric
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import rows_of
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import descend
@@ -60,7 +61,7 @@ def _rows(x: Any, sample_weight: Any, *others: Any) -> Rows:
         sample_weight = sample_weight.reshape(-1)
     w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
     x, unusable = validation.features(_column(x), None, w, name="x")
-    return inputs.in_memory(x, (), w, unusable, others=others)
+    return checks.in_memory(x, (), w, unusable, others=others)
 
 
 def _column(x: Any) -> Any:

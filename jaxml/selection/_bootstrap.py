@@ -12,11 +12,12 @@ from jaxml._core.backend.control import vmap
 from jaxml._core.backend.linalg import segment_sum
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import sampling, settings
-from jaxml._core.data.calls import on_whole_rows
-from jaxml._core.data.labels import as_vector
-from jaxml._core.data.text import listed
 from jaxml._core.info import warn
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_whole_rows
+from jaxml._core.inputs.labels import as_vector
+from jaxml._core.inputs.text import listed
+from jaxml._core.rows import sampling
 from jaxml._core.solve.status import Status
 from jaxml.features import Encoder
 from jaxml.selection._folds import on_the_host

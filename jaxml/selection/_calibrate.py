@@ -12,11 +12,11 @@ from jaxml import glm
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import on_host, to_device, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import settings
-from jaxml._core.data.calls import on_each_row, on_whole_rows
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.text import listed
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_each_row, on_whole_rows
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.text import listed
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
 from jaxml.selection._cross_predict import concrete_job, out_of_fold

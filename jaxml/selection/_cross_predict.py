@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import settings
-from jaxml._core.data.calls import on_whole_rows
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_whole_rows
 from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import Job, report, trials, with_groups
 from jaxml.selection._scoring import last_of, output_at, seen_by_last, strata

@@ -14,10 +14,10 @@ import numpy as np
 from jaxml._chain import UntraceableStepError
 from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import settings
-from jaxml._core.data.calls import on_whole_rows
-from jaxml._core.data.text import listed
 from jaxml._core.info import warn
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.calls import on_whole_rows
+from jaxml._core.inputs.text import listed
 from jaxml._core.solve.status import Status, succeeded
 from jaxml._core.tables import Table, Tabular
 from jaxml.selection._folds import Fold, as_folds

@@ -6,8 +6,9 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.namespace import is_traced, on_host
-from jaxml._core.data import sampling, settings
-from jaxml._core.data.vectors import as_groups
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.vectors import as_groups
+from jaxml._core.rows import sampling
 
 
 def on_the_host(key: Array) -> Any:

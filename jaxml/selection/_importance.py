@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxml._core.backend.namespace import is_traced, on_host
-from jaxml._core.data import arrays, frames, sampling, settings
-from jaxml._core.data.calls import on_whole_rows
+from jaxml._core.inputs import arrays, frames, settings
+from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.model import Model
+from jaxml._core.rows import sampling
 from jaxml._core.tables import Table, Tabular
 from jaxml.metrics._undefined import note
 from jaxml.selection._folds import on_the_host, shuffled

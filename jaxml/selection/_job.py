@@ -14,10 +14,10 @@ from jaxml._chain import PREPARE, Chain, Prepared
 from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import is_traced, with_value, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import frames, settings
-from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.vectors import as_weights, check_length
 from jaxml._core.info import IS_TRIAL, ConvergenceWarning, Info, warn
+from jaxml._core.inputs import frames, settings
+from jaxml._core.inputs.sharded import Sharded
+from jaxml._core.inputs.vectors import as_weights, check_length
 from jaxml._core.model import Model
 from jaxml._core.solve.status import Status, succeeded
 from jaxml.features._steps import ignores_weights

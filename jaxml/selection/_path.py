@@ -10,7 +10,7 @@ import numpy as np
 from jaxml._chain import PREPARE
 from jaxml._core.backend.control import stacked
 from jaxml._core.backend.namespace import is_concrete
-from jaxml._core.data.calls import on_whole_rows
+from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.linear.objective import Linear
 from jaxml.selection._job import Job, report, trials
 from jaxml.selection._scoring import last_of

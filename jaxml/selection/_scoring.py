@@ -15,10 +15,10 @@ from jaxml import cofi, metrics
 from jaxml._chain import Chain, Prepared
 from jaxml._core.backend.linalg import eps
 from jaxml._core.backend.namespace import is_traced, on_host, xp
-from jaxml._core.data import arrays, inputs, settings, validation
-from jaxml._core.data.labels import Labels, as_vector
-from jaxml._core.data.vectors import check_length, check_vector, label_indices
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, checks, settings, validation
+from jaxml._core.inputs.labels import Labels, as_vector
+from jaxml._core.inputs.vectors import check_length, check_vector, label_indices
 from jaxml._core.model import Classifier
 from jaxml.metrics import _undefined
 from jaxml.selection._job import Data
@@ -234,7 +234,7 @@ def _at(values: Any, places: Any) -> Any:
 
 def _method_at(method: Any, X: Any, places: Array) -> Array:
     """`method(X)[places]`, from those rows alone if they can be picked."""
-    if not isinstance(X, inputs.Checked) or not isinstance(X.X, np.ndarray | jax.Array):
+    if not isinstance(X, checks.Checked) or not isinstance(X.X, np.ndarray | jax.Array):
         return _at(method(X), places)
     if is_traced(places) and not is_traced(X.X):  # the rows are checked while they are concrete
         X = X._replace(X=validation.features(X.X, X.names, X.w, tags=X.tags)[0])

@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, valida
 
 from jaxml._core import info
 from jaxml._core.backend.namespace import with_value
-from jaxml._core.data import frames
-from jaxml._core.data.labels import complete
-from jaxml._core.data.vectors import as_weights
+from jaxml._core.inputs import frames
+from jaxml._core.inputs.labels import complete
+from jaxml._core.inputs.vectors import as_weights
 
 
 class ConvergenceWarning(info.ConvergenceWarning, exceptions.ConvergenceWarning):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxml import gda, logistic, naive_bayes, softmax, svm
-from jaxml._core.data import settings
+from jaxml._core.inputs import settings
 from jaxml.sklearn._base import Probabilistic, Scoring
 
 

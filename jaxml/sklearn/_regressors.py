@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.metrics import d2_tweedie_score
 
 from jaxml import glm, linear
-from jaxml._core.data import settings
+from jaxml._core.inputs import settings
 from jaxml.sklearn._base import Regressor, weights
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, DensityMixin, OutlierMixin, TransformerMixin
 
 from jaxml import anomaly, kmeans, mixture, pca
-from jaxml._core.data import settings
-from jaxml._core.data.vectors import as_weights
+from jaxml._core.inputs import settings
+from jaxml._core.inputs.vectors import as_weights
 from jaxml.sklearn._base import Estimator, weights
 
 

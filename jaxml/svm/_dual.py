@@ -24,8 +24,8 @@ from jaxml._core.backend.linalg import (
     take_or,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.subsets import Subset
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.subsets import Subset
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status, joint_status
 from jaxml.svm._kernels import Kernel

@@ -12,11 +12,11 @@ from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.factors import one_at_a_time
 from jaxml._core.backend.linalg import set_at
 from jaxml._core.backend.namespace import is_traced, on_host, xp
-from jaxml._core.data import ladder
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml.svm._dual import Decomposition, OneVsOne
 from jaxml.svm._gradients import one_vs_one

@@ -12,14 +12,14 @@ from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.grams import gram
 from jaxml._core.backend.linalg import eps, matmul, optimization_barrier, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows, compiled_unless_blocks
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sparse import row_sums, squared
-from jaxml._core.data.subsets import with_weight
+from jaxml._core.backend.sparse import row_sums, squared
 from jaxml._core.host import compiled_if_large, compiled_unless
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.curvature import fullest_columns, of_sparse_rows
 from jaxml._core.linear.objective import Linear, pack, scores, unpack
+from jaxml._core.rows.blocks import AnyRows, compiled_unless_blocks
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.subsets import with_weight
 from jaxml.svm._kernels import Kernel
 
 _GRAM_WORK = 2**27  # multiplications, beyond which a sample of the rows serves

@@ -11,17 +11,17 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.data import inputs, placement, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.solver_settings import as_budget, as_descent
-from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.evaluation import evaluate
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report
+from jaxml._core.inputs import checks, placement, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
+from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.linear.fitting import on_used_columns
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.verbs import as_linear
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import Descent
 from jaxml._core.solve.status import Status, first_status
@@ -145,12 +145,12 @@ def _fit_linear(
     return _primal.descend_to(best, rows, loss, init, descent, budget.given(rows.valid), progress)
 
 
-def _as_landmarks(landmarks: Any, data: inputs.Checked) -> tuple[int, Array | None]:
+def _as_landmarks(landmarks: Any, data: checks.Checked) -> tuple[int, Array | None]:
     """Their number, and the points if they are given."""
     points = None
     try:
         if np.ndim(landmarks):
-            points, _ = inputs.like_the_fit(landmarks, data.n, data.names, IN_MEMORY)
+            points, _ = checks.like_the_fit(landmarks, data.n, data.names, IN_MEMORY)
             points = settings.parameter("landmarks", points, data.dtype, ("L", data.n))
     except ValueError as error:
         raise ValueError(f"landmarks must be a count, or finite points with the {data.n:,} columns of X.") from error

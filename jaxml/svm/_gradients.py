@@ -7,9 +7,9 @@ from jax import Array, lax
 from jaxml._core.backend import loops
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import add_scaled, safe_divide
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.subsets import Subset
 from jaxml._core.linear.objective import Linear, pack, unpack
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.subsets import Subset
 from jaxml._core.solve.conjugate import conjugate_gradient
 from jaxml._core.solve.implicit import at_root
 from jaxml.svm._dual import OneVsOne, Pair

@@ -16,13 +16,14 @@ from jaxml._core.backend.linalg import matmul, optimization_barrier, row_product
 from jaxml._core.backend.namespace import is_traced, standard_modes, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.closures import fingerprint
-from jaxml._core.data import inputs, ladder, settings
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.subsets import Subset
-from jaxml._core.data.validation import IN_MEMORY, SPARSE, InputTags
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.validation import IN_MEMORY, SPARSE, InputTags
 from jaxml._core.math import moments
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.subsets import Subset
 from jaxml._core.saved import saved_as
 
 _FEW_COLUMNS = 4
@@ -33,7 +34,7 @@ _SOURCES = 128
 @standard_modes()
 def rbf_kernel(A: Any, B: Any, gamma: Scalar) -> Float[Array, "p q"]:
     """`exp(-γ·‖a - b‖²)` for each row of `A [p, n]` and of `B [q, n]`. One point, `[n]`, gives no axis."""
-    A, B = (inputs.as_points(name, points) for name, points in (("A", A), ("B", B)))
+    A, B = (checks.as_points(name, points) for name, points in (("A", A), ("B", B)))
     if A.shape[-1] != B.shape[-1]:
         raise ValueError(f"A has {A.shape[-1]:,} columns but B has {B.shape[-1]:,}. They must match.")
     return _rbf_kernel(A, B, settings.number("gamma", gamma, jnp.result_type(A, B)))
@@ -143,7 +144,7 @@ def tags_of(kernel: Any) -> InputTags:
     return SPARSE if not callable(kernel) and kernel == "linear" else IN_MEMORY
 
 
-def as_kernel(kernel: Any, gamma: Scalar | None, data: inputs.Checked) -> Kernel | None:
+def as_kernel(kernel: Any, gamma: Scalar | None, data: checks.Checked) -> Kernel | None:
     """`None` for the linear kernel. The default `gamma` is left as `None`, for `with_default_gamma`."""
     if not callable(kernel) and kernel == "linear":
         return None

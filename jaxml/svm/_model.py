@@ -8,10 +8,10 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import pytree
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows
+from jaxml._core.inputs.calls import method_of_rows
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
+from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.saved import saved_as
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._scores import KernelParams, over_scores

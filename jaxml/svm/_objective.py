@@ -13,15 +13,15 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend.control import Scalar, pytree, static
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import inputs, meshes, settings
-from jaxml._core.data.blocks import AnyRows, rows_of
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.labels import Labels
-from jaxml._core.data.shards import local
-from jaxml._core.data.vectors import as_weights
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
+from jaxml._core.inputs import checks, meshes, settings
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.linear.verbs import as_linear
+from jaxml._core.rows.blocks import AnyRows, rows_of
+from jaxml._core.rows.shards import local
 from jaxml.svm._kernels import Kernel, as_kernel, tags_of, with_default_gamma
 from jaxml.svm._scores import KernelParams, over_scores
 
@@ -86,15 +86,15 @@ def grad(
 
 def check_labelled(
     X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, kernel: Any
-) -> tuple[inputs.Checked, Labels]:
+) -> tuple[checks.Checked, Labels]:
     if not tags_of(kernel).parts:
         meshes.require_whole("X", "a kernel")
         X = local(X) if isinstance(X, jax.Array) else X
-    return inputs.check_labelled(X, y, sample_weight, class_weight, classes, tags=tags_of(kernel), assumed=2)
+    return checks.check_labelled(X, y, sample_weight, class_weight, classes, tags=tags_of(kernel), assumed=2)
 
 
 def as_objective(
-    data: inputs.Checked, C: Scalar, loss: str, kernel: Any, gamma: Scalar | None, sample_weight: Any
+    data: checks.Checked, C: Scalar, loss: str, kernel: Any, gamma: Scalar | None, sample_weight: Any
 ) -> tuple[Loss, Kernel | None, Any]:
     """The loss, the kernel, and the weights for its default γ."""
     checked, kernel = as_loss(C, loss, data.dtype), as_kernel(kernel, gamma, data)
@@ -103,7 +103,7 @@ def as_objective(
 
 def _checked(
     params: Any, X: Any, y: Any, kernel: Any, sample_weight: Any, class_weight: Any
-) -> tuple[inputs.Checked, Any]:
+) -> tuple[checks.Checked, Any]:
     linear = isinstance(kernel, str) and kernel == "linear"
     if linear and isinstance(params, KernelParams):
         raise TypeError("params are those of a kernel machine. Pass its kernel and gamma too.")

@@ -11,11 +11,11 @@ from jaxml._core.backend.control import for_each, pytree, stop_gradient, vmap
 from jaxml._core.backend.derivatives import straight_through, with_gradient_of
 from jaxml._core.backend.linalg import eps, matmul, safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import Rows
 from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info
 from jaxml._core.linear.objective import Linear, by_class, shaped_like
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import descend
 from jaxml._core.solve.status import Status

@@ -12,11 +12,11 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import at_index
 from jaxml._core.backend.linalg import matmul, optimization_barrier, take
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import ladder
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.subsets import Subset
 from jaxml._core.host import compiled_unless
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.subsets import Subset
 from jaxml._core.saved import saved_as
 from jaxml.svm._kernels import Kernel
 

@@ -13,8 +13,9 @@ import threadpoolctl
 import jaxml
 from jaxml import gaussian, linear, logistic, softmax
 from jaxml._core.backend import namespace, platform, programs
-from jaxml._core.data import inputs, ladder
-from jaxml._core.data.stream import Reader
+from jaxml._core.inputs import checks
+from jaxml._core.rows import ladder
+from jaxml._core.rows.stream import Reader
 from jaxml._core.threads import in_threads
 from tests.support import assert_close, classification
 
@@ -51,7 +52,7 @@ def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
             if m == 1500:
                 X[700], w[700] = np.nan, 0
             clean, origin = np.nan_to_num(X).astype(float), np.full(n, -0.5, np.float32)
-            rows = inputs.placed(inputs.check_values(form(X), y, w)).with_origin(origin)
+            rows = checks.placed(checks.check_values(form(X), y, w)).with_origin(origin)
             with namespace.on_host():
                 for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
                     sums, doubled = each.sum_and_map(sums_and_rows)
@@ -69,7 +70,7 @@ def test_so_does_it_in_the_tiles_of_numpy(n, form, monkeypatch):
     for m in 1000, 2049, 5001, 20_003:
         X, y, w = inside_a_buffer(m, n, 4), np.arange(m) % 5, 1.0 + np.arange(m) % 3
         X[700], w[700] = np.nan, 0
-        clean, given = np.nan_to_num(X).astype(float), inputs.placed(inputs.check_values(form(X), y, w))
+        clean, given = np.nan_to_num(X).astype(float), checks.placed(checks.check_values(form(X), y, w))
         for shift, rows in (0, given), (0.5, given.with_origin(np.full(n, -0.5, np.float32))):
             with namespace.on_host():
                 for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
@@ -84,7 +85,7 @@ def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkey
         programs, "dispatch", lambda *given: (namespace.xp.on_host and seen.append(given[5])) or dispatch(*given)
     )
     with namespace.on_host():
-        inputs.placed(inputs.check_values(X, X[:, 0], None)).sum_and_map(sums_and_rows)
+        checks.placed(checks.check_values(X, X[:, 0], None)).sum_and_map(sums_and_rows)
     views = [flat for flat in seen if np.shares_memory(flat, X)]
     assert len(views) == len(seen) - 2 > 30
     assert all(np.isfinite(flat).all() and flat.ctypes.data % 64 == 0 for flat in views)

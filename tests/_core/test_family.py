@@ -9,9 +9,9 @@ import statsmodels.api as sm
 from sklearn.linear_model import PoissonRegressor
 
 import jaxml
-from jaxml._core.data import inputs
-from jaxml._core.data.calls import on_any_rows
-from jaxml._core.data.validation import SPARSE
+from jaxml._core.inputs import checks
+from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
 from tests.support import assert_close, classification
@@ -21,7 +21,7 @@ POISSON = Family(lambda z, y: jnp.exp(z) - y * z)
 
 @on_any_rows
 def fit_poisson(X, y, l2=0.0, l1=None, sample_weight=None, **options):
-    data = inputs.check_values(X, y, sample_weight, tags=SPARSE)
+    data = checks.check_values(X, y, sample_weight, tags=SPARSE)
     return fitting.fit("poisson", POISSON, data, verbs.as_penalty(l2, l1, data), fitting.Options(**options))
 
 

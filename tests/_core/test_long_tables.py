@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import datasets
 from jaxml import glm, linear, logistic, softmax
-from jaxml._core.data import sampling
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows import sampling
+from jaxml._core.rows.rows import Rows
 from tests._core.test_l1 import violation
 from tests.support import assert_close, classification, device_rows, excess_cost
 from tests.test_linear import least_norm

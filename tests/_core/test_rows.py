@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxml._core.data.sampling import priority_sample, stratified_sample
+from jaxml._core.rows.sampling import priority_sample, stratified_sample
 from tests.support import assert_close, device_rows
 
 pytestmark = pytest.mark.usefixtures("standard_modes")

@@ -11,11 +11,11 @@ from jaxml._core.backend.grams import column_squares
 from jaxml._core.backend.linalg import Operator, matmul, safe_divide, take
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sampling import top_priorities
-from jaxml._core.data.sparse import entrywise, squared
+from jaxml._core.backend.sparse import entrywise, squared
 from jaxml._core.linear.objective import is_small
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.sampling import top_priorities
 
 _OUTLYING = 100  # times a column's typical size
 _NEAR_ZERO = 6  # times a column's typical size: an offset that costs too few digits to repay subtracting it

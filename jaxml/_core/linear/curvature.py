@@ -20,14 +20,14 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.platform import power_of_two
 from jaxml._core.backend.programs import kernel
 from jaxml._core.backend.quantiles import weighted_quantile
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sampling import stratified_sample
-from jaxml._core.data.sparse import squared
+from jaxml._core.backend.sparse import squared
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import pack, scores_at, sizes_for, weighted
 from jaxml._core.linear.preconditioners import Dense, LowRank, PartlyDense, factorise, low_rank
 from jaxml._core.linear.whitening import products_of
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.sampling import stratified_sample
 
 T = TypeVar("T")
 FEW_COLUMNS = 32  # up to here, using every row is cheaper than choosing some

@@ -9,11 +9,11 @@ from jax import Array
 
 from jaxml._core.backend.control import when
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.rows import Rows
 from jaxml._core.linear import rank
 from jaxml._core.linear.least_squares import has_gram
 from jaxml._core.linear.objective import scores_at
 from jaxml._core.linear.problem import Problem
+from jaxml._core.rows.rows import Rows
 
 
 def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:

@@ -8,12 +8,12 @@ from jax import Array
 from jaxml._core.backend.control import FALSE, pytree, select, when
 from jaxml._core.backend.linalg import inner, safe_divide, soft_threshold
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.rows import Rows
 from jaxml._core.info import Info
 from jaxml._core.linear import separation
 from jaxml._core.linear.objective import Linear, by_class, mean_loss, pack, unpack
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import with_exact_zeros
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.lbfgs import Preconditioner, Renewal
 from jaxml._core.solve.newton import Solution
 from jaxml._core.solve.status import Status, first_status

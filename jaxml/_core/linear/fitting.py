@@ -15,11 +15,10 @@ from jaxml._core.backend.derivatives import with_gradient_of, with_rule
 from jaxml._core.backend.linalg import eps, nan_unless
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data import inputs, placement, settings
-from jaxml._core.data.shards import local
-from jaxml._core.data.solver_settings import as_budget, as_descent
 from jaxml._core.evaluation import evaluate_solver, is_brief
 from jaxml._core.info import Info, report
+from jaxml._core.inputs import checks, placement, settings
+from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.linear import least_squares, piecewise, routes, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
 from jaxml._core.linear.family import Family, largest_exponent
@@ -28,6 +27,7 @@ from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.proximal import OnSupport
 from jaxml._core.linear.routes import Job, Outcome, Route
 from jaxml._core.linear.verbs import as_linear
+from jaxml._core.rows.shards import local
 from jaxml._core.solve.implicit import at_minimum
 from jaxml._core.solve.optimizers import Descent, descend
 from jaxml._core.solve.status import Status, first_status
@@ -61,7 +61,7 @@ class Fitted(NamedTuple):
 
 
 def fit(
-    name: str, family: Family, data: inputs.Checked, penalty: Penalty, options: Options, classes: tuple[int, ...] = ()
+    name: str, family: Family, data: checks.Checked, penalty: Penalty, options: Options, classes: tuple[int, ...] = ()
 ) -> Fitted:
     """Minimise the mean of the family's loss, plus the penalty. `classes` is `(K,)` if there is a score for each class,
     and `name` is for the warning."""
@@ -69,7 +69,7 @@ def fit(
 
 
 def fit_and_weigh(
-    name: str, family: Family, data: inputs.Checked, penalty: Penalty, options: Options, classes: tuple[int, ...] = ()
+    name: str, family: Family, data: checks.Checked, penalty: Penalty, options: Options, classes: tuple[int, ...] = ()
 ) -> tuple[Linear, Info, Array, Array]:
     """`fit`, and the total weight of the rows."""
     fit_intercept = settings.flag("fit_intercept", options.fit_intercept)

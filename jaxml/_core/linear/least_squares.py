@@ -15,7 +15,6 @@ from jaxml._core.backend.derivatives import partial_jvp
 from jaxml._core.backend.linalg import eps, matmul, matvec, row_products, safe_divide, thin_matmul, thin_products
 from jaxml._core.backend.namespace import standard_modes, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.rows import Rows
 from jaxml._core.linear import rank
 from jaxml._core.linear.columns import sum_of_squares
 from jaxml._core.linear.family import Family
@@ -23,6 +22,7 @@ from jaxml._core.linear.objective import pack, residual_sum, scores, scores_at, 
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.whitening import Rounding
 from jaxml._core.linear.wide import RowSpace, row_space
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.implicit import first_order_only, solve_symmetric
 
 _MOST_STEPS = 12  # after the rounds of whitening

@@ -8,11 +8,11 @@ from jax import Array
 from jaxml._core.backend.control import pytree
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.calls import method_of_rows
-from jaxml._core.data.validation import COMPRESSED
+from jaxml._core.inputs.calls import method_of_rows
+from jaxml._core.inputs.validation import COMPRESSED
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.model import Classifier, Scorer, TableModel
+from jaxml._core.rows.blocks import AnyRows
 
 
 @pytree

@@ -19,8 +19,8 @@ from jaxml._core.backend.linalg import (
 )
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.rows import Rows
 from jaxml._core.linear.family import Family
+from jaxml._core.rows.rows import Rows
 
 
 class Linear(NamedTuple):

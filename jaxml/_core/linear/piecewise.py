@@ -15,13 +15,13 @@ from jaxml._core.backend.control import FALSE, pytree, select, stop_gradient
 from jaxml._core.backend.linalg import eps, inner, matmul, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.quantiles import weighted_quantile
-from jaxml._core.data.subsets import with_weight
 from jaxml._core.linear import curvature
 from jaxml._core.linear.family import Family, Terms
 from jaxml._core.linear.objective import pack, residual_sum, scores_at
 from jaxml._core.linear.preconditioners import factorise
 from jaxml._core.linear.problem import Problem
 from jaxml._core.linear.whitening import products_of
+from jaxml._core.rows.subsets import with_weight
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.line_search import root_of_slope

@@ -12,7 +12,6 @@ from jaxml._core.backend.control import FALSE, cond, either, pytree, static, whe
 from jaxml._core.backend.linalg import eps, safe_divide, safe_rsqrt
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data.rows import Rows
 from jaxml._core.linear import curvature, separation
 from jaxml._core.linear.columns import Columns, few_rows, measure_columns, medians, origin_and_sizes
 from jaxml._core.linear.family import Family
@@ -29,6 +28,7 @@ from jaxml._core.linear.objective import (
     weighted,
 )
 from jaxml._core.linear.preconditioners import Centred, zero_mean
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.lbfgs import Preconditioner, Renewal
 from jaxml._core.solve.newton import Point

@@ -26,7 +26,7 @@ from jaxml._core.backend.linalg import (
 )
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.sparse import squared
+from jaxml._core.backend.sparse import squared
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import pack, residual_sum, scores_at, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal

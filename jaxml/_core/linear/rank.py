@@ -27,10 +27,10 @@ from jaxml._core.backend.linalg import (
     vecmat,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.rows import Rows
 from jaxml._core.linear.columns import few_rows, sum_of_squares
 from jaxml._core.linear.objective import scores_at
 from jaxml._core.linear.whitening import Rounding, first_basis, least_shift, products_of, refined, without_errors
+from jaxml._core.rows.rows import Rows
 
 MOST_ROUNDS = 10
 WEAK = 1e4  # the ratio of the columns' squares to the penalty, from which rounding shows among dependent columns

@@ -11,13 +11,13 @@ from jaxml._core.backend.control import in_stages, pytree, select, static, when
 from jaxml._core.backend.linalg import eps
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data.rows import Rows
 from jaxml._core.info import Info, closed_form
 from jaxml._core.linear import curvature, dependence, hessian, least_squares, piecewise, uncorrelated, wide
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, mean_loss, pack, sizes_for
 from jaxml._core.linear.problem import Problem, Survey, survey
 from jaxml._core.linear.proximal import ProximalNewton
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.lbfgs import LBFGS

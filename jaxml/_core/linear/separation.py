@@ -13,12 +13,12 @@ from jax import Array
 from jaxml._core.backend.linalg import eps, matmul, minima, safe_divide
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sparse import entrywise, row_sums, squared
-from jaxml._core.data.text import listed
+from jaxml._core.backend.sparse import entrywise, row_sums, squared
+from jaxml._core.inputs.text import listed
 from jaxml._core.linear.columns import Columns
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Penalty, pack, scores_at, sizes_for, weighted
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.status import Status, first_status
 
 _MOVED = 0.03  # a change of score after which Newton's next step would not be negligible

@@ -12,17 +12,17 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.linalg import eps
-from jaxml._core.data import arrays, inputs, settings, sparse_formats
-from jaxml._core.data.frames import names_or_numbers
-from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.shards import local
-from jaxml._core.data.stream import Reader
-from jaxml._core.data.text import listed
-from jaxml._core.data.validation import SPARSE, features
-from jaxml._core.data.vectors import as_groups, as_weights, check_vector
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, checks, settings, sparse_formats
+from jaxml._core.inputs.frames import names_or_numbers
+from jaxml._core.inputs.sharded import Sharded
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.validation import SPARSE, features
+from jaxml._core.inputs.vectors import as_groups, as_weights, check_vector
 from jaxml._core.linear.errors import Block, Likelihood, Spread, spread
 from jaxml._core.linear.objective import Penalty
+from jaxml._core.rows.shards import local
+from jaxml._core.rows.stream import Reader
 from jaxml._core.saved import saved_as
 from jaxml._core.tables import Table, Tabular
 
@@ -232,27 +232,27 @@ def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
     """Check the data as a fit does, and give a way to go over its own digits, a block at a time."""
     if isinstance(X, Sharded):
         raise TypeError("summary works on the host, so X must be an array, a frame, a sparse matrix or a stream.")
-    X, names = inputs.as_matrix(local(X) if isinstance(X, jax.Array) else X, model.feature_names, SPARSE)
+    X, names = checks.as_matrix(local(X) if isinstance(X, jax.Array) else X, model.feature_names, SPARSE)
     (m, n), recipe, given = X.shape, model._recipe, request.sample_weight
-    inputs.check_columns(n, len(model.coef))
+    checks.check_columns(n, len(model.coef))
     if n > _MOST_COLUMNS:
         raise ValueError(f"summary takes up to {_MOST_COLUMNS:,} columns, not {n:,}. Use selection.bootstrap.")
     platform.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
     w, c, tags = as_weights(given, m, np.dtype(np.float64)), np.ones(m), SPARSE._replace(warns=False)
 
     def exactly(name: str, values: Any) -> np.ndarray:
-        inputs.check_numbers(name, values, data)
+        checks.check_numbers(name, values, data)
         return np.asarray(check_vector(name, values, m, "X", None, numbers=True))
 
     if hasattr(model, "classes"):
-        data, _ = inputs.check_labelled(inputs.Named(X, names), y, given, None, model.classes, tags=tags)
+        data, _ = checks.check_labelled(checks.Named(X, names), y, given, None, model.classes, tags=tags)
         (y,) = data.labels
         if recipe.balanced:
             c = w.sum() / 2 / np.bincount(y, w, 2)[y].clip(1e-300)
         elif recipe.class_weight is not None:
             c = np.array(recipe.class_weight, np.float64)[y]
     else:
-        data = inputs.check_rows(inputs.Named(X, names), given, tags=tags)
+        data = checks.check_rows(checks.Named(X, names), given, tags=tags)
         y = exactly("y", y)
     features(X, names, data.w, tags=tags)
     offset = np.zeros(m) if request.offset is None else exactly("offset", request.offset)

@@ -9,20 +9,20 @@ from jax import Array
 from jaxml._core.backend.control import each_of_last_axis
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import arrays, inputs
 from jaxml._core.info import Info
+from jaxml._core.inputs import arrays, checks
 from jaxml._core.linear import fitting, routes
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty
 from jaxml._core.linear.verbs import as_linear
 
 
-def count(data: inputs.Checked) -> tuple[int, ...]:
+def count(data: checks.Checked) -> tuple[int, ...]:
     """`(K,)` for several targets, and `()` for one."""
     return data.labels[0].shape[1:]
 
 
-def fit(name: str, family: Family, data: inputs.Checked, penalty: Penalty, options: fitting.Options) -> fitting.Fitted:
+def fit(name: str, family: Family, data: checks.Checked, penalty: Penalty, options: fitting.Options) -> fitting.Fitted:
     """Its cost is the sum of the targets' costs, and its status is the worst of theirs."""
     is_direct = options.optimizer is None and routes.is_direct(
         family, penalty, data.m, data.n, arrays.is_sparse(data.X)
@@ -37,7 +37,7 @@ def fit(name: str, family: Family, data: inputs.Checked, penalty: Penalty, optio
         )
 
     others = data.X, data.w, penalty, options._replace(optimizer=None, init=None)
-    params, info, loss = each_of_last_axis(of_target, (inputs.beside(data, data.labels[0], others, init), init), others)
+    params, info, loss = each_of_last_axis(of_target, (checks.beside(data, data.labels[0], others, init), init), others)
     return fitting.Fitted(params, _joined(info), loss)
 
 

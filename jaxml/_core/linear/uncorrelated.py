@@ -10,11 +10,11 @@ from jaxml._core.backend.factors import eigh
 from jaxml._core.backend.linalg import matmul, row_products
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data.rows import Rows
 from jaxml._core.linear import rank
 from jaxml._core.linear.columns import measure_columns
 from jaxml._core.linear.objective import Penalty, scores_at
 from jaxml._core.linear.problem import Problem
+from jaxml._core.rows.rows import Rows
 
 
 @compiled

@@ -10,13 +10,13 @@ from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.linalg import matmul, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import inputs, placement, settings
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.text import listed
-from jaxml._core.data.validation import BATCH
 from jaxml._core.evaluation import evaluate
+from jaxml._core.inputs import checks, placement, settings
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.validation import BATCH
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, by_class, shaped_like, sizes_for
+from jaxml._core.rows.rows import Rows
 
 _MOST_SCORES = 2**22
 _MOST_ROWS = 2**17  # in one sum, past which it would lose digits
@@ -24,7 +24,7 @@ _MOST_ROWS = 2**17  # in one sum, past which it would lose digits
 
 class Arguments(NamedTuple):
     params: Linear
-    data: inputs.Checked
+    data: checks.Checked
     penalty: Penalty
 
 
@@ -37,13 +37,13 @@ def as_linear(name: str, params: Any, rows: Any, classes: tuple[int, ...]) -> Li
     )
 
 
-def as_penalty(l2: Any, l1: Any, data: inputs.Checked, bounds: Any = None) -> Penalty:
+def as_penalty(l2: Any, l1: Any, data: checks.Checked, bounds: Any = None) -> Penalty:
     l2 = _per_column("l2", l2, data)
     l1 = None if l1 is None and bounds is None else _per_column("l1", 0 if l1 is None else l1, data)
     return Penalty(l2, l1, None if bounds is None else _as_bounds(bounds, data))
 
 
-def _per_column(name: str, value: Any, data: inputs.Checked, any_size: bool = False) -> Any:
+def _per_column(name: str, value: Any, data: checks.Checked, any_size: bool = False) -> Any:
     """A pandas series goes by its index, unless that only counts."""
     if hasattr(value, "keys") and list(value.keys()) != list(data.names or range(data.n)):
         if data.names is not None and set(value.keys()) == set(data.names):
@@ -54,7 +54,7 @@ def _per_column(name: str, value: Any, data: inputs.Checked, any_size: bool = Fa
     return settings.per_column(name, value, data.n, data.dtype, any_size=any_size)
 
 
-def _as_bounds(bounds: Any, data: inputs.Checked) -> tuple[Array, Array]:
+def _as_bounds(bounds: Any, data: checks.Checked) -> tuple[Array, Array]:
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError("bounds must be (lower, upper), each a number, one for each column, or None for no bound.")
     lower, upper = (
@@ -77,7 +77,7 @@ def of_classifier(
     """`classes` is `("K",)` if there is a score for each class."""
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
-    data, _ = inputs.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=BATCH)
+    data, _ = checks.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=BATCH)
     return Arguments(as_linear("params", params, data, shape), data, as_penalty(l2, l1, data))
 
 

@@ -11,9 +11,9 @@ from jaxml._core.backend.factors import orthonormal_rows
 from jaxml._core.backend.linalg import matmul, row_products, squared_norms
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sampling import random_bits
 from jaxml._core.linear.objective import pack, unpack
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.sampling import random_bits
 
 _COLUMNS_PER_ROW = 4
 _FEW_ROWS, _MOST_ROWS = 256, 2048

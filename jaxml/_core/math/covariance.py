@@ -11,10 +11,10 @@ from jaxml._core.backend.factors import eigh, orthonormal_rows, whitener
 from jaxml._core.backend.grams import gram
 from jaxml._core.backend.linalg import eps, matmul, matvec, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data import sampling
-from jaxml._core.data.blocks import AnyRows
 from jaxml._core.math import moments
 from jaxml._core.math.density import Normals, is_diagonal, outer, per_class, variances, with_variances
+from jaxml._core.rows import sampling
+from jaxml._core.rows.blocks import AnyRows
 
 _HEADROOM = 32  # a Gaussian may be this many times wider than the pooled one and still be stored exactly
 _SPARE = 8  # directions beyond its rank, which make a random basis hold all of a range

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jaxml._core.backend.factors import invert_lower, whitener
 from jaxml._core.backend.linalg import diagonal, diagonal_matrix, row_products, squared_norms
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
+from jaxml._core.rows.blocks import AnyRows
 
 
 class Normals(NamedTuple):

@@ -14,9 +14,9 @@ from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.grams import gram, gram_blocks
 from jaxml._core.backend.linalg import differences, eps, matmul, row_products, safe_divide, segment_sum, take
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.blocks import AnyRows
-from jaxml._core.data.rows import weight_by_label
 from jaxml._core.math.density import Normals, is_diagonal, outer, per_class, variances
+from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import weight_by_label
 
 _FEW_CLASSES = 32  # up to which a matrix product is quicker than a scatter
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.factors import accurate_inverse_cholesky
-from jaxml._core.data.blocks import AnyRows, Blocks
+from jaxml._core.rows.blocks import AnyRows, Blocks
 from jaxml._core.threads import in_threads
 
 

@@ -7,8 +7,8 @@ from jax import Array
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import eps, matmul, optimization_barrier, row_products, safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.rows import Rows, weight_by_label
 from jaxml._core.host import compiled_if_traced
+from jaxml._core.rows.rows import Rows, weight_by_label
 
 _BLOCK = 512
 

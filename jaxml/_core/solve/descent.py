@@ -13,9 +13,9 @@ from jax import Array
 from jaxml._core.backend import loops
 from jaxml._core.backend.control import refuse_gradient, select, when, zeros_from
 from jaxml._core.backend.linalg import add_scaled, inner
-from jaxml._core.data.batches import Batches
-from jaxml._core.data.rows import Rows
 from jaxml._core.info import Info
+from jaxml._core.rows.batches import Batches
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.driver import Budget, Iterate, Method, StepContext, nan_if_invalid
 from jaxml._core.solve.status import Status, first_status
 

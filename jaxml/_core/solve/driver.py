@@ -21,8 +21,8 @@ from jaxml._core.backend.control import (
 from jaxml._core.backend.linalg import appended, eps, nan_unless
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data import settings
 from jaxml._core.info import Info
+from jaxml._core.inputs import settings
 from jaxml._core.solve.status import Status, first_status
 
 _PATIENCE = 40  # steps without progress, and half as many again as were taken

@@ -10,7 +10,7 @@ from jaxml._core.backend.control import FALSE, placeholder, pytree, select, when
 from jaxml._core.backend.linalg import inner
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import ladder
+from jaxml._core.rows import ladder
 from jaxml._core.solve.driver import StepContext
 from jaxml._core.solve.newton import Point, Position, Proposal, Search, evaluate_move, unevaluated
 

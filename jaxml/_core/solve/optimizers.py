@@ -10,10 +10,10 @@ import optax
 from jaxml._core.backend.chunks import Loop
 from jaxml._core.backend.control import at_index, pytree, static
 from jaxml._core.backend.programs import Programs
-from jaxml._core.data.batches import Batches
-from jaxml._core.data.rows import Rows
 from jaxml._core.info import Info
 from jaxml._core.restarts import BestOf
+from jaxml._core.rows.batches import Batches
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.descent import FullBatch, Minibatch, Objective, Optax, Restarts, unrolled
 from jaxml._core.solve.driver import Budget

@@ -12,12 +12,12 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import is_traced, standard_modes
-from jaxml._core.data import arrays, meshes
-from jaxml._core.data.frames import Names, is_frame, plain
-from jaxml._core.data.labels import Labels, as_vector, comparable, distinct, split_missing
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.shards import AXIS, Shardable, Shards, as_mesh, together, within
-from jaxml._core.data.text import listed
+from jaxml._core.inputs import arrays, meshes
+from jaxml._core.inputs.frames import Names, is_frame, plain
+from jaxml._core.inputs.labels import Labels, as_vector, comparable, distinct, split_missing
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.text import listed
+from jaxml._core.rows.shards import AXIS, Shardable, Shards, as_mesh, together, within
 
 
 @pytree

@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.csr import Compressed
 from jaxml._core.backend.linalg import (
     Operator,
     eps,
@@ -29,7 +30,6 @@ from jaxml._core.backend.linalg import (
     take,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.data.compressed import Compressed
 
 FILLED = 0.25  # of the rows, from which a column is faster dense
 _WINDOW = 2**14  # entries that are added up on their own, which keeps a long sum's digits

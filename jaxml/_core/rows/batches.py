@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core.backend.control import cond, pytree, static, zeros_from
-from jaxml._core.data import sampling
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.stream import Paged
+from jaxml._core.rows import sampling
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.stream import Paged
 
 _PAGES_AHEAD = 4  # of a stream. A read of scattered rows may cost a whole pass, so it fetches many batches
 

@@ -19,8 +19,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxml._core.backend import compat
 from jaxml._core.backend.namespace import is_traced, with_value
-from jaxml._core.data.shards import WHOLE, Shards, local
 from jaxml._core.info import warn
+from jaxml._core.rows.shards import WHOLE, Shards, local
 
 
 @jax.tree_util.register_static

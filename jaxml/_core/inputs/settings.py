@@ -15,7 +15,7 @@ from jaxml._core.backend import compat, platform
 from jaxml._core.backend.linalg import nan_unless
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data import sampling
+from jaxml._core.rows import sampling
 
 
 def _is_real(dtype: Any) -> bool:

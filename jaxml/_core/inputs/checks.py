@@ -18,16 +18,17 @@ from jax import Array, lax
 from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_host, xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import arrays, ladder, settings, sparse_formats
-from jaxml._core.data.blocks import AnyRows, Blocks, rows_of
-from jaxml._core.data.frames import Names, order_of
-from jaxml._core.data.labels import Labels, as_classes
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sharded import Sharded, on_mesh
-from jaxml._core.data.shards import Shards, is_shared, together
-from jaxml._core.data.stream import Reader
-from jaxml._core.data.validation import DENSE, InputTags, as_compressed, block_check, features, first_with_weight
-from jaxml._core.data.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
+from jaxml._core.inputs import arrays, settings, sparse_formats
+from jaxml._core.inputs.frames import Names, order_of
+from jaxml._core.inputs.labels import Labels, as_classes
+from jaxml._core.inputs.sharded import Sharded, on_mesh
+from jaxml._core.inputs.validation import DENSE, InputTags, as_compressed, block_check, features, first_with_weight
+from jaxml._core.inputs.vectors import as_weights, check_vector, label_indices, on_devices, weigh_classes
+from jaxml._core.rows import ladder
+from jaxml._core.rows.blocks import AnyRows, Blocks, rows_of
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.shards import Shards, is_shared, together
+from jaxml._core.rows.stream import Reader
 
 T = TypeVar("T")
 

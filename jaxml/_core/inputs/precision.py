@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data.frames import Names
-from jaxml._core.data.text import listed
 from jaxml._core.info import PrecisionWarning, warn
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.text import listed
 
 
 def warn_if_wiped_out(name: str, X: Any, dtype: Any, w: Any = None, names: Names = None) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import aligned, is_traced, to_host
 from jaxml._core.backend.programs import dispatch
-from jaxml._core.data import frames, text
-from jaxml._core.data.frames import Names
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.text import listed
 from jaxml._core.info import warn
+from jaxml._core.inputs import frames, text
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.text import listed
 from jaxml._core.threads import in_threads
 
 _CHUNK = 2**17

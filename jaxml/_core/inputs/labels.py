@@ -15,9 +15,9 @@ from jaxml._core.backend import compat
 from jaxml._core.backend.control import refuse_gradient
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data import frames
-from jaxml._core.data.text import listed
 from jaxml._core.info import warn
+from jaxml._core.inputs import frames
+from jaxml._core.inputs.text import listed
 
 MOST_CLASSES = 10**7
 

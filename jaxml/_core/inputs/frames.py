@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._core.data import text
-from jaxml._core.data.text import listed
+from jaxml._core.inputs import text
+from jaxml._core.inputs.text import listed
 
 Names = tuple[Any, ...] | None
 

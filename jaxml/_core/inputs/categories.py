@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxml._core.backend import compat
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import frames, inputs, text
-from jaxml._core.data.frames import Names
-from jaxml._core.data.labels import Labels, check_same_kind, complete, distinct, split_missing
-from jaxml._core.data.text import listed
-from jaxml._core.data.validation import IN_MEMORY
 from jaxml._core.info import warn
+from jaxml._core.inputs import checks, frames, text
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.labels import Labels, check_same_kind, complete, distinct, split_missing
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.validation import IN_MEMORY
 
 _ENOUGH_ROWS = 10  # to expect that one of them has a level of the fit
 
@@ -53,7 +53,7 @@ def opened(X: Any, wanted: Names) -> Table:
     X = np.array(X, dtype=object) if isinstance(X, list | tuple) and not is_traced(X) else frames.plain(X)
     if isinstance(X, np.ndarray) and X.dtype.kind in "OUST" and X.ndim == 2:
         return Table(lambda j: X[:, j], None, X.shape[1])
-    X, names = inputs.as_matrix(X, None, IN_MEMORY)
+    X, names = checks.as_matrix(X, None, IN_MEMORY)
     X = X if isinstance(X, compat.Tracer) else np.asarray(X)
     return Table(lambda j: X[:, j], names, X.shape[1], X)
 

@@ -11,15 +11,15 @@ import numpy as np
 import scipy
 from jax import Array
 
-from jaxml._core.backend import platform
+from jaxml._core.backend import platform, sparse
+from jaxml._core.backend.csr import Compressed
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import arrays, sparse, sparse_formats
-from jaxml._core.data.compressed import Compressed
-from jaxml._core.data.frames import Names
-from jaxml._core.data.precision import warn_if_wiped_out
-from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.stream import CheckedStream, Reader
+from jaxml._core.inputs import arrays, sparse_formats
+from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.precision import warn_if_wiped_out
+from jaxml._core.inputs.sharded import Sharded
+from jaxml._core.rows.stream import CheckedStream, Reader
 
 
 class InputTags(NamedTuple):

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxml._core.backend import compat, platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import on_host
-from jaxml._core.data.arrays import StandIn
+from jaxml._core.inputs.arrays import StandIn
 
 _FEW_ROWS = 4  # of a page, up to which each is read on its own
 _ROWS_AT_ONCE = 4096  # JAX would copy more indices than this on a thread that may be waiting for the callback

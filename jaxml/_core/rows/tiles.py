@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxml._core.backend import platform
-from jaxml._core.data import scan
+from jaxml._core.rows import scan
 from jaxml._core.threads import in_threads
 
 SHORT_ROW = 12  # columns. NumPy is slow along fewer, so it gets such rows in column-major order.

@@ -14,11 +14,11 @@ import numpy as np
 from jaxml._core.backend import compat, platform
 from jaxml._core.backend.namespace import is_concrete, is_traced, standard_modes
 from jaxml._core.backend.programs import compiled
-from jaxml._core.data import frames, meshes
-from jaxml._core.data.sharded import Sharded
-from jaxml._core.data.shards import Shardable, local, within
-from jaxml._core.data.stream import Reader, Stream
+from jaxml._core.inputs import frames, meshes
+from jaxml._core.inputs.sharded import Sharded
 from jaxml._core.keywords import names_our_keywords
+from jaxml._core.rows.shards import Shardable, local, within
+from jaxml._core.rows.stream import Reader, Stream
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -18,9 +18,9 @@ import numpy as np
 
 from jaxml._core import host
 from jaxml._core.backend import namespace, platform, programs
-from jaxml._core.data import ladder, paging, sampling, scan, tiles
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.stream import Stream
+from jaxml._core.rows import ladder, paging, sampling, scan, tiles
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.stream import Stream
 from jaxml._core.threads import in_threads
 
 T = TypeVar("T")

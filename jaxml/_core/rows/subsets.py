@@ -12,8 +12,8 @@ from jaxtyping import Bool, Int
 from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import any_lane, zeros_from
 from jaxml._core.backend.linalg import optimization_barrier
-from jaxml._core.data.blocks import AnyRows, Blocks
-from jaxml._core.data.rows import Rows
+from jaxml._core.rows.blocks import AnyRows, Blocks
+from jaxml._core.rows.rows import Rows
 
 T = TypeVar("T")
 

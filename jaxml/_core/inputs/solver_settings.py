@@ -8,8 +8,9 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.chunks import FOREVER
 from jaxml._core.backend.control import Scalar
 from jaxml._core.backend.namespace import is_traced
-from jaxml._core.data import arrays, ladder, settings, sparse_formats
-from jaxml._core.data.batches import Batches
+from jaxml._core.inputs import arrays, settings, sparse_formats
+from jaxml._core.rows import ladder
+from jaxml._core.rows.batches import Batches
 from jaxml._core.solve.driver import Budget
 from jaxml._core.solve.optimizers import Descent
 

@@ -13,15 +13,15 @@ from jax.custom_batching import custom_vmap
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import at_index, pytree, static, stop_gradient
+from jaxml._core.backend.csr import Compressed
 from jaxml._core.backend.linalg import long_segment_sum, segment_sum, set_at, top_k
 from jaxml._core.backend.namespace import aligned, is_traced, standard_modes, to_host, xp
 from jaxml._core.backend.programs import dispatch, kernel
-from jaxml._core.data import ladder, sampling, scan
-from jaxml._core.data.arrays import largest_value
-from jaxml._core.data.compressed import Compressed
-from jaxml._core.data.shards import WHOLE, Shards
-from jaxml._core.data.sparse import FILLED, Densified, Sparse
-from jaxml._core.data.stream import CheckedStream, Paged
+from jaxml._core.backend.sparse import FILLED, Densified, Sparse
+from jaxml._core.inputs.arrays import largest_value
+from jaxml._core.rows import ladder, sampling, scan
+from jaxml._core.rows.shards import WHOLE, Shards
+from jaxml._core.rows.stream import CheckedStream, Paged
 
 T = TypeVar("T")
 

@@ -10,14 +10,14 @@ from jax import Array
 from jaxml._core.backend.linalg import safe_divide
 from jaxml._core.backend.namespace import is_traced
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data import arrays, settings, text
-from jaxml._core.data.labels import Labels, as_vector, distinct, split_missing
-from jaxml._core.data.rows import weight_by_label
-from jaxml._core.data.sharded import Sharded, all_labels
-from jaxml._core.data.shards import Shards
-from jaxml._core.data.text import listed
-from jaxml._core.data.validation import first_with_weight
 from jaxml._core.info import warn
+from jaxml._core.inputs import arrays, settings, text
+from jaxml._core.inputs.labels import Labels, as_vector, distinct, split_missing
+from jaxml._core.inputs.sharded import Sharded, all_labels
+from jaxml._core.inputs.text import listed
+from jaxml._core.inputs.validation import first_with_weight
+from jaxml._core.rows.rows import weight_by_label
+from jaxml._core.rows.shards import Shards
 
 
 def as_weights(

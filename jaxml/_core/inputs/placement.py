@@ -12,13 +12,13 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.linalg import nan_unless, set_at
 from jaxml._core.backend.namespace import is_concrete, is_traced, xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.data import arrays, inputs, validation
-from jaxml._core.data.inputs import Checked
-from jaxml._core.data.rows import Rows
-from jaxml._core.data.sparse_formats import compacted
-from jaxml._core.data.stream import Reader
-from jaxml._core.data.tiles import SHORT_ROW
 from jaxml._core.info import Info
+from jaxml._core.inputs import arrays, checks, validation
+from jaxml._core.inputs.checks import Checked
+from jaxml._core.inputs.sparse_formats import compacted
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.stream import Reader
+from jaxml._core.rows.tiles import SHORT_ROW
 from jaxml._core.solve.status import Status
 
 
@@ -35,19 +35,19 @@ def for_fit(data: Checked, *others: Any, may_compress: bool, on_device: bool) ->
     if isinstance(data.X, jax.Array) and is_traced(data.X):
         X = data.X.astype(data.dtype)
         if not is_traced(data.w) and data.w.all():  # then a value that cannot be used makes the cost NaN
-            return inputs.assemble(X, data.labels, data.w, *data.flagged)
-        rows = inputs.assemble(X, data.labels, data.w, validation.unusable_rows(X), *data.flagged)
+            return checks.assemble(X, data.labels, data.w, *data.flagged)
+        rows = checks.assemble(X, data.labels, data.w, validation.unusable_rows(X), *data.flagged)
         return dataclasses.replace(rows, is_clean=False)
-    return inputs.placed(data, others, fitting=True, in_one_array=True)  # type: ignore[return-value]
+    return checks.placed(data, others, fitting=True, in_one_array=True)  # type: ignore[return-value]
 
 
 def compressed_or_placed(data: Checked, may_compress: bool, on_device: bool, *others: Any) -> Any:
-    """`inputs.placed`. Sparse rows stay on the host if they `may_compress`, unless a column is so full that it may have
+    """`checks.placed`. Sparse rows stay on the host if they `may_compress`, unless a column is so full that it may have
     an offset to subtract."""
     given = data._replace(tags=data.tags._replace(compressed=may_compress))
-    rows: Any = inputs.placed(given, others, fitting=True, in_one_array=on_device)
+    rows: Any = checks.placed(given, others, fitting=True, in_one_array=on_device)
     is_full = rows.is_sparse and rows.is_on_host and rows.columns[0].shares(rows.w).max() > 0.95
-    return inputs.placed(data, fitting=True, in_one_array=True) if is_full else rows
+    return checks.placed(data, fitting=True, in_one_array=True) if is_full else rows
 
 
 def for_loss(data: Checked, *others: Any) -> Rows:
@@ -56,7 +56,7 @@ def for_loss(data: Checked, *others: Any) -> Rows:
     if not arrays.is_sparse(data.X) and _suits_the_host(data, others):
         return _on_host(data)
     if not isinstance(data.X, jax.Array | np.ndarray):
-        rows: Any = inputs.placed(data, others, in_one_array=True)
+        rows: Any = checks.placed(data, others, in_one_array=True)
         *columns, w = rows.columns
         return dataclasses.replace(rows, columns=(*columns, nan_unless(rows.valid | (rows.weight == 0), w)))
     X, unusable = (
@@ -64,7 +64,7 @@ def for_loss(data: Checked, *others: Any) -> Rows:
     )
     w = data.w if is_traced(data.w) or (data.w != 1).any() else None
     flagged = [rows for rows in (unusable, *data.flagged) if rows is not None]
-    X, *labels = map(inputs.on_device, (X.astype(data.dtype), *data.labels))
+    X, *labels = map(checks.on_device, (X.astype(data.dtype), *data.labels))
     w, weight = _weights_or_nan(w, flagged, data.m, data.dtype)
     if is_traced(data.X) and (is_traced(data.w) or not data.w.all()):
         X = _without_masked_faults(X, w)
@@ -90,7 +90,7 @@ def _without_masked_faults(X: Array, w: Array) -> Array:
 def _suits_the_host(data: Checked, others: Any) -> bool:
     device = platform.current()
     is_near = device.shares_memory or data.m * data.n <= device.on_host
-    return is_near and is_concrete(others) and inputs.is_on_host(data)
+    return is_near and is_concrete(others) and checks.is_on_host(data)
 
 
 def _on_host(data: Checked) -> Rows:

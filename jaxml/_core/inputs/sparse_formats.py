@@ -9,12 +9,12 @@ import scipy
 from jax import Array, lax
 
 from jaxml._core.backend import platform
+from jaxml._core.backend.csr import Compressed
 from jaxml._core.backend.linalg import take
 from jaxml._core.backend.namespace import aligned
 from jaxml._core.backend.programs import kernel
-from jaxml._core.data.compressed import Compressed
-from jaxml._core.data.ladder import round_up
-from jaxml._core.data.sparse import FILLED, Sparse
+from jaxml._core.backend.sparse import FILLED, Sparse
+from jaxml._core.rows.ladder import round_up
 
 
 def checked(X: Any) -> Any:

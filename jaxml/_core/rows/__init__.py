@@ -1,0 +1,1 @@
+"""`Rows`, the storage behind it, and random draws from it."""
