@@ -13,7 +13,7 @@ def _columns(data):
 
 
 def explicit(library, data, solver=None, tol=None, ours=()):
-    """Gives the ids, factors and offsets of the users, those of the items, and the mean."""
+    """Output the ids, factors and offsets of the users, those of the items, and the mean."""
     if library == "jaxml":
         from jaxml import cofi
 
@@ -49,7 +49,7 @@ def _peer(data, solver):
 
 
 def implicit(library, data, solver=None):
-    """Gives the factors of the items and of the users."""
+    """Output the factors of the items and of the users."""
     if library == "jaxml":
         from jaxml import cofi
 
@@ -75,7 +75,7 @@ def implicit(library, data, solver=None):
 
 
 def top_ten(library, data, solver=None):
-    """Gives the ten best items that each user has not rated, by the same factors."""
+    """Output the ten best items that each user has not rated, by the same factors."""
     factors, users = (data["item_factors"], data["user_factors"]), np.arange(len(data["user_factors"]))
     if library == "jaxml":
         from jaxml import cofi
@@ -89,7 +89,7 @@ def top_ten(library, data, solver=None):
 
 
 def posterior(library, data, solver=None):
-    """Gives a function that predicts the held-out ratings, which is not timed."""
+    """Output a function that predicts the held-out ratings, which is not timed."""
     (users, items, values), test = _columns(data), (data["test_users"], data["test_items"])
     if library == "jaxml":
         from jaxml import cofi
@@ -112,7 +112,7 @@ def posterior(library, data, solver=None):
 
 
 def new_users(library, data, solver=None):
-    """Gives the scores of the ten best items for each of 100 new users, who come one at a time."""
+    """Output the scores of the ten best items for each of 100 new users, who come one at a time."""
     factors = data["item_factors"] / 10, data["user_factors"]
     histories = [(data["items"][own], data["values"][own]) for own in (data["users"] == user for user in range(100))]
     if library == "jaxml":

@@ -25,14 +25,15 @@ from jaxtyping import Float
 from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_gradient
 from jaxml._core.backend.linalg import matmul, row_products
 from jaxml._core.backend.namespace import xp
-from jaxml._core.backend.programs import compiled
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.inputs.validation import DENSE
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
 from jaxml._core.model import Classifier
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.gaussian import _fitting, _objective
 
@@ -47,7 +48,7 @@ class Params(NamedTuple):
     cov: Float[Array, "n n"] | Float[Array, "K n n"] | Float[Array, "K n"]
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any,
     X: Any,
@@ -67,7 +68,7 @@ def cost(
     return evaluate_cost(_objective.cost, data, normals, form, _fitting.as_shrinkage(shrinkage, data))
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any,
     X: Any,
@@ -84,7 +85,7 @@ def grad(
     return settings.like(params, _public(slopes, form))
 
 
-@on_any_rows
+@on_batches
 def log_likelihood(
     params: Any, X: Any, y: Any, *, covariance: str | None = None, sample_weight: Any = None, class_weight: Any = None
 ) -> Float[Array, ""]:
@@ -92,7 +93,7 @@ def log_likelihood(
     return evaluate_cost(_log_likelihood, *_checked(params, X, y, covariance, sample_weight, class_weight))
 
 
-def _log_likelihood(rows: AnyRows, params: Normals, form: str) -> Array:
+def _log_likelihood(rows: Rows, params: Normals, form: str) -> Array:
     return -_objective.cost(rows, params, form, None) * rows.weight
 
 
@@ -100,7 +101,7 @@ def _checked(
     params: Any, X: Any, y: Any, covariance: str | None, sample_weight: Any, class_weight: Any
 ) -> tuple[checks.Checked, Normals, str]:
     priors = settings.parameter("params: priors", settings.fields("params", params, Params).priors, np.float32, ("K",))
-    data, _ = checks.check_labelled(X, y, sample_weight, class_weight, len(priors))
+    data, _ = checks.check_labelled(X, y, sample_weight, class_weight, len(priors), tags=DENSE.of_batch)
     return data, *_as_normals("params", params, data, len(priors), covariance)
 
 
@@ -155,7 +156,7 @@ class GDA(Classifier):
         return {"features": self.means.shape[-1], "classes": self._labels, "covariance": self.covariance}
 
 
-def _linear_scores(rows: AnyRows, model: tuple[Array, ...]) -> Array:
+def _linear_scores(rows: Rows, model: tuple[Array, ...]) -> Array:
     priors, means, (factor,), constant = model
     centre = stop_gradient(matmul(priors, means))
     white = row_products(xp.where(constant, 0, means - centre), factor)
@@ -167,12 +168,15 @@ def _products(constant: Array, centre: Array, coef: Array, x: Array, w: Array) -
     return row_products(xp.where(constant, 0, x - centre), coef)
 
 
-def _quadratic_scores(rows: AnyRows, model: tuple[Array, ...]) -> Array:
+def _quadratic_scores(rows: Rows, model: tuple[Array, ...]) -> Array:
     priors, means, factors, constant = model
-    distances = rows.map(_distances, constant, means, factors, width=2 * rows.n, at_least=factors[0].size // rows.n)
+    distances = rows.map(
+        _distances, constant, means, factors, width=len(means) * rows.n, at_least=factors[0].size // rows.n
+    )
     return density.log_peak(factors) + density.log_priors(priors) - distances / 2
 
 
+@kernel
 def _distances(constant: Array, means: Array, factors: Array, x: Array, w: Array) -> Array:
     # A column that was constant favours no class, but a new value in it would outweigh all the other columns.
     return for_each(lambda k: density.mahalanobis(k[1], xp.where(constant, 0, x - k[0])), (means, factors)).T

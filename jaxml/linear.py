@@ -35,7 +35,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import checks, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
-from jaxml._core.inputs.validation import BATCH, COMPRESSED, SPARSE
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear import fitting, targets, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import SQUARED_ERROR
@@ -79,7 +79,7 @@ def log_likelihood(params: Any, X: Any, y: Any, variance: Scalar, *, sample_weig
 
 
 def _arguments(params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any) -> verbs.Arguments:
-    data = checks.check_values(X, y, sample_weight, tags=BATCH, several=True)
+    data = checks.check_values(X, y, sample_weight, tags=SPARSE.of_batch, several=True)
     params = verbs.as_linear("params", params, data, targets.count(data))
     return verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
 
@@ -104,7 +104,7 @@ class LinearRegression(TableModel, Parametric):
     noise_variance: Array
     _recipe: Recipe
 
-    _TAGS, _ROLE = COMPRESSED, "regressor"
+    _TAGS, _ROLE = SPARSE, "regressor"
 
     @property
     def params(self) -> Linear:

@@ -32,7 +32,7 @@ from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import checks, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
-from jaxml._core.inputs.validation import BATCH, SPARSE
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import Family, Terms, log_loss, recession_of_log_loss, sigmoid
@@ -61,7 +61,7 @@ _FAMILY = Family.with_derivatives(
 def _arguments(params: Any, X: Any, y: Any, l2: Any, l1: Any, sample_weight: Any, class_weight: Any) -> verbs.Arguments:
     if class_weight is not None:  # which needs a class for each row
         return verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ())
-    data = checks.check_values(X, y, sample_weight, tags=BATCH)
+    data = checks.check_values(X, y, sample_weight, tags=SPARSE.of_batch)
     (y,) = data.labels
     message = "y holds {:g} in row {}. It must hold 0 and 1, or probabilities between them."
     data = checks.require(data, (y < 0) | (y > 1), lambda row: message.format(y[row], row))

@@ -21,7 +21,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.inputs import checks, settings
 from jaxml._core.inputs.calls import on_any_rows, on_batches
 from jaxml._core.inputs.labels import as_classes
-from jaxml._core.inputs.validation import BATCH, SPARSE, InputTags
+from jaxml._core.inputs.validation import SPARSE, InputTags
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
@@ -111,7 +111,7 @@ def _arguments(
 ) -> tuple[Family, verbs.Arguments]:
     if not _is_soft(y):
         return _FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
-    data = _check_soft(X, y, sample_weight, class_weight, BATCH)
+    data = _check_soft(X, y, sample_weight, class_weight, SPARSE)
     params = verbs.as_linear("params", params, data, data.labels[0].shape[1:])
     return _SOFT, verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
 

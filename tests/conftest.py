@@ -24,7 +24,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 _SLOWEST = {
-    *("blocks", "compiles", "constraints", "contract", "descent", "glm", "hard_use"),
+    *("pages", "compiles", "constraints", "contract", "descent", "glm", "hard_use"),
     *("linear_rounding", "long_tables", "meshes", "shard", "sklearn", "sparse", "text"),
 }
 
@@ -72,8 +72,8 @@ def small_pages(monkeypatch):
 
 @pytest.fixture
 def long_table(monkeypatch):
-    """A small table takes the route of a long one: compiled passes over several pages, on several cores."""
-    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(on_host=0, update_on_host=0, most_rows=4))
+    """A small table takes the route of a long one: compiled passes over several pages."""
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(compile_work=0, most_rows=4, page=1))
 
 
 @pytest.fixture

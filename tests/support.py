@@ -5,7 +5,7 @@ import numpy as np
 import scipy.special
 
 from benchmarks import objectives
-from jaxml._core.inputs import checks, validation
+from jaxml._core.inputs import checks, placement, validation
 
 
 def assert_close(actual, expected, tol):
@@ -21,7 +21,7 @@ def device_rows(X, w=None, y=None, classes=None, **options):
     """`Rows` with no padding, as a traced call gets them."""
     data = checks.check_rows(X, w, **options) if y is None else checks.check_labelled(X, y, w, None, classes)[0]
     X, unusable = validation.features(data.X, None, data.w, True, tags=data.tags)
-    return checks.assemble(X, data.labels, data.w, unusable)
+    return placement.assemble(X, data.labels, data.w, unusable)
 
 
 def newton(X, y, l2=1.0, w=None, classes=None, fit_intercept=True):

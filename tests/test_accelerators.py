@@ -101,5 +101,5 @@ def test_their_layouts_give_the_same_numbers():
 def test_so_do_the_passes_of_a_concrete_fit(name, monkeypatch):
     (case,) = (case for case in CASES if case.name == name)
     expected = case.result(case.fit())
-    monkeypatch.setattr(platform, "ACCELERATOR", platform.ACCELERATOR._replace(on_host=0))
+    monkeypatch.setattr(platform, "ACCELERATOR", platform.ACCELERATOR._replace(small=0))
     assert_close(case.result(case.fit()), expected, 1e-3)

@@ -225,12 +225,20 @@ KERNELS = {
     "gradient of ridge": (jax.grad(lambda X, y, l2: linear.fit(X, y, l2=l2).coef[0], 2), 120),
     "lasso": (lambda X, y, l1: linear.fit(X, y, l1=l1), 190),
     "poisson": (lambda X, y, l2: glm.fit(X, y, family="poisson", l2=l2), 135),
+    "kmeans": (lambda X, y, _: kmeans.fit(X, 5), 160),
+    "pca": (lambda X, y, _: pca.fit(X, 5), 50),
+    "gda": (lambda X, y, _: gda.fit(X, y, classes=5), 70),
+    "svm": (lambda X, y, C: svm.fit(X, y % 2, C=C), 150),
+    "mixture": (lambda X, y, _: mixture.fit(X, 5), 300),
+    "rbf": (lambda X, y, C: svm.fit(X, y % 2, C=C, kernel="rbf"), 100),
+    "naive_bayes": (lambda X, y, _: naive_bayes.fit(X, y, classes=5), 40),
+    "quantize": (lambda X, y, _: quantize.fit(X, 16), 110),
 }
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA fuses otherwise")
 @pytest.mark.parametrize(("fit", "most"), KERNELS.values(), ids=KERNELS)
-def test_a_traced_linear_model_keeps_to_its_budget_of_kernels(fit, most):
+def test_a_traced_fit_keeps_to_its_budget_of_kernels(fit, most):
     X, y = classification(600, 20, 5)
     assert jax.jit(fit).lower(X, y, 1.0).compile().as_text().count(" fusion(") <= most
 

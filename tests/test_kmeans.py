@@ -161,3 +161,21 @@ def test_dead_centroids_restart_at_distinct_rows_of_the_batch(mapped):
     assert counts.tolist() == [2, 0.5, 0.5, 0]  # only two rows have weight
     assert sorted(found[1:3].tolist()) == sorted(X[:, 0].tolist()) and found[3].tolist() == [0, 0, 99]
     assert len({float(update(X, None, key)[0][1, 0]) for key in range(8)}) > 4
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_long_table_is_explored_on_a_sample_and_finished_on_all_its_rows(wrap):
+    """Five of the rows are a far cluster, which a uniform sample would miss. Rows of weight 0 are further still."""
+    rng = np.random.default_rng(0)
+    labels, centres = np.r_[np.arange(40_000) % 5, [5] * 5, [6] * 50], np.diag([9, 9, 9, 9, 9, 1e4, 1e6])
+    X, w = (
+        np.float32(centres[labels] + rng.standard_normal((len(labels), 7))),
+        rng.integers(1, 4, len(labels)) * (labels < 6),
+    )
+    model = wrap(lambda X: kmeans.fit(X, 6, sample_weight=w))(X)
+    means = np.array([np.average(np.float64(X[labels == j]), 0, w[labels == j]) for j in range(6)])
+    centroids = np.asarray(model.centroids)[np.argsort(model.centroids.argmax(axis=1))]
+    np.testing.assert_allclose(centroids, means, atol=2e-3, rtol=1e-6)
+    cost = np.average(np.sum((X[:-50] - means[labels[:-50]]) ** 2, axis=1), weights=w[:-50])
+    assert model.info.converged and model.info.cost == pytest.approx(cost, rel=1e-5)
+    assert (model.restart_costs >= cost * (1 - 1e-5)).all()

@@ -1,5 +1,8 @@
-"""A long table on a CPU takes Lloyd's steps with bounds. They must be those of the plain algorithm."""
+"""With many clusters, Lloyd's steps skip the rows that are settled. They must be those of the plain algorithm."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
@@ -9,7 +12,11 @@ from jaxml import kmeans
 from jaxml.kmeans import _bounds
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("long_table")
+
+@pytest.fixture(autouse=True)
+def _bounds_on_any_table(monkeypatch):
+    monkeypatch.setattr(_bounds, "_FEWEST_CLUSTERS", 8)
+    monkeypatch.setattr(_bounds, "_FEWEST_DISTANCES", 0)
 
 
 def plain_lloyd(X, w, centroids, steps):
@@ -24,31 +31,25 @@ def plain_lloyd(X, w, centroids, steps):
     ("n", "k", "apart"),
     [(1, 5, 0), (2, 40, 0), (20, 30, 0), (3, 12, 1e4), (70, 2, 0), (8, 300, 0), (16, 600, 0), (16, 600, 1e3)],
 )
-@pytest.mark.cpu
-def test_the_steps_are_those_of_plain_lloyd(n, k, apart, monkeypatch, compilations):
-    monkeypatch.setattr(_bounds, "_WORTH_THREADS", 1e5)
+def test_the_steps_are_those_of_plain_lloyd(n, k, apart):
     rng = np.random.default_rng(n)
     X, w = datasets.blobs(3000, n, k, 1)["X"], rng.integers(0, 4, 3000) / 10
     X[::2] += apart
     start = X[np.flatnonzero(w)[:k]]
-    model = kmeans.fit(X, k, init=start, sample_weight=w, refine=False, max_steps=25, tol=0)
     centroids, cost = plain_lloyd(X, w, start, 25)
-    np.testing.assert_allclose(model.centroids, centroids, atol=1e-5, rtol=1e-6)
-    assert model.info.cost == pytest.approx(cost, rel=1e-5)
-    assert not compilations
+    fit = functools.partial(kmeans.fit, k=k, init=start, sample_weight=w, refine=False, max_steps=25, tol=0)
+    for model in fit(X), *[jax.jit(fit)(X) for _ in range(n in (3, 16))]:
+        np.testing.assert_allclose(model.centroids, centroids, atol=1e-5, rtol=1e-6)
+        assert model.info.cost == pytest.approx(cost, rel=1e-5)
 
 
-def test_most_distances_are_skipped(monkeypatch):
-    measure, work = _bounds._Assignment._measure, []
-
-    def counted(self, panel, index, reassign):
-        work.append(len(panel.chosen) * len(self.labels[index]))
-        return measure(self, panel, index, reassign)
-
-    monkeypatch.setattr(_bounds._Assignment, "_measure", counted)
+@pytest.mark.cpu
+def test_most_rows_are_skipped(monkeypatch):
+    search, searched = _bounds.two_nearest, []
+    monkeypatch.setattr(_bounds, "two_nearest", lambda among, x: searched.append(len(x)) or search(among, x))
     X = datasets.blobs(20_000, 2, 50, 10)["X"]
     model = kmeans.fit(X, 50, init=X[:50], refine=False)
-    assert model.info.converged and sum(work) < 0.25 * int(model.info.steps) * 50 * len(X)
+    assert model.info.converged and 0 < sum(searched) < 0.25 * int(model.info.steps) * len(X)
 
 
 def test_clusters_of_equal_rows_cost_exactly_0():

@@ -1,4 +1,4 @@
-"""A linear model takes the same steps however it is called, and a loss costs no more than its formula."""
+"""A model takes the same steps however it is called, and a loss costs no more than its formula."""
 
 import ast
 from pathlib import Path
@@ -15,18 +15,26 @@ from jaxml._core.backend import platform
 from tests.support import assert_close, classification
 
 ROOT = Path(jaxml.__file__).parent
-SOLVERS = "_core/linear", "_core/solve", "glm", "linear.py", "logistic.py", "softmax.py"
 QUESTIONS = {"on_host", "is_on_host", "is_traced", "is_concrete", "is_staging", "Tracer"}
+# The backend, the rows, and the checks of arguments and of results.
+MAY_ASK = "_core/backend/*", "_core/rows/*", "_core/inputs/*", "*/_inputs.py", "cofi/_ratings.py"
+MAY_ASK += "_core/evaluation.py", "_core/info.py", "_core/model.py"
 
 
-@pytest.mark.parametrize("place", SOLVERS)
-def test_no_solver_asks_where_it_runs(place):
-    files = sorted((ROOT / place).rglob("*.py")) or [ROOT / place]
-    for file in files:
-        nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
-        names = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name", "arg")}
-        assert not names & QUESTIONS, file
-        assert not {getattr(node, "module", None) for node in nodes} & {"jaxml._core.host", "jaxml._core.threads"}, file
+def names_in(file):
+    nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+    return {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name", "arg", "module")}
+
+
+def test_no_model_or_solver_asks_where_it_runs():
+    files = [file for file in ROOT.rglob("*.py") if not any(map(file.match, MAY_ASK))]
+    assert len(files) > 150 and [file for file in files if names_in(file) & QUESTIONS] == []
+
+
+def test_only_a_stream_starts_a_thread():
+    """It reads the next page from disk."""
+    starters = {"threadpoolctl", "ThreadPoolExecutor", "Thread", "multiprocessing"}
+    assert [file.name for file in ROOT.rglob("*.py") if names_in(file) & starters] == ["stream.py"]
 
 
 FITS = {

@@ -56,7 +56,7 @@ def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
     fits += ["jax.jit(logistic.fit)(X[:99], three[:99] > 0)", "jax.jit(linear.fit)(X[:99], three[:99])"]
     count = "print(*(events.count(f'/jax/compilation_cache/cache_{kind}') for kind in ('hits', 'misses')))"
     first, second = (first_call.run(listen, *fits, count, **first_call.cache_in(tmp_path))[1].split() for _ in range(2))
-    assert int(first[1]) >= len(first_call.SCRIPTS) and second == [first[1], "0"]
+    assert int(first[1]) > sum("jit" in line for line in fits) and second == [first[1], "0"]
 
 
 def test_imports_point_down():

@@ -13,7 +13,6 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
 from jaxml import kmeans, linear, logistic, naive_bayes, pca, softmax, svm
-from jaxml._core.backend import compressed, platform
 from jaxml._core.backend.linalg import matmul, row_products
 from jaxml._core.inputs import validation
 from tests.support import assert_close, classification, device_rows
@@ -148,22 +147,6 @@ def test_bad_entries():
         naive_bayes.fit(-X, y, kind="multinomial")
     with pytest.raises(TypeError, match="sparse"):
         svm.fit(X, y, kernel="rbf")
-
-
-@pytest.mark.parametrize("cores", [1, 2, 5])
-def test_threads_share_the_products_without_copying_the_rows(cores, monkeypatch):
-    monkeypatch.setattr(compressed, "_WORTH_A_THREAD", 10)
-    monkeypatch.setattr(platform, "cores", lambda: cores)
-    rng = np.random.default_rng(0)
-    dense = rng.random((300, 40)) * (rng.random((300, 40)) < 0.1) * (np.arange(40) % 4 > 0)
-    dense[:20] = dense[-5:] = 0
-    X, a, b = compressed.Compressed(scipy.sparse.csr_array(dense), np.dtype(float)), rng.random((3, 300)), dense[50:53]
-    assert len(X._runs) == cores
-    assert all(np.shares_memory(run.transposed.data, X.matrix.data) for run in X._runs)
-    assert_close((X.products(b), X.combined(a), X.counts), (b @ dense.T, a @ dense, (dense != 0).sum(axis=0)), 1e-12)
-    compact, used = X.compacted()
-    np.testing.assert_array_equal(used, np.flatnonzero(dense.any(axis=0)))
-    np.testing.assert_array_equal(compact.matrix.toarray(), dense[:, used])
 
 
 @pytest.mark.parametrize("size", [1e-9, 1, 1e6])

@@ -16,15 +16,15 @@ from jaxml._core.backend.control import at_index, pytree, static, stop_gradient,
 from jaxml._core.backend.namespace import is_traced, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info
-from jaxml._core.inputs import checks, meshes, settings
-from jaxml._core.inputs.arrays import StandIn
+from jaxml._core.inputs import checks, meshes, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.validation import DENSE
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.stream import StandIn
 
 
 @pytree
@@ -103,8 +103,7 @@ class Parametric(Model):
         `info`, and whatever else describes the fit, stays as it is.
         """
         params = settings.shaped_like("params", params, self.params)  # type: ignore[attr-defined]
-        if not is_traced(params):
-            self._check_params(jax.device_get(params))
+        explain(lambda params: self._check_params(jax.device_get(params)), params)
         return self._apply(_with_params, None, (self, params))
 
     def _check_params(self, params: Any) -> None:
@@ -124,7 +123,7 @@ def _at(model: Any, places: Array, shape: tuple[int, ...]) -> Any:
     return at_index(model, xp.unravel_index(places, shape))
 
 
-@compiled_if_traced
+@compiled
 def _mapped(function: Callable[..., Any], depth: int, shared: Any, params: Any, *options: Any) -> Any:
     def apply(params: Any) -> Any:
         return function(shared, params, *options)
@@ -160,23 +159,20 @@ class TableModel(Model):
         data = self._weighted(X, sample_weight)
         return data._replace(w=np.zeros(data.m, data.dtype)) if is_traced(data.w) else data
 
-    def _rows(self, X: Any, params: Any, in_one_array: bool = False) -> tuple[AnyRows, int]:
+    def _rows(self, X: Any, params: Any, on_device: bool = False) -> tuple[Rows, int]:
         """The rows that a method is asked about, and their number without padding."""
         if isinstance(X, checks.Checked):
-            return checks.placed(X, params, in_one_array=in_one_array), X.m
+            return placement.for_one_pass(X, params, on_device=on_device), X.m
         (X, names), dtype = self._read(X), self.info.cost.dtype
-        return checks.to_predict(X, names, dtype, self._TAGS, params, in_one_array=in_one_array), X.shape[0]
+        return placement.for_prediction(X, names, dtype, self._TAGS, params, on_device=on_device), X.shape[0]
 
-    def _by_row(
-        self, function: Callable[..., Any], X: Any, params: Any, *options: Any, results: int = 1, width: int = 0
-    ) -> Array:
-        """`function(rows, params, *options)` for each model of the batch. For each row it gives `results` numbers, and
-        holds `width` more."""
-        rows, m = self._rows(X, params, in_one_array=bool(self.batch_shape))
-        return self._on_rows(function, rows.sized_for(results + width), m, params, *options, results=results)
+    def _by_row(self, function: Callable[..., Any], X: Any, params: Any, *options: Any, results: int = 1) -> Array:
+        """`function(rows, params, *options)` for each model of the batch. For each row it gives `results` numbers."""
+        rows, m = self._rows(X, params, on_device=bool(self.batch_shape))
+        return self._on_rows(function, rows, m, params, *options, results=results)
 
     def _on_rows(
-        self, function: Any, rows: AnyRows, m: int, params: Any, *options: Any, results: int, of_batch: bool = False
+        self, function: Any, rows: Rows, m: int, params: Any, *options: Any, results: int, of_batch: bool = False
     ) -> Array:
         """`function` takes one model's `params` or, if it is `of_batch`, those of the whole batch."""
         depth, own = len(self.batch_shape), m if rows.shards is None else rows.shards.own_rows

@@ -13,8 +13,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxml._core.backend.namespace import is_traced
 from jaxml._core.info import PrecisionWarning, warn
+from jaxml._core.inputs import settings
 from jaxml._core.model import Model
 from jaxml._saving._tree import Tensors, described, rebuilt
 from jaxml.kmeans import Sweep
@@ -38,8 +38,9 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     if not isinstance(model, Model | Sweep):
         cure = " Pickle an estimator." if hasattr(model, "model_") else " Save its .model." * hasattr(model, "model")
         raise TypeError(f"save(path, model) takes a fitted model second, not a {type(model).__name__}.{cure}")
-    if is_traced(model):
-        raise TypeError("The model is traced, so it has no values yet. Save it outside jit, vmap and grad.")
+    settings.require_concrete(
+        "The model is traced, so it has no values yet. Save it outside jit, vmap and grad.", model
+    )
     tensors: Tensors = {}
     tree = json.dumps(described(jax.tree.map(np.asarray, model), "", tensors), separators=(",", ":"))
     metadata = {"format": "jaxml", "format_version": str(_VERSION), "model": tree, "crc32": _checksum(tree, tensors)}

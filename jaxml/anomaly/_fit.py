@@ -11,20 +11,19 @@ from jaxtyping import Float, Int
 from jaxml import gaussian, mixture
 from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.linalg import matmul
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows
 from jaxml._core.inputs.sharded import Sharded
 from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.model import Parametric, TableModel
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status, first_status
-from jaxml.anomaly import _robust, _threshold
+from jaxml.anomaly import _inputs, _robust, _threshold
 from jaxml.gaussian import _fitting
 from jaxml.gaussian._model import as_form
 from jaxml.gaussian._model import log_prob as gaussian_log_prob
@@ -59,7 +58,7 @@ class Detector(TableModel, Parametric):
     def explain(self, X: Any) -> Float[Array, "m n"]:
         """How far each value is from what the row's other columns lead one to expect, in standard deviations,
         with its sign. A mixture answers for the row's most probable component."""
-        return self._by_row(_explain, X, self.density, results=self._sizes()["features"], width=self._width)
+        return self._by_row(_explain, X, self.density, results=self._sizes()["features"])
 
     @on_any_rows
     def with_threshold(self, t: Any) -> Self:
@@ -67,8 +66,9 @@ class Detector(TableModel, Parametric):
         t = t if isinstance(t, jax.Array) else np.asarray(t)
         if t.dtype.kind not in "iuf":
             raise TypeError(f"The threshold must be a number, not {t!r}.")
-        if t.shape not in ((), self.batch_shape) or (not is_traced(t) and np.isnan(t).any()):
-            raise ValueError(f"The threshold must be one number that is not NaN, not {t}.")
+        if t.shape not in ((), self.batch_shape):
+            raise ValueError(f"The threshold must be one number, not shape {list(t.shape)}.")
+        settings.refuse(np.isnan, "The threshold must be one number that is not NaN.", t)
         return dataclasses.replace(self, threshold=_filled(t, self.threshold))
 
     @on_any_rows
@@ -77,13 +77,8 @@ class Detector(TableModel, Parametric):
         if isinstance(X_val, Sharded):
             raise TypeError("calibrate sorts all the scores, so X_val must be a plain array or a stream.")
         scores = self.anomaly_score(X_val)
-        labels = _threshold.anomaly_labels(y_val, sample_weight, scores.shape[-1], "X_val")
+        labels = _inputs.anomaly_labels(y_val, sample_weight, scores.shape[-1], "X_val")
         return dataclasses.replace(self, threshold=self._apply(_best_threshold, labels, scores))
-
-    @property
-    def _width(self) -> int:
-        """The numbers that scoring a row holds."""
-        return self._sizes()["features"] * self._sizes().get("k", 1)
 
     def _check_params(self, params: Any) -> None:
         self.density._check_params(params)
@@ -111,11 +106,10 @@ def _flags(scores: Array, threshold: Array) -> Array:
 
 
 def _best_threshold(labels: tuple[Array, Array, Array], scores: Array) -> Array:
-    anomalous, w, unknown = labels
-    return _threshold.best_cut((anomalous, w.astype(np.float64) if xp.on_host else w, unknown), scores)[0]
+    return _threshold.best_cut(labels, scores)[0]
 
 
-def _explain(rows: AnyRows, density: gaussian.Gaussian | mixture.Mixture) -> Array:
+def _explain(rows: Rows, density: gaussian.Gaussian | mixture.Mixture) -> Array:
     if isinstance(density, mixture.Mixture):
         return over_blocks("map", rows, _given_the_others, density._components)
     only = Components(xp.ones_like(density.mean[:1]), density.mean[None], density._factor[None])
@@ -175,19 +169,19 @@ def fit(
     else:
         form, budget = as_form(covariance), as_budget(max_steps, tol, False, data.dtype, (1e-3, 1e-6))
         _fitting.require_memory(data, 1, form)
-        rows = checks.placed(data, seed, budget)
+        rows = placement.for_fit(data, seed, budget)
         info, *arrays = evaluate(_robust.solve, rows, seed, form, budget, progress)
         report("anomaly.fit", info, budget.tol)
         density = gaussian.Gaussian(info, data.names, *arrays)
     data = data._replace(tags=data.tags._replace(warns=False))
-    info, threshold = evaluate(_at_rate, checks.placed(data, density, rate), density, rate)
+    info, threshold = evaluate(_at_rate, placement.for_one_pass(data, density, rate), density, rate)
     return Detector(info, data.names, density, threshold)
 
 
-@compiled_if_traced
-def _at_rate(rows: AnyRows, density: gaussian.Gaussian | mixture.Mixture, rate: Array) -> tuple[Info, Array]:
+@compiled
+def _at_rate(rows: Rows, density: gaussian.Gaussian | mixture.Mixture, rate: Array) -> tuple[Info, Array]:
     if isinstance(density, mixture.Mixture):
-        log_prob = over_blocks("map", rows.sized_for(density.means.size), log_densities, density._components)
+        log_prob = over_blocks("map", rows, log_densities, density._components)
     else:
         log_prob = gaussian_log_prob(rows, (density.mean, density._factor))
     status = first_status((xp.isnan(rate), Status.INVALID_INPUT), otherwise=density.info._code)

@@ -26,12 +26,12 @@ from jaxml._core.backend.control import (
 from jaxml._core.backend.factors import eigh, with_ridge
 from jaxml._core.backend.linalg import diagonal, eps, matmul, row_products, safe_divide, segment_sum
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.backend.quantiles import lowest_share, weighted_quantile
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals
-from jaxml._core.rows.blocks import AnyRows, rows_of
+from jaxml._core.rows.rows import Rows
 from jaxml._core.rows.sampling import draw, fold_in, uniform
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Iterate, StepContext
@@ -50,9 +50,7 @@ class _Fit(NamedTuple):
     constant: Array  # which columns have one value in the rows that were kept
 
 
-def _fitted(
-    rows: AnyRows, form: str, floor: Float[Array, "n"], amend: Callable[[Array], Array] = lambda cov: cov
-) -> _Fit:
+def _fitted(rows: Rows, form: str, floor: Float[Array, "n"], amend: Callable[[Array], Array] = lambda cov: cov) -> _Fit:
     """The Gaussian of `rows`, a constant column getting the variance `floor`."""
     normal = moments.estimate(rows, 1, form)
     constant = density.variances(normal.cov) == 0
@@ -62,7 +60,7 @@ def _fitted(
     return _Fit(normal, factors, -density.log_peak(factors)[0], constant)
 
 
-def _widened(cov: Array, rows: AnyRows, form: str) -> Array:
+def _widened(cov: Array, rows: Rows, form: str) -> Array:
     """`cov [1, ...]`, with the variance of all `rows` along directions in which it has none. The kept rows may lack one
     of a set of one-hot columns, whose rows would otherwise score as more anomalous than any true anomaly."""
     if form == "diag":
@@ -79,23 +77,23 @@ def _widened(cov: Array, rows: AnyRows, form: str) -> Array:
     return cov + when(xp.any(null != 0), variance, xp.zeros_like(fixed))
 
 
-def _overall_variances(rows: AnyRows) -> Float[Array, "n"]:
+def _overall_variances(rows: Rows) -> Float[Array, "n"]:
     return covariance.floored(moments.estimate(rows, 1, "diag"))[0][0]
 
 
-def _share(rows: AnyRows) -> Array:
+def _share(rows: Rows) -> Array:
     """`(m + n + 1) / 2m`, the share of the rows to keep that tolerates the most outliers."""
     return xp.minimum((1 + (rows.n + 1) / xp.maximum(rows.weight, xp.sum(rows.w > 0, dtype=rows.dtype))) / 2, 1)
 
 
-def _nearest(rows: AnyRows, fit: _Fit, share: Array) -> Float[Array, "m"]:
+def _nearest(rows: Rows, fit: _Fit, share: Array) -> Float[Array, "m"]:
     """The weights that keep the `share` of the rows that is nearest under `fit`."""
     return lowest_share(density.distances(rows, fit.normal.means[0], fit.factors[0]), rows.w, share)
 
 
 def _best_start(x: Array, w: Array, key: Array, share: Array, floor: Array, form: str) -> _Fit:
     """Take a few steps on the rows of a sample from each of many starts."""
-    pool = stop_gradient(rows_of(x, w))
+    pool = stop_gradient(Rows.of(x, w))
 
     def median(values: Float[Array, "m n"]) -> Float[Array, "n"]:
         return vmap(lambda column: weighted_quantile(column, w, pool.weight / 2))(values.T)
@@ -121,7 +119,7 @@ def _best_start(x: Array, w: Array, key: Array, share: Array, floor: Array, form
 class _Concentration:
     """Concentration steps on all the rows. Converged means that the kept rows no longer change."""
 
-    rows: AnyRows
+    rows: Rows
     key: Array
     form: str = static()
 
@@ -129,7 +127,7 @@ class _Concentration:
         rows, size = self.rows, max(1500, 10 * self.rows.n)
         share, floor = _share(rows), 1e-6 * _overall_variances(rows)
         given: Any = *rows.sample(size, key=fold_in(self.key, 0)).whole(), fold_in(self.key, 1), share, floor, self.form
-        return rows.call(_best_start, *given) if rows.m >= size else _best_start(*given), (share, floor)
+        return kernel(_best_start, work=_STARTS * _EARLY_STEPS * 4 * given[0].size)(*given), (share, floor)
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
         share, floor = at.state
@@ -138,14 +136,14 @@ class _Concentration:
         return Iterate(fit, fit.cost, first_status((fit.cost >= at.cost - context.tol**2, Status.CONVERGED)), at.state)
 
 
-def solve(rows: AnyRows, key: Array, form: str, budget: driver.Budget, progress: bool | None) -> tuple[Any, ...]:
+def solve(rows: Rows, key: Array, form: str, budget: driver.Budget, progress: bool | None) -> tuple[Any, ...]:
     """The outcome, the mean, the covariance and its factor."""
-    rows = rows.sized_for(rows.n, many_passes=True)
+    rows = rows.for_many_passes(rows.n)
     return _reweighted(rows, *driver.solve(_Concentration(rows, key, form), budget.given(rows.valid), progress), form)
 
 
-@compiled_if_traced
-def _reweighted(rows: AnyRows, raw: _Fit, info: Info, form: str) -> tuple[Info, Array, Array, Array]:
+@compiled
+def _reweighted(rows: Rows, raw: _Fit, info: Info, form: str) -> tuple[Info, Array, Array, Array]:
     """The Gaussian of all the rows that `raw` finds ordinary, scaled to be right for Gaussian data. The choice of rows
     is held fixed under `grad`."""
     n, fixed, variances = rows.n, stop_gradient(rows), _overall_variances(rows)

@@ -2,20 +2,18 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.linalg import eps, nan_unless
-from jaxml._core.backend.namespace import is_traced, on_host, xp
-from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.linalg import eps, nan_unless, widened
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.backend.quantiles import weighted_quantile
-from jaxml._core.inputs import arrays, validation
+from jaxml._core.inputs import arrays
 from jaxml._core.inputs.calls import on_any_rows
-from jaxml._core.inputs.labels import Labels, as_vector
-from jaxml._core.inputs.precision import warn_if_wiped_out
-from jaxml._core.inputs.vectors import as_weights, check_length, label_indices
+from jaxml._core.inputs.labels import as_vector
+from jaxml.anomaly import _inputs
 
 
 def at_rate(scores: Float[Array, "m"], w: Float[Array, "m"], rate: Array) -> Array:
@@ -36,34 +34,15 @@ def select_threshold(scores: Any, y: Any, *, sample_weight: Any = None) -> tuple
     the cut; of cuts that tie, the highest is taken.
     """
     scores = as_vector("scores", arrays.as_numbers("scores", scores)[0])
-    anomalous, w, unknown = anomaly_labels(y, sample_weight, len(scores), "scores")
-    if is_traced(scores, anomalous, w):
-        warn_if_wiped_out("scores", scores, arrays.float_dtype(scores.dtype), w)
-        scores = jnp.asarray(scores, arrays.float_dtype(scores.dtype))
-        return kernel(best_cut)((anomalous, w, unknown), scores)
-    scores = scores if scores.dtype.kind == "f" else scores.astype(np.float64)
-    if (row := validation.first_with_weight(np.isnan(scores), w)) is not None:
-        raise ValueError(f"scores holds NaN in row {row}. Drop that row.")
-    with on_host():  # in the precision that the scores have
-        return best_cut((anomalous, w.astype(np.float64), unknown), scores)
+    anomalous, w, unknown = _inputs.anomaly_labels(y, sample_weight, len(scores), "scores")
+    scores = _inputs.as_scores(scores, anomalous, w)
+    return in_numpy(best_cut, (anomalous, w, unknown), scores)
 
 
-def anomaly_labels(y: Any, sample_weight: Any, m: int, against: str) -> tuple[Any, Any, Any]:
-    """Which rows are anomalies, their weights, and the rows whose label is neither 0 nor 1."""
-    y = as_vector("y", y)
-    check_length("y", y, m, against)
-    if m == 0:
-        raise ValueError(f"{against} is empty: it has no rows.")
-    w = as_weights(sample_weight, m, arrays.float_dtype(np.float64), against)
-    _, index, unknown = label_indices(y, Labels(np.arange(2)), w)
-    if not is_traced(index, w) and not w[index == 1].any():
-        raise ValueError("y has no anomaly (1), so every threshold has F1 0. Use false_alarm_rate instead.")
-    return index == 1, w, unknown
-
-
+@compiled
 def best_cut(labels: tuple[Any, Any, Any], scores: Any) -> tuple[Any, Any]:
     """`select_threshold`, for the result of `anomaly_labels`."""
-    anomalous, w, unknown = labels
+    anomalous, w, unknown = labels[0], widened(labels[1]), labels[2]
     valid = xp.all((w >= 0) & ((w == 0) | ~(xp.isnan(scores) | unknown))) & xp.any(anomalous & (w > 0))
     scores = xp.where(w > 0, scores, xp.min(xp.where(w > 0, scores, xp.inf)))
     order = xp.argsort(-scores)

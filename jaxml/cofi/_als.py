@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import cond, pytree, stop_gradient, when
+from jaxml._core.backend.control import cond, in_turn, pytree, stop_gradient, when
 from jaxml._core.backend.factors import eigh, whitener
-from jaxml._core.backend.linalg import diagonal, eps, matmul, row_products, safe_divide
+from jaxml._core.backend.linalg import diagonal, eps, identity, matmul, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.solve.conjugate import conjugate_rows
 from jaxml._core.solve.driver import Iterate, StepContext
@@ -54,7 +54,7 @@ def _tables(own: Side, other: Side, loss: Loss) -> tuple[Array, Array, Array]:
         # An offset is one more factor, in a unit that gives it the same penalty.
         x = xp.column_stack([x, own.offsets / loss.offset_unit])
         table = xp.column_stack([table, xp.full_like(other.offsets, loss.offset_unit)])
-    shared = loss.l2 * xp.eye(x.shape[1], dtype=x.dtype)
+    shared = loss.l2 * identity(x.shape[1], x.dtype)
     if loss.is_implicit:
         shared += _gram(table)
 
@@ -155,12 +155,14 @@ class Alternation:
             lambda: (at.params, xp.zeros_like(at.cost), xp.full_like(at.cost, np.inf)),
             lambda: self._sweep(at.params, state.masses, overshoot.astype(at.cost.dtype)),
         )
-        # The quadratics give the saving exactly, so the cost is summed again only before rounding can build up.
+        # The quadratics give the saving exactly, so the cost is summed again only before rounding can build up, and
+        # at the end.
         saved = state.saved + saving
-        stale = context.live & ~(saved < state.summed / 2)
+        converged = decrement <= context.tol**2 * (state.summed - saved + state.negligible)
+        is_last = (converged & (context.tol > 0)) | (context.now >= context.max_steps)
+        stale = context.live & (is_last | ~(saved < state.summed / 2))
         summed, saved = when(stale, lambda: (self.cost(params), xp.zeros_like(saved)), (state.summed, saved))
-        converged = decrement <= context.tol**2 * (summed - saved + state.negligible)
-        status = first_status((converged, Status.CONVERGED))
+        status = first_status((decrement <= context.tol**2 * (summed - saved + state.negligible), Status.CONVERGED))
         return Iterate(params, summed - saved, status, state._replace(summed=summed, saved=saved))
 
     def cost(self, params: Params) -> Array:
@@ -177,12 +179,17 @@ class Alternation:
     def _sweep(self, params: Params, masses: tuple[Array, Array], overshoot: Array) -> tuple[Params, Array, Array]:
         """The new `params`, the fall in the cost, and `gᵀH⁻¹g`."""
         (users, items, mean), loss = _sides(params, *masses), self.problem.loss
-        users, first, more_first = improved(users, items, mean, self.by_user, loss, _INNER_STEPS, overshoot)
-        users, mean, of_users = _centred(users, mean, loss)
-        items, second, more_second = improved(items, users, mean, self.by_item, loss, _INNER_STEPS, overshoot)
-        items, mean, of_items = _centred(items, mean, loss)
+
+        def half(state: tuple[Any, ...], lists: Lists) -> tuple[tuple[Any, ...], None]:
+            own, other, mean, totals = state
+            own, descent, unseen = improved(own, other, mean, lists, loss, _INNER_STEPS, overshoot)
+            own, mean, centring = _centred(own, mean, loss)
+            return (other, own, mean, totals + xp.stack([descent, centring, unseen])), None
+
+        first, sides = (users, items, mean, xp.zeros(3, mean.dtype)), [self.by_user, self.by_item]
+        is_square = users.factors.shape == items.factors.shape
+        users, items, mean, (descent, centring, unseen) = in_turn(half, first, sides, is_square)[0]
         users, items, of_both = _balanced(users, items, loss)
         offsets = params.offsets and Offsets(mean, users.offsets, items.offsets)  # type: ignore[arg-type]
-        descent, centring = first + second, of_users + of_items + of_both
-        saving = (overshoot * (2 - overshoot) * descent + centring) / 2
-        return Params(items.factors, users.factors, offsets), saving, descent + centring + more_first + more_second
+        saving = (overshoot * (2 - overshoot) * descent + centring + of_both) / 2
+        return Params(items.factors, users.factors, offsets), saving, descent + centring + of_both + unseen

@@ -11,26 +11,28 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, pytree, static
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import segment_sum
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.lists import Grouping
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report, warn
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.rows import ladder, sampling
 from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum
 from jaxml._core.solve.optimizers import descend
-from jaxml._core.threads import without_blas_threads
 from jaxml.cofi._als import Alternation
-from jaxml.cofi._lists import Grouping, grouped, in_chunks, is_small, on_each_device
+from jaxml.cofi._lists import of_both_sides, on_each_device, work
 from jaxml.cofi._model import CoFi, remembered
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem, as_loss, as_params
 from jaxml.cofi._ratings import Ratings, in_one_place
 
 _TOLS = 1e-3, 1e-7
+_FEW_FACTORS = 2**14
 
 
 @on_any_rows
@@ -84,25 +86,19 @@ def fit(
     platform.require_memory(size, f"Rank {rank:,} for {users:,} users and {items:,} items", "Lower the rank.")
     init = None if init is None else as_params("init", init, ratings, rank, bias)
     job = _Job(loss, key, budget, init, users, items, rank, bias, progress)
-    rows = ratings._rows(sample_weight, job, counts=loss.is_implicit)
+    rows = ratings._rows(sample_weight, job, counts=loss.is_implicit, on_device=descent is not None)
 
     values, *pairs = in_one_place(ratings, rows)
-    by_user = grouped(pairs[0], users)
+    by_user = Grouping.of(pairs[0], users)
     if descent is None:
-        with without_blas_threads(rows.is_on_host and not is_small(rows.m, rank)):
-            params, info = evaluate(_by_als, rows, job, by_user)
+        params, info = evaluate(_by_als, rows, job, by_user)
     else:
-        problem = Problem(jax.device_put(rows) if rows.is_on_host else rows, loss)
+        problem = Problem(rows, loss)
         first = evaluate(_first, rows, job)
         params, info = descend(problem, problem.rows, first, descent, budget.given(rows.valid), progress)
         params, info = (params, info) if descent.unrolls else _finish(problem, params, info, info.cost)
     report("cofi.fit", info, budget.tol)
-    if not is_traced(params, info, loss) and info.converged and loss.l2 > 0 and _is_negligible(params, info.cost):
-        warn(
-            f"cofi.fit: at l2={float(loss.l2):g} the penalty outweighs these ratings, and every factor is about 0. "
-            "Lower l2.",
-            UserWarning,
-        )
+    explain(_warn_if_negligible, params, info, loss.l2)
     kept = evaluate(lambda _, *given: remembered(*given), rows, by_user, values, pairs[1], pairs[2], items)
     return CoFi(info, ratings._users, ratings._items, params, jax.device_put(loss), *kept)
 
@@ -123,23 +119,22 @@ class _Job:
 
 
 def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
-    (values, items, users, w), problem = rows.columns, Problem(rows, job.loss)
+    problem, sizes = Problem(rows, job.loss), (job.users, job.items)
+    padded = [ladder.for_reuse(size, work(rows.m, job.rank), 256) for size in sizes]
+    if max(sizes) * job.rank <= _FEW_FACTORS:  # with one shape, both sides share a program
+        padded = [max(padded)] * 2
     lists: tuple[Any, Any]
     if rows.shards is not None:
-        lists = on_each_device(rows, job.users, job.items, job.rank)
+        lists = on_each_device(rows, *padded, job.rank)
     else:
-        lists = (
-            in_chunks(by_user, items, values, w, job.rank),
-            in_chunks(grouped(items, job.items), users, values, w, job.rank),
-        )
-    first, sizes = _first(rows, job), (job.users, job.items)
-    if xp.on_host and not is_small(rows.m, job.rank):  # so that a few more users or items compile nothing
-        first = _resized(first, *(ladder.round_up(size, 256) for size in sizes))
-    method = Alternation(problem, lists[0], lists[1], first)
+        by_user = by_user._replace(counts=in_numpy(ladder.padded, by_user.counts, padded[0]))
+        lists = of_both_sides(by_user, Grouping.of(rows.columns[1], padded[1]), rows.columns, job.rank)
+    method = Alternation(problem, lists[0], lists[1], _resized(_first(rows, job), *padded))
     params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
-    return _finish(problem, _resized(params, *sizes) if xp.on_host else params, info, _cost_of(method, params))
+    return _finish(problem, _resized(params, *sizes), info, info.cost)
 
 
+@compiled
 def _resized(params: Params, users: int, items: int) -> Params:
     """Cut, or padded with zeros."""
 
@@ -151,13 +146,15 @@ def _resized(params: Params, users: int, items: int) -> Params:
     return Params(resized(x, items), resized(theta, users), offsets)
 
 
-def _is_negligible(params: Params, cost: Array) -> bool:
-    """Whether `‖X‖²·‖Θ‖²`, which bounds the squared predictions, is nothing beside the cost."""
+def _warn_if_negligible(params: Params, info: Info, l2: Array) -> None:
+    """`‖X‖²·‖Θ‖²` bounds the squared predictions, and may be nothing beside the cost."""
     x, theta = (np.sum(np.square(np.asarray(factors)), dtype=np.float64) for factors in params[:2])
-    return bool(x * theta <= 1e-4 * float(cost))
+    if info.converged and l2 > 0 and x * theta <= 1e-4 * float(info.cost):
+        message = f"cofi.fit: at l2={float(l2):g} the penalty outweighs these ratings, and every factor is about 0."
+        warn(f"{message} Lower l2.", UserWarning)
 
 
-@compiled_if_traced
+@compiled
 def _first(rows: Rows, job: _Job) -> Params:
     """Fill in what `init` lacks: random factors on the scale of the ratings, and the mean rating."""
     init, users, items, rank, bias = job.init, job.users, job.items, job.rank, job.bias
@@ -179,10 +176,7 @@ def _first(rows: Rows, job: _Job) -> Params:
     return init
 
 
-_cost_of = compiled_if_traced(Alternation.cost)
-
-
-@compiled_if_traced
+@compiled
 def _finish(problem: Problem, params: Params, info: Info, cost: Array) -> tuple[Params, Info]:
     params, cost = driver.nan_if_invalid(info, (params, cost))
     # At a minimum the cost's derivative in the factors is 0, so its gradient needs no linear solve.

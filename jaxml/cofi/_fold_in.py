@@ -11,7 +11,18 @@ from jaxtyping import Float, Int
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import any_lane, at_index, while_loop
 from jaxml._core.backend.factors import whitener
-from jaxml._core.backend.linalg import diagonal, diagonal_matrix, matmul, matvec, set_at, take, vecmat
+from jaxml._core.backend.linalg import (
+    diagonal,
+    diagonal_matrix,
+    matmul,
+    matvec,
+    set_at,
+    take,
+    take_from_both,
+    vecmat,
+    widened,
+)
+from jaxml._core.backend.lists import entries
 from jaxml._core.backend.namespace import xp
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
@@ -19,7 +30,7 @@ from jaxml.cofi._objective import Loss, Params
 from jaxml.cofi._ranking import Rated
 
 T = TypeVar("T")
-_WINDOW = 64  # ratings of each user at a time, in a compiled loop
+_WINDOW = 64  # ratings of each user at a time, that a block has room for
 
 
 class NewRatings(NamedTuple):
@@ -59,7 +70,7 @@ def each_user(new: NewRatings, terms: Callable[..., Any], solve: Callable[[Any],
 
     def of_block(starts: Array, counts: Array, _: Array) -> T:
         most = max(platform.current().block // (len(counts) * width), d)
-        window = int(np.clip(counts.max(), 1, most)) if xp.on_host else _WINDOW
+        window = int(np.clip(2 * len(items) // len(new.rated.counts), 1, min(most, len(items))))
 
         def of_window(done: Array) -> Any:
             steps = done + xp.arange(window, dtype=np.int32)
@@ -79,11 +90,6 @@ def each_user(new: NewRatings, terms: Callable[..., Any], solve: Callable[[Any],
     rows = Rows.of(starts[order][:, None], counts[order], xp.ones(len(order), new.w.dtype))
     solved = rows.map(lambda starts, *rest: of_block(starts[:, 0], *rest), width=width * max(d, _WINDOW))
     return at_index(solved, xp.argsort(order))
-
-
-def widened(array: Any) -> Array:
-    """Normal equations lose half the digits, and NumPy has them to spare."""
-    return array.astype(np.float64) if xp.on_host else array
 
 
 def with_ones(factors: Array) -> Array:
@@ -123,35 +129,26 @@ def least_squares(new: NewRatings, params: Params, loss: Loss, gram: Array | Non
     return each_user(new, terms, solve, 2 * d, d)
 
 
-def merged(old: Array, new: Array, source: Array) -> Array:
-    """The rows of `old` and then of `new`, picked by `source`."""
-    if not xp.on_host:
-        return xp.concatenate([old, new])[source]
-    rows, is_new = np.take(old, source, axis=0, mode="clip"), source >= len(old)  # one copy, not two
-    rows[is_new] = new[source[is_new] - len(old)]
-    return rows  # type: ignore[return-value]
-
-
 def appended(added: Added | None, fitted: int, rated: Rated, draws: Array | None, source: Array) -> Added:
-    """`added` with more users, whom `source` picks as in `merged`."""
+    """`added` with more users, whom `source` picks as in `take_from_both`."""
     places, first = xp.arange(fitted, dtype=np.int32), fitted
     if added is not None:
         places, first = added.places, fitted + len(added.rated.counts)
-    places = merged(places, first + xp.arange(len(rated.counts), dtype=np.int32), source)
+    places = take_from_both(places, first + xp.arange(len(rated.counts), dtype=np.int32), source)
     if added is not None:
         rated = rated._replace(starts=rated.starts + len(added.rated.items))
         rated, draws = jax.tree.map(lambda *parts: xp.concatenate(parts), added[1:], (rated, draws))
-    return _compacted(Added(places, rated, draws), fitted) if xp.on_host else Added(places, rated, draws)
+    return Added(places, rated, draws)
 
 
-def _compacted(added: Any, fitted: int) -> Added:
-    """Without the users who were added and later replaced, once they are the greater part."""
+def compacted(added: Any, fitted: int) -> Added:
+    """Without the users who were added and later replaced, once they are the greater part. In NumPy."""
     places, rated, draws = added
     is_added = places >= fitted
     live = places[is_added] - fitted
     if 2 * len(live) > len(rated.counts):
         return added
     counts = rated.counts[live]
-    lists = Rated.of(np.append(rated.items[rated.entries(live)[1]], rated.items[:1]), counts)
+    lists = Rated.of(np.append(rated.items[entries(rated.starts[live], counts)[1]], rated.items[:1]), counts)
     places = set_at(places, is_added, fitted + np.arange(len(live)))
     return Added(places, lists, None if draws is None else draws[live])

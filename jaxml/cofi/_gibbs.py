@@ -14,12 +14,10 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend import platform
 from jaxml._core.backend.control import at_index, scan
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.linalg import (
@@ -31,13 +29,14 @@ from jaxml._core.backend.linalg import (
     segment_sum,
     set_at,
     take,
+    transposed,
 )
-from jaxml._core.backend.namespace import xp
-from jaxml._core.backend.programs import dispatch
+from jaxml._core.backend.lists import Grouping
+from jaxml._core.backend.namespace import for_kernels, xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.rows import ladder, sampling
-from jaxml._core.threads import in_threads
 from jaxml.cofi._als import common_axes
-from jaxml.cofi._lists import Chunks, grouped, in_one_block, is_small
+from jaxml.cofi._lists import Chunks, chunk_length, in_chunks, work
 
 _NOISE_SHAPE, _NOISE_RATE = 1.0, 0.1
 _OFFSET_VARIANCE = 0.2
@@ -62,9 +61,9 @@ class Columns(NamedTuple):
 
 
 class Side(NamedTuple):
-    """The ratings of all users, or of all items. Of p `parts`, one for each core, part j has owners j, j + p, ..."""
+    """The ratings of all users, or of all items."""
 
-    parts: list[Columns]
+    columns: Columns
     masses: Float[Array, "owners"]
 
 
@@ -82,26 +81,23 @@ class Draw(NamedTuple):
 def sides(pairs: tuple[Array, Array], values: Array, w: Array, sizes: tuple[int, int], rank: int) -> tuple[Any, ...]:
     """The `Side` of the users and that of the items, and `values` in the items' order. A side may have a few more
     owners than `sizes`, so that a new size compiles nothing."""
-    is_compiled = xp.on_host and not is_small(len(w), rank)
-    parts = platform.cores() if is_compiled and platform.current().shares_memory else 1
-    numbers = xp.arange(len(w), dtype=np.int32)
+    total, numbers = work(len(w), rank), xp.arange(len(w), dtype=np.int32)
 
     def chunked(owners: Array, count: int) -> tuple[Chunks, Array, Array]:
-        """Chunks `[parts, length, chunks]` of the ratings' numbers, each rating's place in them, and the masses."""
-        each = ladder.round_up(-(-count // parts), 256) if is_compiled else count
-        chosen = [(owners % parts == part) & (w > 0) if xp.on_host else slice(None) for part in range(parts)]
-        own = [(grouped(owners[i] // parts, each), numbers[i], values[i], w[i]) for i in chosen]
-        first, *rest = jax.tree.map(lambda *a: xp.concatenate(a), *in_one_block(own, is_compiled))
-        chunks = Chunks(first, *(a.mT.copy() for a in rest))
+        """Chunks `[length, chunks]` of the ratings' numbers, each rating's place in them, and the masses."""
+        grouping = Grouping.of(owners, count := ladder.for_reuse(count, total, 256))
+        length = chunk_length(grouping)
+        shape = 1, ladder.for_reuse(grouping.most_chunks(length), total, 256), length
+        first, *rest = at_index(in_chunks(grouping, numbers, values[:, 0], w, shape), 0)
+        chunks = Chunks(first, *map(transposed, rest))
         ratings = xp.where(chunks.w > 0, chunks.others, len(w)).ravel()
         places = set_at(xp.zeros(len(w) + 1, np.int32), ratings, xp.arange(len(ratings), dtype=np.int32))
-        return chunks, places, segment_sum(w, owners, parts * each)
+        return chunks, places, segment_sum(w, owners, count)
 
     def side(own: tuple[Chunks, Array, Array], others: Array, places: Array) -> Side:
         chunks, _, masses = own
-        columns = Columns(chunks.owners, take(others, chunks.others), take(places, chunks.others), chunks.w)
-        each = [at_index(columns, part) for part in range(parts)]
-        return Side(jax.device_put(each) if is_compiled else each, masses)
+        columns = chunks.owners, take(others, chunks.others), take(places, chunks.others), chunks.w
+        return Side(Columns(*map(for_kernels, columns)), masses)
 
     users, items = map(chunked, pairs, sizes)
     return side(users, pairs[1], items[1]), side(items, pairs[0], users[1]), items[0].values.ravel()
@@ -172,25 +168,19 @@ def _rows(side: Side, opposite: Side, own: Array, other: Array, given: _Given) -
     average = given.noise * matmul(table.T * opposite.masses, table) / xp.sum(has_ratings, dtype=own.dtype)
     turn, flat = common_axes(given.precision, average)
     turn = xp.where(xp.sum(turn, axis=1, keepdims=True) < 0, -turn, turn)  # so that NumPy and JAX draw alike
-    axes, count = _Axes(turn, flat, row_products(turn, table)), len(side.parts)
     places = xp.where(has_ratings, xp.arange(len(own), dtype=np.int32), -1)
-    jobs = [(part, own[j::count], places[j::count], axes, given) for j, part in enumerate(side.parts)]
-    if xp.on_host and isinstance(side.parts[0].w, jax.Array):
-        results = in_threads(lambda job: dispatch(_by_coordinate, *job), jobs)
-    else:
-        results = [_by_coordinate(*jobs[0])]
-    rows, errors_by_part, squares = zip(*results, strict=True)
-    return xp.stack(rows, axis=1).reshape(own.shape), xp.concatenate(errors_by_part), functools.reduce(xp.add, squares)
+    draw = kernel(_by_coordinate, work(side.columns.w.size, own.shape[1] - 1))
+    return draw(side.columns, own, places, _Axes(turn, flat, row_products(turn, table)), given)
 
 
 def _by_coordinate(part: Columns, own: Array, places: Array, axes: _Axes, given: _Given) -> tuple[Array, Array, Array]:
-    """`_rows` for one part. `places` are its owners' indices among them all, which fix their random numbers,
-    or -1 for those with no ratings."""
+    """`_rows`, in its axes. `places` are the owners' indices, which fix their random numbers, or -1 for those with no
+    ratings."""
     (owners, others, sources, w), (count, d) = part, own.shape
 
     def summed(terms: Array) -> Array:
         # XLA's CPU backend adds whole rows faster than it reduces over them.
-        by_chunk = optimization_barrier(xp.sum(terms, axis=0) if xp.on_host else functools.reduce(xp.add, terms))
+        by_chunk = optimization_barrier(functools.reduce(xp.add, terms))
         return given.noise * add_at(xp.zeros(count, own.dtype), owners, by_chunk)
 
     def draw(errors: Array, coordinate: tuple[Array, ...]) -> tuple[Array, Array]:

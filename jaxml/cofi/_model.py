@@ -12,25 +12,24 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, refuse_gradient, static, stop_gradient, when
-from jaxml._core.backend.linalg import add_at, matmul, nan_unless, set_at, take, take_or, unit
-from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
+from jaxml._core.backend.linalg import add_at, matmul, nan_unless, set_at, take, take_from_both, take_or, unit
+from jaxml._core.backend.lists import Grouping
+from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_any_rows, on_whole_rows
 from jaxml._core.inputs.labels import Labels, check_same_kind, comparable
+from jaxml._core.inputs.results import as_numpy, trimmed
 from jaxml._core.model import Parametric
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.cofi import _fold_in
-from jaxml.cofi._filters import Filter, as_least, as_lists, find
-from jaxml.cofi._fold_in import Added, NewRatings, merged, stored_at
-from jaxml.cofi._lists import Grouping, grouped
+from jaxml.cofi._fold_in import Added, NewRatings, stored_at
+from jaxml.cofi._inputs import as_least, as_lists, find
 from jaxml.cofi._objective import Loss, Offsets, Params
-from jaxml.cofi._ranking import Rated, best
+from jaxml.cofi._ranking import Filter, Rated, best
 from jaxml.cofi._ratings import Ratings, as_ratings
 
-_FEW_SCORES = 2**22  # which NumPy ranks sooner than a device could compile
 _NO_GRADIENT = (
     "The factors of a fit have no gradient, since any rotation of them is as good. "
     "Differentiate predict or the cost instead."
@@ -94,7 +93,7 @@ class CoFi(Parametric):
             raise ValueError("This model's file does not hold the range of its ratings. Fit again, or use jnp.clip.")
         return _clipped(predictions, np.float32([0, 1]) if self._loss.is_implicit else self._seen.limits)  # type: ignore
 
-    def _pairs(self, users: Any, items: Any) -> tuple[Any, Any]:
+    def _pairs(self, users: Array, items: Array) -> tuple[Any, Any]:
         found = find("users", self._users, users), find("items", self._items, items)
         try:
             np.broadcast_shapes(found[0].shape, found[1].shape)
@@ -166,10 +165,7 @@ class CoFi(Parametric):
         exclude = as_lists("exclude", exclude, self._items, queries, owners)
         asked = queries, Filter(among, exclude, as_least(min_count, queries.shape), None)
         model = self.params, self._rated, self._seen, self._added and self._added._replace(draws=None)
-        if queries.size * len(self._items) > _FEW_SCORES or not is_concrete(asked, model):
-            return self._apply(function, asked, model, n, *options)
-        with on_host():
-            return self._each(function, asked, jax.tree.map(np.asarray, model), n, *options)
+        return self._apply(function, asked, model, n, *options)
 
     def _decoded(self, places: Array, scores: Array) -> tuple[Any, Array]:
         return self._items.decode(places, gaps=True), jax.device_put(scores)
@@ -188,20 +184,26 @@ class CoFi(Parametric):
         if (item_places < 0).all():
             raise ValueError("ratings holds no item that the model knows.")
         values, w, model = refuse_gradient((values, w, self), "fold_in has no gradient.")
-        grouping = grouped(ratings.users, len(ratings.user_ids))
+        grouping = Grouping.of(ratings.users, len(ratings.user_ids))
         # The halves of a split share their ids, so some may have no rating here. Those users are left alone.
-        given = np.arange(len(ratings.user_ids)) if is_traced(grouping) else np.flatnonzero(grouping.counts)
+        given = ratings._users_with_ratings()
         ids, source = _with_users(self._users, ratings.user_ids[given])
-        with on_host(rows.is_on_host):
+        gram = self._item_gram if self._loss.is_implicit else None
+
+        def fold(
+            model: Self, gram: Any, grouping: Grouping, values: Array, items: Array, w: Array, valid: Array
+        ) -> Any:
             items = xp.asarray(item_places)[items]
-            w = nan_unless(rows.valid, xp.where(items < 0, 0, w).astype(dtype))
+            w = nan_unless(valid, xp.where(items < 0, 0, w).astype(dtype))
             rated = rated_from(grouping, items, w, len(self._items))
             rated = rated._replace(starts=rated.starts[given], counts=rated.counts[given])
             new = NewRatings(rated, values[grouping.order, 0].astype(dtype), w[grouping.order])
-            gram = self._item_gram if xp.on_host and self._loss.is_implicit else None
-            model = jax.tree.map(np.asarray, model) if xp.on_host else model
-            theta, of_users, added = self._each(_folded, (new, source), (model, gram))
+            return self._each(_folded, (new, source), (model, gram))
+
+        theta, of_users, added = in_numpy(fold, model, gram, grouping, values, items, w, rows.valid)
         theta, of_users = jax.device_put((theta, of_users))
+        if not self.batch_shape:
+            added = trimmed(lambda added: in_numpy(_fold_in.compacted, added, len(self._rated.counts)), added)
         offsets = self.offsets and self.offsets._replace(users=of_users)
         params = self.params._replace(user_factors=theta, offsets=offsets)
         folded = dataclasses.replace(self, _users=ids, params=params, _added=added)
@@ -210,10 +212,10 @@ class CoFi(Parametric):
         return folded
 
     @functools.cached_property
-    def _item_gram(self) -> np.ndarray:
-        """Of a concrete model. It takes longer than all the rest of adding a user, so it is kept."""
-        x = np.asarray(self.params.item_factors, np.float64)
-        return x.mT @ x
+    def _item_gram(self) -> np.ndarray | None:
+        """`None` for a traced model. It takes longer than all the rest of adding a user, so it is kept."""
+        x = as_numpy(self.params.item_factors)
+        return None if x is None else np.float64(x).mT @ np.float64(x)
 
     def _new_users(self, new: NewRatings, gram: Array | None) -> tuple[Array, Array | None]:
         """For one model: each user's factors and offset, and a posterior's draws of them."""
@@ -228,12 +230,12 @@ class CoFi(Parametric):
         return {"users": len(self._users), "items": len(self._items), "rank": self.params.item_factors.shape[-1]}
 
 
-@compiled_if_traced
+@compiled
 def rated_from(grouping: Grouping, items: Array, w: Array, count: int) -> Rated:
     return Rated.of(xp.where(w > 0, items, count).astype(np.int32)[grouping.order], grouping.counts)
 
 
-@compiled_if_traced
+@compiled
 def remembered(grouping: Grouping, values: Array, items: Array, w: Array, count: int) -> tuple[Rated, Seen]:
     """What a model keeps of its ratings."""
     values, rated = stop_gradient(values[:, 0]), rated_from(grouping, items, w, count)
@@ -260,9 +262,9 @@ def _folded(given: tuple[NewRatings, Array], own: tuple[CoFi, Array | None]) -> 
     """The users' factors and offsets, and the `Added`."""
     (new, source), (model, gram) = given, own
     (_, theta, offsets), (rows, draws) = model.params, model._new_users(new, gram)
-    of_users = None if offsets is None else merged(offsets.users, rows[:, -1], source)
+    of_users = None if offsets is None else take_from_both(offsets.users, rows[:, -1], source)
     added = _fold_in.appended(model._added, len(model._rated.counts), new.rated, draws, source)
-    return merged(theta, rows[:, : theta.shape[1]], source), of_users, added
+    return take_from_both(theta, rows[:, : theta.shape[1]], source), of_users, added
 
 
 @compiled

@@ -1,5 +1,6 @@
 """J and its gradient, as sums over the ratings."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.grams import gram
 from jaxml._core.backend.linalg import eps, inner, matmul, nan_unless, safe_divide, segment_sum, take
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_any_rows
 from jaxml._core.rows.rows import Rows
@@ -69,13 +70,14 @@ def grad(
 
 
 def _evaluate(method: Callable[..., Any], params: Any, ratings: Ratings, loss: "Loss", sample_weight: Any) -> Any:
-    rows = ratings._rows(sample_weight, params, loss, counts=loss.is_implicit)
+    rows = ratings._rows(sample_weight, params, loss, counts=loss.is_implicit, is_batch=True)
     return evaluate(_of_problem, rows, method, loss, as_params("params", params, ratings, "rank", not loss.is_implicit))
 
 
-@compiled_if_traced
+@compiled
 def _of_problem(rows: Rows, method: Callable[..., Any], loss: "Loss", params: Params) -> Any:
-    return nan_unless(rows.valid, method(Problem(rows, loss), params))
+    found = method(Problem(dataclasses.replace(rows, is_batch=True), loss), params)
+    return nan_unless(rows.valid | (rows.weight == 0), jax.tree.map(lambda a: a * (rows.weight != 0), found))
 
 
 @saved_as("cofi.Loss")

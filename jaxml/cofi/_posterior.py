@@ -11,24 +11,35 @@ from jaxtyping import Float
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import for_each, pytree, refuse_gradient, stop_gradient, when
 from jaxml._core.backend.factors import whitener
-from jaxml._core.backend.linalg import eps, matmul, matvec, product, row_products, safe_sqrt, take, take_or, vecmat
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.linalg import (
+    eps,
+    matmul,
+    matvec,
+    product,
+    row_products,
+    safe_sqrt,
+    take,
+    take_or,
+    vecmat,
+    widened,
+)
+from jaxml._core.backend.lists import Grouping
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import ConvergenceWarning, Info, warn
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.rows import sampling
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.threads import without_blas_threads
 from jaxml.cofi import _gibbs, _sampler
-from jaxml.cofi._fold_in import Added, NewRatings, each_user, normal_equations, solved, stored_at, widened, with_ones
+from jaxml.cofi._fold_in import Added, NewRatings, each_user, normal_equations, solved, stored_at, with_ones
 from jaxml.cofi._gibbs import as_regressors
-from jaxml.cofi._lists import grouped, is_small
 from jaxml.cofi._model import CoFi, predict, remembered
 from jaxml.cofi._objective import Loss, Offsets, Params
 from jaxml.cofi._ratings import Ratings, as_ratings, in_one_place
@@ -167,13 +178,18 @@ def posterior(
     values, w = refuse_gradient((values, w), "cofi.posterior has no gradient. For one, use cofi.fit.")
     if rows.shards is not None:
         rows = Ratings(users, items, values[:, 0], None, ratings._users, ratings._items)._rows(w, key, counts=False)
-    with without_blas_threads(rows.is_on_host and not is_small(rows.m, rank)):
-        info, params, draws = evaluate(_sampled, rows, key, budget, sizes, rank, samples, progress)
-    if not is_traced(info) and not info.converged:
-        warn(f"cofi.posterior: R-hat is {float(info.r_hat):.2f}. {info.message}", ConvergenceWarning)
-    kept = evaluate(lambda _, *given: remembered(*given), rows, grouped(users, sizes[0]), values, items, w, sizes[1])
+    info, params, draws = evaluate(_sampled, rows, key, budget, sizes, rank, samples, progress)
+    explain(_warn_unless_mixed, info)
+    kept = evaluate(
+        lambda _, *given: remembered(*given), rows, Grouping.of(users, sizes[0]), values, items, w, sizes[1]
+    )
     loss = jax.device_put(Loss(np.zeros((), dtype), None))  # type: ignore[arg-type]
     return Posterior(info, ratings._users, ratings._items, params, loss, *kept, None, draws)
+
+
+def _warn_unless_mixed(info: SamplerInfo) -> None:
+    if not info.converged:
+        warn(f"cofi.posterior: R-hat is {float(info.r_hat):.2f}. {info.message}", ConvergenceWarning)
 
 
 def _sampled(
@@ -190,7 +206,7 @@ def _sampled(
     return _finish(last.state[2], info, centre, scale, sizes, samples)
 
 
-@compiled_if_traced
+@compiled
 def _sampler_of(
     rows: Rows, key: Array, sizes: tuple[int, int], rank: int, samples: int
 ) -> tuple[_sampler.Sampler, Array, Array]:
@@ -208,7 +224,7 @@ def _sampler_of(
     return _sampler.Sampler(sides[0], sides[1], values, xp.stack(probes), key, rank, samples), centre, scale
 
 
-@compiled_if_traced
+@compiled
 def _finish(
     summary: _sampler.Summary,
     info: Info,

@@ -11,9 +11,9 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.backend.control import at_index, pytree, static
-from jaxml._core.backend.linalg import segment_sum
-from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, xp
-from jaxml._core.inputs import arrays, checks, meshes, settings, sparse_formats, validation
+from jaxml._core.backend.linalg import largest_value, segment_sum
+from jaxml._core.backend.namespace import in_numpy, is_traced, on_host, standard_modes, xp
+from jaxml._core.inputs import arrays, frames, meshes, placement, settings, sparse_formats, validation
 from jaxml._core.inputs.frames import is_frame
 from jaxml._core.inputs.labels import Labels, as_vector, complete, distinct
 from jaxml._core.inputs.precision import warn_if_wiped_out
@@ -22,7 +22,7 @@ from jaxml._core.inputs.text import listed
 from jaxml._core.inputs.vectors import as_weights, check_length, check_vector, on_devices
 from jaxml._core.rows import sampling
 from jaxml._core.rows.rows import Rows
-from jaxml._core.rows.shards import Shardable, Shards, local, together
+from jaxml._core.rows.shards import Shardable, Shards, all_or_none, local
 
 
 @pytree
@@ -55,6 +55,24 @@ class Ratings(Shardable):
     def __len__(self) -> int:
         return np.shape(self.values)[-1] if self._shards is None else self._shards.m
 
+    @standard_modes()
+    def __getitem__(self, index: Any) -> "Ratings":
+        """The ratings at `index`, under the same ids: a slice, places, or a mask. Places may be traced, so that `cost`
+        takes minibatches."""
+        self._require_whole("Indexing")
+        if not isinstance(index, slice):
+            index = arrays.as_array(frames.plain(index))
+            if index.dtype.kind not in "iub" and index.size:
+                raise TypeError(f"Ratings are indexed by a slice, places or a mask, not by {index.dtype}.")
+            if is_traced(index) and index.dtype == bool:
+                raise TypeError("A traced mask cannot pick ratings. Pass it to cost as sample_weight.")
+            index = index.ravel() if index.dtype.kind in "iub" else np.zeros(0, np.int32)
+            if index.dtype != bool and not is_traced(index) and ((index < -len(self)) | (index >= len(self))).any():
+                raise IndexError(f"An index is out of range for {len(self):,} ratings.")
+        return _on_device(in_numpy(_at, self, index))
+
+    __iter__ = None  # ratings are no sequence, though they have a length and take an index
+
     def __repr__(self) -> str:
         count = f"{len(self):,} ratings, " if np.ndim(self.values) else ""
         return f"Ratings({count}{len(self._users):,} users, {len(self._items):,} items)"
@@ -68,7 +86,7 @@ class Ratings(Shardable):
         The merged rating takes the place of the last one. Columns from `jaxml.shard` give sharded ratings.
         """
         if isinstance(values, Sharded) and not is_traced(values):
-            with together(values._shards.peers):
+            with all_or_none(values._shards.peers):
                 given = {"users": users, "items": items, "values": values}
                 own = [check_vector(name, a, len(values), "values", values._shards) for name, a in given.items()]
                 nothing = np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, values.dtype), None
@@ -129,6 +147,14 @@ class Ratings(Shardable):
             parts = [at_index(jax.tree.map(xp.asarray, self), xp.sort(part)) for part in (order[held:], order[:held])]
         return _on_device(parts[0]), _on_device(parts[1])
 
+    def _users_with_ratings(self) -> np.ndarray:
+        """Their indices or, if that is not known, those of all."""
+        return (
+            np.arange(len(self._users))
+            if is_traced(self.users)
+            else np.flatnonzero(np.bincount(np.asarray(self.users)))
+        )
+
     def _require_whole(self, verb: str) -> None:
         if self._shards is not None:
             raise TypeError(f"{verb} needs ratings that are not sharded.")
@@ -144,24 +170,26 @@ class Ratings(Shardable):
         own = Ratings(users, items, self.values, self._present, *ids, shards)
         return jax.tree.map(lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), own)
 
-    def _rows(self, sample_weight: Any, *others: Any, counts: bool) -> Rows:
-        """Rows `(value, item, user, w)`. `others` are as in `checks.placed`. Of `counts`, a negative one is
+    def _rows(
+        self, sample_weight: Any, *others: Any, counts: bool, on_device: bool = False, is_batch: bool = False
+    ) -> Rows:
+        """Rows `(value, item, user, w)`. `others` are as in `placement.for_fit`. Of `counts`, a negative one is
         refused, and 0 is the same as no entry."""
         shards = self._shards
-        with together(None if shards is None or is_traced(self) else shards.peers):
+        with all_or_none(None if shards is None or is_traced(self) else shards.peers):
             own = self if shards is None else jax.tree.map(lambda a: a if is_traced(a) else shards.own(a), self)
-            values, w, *flagged = own._checked_values(sample_weight, counts)
-        if shards is None and arrays.is_on_host(self.values if not is_traced(self.values) else None):
-            return checks.in_memory(values, (self.items, self.users), w, *flagged, others=others)
-        return checks.assemble(values, (self.items, self.users), w, *flagged, shards=shards)
+            values, w, *flagged = own._checked_values(sample_weight, counts, not is_batch)
+        if shards is None and not on_device:
+            return placement.in_memory(values, (self.items, self.users), w, *flagged, others=others)
+        return placement.assemble(values, (self.items, self.users), w, *flagged, shards=shards)
 
-    def _checked_values(self, sample_weight: Any, counts: bool) -> tuple[Any, ...]:
+    def _checked_values(self, sample_weight: Any, counts: bool, needs_weight: bool) -> tuple[Any, ...]:
         """The values, the weights, and the ratings that must have no weight."""
         shards, dtype = self._shards, self.values.dtype
         if shards is not None and is_traced(self.values) and sample_weight is None:
             w = shards.real().astype(dtype)
         else:
-            w = as_weights(sample_weight, len(self), dtype, "ratings", shards)
+            w = as_weights(sample_weight, len(self), dtype, "ratings", shards, needs_weight=needs_weight)
         if self._present is not None:
             w = w * (self._present if is_traced(self._present) else np.asarray(self._present))
         values = self.values if is_traced(self.values) else np.asarray(self.values)
@@ -175,7 +203,7 @@ class Ratings(Shardable):
         if counts:
             kept = values[:, 0] != 0 if unusable is None else (values[:, 0] != 0) | unusable
             w = (on_devices(w, shards) if is_traced(kept) else w) * (on_devices(kept, shards) if is_traced(w) else kept)
-            if shards is None and not is_traced(w) and not w.any():
+            if needs_weight and shards is None and not is_traced(w) and not w.any():
                 raise ValueError(
                     "Every value is 0. With implicit=True a value is an amount of use, so there is no rating."
                 )
@@ -215,6 +243,14 @@ def _refuse_shared_pairs(ratings: Ratings, users: Any, items: Any, w: Any) -> No
         )
 
 
+def _at(ratings: Ratings, index: Any) -> Ratings:
+    """A traced place that is out of range gives a value of NaN."""
+    found = at_index(jax.tree.map(xp.asarray, ratings), index)
+    if not is_traced(index):
+        return found
+    return dataclasses.replace(found, values=jnp.asarray(ratings.values).at[index].get(mode="fill", fill_value=np.nan))
+
+
 def _pair(ratings: Ratings, row: Any) -> str:
     user, item = ratings.user_ids[ratings.users[row]], ratings.item_ids[ratings.items[row]]
     return f"user {listed([user])} and item {listed([item])}"
@@ -225,7 +261,7 @@ def _checked(ratings: Ratings) -> Ratings:
         raise ValueError("There are no ratings.")
     dtype = arrays.float_dtype(ratings.values.dtype)
     if not is_traced(ratings.values):
-        bad = ~(np.abs(np.asarray(ratings.values, np.float64)) <= arrays.largest_value(dtype))
+        bad = ~(np.abs(np.asarray(ratings.values, np.float64)) <= largest_value(dtype))
         if bad.any():
             fault, _ = arrays.describe_unusable(float(ratings.values[np.argmax(bad)]), dtype)
             row = np.argmax(bad)

@@ -12,12 +12,12 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import for_each, pytree, static, stop_gradient, vmap
 from jaxml._core.backend.linalg import nan_unless, segment_sum, set_at, take
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.backend.quantiles import moving_quantile
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_whole_rows
 from jaxml._core.inputs.categories import Table, opened
 from jaxml._core.inputs.frames import Names, names_or_numbers
@@ -25,10 +25,10 @@ from jaxml._core.inputs.labels import Labels
 from jaxml._core.inputs.validation import InputTags
 from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import TableModel
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml.features import _columns
+from jaxml.features import _inputs
 
 _TAGS = InputTags(parts=False, missing=True)
 _NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
@@ -121,7 +121,7 @@ def _marks(x: Array, layout: Layout) -> Array:
     return xp.where(code == _MISSING, xp.isnan(x)[:, column], x[:, column] == code)
 
 
-def _transform(rows: AnyRows, model: tuple[Array, Array], layout: Layout) -> Array:
+def _transform(rows: Rows, model: tuple[Array, Array], layout: Layout) -> Array:
     medians, seen = model
     columns, codes = layout.whole.outputs.T
     kept = seen = seen | (codes == _NUMBER)
@@ -180,17 +180,12 @@ def encode(
     if table.n == 0:
         raise ValueError("X has no columns.")
     w = as_weights(sample_weight, len(table.column(0)), np.float64 if jax.enable_x64.value else np.float32)
-    levels, gaps, pools = zip(*_columns.levels_in(table, w, min_count, max_levels), strict=True)
+    levels, gaps, pools = zip(*_inputs.levels_in(table, w, min_count, max_levels), strict=True)
     values = checks.Named(_numbered(table, levels), table.names)
-    if flag_missing and is_traced(values.values):  # which columns have gaps is not known
-        gaps = (True,) * table.n
-    elif flag_missing:
-        gaps = tuple(np.isnan(values.values[slice(None) if is_traced(w) else w > 0]).any(axis=0).tolist())
+    gaps = _inputs.columns_with_gaps(values.values, w) if flag_missing else gaps
     layout = Layout(levels, gaps, drop_first, tuple(np.flatnonzero(pools).tolist()))
-    rows = checks.placed(checks.check_rows(values, sample_weight, tags=_TAGS))
-    info, medians, seen = evaluate(
-        _fit, rows.sized_for(len(layout.outputs)), layout, np.float32(min_count * (min_count > 1))
-    )
+    rows = placement.for_one_pass(checks.check_rows(values, sample_weight, tags=_TAGS))
+    info, medians, seen = evaluate(_fit, rows, layout, np.float32(min_count * (min_count > 1)))
     return Encoder(info, table.names, layout, medians, seen)
 
 
@@ -198,16 +193,17 @@ def _numbered(table: Table, levels: tuple[Labels | None, ...]) -> Any:
     """The numbers, and the codes of the levels, with NaN for what is missing."""
     if table.numbers is not None and all(known is None for known in levels):
         return table.numbers
-    if is_traced(table.numbers):
-        raise TypeError("X is traced, so its categories cannot be looked up. Pass the table itself.")
+    settings.require_concrete(
+        "X is traced, so its categories cannot be looked up. Pass the table itself.", table.numbers
+    )
     values = np.empty((len(table.column(0)), table.n), order="F")
     for j, known in enumerate(levels):
-        values[:, j] = _columns.as_numbers(table, j) if known is None else table.categorical(j).codes(known, _UNSEEN)
+        values[:, j] = _inputs.as_numbers(table, j) if known is None else table.categorical(j).codes(known, _UNSEEN)
     return values
 
 
-@compiled_if_traced
-def _fit(rows: AnyRows, layout: Layout, min_count: Array) -> tuple[Info, Array, Array]:
+@compiled
+def _fit(rows: Rows, layout: Layout, min_count: Array) -> tuple[Info, Array, Array]:
     (X, w), medians = rows.whole(), xp.zeros(rows.n, rows.dtype)
     if (numeric := np.flatnonzero([levels is None for levels in layout.levels])).size:
         medians = set_at(medians, numeric, for_each(lambda x: _median(x, w), X.T[numeric]))

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import scipy
 
 from jaxml._core.backend.control import pytree, static
-from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, to_device, with_value, xp
+from jaxml._core.backend.namespace import in_numpy, standard_modes, to_device, with_value, xp
 from jaxml._core.info import closed_form
 from jaxml._core.inputs import arrays, checks, frames
 from jaxml._core.inputs.frames import Names, names_or_numbers
 from jaxml._core.inputs.text import listed
 from jaxml._core.model import Model
+from jaxml._core.rows.stream import StandIn
 from jaxml._core.saved import saved_as
 from jaxml.features._steps import fitted, through
 
@@ -97,17 +97,16 @@ def on(columns: Any, fit: Callable[..., Any]) -> Callable[..., On]:
 
 
 def _no_fit() -> Any:
-    with on_host():
-        return to_device(closed_form(xp.zeros(()), None), arrays.float_dtype(np.float64))
+    return to_device(in_numpy(closed_form, np.zeros(()), None), arrays.float_dtype(np.float64))
 
 
 def _opened(X: Any, wanted: Names) -> tuple[Any, Names]:
     """A narwhals table or an array."""
     if frames.is_frame(X):
         return frames.lined_up("X", X, wanted)
-    if arrays.is_sparse(X) or isinstance(X, arrays.StandIn):
+    if arrays.is_sparse(X) or isinstance(X, StandIn):
         raise TypeError("features.on needs a frame or a dense array in memory.")
-    X = X if is_traced(X) else np.array(X, object) if isinstance(X, list | tuple) else np.asarray(frames.plain(X))
+    X = arrays.as_table(X)
     if X.ndim != 2:
         raise ValueError(f"X must be 2-D, with shape [m, n], not {list(X.shape)}.")
     return X, None
@@ -139,7 +138,7 @@ def _joined(Z: Any, others: Any, names: tuple[Any, ...]) -> Any:
         if not are_numbers:
             raise TypeError("Only numbers can join sparse outputs. Encode the other text first, or join it on.")
         numbers = np.asarray(arrays.as_numbers("X", others.to_native() if is_frame else others)[0])
-        if not is_traced(Z):
+        if scipy.sparse.issparse(Z):
             return scipy.sparse.hstack([Z, scipy.sparse.csr_array(numbers)], "csr")
         from jax.experimental import sparse
 
@@ -147,7 +146,7 @@ def _joined(Z: Any, others: Any, names: tuple[Any, ...]) -> Any:
     Z = arrays.as_numbers("The result of features.on", Z)[0]
     if are_numbers:
         numbers = arrays.as_numbers("X", others.to_native() if is_frame else others)[0]
-        return (jnp if is_traced(Z, numbers) else np).concatenate([Z, numbers], axis=1)
+        return in_numpy(lambda *parts: xp.concatenate(parts, axis=1), Z, numbers)
     if not is_frame:
         return np.concatenate([np.asarray(Z).astype(object), others], axis=1)
     new = [

@@ -5,15 +5,16 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, static
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.inputs import arrays, checks, meshes, settings
+from jaxml._core.inputs import arrays, checks, settings
 from jaxml._core.inputs.calls import method_of_rows, on_each_row
 from jaxml._core.inputs.frames import Names, names_or_numbers
 from jaxml._core.inputs.precision import warn_if_wiped_out
@@ -34,7 +35,7 @@ def polynomial(X: Any, degree: int) -> Float[Array, "... terms"]:
     [[2.0, 3.0, 4.0, 6.0, 9.0]]
     """
     table = X
-    if getattr(X, "ndim", 0) > 1 and is_traced(X):  # whose number of rows may be symbolic
+    if getattr(X, "ndim", 0) > 1 and any(map(jax.export.is_symbolic_dim, X.shape)):
         table = np.zeros((1, X.shape[-1]))
     elif getattr(X, "ndim", 0) > 2:
         table = X.reshape(-1, X.shape[-1])
@@ -79,7 +80,7 @@ class Products:
         dtype, count = arrays.float_dtype(X.dtype), math.comb(self.n + self.degree, self.degree) - 1
         job = f"{count:,} products for each of {len(X):,} rows"
         platform.require_memory(2 * len(X) * count * dtype.itemsize, job, "Lower degree, or use svm.fit with a kernel.")
-        return _products((X if is_traced(X) or meshes.mesh_of(X) else np.asarray(X)).astype(dtype), self.degree)
+        return _products(X, dtype, self.degree)
 
     def __repr__(self) -> str:
         return f"polynomial(degree={self.degree})"
@@ -90,8 +91,9 @@ def _terms(n: int, degree: int) -> list[tuple[int, ...]]:
 
 
 @compiled
-def _products(X: Array, degree: int) -> Array:
+def _products(X: Array, dtype: np.dtype, degree: int) -> Array:
     """Each term is one of the degree before, times a column from its last one on."""
+    X = X.astype(dtype)
     n, blocks, last = X.shape[1], [X], np.arange(X.shape[1])
     for _ in range(1, degree):
         parents = np.repeat(np.arange(len(last)), n - last)

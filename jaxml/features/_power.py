@@ -18,21 +18,21 @@ from jaxml._core.backend.control import pytree, stop_gradient
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import eps, matmul, safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report
-from jaxml._core.inputs import arrays, checks
+from jaxml._core.inputs import arrays, checks, placement
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.inputs.validation import InputTags
 from jaxml._core.model import TableModel
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml.features._columns import read_as_numbers
+from jaxml.features._inputs import read_as_numbers
 
 _TAGS = InputTags(missing=True)
 _LARGEST_EXPONENT = 36  # whose square can still be summed in float32
@@ -59,7 +59,7 @@ class Power(TableModel):
     def transform(self, X: Any) -> Float[Array, "m n"]:
         """Each column with mean 0 and variance 1 on the rows of the fit. NaN stays NaN."""
         model = self.powers, self._centre, self._mean, self._scale
-        return self._by_row(_transform, X, model, results=self._columns, width=8 * self._columns)
+        return self._by_row(_transform, X, model, results=self._columns)
 
     @on_each_row
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
@@ -82,13 +82,13 @@ class Power(TableModel):
 def _rise(a: Array, t: Array) -> tuple[Array, Array]:
     """`(exp(a·t) - 1) / a`, and its derivative in `a`."""
     s = xp.minimum(a * t, _LARGEST_EXPONENT)
-    is_small = abs(s) < (0.3 if s.dtype == np.float32 else 0.01)
-    near, a, change = s * is_small, xp.where(is_small, 1, a), xp.expm1(s)
+    is_near_zero = abs(s) < (0.3 if s.dtype == np.float32 else 0.01)
+    near, a, change = s * is_near_zero, xp.where(is_near_zero, 1, a), xp.expm1(s)
     series: Any = 0
     for k in range(6, 0, -1):
         series = series * near + k / math.factorial(k + 1)
-    value = xp.where(is_small, t * (1 + change - near * series), change / a)
-    return value, xp.where(is_small, t * t * series, (s * (1 + change) - change) / a / a)
+    value = xp.where(is_near_zero, t * (1 + change - near * series), change / a)
+    return value, xp.where(is_near_zero, t * t * series, (s * (1 + change) - change) / a / a)
 
 
 def _parts(centre: Array, x: Array) -> tuple[Array, Array, Array, Array]:
@@ -110,10 +110,11 @@ def _shaped(powers: Array, centre: Array, x: Array) -> tuple[Array, Array, Array
     return first + factor * second, of_first + factor * (of_second - start * second), near + beyond
 
 
-def _transform(rows: AnyRows, model: tuple[Array, ...]) -> Array:
-    return rows.map(_standardized, *model)
+def _transform(rows: Rows, model: tuple[Array, ...]) -> Array:
+    return rows.map(_standardized, *model, width=16 * rows.n)
 
 
+@kernel
 def _standardized(powers: Array, centre: Array, mean: Array, scale: Array, x: Array, w: Array) -> Array:
     shaped = _shaped(powers, centre, xp.where(xp.isnan(x), centre, x))[0]
     return xp.where(xp.isnan(x), np.nan, (shaped - mean) / scale)
@@ -144,14 +145,15 @@ class _Moments(NamedTuple):
     spread: Array  # of t
 
 
+@kernel
 def _sums(powers: Array, centre: Array, x: Array, w: Array) -> list[Array]:
     value, change, t = _shaped(powers, centre, xp.where(xp.isnan(x), centre, x))
     seen = (~xp.isnan(x)).astype(x.dtype)
     return [matmul(w, term) for term in (seen, value, value * value, change, value * change, t, t * t)]
 
 
-@compiled_if_traced
-def _moments(rows: AnyRows, powers: Array, centre: Array) -> _Moments:
+@compiled
+def _moments(rows: Rows, powers: Array, centre: Array) -> _Moments:
     count, *sums = rows.sum(_sums, powers, centre, width=16 * rows.n)
     mean, squares, change, product, t, t_squares = (safe_divide(total, count) for total in sums)
     variance, spread = squares - mean**2, t_squares - t**2
@@ -166,8 +168,8 @@ def _centre_sums(centre: Array, x: Array, w: Array) -> tuple[Array, Array]:
     return matmul(w, near + beyond), matmul(w, (~xp.isnan(x)).astype(x.dtype))
 
 
-@compiled_if_traced
-def _centres(rows: AnyRows) -> Array:
+@compiled
+def _centres(rows: Rows) -> Array:
     """The x at the mean of t. A second pass finds the digits that a large offset took from the first."""
     rows = stop_gradient(rows)
     t = safe_divide(*rows.sum(_centre_sums, xp.zeros(rows.n, rows.dtype), width=4 * rows.n))
@@ -179,7 +181,7 @@ def _centres(rows: AnyRows) -> Array:
 class _Secant:
     """The cost is convex in each power, so this is the secant method on its slope, kept within a bracket."""
 
-    rows: AnyRows
+    rows: Rows
     centre: Array
 
     def start(self) -> tuple[Array, tuple[Array, ...]]:
@@ -214,20 +216,20 @@ def power(X: Any, *, sample_weight: Any = None) -> Power:
     """
     data = checks.check_rows(read_as_numbers(X), sample_weight, tags=_TAGS)
     budget = as_budget(200, None, False, data.dtype, (1e-5, 1e-11))
-    model = evaluate(_fit, checks.placed(data), budget)
+    model = evaluate(_fit, placement.for_fit(data), budget)
     report("features.power", model.info, budget.tol)
     return dataclasses.replace(model, feature_names=data.names)
 
 
-def _fit(rows: AnyRows, budget: driver.Budget) -> Power:
-    rows = rows.sized_for(8 * rows.n, many_passes=True)
+def _fit(rows: Rows, budget: driver.Budget) -> Power:
+    rows = rows.for_many_passes(16 * rows.n)
     centre = _centres(rows)
     return _finish(rows, centre, *driver.solve(_Secant(rows, centre), budget.given(rows.valid), False))
 
 
-@compiled_if_traced
-def _finish(rows: AnyRows, centre: Array, powers: Array, info: Info) -> Power:
-    def newton_step(given: tuple[AnyRows, Array, Array]) -> Array:
+@compiled
+def _finish(rows: Rows, centre: Array, powers: Array, info: Info) -> Power:
+    def newton_step(given: tuple[Rows, Array, Array]) -> Array:
         rows, centre, powers = given
         _, curvature = jax.jvp(lambda p: _moments(stop_gradient(rows), p, centre).slope, (powers,), (1 + 0 * powers,))
         return -safe_divide(_moments(rows, powers, centre).slope, curvature)

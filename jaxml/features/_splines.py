@@ -10,16 +10,16 @@ from jaxtyping import Float
 from jaxml._core.backend.control import for_each, pytree, static, stop_gradient
 from jaxml._core.backend.linalg import nan_unless, safe_divide
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.backend.quantiles import moving_quantile
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import closed_form
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_whole_rows
 from jaxml._core.inputs.frames import Names, names_or_numbers
 from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.model import TableModel
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 
@@ -46,16 +46,17 @@ class Splines(TableModel):
     def transform(self, X: Any) -> Float[Array, "m outputs"]:
         """`knots + degree - 1` outputs for each column, which sum to 1. Past the outer knots they stay as they are."""
         outputs = self._columns * self._count
-        return self._by_row(_transform, X, self.knots, self.degree, results=outputs, width=4 * outputs)
+        return self._by_row(_transform, X, self.knots, self.degree, results=outputs)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.knots.shape[-2], "knots": self.knots.shape[-1], "degree": self.degree}
 
 
-def _transform(rows: AnyRows, knots: Array, degree: int) -> Array:
+def _transform(rows: Rows, knots: Array, degree: int) -> Array:
     return rows.map(_basis, knots, degree, width=4 * knots.size)
 
 
+@kernel
 def _basis(knots: Array, degree: int, x: Array, w: Array) -> Array:
     """By the recursion of Cox and de Boor. The knots go on outward at the spacing of the outer two."""
     first, last, steps = knots[:, :1], knots[:, -1:], np.arange(1, degree + 1, dtype=x.dtype)
@@ -84,11 +85,11 @@ def splines(X: Any, *, knots: int = 5, degree: int = 3, sample_weight: Any = Non
         settings.count("degree", degree, least=0, most=10),
     )
     data = checks.check_rows(X, sample_weight, tags=IN_MEMORY)
-    return dataclasses.replace(evaluate(_fit, checks.placed(data), knots, degree), feature_names=data.names)
+    return dataclasses.replace(evaluate(_fit, placement.for_one_pass(data), knots, degree), feature_names=data.names)
 
 
-@compiled_if_traced
-def _fit(rows: AnyRows, count: int, degree: int) -> Splines:
+@compiled
+def _fit(rows: Rows, count: int, degree: int) -> Splines:
     """The quantiles interpolate as NumPy's do, with each row repeated by its weight."""
     X, w = rows.whole()
     w = stop_gradient(w)

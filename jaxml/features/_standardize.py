@@ -10,15 +10,14 @@ from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import closed_form
-from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs import arrays, checks, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.validation import InputTags
 from jaxml._core.math.moments import Gaps, estimate
 from jaxml._core.model import TableModel
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 
@@ -57,7 +56,7 @@ class Standardizer(TableModel):
         return {"features": self.mean.shape[-1]}
 
 
-def _transform(rows: AnyRows, model: tuple[Array, Array]) -> Array:
+def _transform(rows: Rows, model: tuple[Array, Array]) -> Array:
     return rows.map(_standardized, *model)
 
 
@@ -82,12 +81,12 @@ def standardize(X: Any, *, allow_missing: bool = False, sample_weight: Any = Non
     """
     allow_missing = settings.flag("allow_missing", allow_missing)
     data = checks.check_rows(X, sample_weight, tags=InputTags(missing=allow_missing))
-    model = evaluate(_fit, checks.placed(data), allow_missing)
+    model = evaluate(_fit, placement.for_one_pass(data), allow_missing)
     return dataclasses.replace(model, feature_names=data.names, _allows_missing=allow_missing)
 
 
-@compiled_if_traced
-def _fit(rows: AnyRows, has_gaps: bool) -> Standardizer:
+@compiled
+def _fit(rows: Rows, has_gaps: bool) -> Standardizer:
     _, (mean,), (variance,) = estimate(rows, 1, "diag", gaps=Gaps() if has_gaps else None)
     info = closed_form(xp.zeros_like(rows.weight), None, xp.isfinite(xp.sum(mean)) & rows.valid)
     return Standardizer(info, None, *driver.nan_if_invalid(info, (mean, xp.sqrt(xp.where(variance > 0, variance, 1)))))

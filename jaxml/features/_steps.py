@@ -10,14 +10,16 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import pytree, static
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.info import IS_TRIAL
 from jaxml._core.inputs import frames
 from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.settings import takes
 from jaxml._core.inputs.sharded import Sharded, shard
 from jaxml._core.model import Model, TableModel
+from jaxml.features._inputs import ignores_traced_weights
 from jaxml.features._polynomial import Products, polynomial
 
 
@@ -33,7 +35,7 @@ def ignores_weights(fit: Callable[..., Any], m: int, model: Any) -> bool:
             other = fit(sample_weight=np.zeros(m, np.float32))
     except ValueError:
         return False
-    return is_traced(model) or all(map(np.array_equal, jax.tree.leaves(model), jax.tree.leaves(other)))
+    return as_numpy(model) is None or all(map(np.array_equal, jax.tree.leaves(model), jax.tree.leaves(other)))
 
 
 def fitted(title: str, prepare: Callable[..., Any], X: Any, names: Names, weights: dict[str, Any]) -> tuple[Any, Any]:
@@ -47,7 +49,7 @@ def fitted(title: str, prepare: Callable[..., Any], X: Any, names: Names, weight
         return Function(prepare, frames.lined_up("X", X)[1] if frames.is_frame(X) else None), step
     if not hasattr(step, "transform"):
         raise TypeError(f"{title} gives a {type(step).__name__}, which has no transform.")
-    ignored = not weighted or (is_traced(weights) and not is_traced(step))
+    ignored = not weighted or ignores_traced_weights(weights, step)
     if hasattr(step, "_through"):  # whose own step has been checked
         ignored = not weighted
     elif weights and IS_TRIAL.get() and not ignored:

@@ -14,11 +14,12 @@ from jax import Array
 
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.linalg import nan_unless, safe_divide, safe_sqrt, segment_sum
-from jaxml._core.backend.namespace import is_traced, on_host, standard_modes, to_device, xp
+from jaxml._core.backend.namespace import in_numpy, standard_modes, to_device, xp
 from jaxml._core.info import closed_form
 from jaxml._core.inputs import arrays, frames, settings
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
@@ -62,11 +63,14 @@ class Tfidf(Model):
             for text in _texts(X, self.feature_names)[0]
         )
         counts = _counts(known, place)
-        owners, traced = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr)), is_traced(self.idf)
-        with on_host(not traced):
-            values = counts.data.astype(self.idf.dtype) * xp.asarray(self.idf)[counts.indices]
-            values = safe_divide(values, safe_sqrt(segment_sum(values**2, owners, counts.shape[0]))[owners])
-        if not traced:
+        owners = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
+
+        def normalised(idf: Array) -> Array:
+            values = counts.data.astype(idf.dtype) * idf[counts.indices]
+            return safe_divide(values, safe_sqrt(segment_sum(values**2, owners, counts.shape[0]))[owners])
+
+        values = in_numpy(normalised, self.idf)
+        if isinstance(values, np.ndarray):
             return scipy.sparse.csr_array((values, counts.indices, counts.indptr), counts.shape)
         from jax.experimental.sparse import BCOO
 
@@ -142,14 +146,17 @@ def tfidf(texts: Any, *, ngrams: int = 1, min_count: int = 1, sample_weight: Any
     place: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     counts = _counts((map(place.__getitem__, _terms(text, ngrams)) for text in texts), place)
     terms = np.fromiter(place, object, len(place))
-    with on_host(not is_traced(w)):
+
+    def weigh(w: Array) -> tuple[Array, Array]:
         each = xp.repeat(w, np.diff(counts.indptr))
         holding, rows = (segment_sum(a, counts.indices, len(terms)) for a in (each, xp.maximum(each, 1) * (each > 0)))
         is_kept = rows >= min_count
-        idf = nan_unless(xp.all(w >= 0), is_kept * (1 + xp.log((1 + xp.sum(w)) / (1 + holding))))
-        kept = np.flatnonzero(is_kept) if xp.on_host else np.arange(len(terms))
-        if not len(kept):
-            raise ValueError(f"No word of two or more characters is in {min_count:,} or more of the texts.")
-        kept = np.array(sorted(kept.tolist(), key=terms.__getitem__))
-        model = Tfidf(closed_form(0 * xp.sum(idf), None), names, ngrams, Labels(terms[kept]), idf[kept])
-    return model if is_traced(model) else to_device(model, w.dtype)
+        return is_kept, nan_unless(xp.all(w >= 0), is_kept * (1 + xp.log((1 + xp.sum(w)) / (1 + holding))))
+
+    is_kept, idf = in_numpy(weigh, w)
+    kept = np.arange(len(terms)) if as_numpy(is_kept) is None else np.flatnonzero(is_kept)
+    if not len(kept):
+        raise ValueError(f"No word of two or more characters is in {min_count:,} or more of the texts.")
+    kept = np.array(sorted(kept.tolist(), key=terms.__getitem__))
+    info = in_numpy(closed_form, 0 * idf.sum(), None)
+    return to_device(Tfidf(info, names, ngrams, Labels(terms[kept]), idf[kept]), w.dtype)

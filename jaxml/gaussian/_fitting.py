@@ -1,5 +1,6 @@
 """The fit of one Gaussian per class, from checked arguments to parameters and outcome."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,21 +10,21 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import FALSE, Scalar, stop_gradient, when
 from jaxml._core.backend.derivatives import straight_through
-from jaxml._core.backend.factors import with_ridge
-from jaxml._core.backend.linalg import eps, matmul, nan_unless
-from jaxml._core.backend.namespace import is_traced, on_host, xp
-from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.factors import whitener, with_ridge
+from jaxml._core.backend.linalg import eps, matmul, nan_unless, row_products
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_large, compiled_if_traced
 from jaxml._core.info import Info, PrecisionWarning, closed_form, report, warn
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.inputs.text import listed
-from jaxml._core.linear.columns import measure_columns
+from jaxml._core.linear.columns import measure_columns, origin_and_sizes
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals, per_class
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.math.moments import Moments
 from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import descend
@@ -59,8 +60,7 @@ class Fitted(NamedTuple):
 
 def as_shrinkage(shrinkage: Scalar, data: checks.Checked) -> Array | None:
     """For `cost`: `None` for a concrete 0, which saves the pass that finds the moments."""
-    value = settings.number("shrinkage", shrinkage, data.dtype, high=1)
-    return value if is_traced(value) or value > 0 else None
+    return settings.unless_zero(settings.number("shrinkage", shrinkage, data.dtype, high=1))
 
 
 def as_covariance(
@@ -73,23 +73,21 @@ def as_covariance(
     cov = settings.parameter(f"{name}: cov", cov, data.dtype, *(shapes[form] for form in forms))
     form, *others = (form for form in forms if shapes[form] == cov.shape)
     if others:
-        with on_host(not is_traced(cov)):
-            square = xp.asarray(cov)
-            symmetric = xp.allclose(square, square.T, 0.01, 0.01 * xp.diagonal(square).min())
-        if is_traced(symmetric):
-            return nan_unless(symmetric, cov), form
-        if not symmetric:
-            raise ValueError(f"{name}: cov is square but not symmetric. If it is diagonal, pass covariance='diag'.")
+        message = f"{name}: cov is square but not symmetric. If it is diagonal, pass covariance='diag'."
+        settings.refuse(_is_asymmetric, message, cov)
+        cov = nan_unless(~in_numpy(_is_asymmetric, cov), cov)
     return cov, form
+
+
+def _is_asymmetric(cov: Array) -> Array:
+    return ~xp.asarray(xp.allclose(cov, cov.T, 0.01, 0.01 * xp.diagonal(cov).min()))
 
 
 def checked(name: str, params: Normals, priors: str = "priors") -> Normals:
     """Refuse concrete parameters that describe no distribution."""
-    if not is_traced(params.priors) and (np.asarray(params.priors) < 0).any():
-        raise ValueError(f"{name}: {priors} must not be negative.")
-    with on_host():
-        if not is_traced(params.cov) and not xp.isfinite(density.factorise(np.asarray(params.cov))[0]).all():  # type: ignore[arg-type]
-            raise ValueError(f"{name}: cov must be positive definite, with every variance above 0.")
+    settings.refuse(lambda priors: priors < 0, f"{name}: {priors} must not be negative.", params.priors)
+    message = f"{name}: cov must be positive definite, with every variance above 0."
+    settings.refuse(lambda cov: ~xp.isfinite(density.factorise(cov)[0]), message, params.cov)
     return params
 
 
@@ -110,91 +108,80 @@ def fit(name: str, data: checks.Checked, classes: int, form: str, options: Optio
     budget = as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     require_memory(data, classes, form)
-    rows: Any = checks.placed(data, shrinkage, init, budget, in_one_array=descent is not None)
+    rows = placement.for_fit(data, shrinkage, init, budget, on_device=descent is not None, propagates_nan=True)
     best = evaluate(maximum_likelihood, rows, shrinkage, classes, form, budget.history)
     if descent is not None:
         target = _objective.Unconstrained(best.params, _estimate(rows, classes, form) if descent.batches else None)
         free, info = descend(target, rows, _first(best.params, init), descent, budget, options.progress)
         best = _finish(rows, best, free, info, shrinkage, form, descent.unrolls)
     report(name, best.info, budget.tol)
-    warn_of_outliers(name, rows, best.singular, data.names)
+    explain(_warn_of_outliers, name, rows, best.singular, data.names)
     return best
 
 
-@compiled_if_traced
-def maximum_likelihood(rows: AnyRows, shrinkage: Array, classes: int, form: str, history: int | None) -> Fitted:
-    exact = moments.estimate(rows, classes, form)
+@compiled
+def maximum_likelihood(rows: Rows, shrinkage: Array, classes: int, form: str, history: int | None) -> Fitted:
+    exact, _ = found = moments.measure(rows, classes, form)
     target = exact._replace(cov=covariance.shrunk(exact.cov, shrinkage))
     cov, constant = covariance.floored(target)
-    factors, ridge = _factorise(cov)
-    widened, thickness = cov, None
+    factors, ridge = density.factorise(cov, is_symmetric=True)
+    widened, thickness, singular = cov, None, FALSE
     if form == "full" and classes > 1:
         as_is = xp.zeros_like(cov[0]), cov, factors, ridge
-        thickness, widened, factors, ridge = when(xp.any(ridge > 0), lambda: _thickened(rows, exact, cov), as_is)
+        thickness, widened, factors, ridge = when(xp.any(ridge > 0), lambda: _thickened(rows, found, cov), as_is)
     params = exact._replace(cov=cov if form == "diag" else with_ridge(widened, ridge))
-    cost, condition = _cost_and_condition(params, factors, target)
-    singular = FALSE
+    unexplained = xp.zeros(len(cov), cov.dtype)
     if form != "diag":
-        # Rounding in the moments, harmless otherwise, is magnified by an ill-conditioned inverse.
-        magnified = xp.any(ridge > 0) | (eps(rows.dtype) * (condition - rows.n) > 2e-5 * xp.maximum(abs(cost), rows.n))
-        factors, cost, singular = when(
-            magnified,
-            lambda: _refined(rows, form, exact, cov, thickness, factors, shrinkage),
-            (factors, cost, singular),
-        )
-    info = closed_form(cost, history, xp.isfinite(shrinkage) & rows.valid)
+        # Rounding in the moments, harmless otherwise, is magnified by an ill-conditioned inverse. This is the trace of
+        # the inverse correlation matrix, less that of the identity.
+        condition = xp.sum(factors**2 * density.variances(cov)[:, None, :], axis=(1, 2)) - rows.n
+        is_magnified = xp.any((ridge > 0) | (eps(rows.dtype) * condition > 2e-5 * rows.n))
+        refined = functools.partial(_refined, rows, form, found, cov, thickness, factors, shrinkage)
+        factors, unexplained = when(is_magnified, refined, (factors, unexplained))
+        singular = xp.any(unexplained > 0) | (thickness is not None and xp.any(thickness != 0))
+    # Each direction adds 1 to `trace(Σ⁻¹ S)`, but for the share of its variance in Σ that no row has.
+    floors, squares = density.variances(cov) - density.variances(exact.cov), factors.reshape(len(cov), -1, rows.n) ** 2
+    unexplained += xp.sum(squares * floors[:, None, :], axis=(1, 2))
+    if thickness is not None:
+        unexplained += xp.sum(row_products(factors, thickness) ** 2, axis=(1, 2))
+    peaks = density.log_peak(factors) + xp.where(exact.priors == 0, 0, density.log_priors(exact.priors))
+    info = closed_form(
+        xp.sum(exact.priors * ((rows.n - unexplained) / 2 - peaks)), history, xp.isfinite(shrinkage) & rows.valid
+    )
     params, factors = driver.nan_if_invalid(info, (params, factors))
     return Fitted(params, factors, constant, singular, info)
 
 
 _estimate = kernel(moments.estimate)
-_factorise = compiled_if_large(density.factorise)
 
 
-@compiled_if_large
-def _cost_and_condition(params: Normals, factors: Array, target: Normals) -> tuple[Array, Array]:
-    """The second is the trace of the inverse correlation matrix."""
-    scaled = factors.reshape(len(factors), -1, factors.shape[-1]) ** 2 * density.variances(params.cov)[:, None, :]
-    return _objective.cost_of_moments(params, factors, target), xp.sum(target.priors * xp.sum(scaled, axis=(1, 2)))
-
-
-def _thickened(rows: AnyRows, exact: Normals, cov: Array) -> tuple[Array, Array, Array, Array]:
+def _thickened(rows: Rows, found: Moments, cov: Array) -> tuple[Array, Array, Array, Array]:
     """The thickness that all classes share, `cov` with it, and the factors and the ridge of that."""
+    exact = found.normals
     pooled = xp.sum(per_class(exact.priors, cov) * exact.cov, axis=0, keepdims=True)
-    thickness = covariance.thickness(*stop_gradient((rows, exact._replace(cov=pooled))))
+    thickness = covariance.thickness(*stop_gradient((rows, found._replace(normals=exact._replace(cov=pooled)))))
     cov = cov + matmul(thickness.T, thickness)
-    return thickness, cov, *_factorise(cov)
+    return thickness, cov, *density.factorise(cov)
 
 
 def _refined(
-    rows: AnyRows, form: str, exact: Normals, cov: Array, thickness: Array | None, factors: Array, shrinkage: Array
+    rows: Rows, form: str, found: Moments, cov: Array, thickness: Array | None, factors: Array, shrinkage: Array
 ) -> tuple[Any, ...]:
-    """Better `factors` of `cov` and its `thickness` from a second pass, the cost with them, and whether
-    `cov` is singular. Other directions in which no row varies keep the variance that the ridge gave them."""
-    variances, identity = density.variances(exact.cov), xp.eye(rows.n, dtype=rows.dtype)
-    target = (1 - shrinkage) * covariance.whitened(rows, form, exact, factors)
-    target = covariance.with_diagonal(target, factors, shrinkage * variances)
-    white = covariance.with_diagonal(target, factors, density.variances(cov) - variances)
-    is_thickened = FALSE
+    """Better `factors` of `cov` and its `thickness` from a second pass. Other directions in which no row varies keep
+    the variance that the ridge gave them, and the second result is about their number."""
+    variances = density.variances(found.normals.cov)
+    added = factors * (shrinkage * variances + (density.variances(cov) - variances))[:, None, :]
     if thickness is not None:
-        added = matmul(factors, thickness.T)
-        white, is_thickened = white + matmul(added, added.mT), xp.any(thickness != 0)
-    is_of_rows_alone = xp.on_host and shrinkage == 0 and not is_thickened
-    rank = covariance.most_rank(rows, variances) if is_of_rows_alone else np.inf
-    null = covariance.null_projector(white, exact, factors, rank)
-    correction, _ = density.factorise(matmul(matmul(identity - null, white), identity - null) + null)
-    factors = matmul(correction, factors)
-    peaks = density.log_peak(factors) + xp.where(exact.priors == 0, 0, density.log_priors(exact.priors))
-    cost = xp.sum(exact.priors * (density.whitened_trace(correction, target) / 2 - peaks))
-    return factors, cost, is_thickened | xp.any(null != 0)
+        added += matmul(row_products(factors, thickness), thickness)
+    white = (1 - shrinkage) * covariance.whitened(rows, form, found, factors) + row_products(added, factors)
+    null = covariance.null_columns(white, found.normals, factors)
+    correction, _ = whitener(density.with_variances(white, null), is_definite=True)
+    return matmul(correction, factors), xp.sum(correction**2 * null[:, None, :], axis=(1, 2))
 
 
-def warn_of_outliers(name: str, rows: AnyRows, singular: Array, names: Names) -> None:
+def _warn_of_outliers(name: str, rows: Rows, singular: Array, names: Names) -> None:
     """A row that is extreme in several columns makes them look dependent, and no second pass can undo that."""
-    if is_traced(singular, rows) or not singular:
-        return
-    columns = np.flatnonzero(evaluate(_has_outliers, rows))
-    if len(columns) > 1:
+    if singular and len(columns := np.flatnonzero(evaluate(_has_outliers, rows))) > 1:
         warn(
             f"{name}: extreme values in columns {listed([names[j] for j in columns] if names else columns)} hide the "
             f"other rows' variation in {rows.dtype}, so the covariance is singular. Look for a code such as 9999999 "
@@ -203,9 +190,10 @@ def warn_of_outliers(name: str, rows: AnyRows, singular: Array, names: Names) ->
         )
 
 
-@compiled_if_traced
-def _has_outliers(rows: AnyRows) -> Array:
-    return measure_columns(rows.with_origin(rows.typical_row())).has_outliers
+@compiled
+def _has_outliers(rows: Rows) -> Array:
+    origin, sizes = origin_and_sizes(rows, True)
+    return measure_columns(rows.with_origin(origin), sizes).has_outliers
 
 
 @kernel

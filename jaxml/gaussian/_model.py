@@ -12,13 +12,14 @@ from jaxml._core.backend.control import Scalar, at_index, pytree
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
 from jaxml._core.inputs.frames import Names
+from jaxml._core.inputs.validation import DENSE
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.rows import sampling
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.gaussian import _fitting, _objective
 
@@ -28,7 +29,7 @@ class Params(NamedTuple):
     cov: Float[Array, "n n"] | Float[Array, "n"]
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any, X: Any, *, covariance: str | None = None, shrinkage: Scalar = 0.0, sample_weight: Any = None
 ) -> Float[Array, ""]:
@@ -36,18 +37,18 @@ def cost(
 
     `shrinkage` adds the penalty that moves the minimum to the shrunk covariance.
     """
-    data = checks.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight, tags=DENSE.of_batch)
     return evaluate_cost(
         _objective.cost, data, *_as_normals("params", params, data, covariance), _fitting.as_shrinkage(shrinkage, data)
     )
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any, X: Any, *, covariance: str | None = None, shrinkage: Scalar = 0.0, sample_weight: Any = None
 ) -> Any:
     """The gradient of `cost`. That of a full covariance is symmetric."""
-    data = checks.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight, tags=DENSE.of_batch)
     normals, form = _as_normals("params", params, data, covariance)
     slopes = evaluate_gradient(_objective.cost, data, normals, form, _fitting.as_shrinkage(shrinkage, data))
     return settings.like(params, _only(slopes[1:]))
@@ -115,11 +116,11 @@ class Gaussian(TableModel, Parametric):
         return {"features": self.mean.shape[-1], "covariance": "full" if self.cov.ndim > self.mean.ndim else "diag"}
 
 
-def _mahalanobis(rows: AnyRows, model: tuple[Array, Array]) -> Array:
+def _mahalanobis(rows: Rows, model: tuple[Array, Array]) -> Array:
     return density.distances(rows, *model)
 
 
-def log_prob(rows: AnyRows, model: tuple[Array, Array]) -> Array:
+def log_prob(rows: Rows, model: tuple[Array, Array]) -> Array:
     """For the mean and the factor in `model`."""
     return density.log_peak(model[1][None])[0] - density.distances(rows, *model) / 2
 

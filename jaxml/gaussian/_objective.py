@@ -11,10 +11,10 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.math import density, moments
 from jaxml._core.math.covariance import shrunk
 from jaxml._core.math.density import Normals, is_diagonal
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 
 
-def cost(rows: AnyRows, params: Normals, form: str, shrinkage: Array | None) -> Array:
+def cost(rows: Rows, params: Normals, form: str, shrinkage: Array | None) -> Array:
     """Shrinkage adds the penalty `½ trace(Σ⁻¹(S̃ - S))`, which moves the minimum from S to the shrunk S̃."""
     factors, _ = density.factorise(params.cov)
     total = cost_of_rows(rows, params, factors)
@@ -24,7 +24,7 @@ def cost(rows: AnyRows, params: Normals, form: str, shrinkage: Array | None) -> 
     return total + xp.sum(fit.priors * density.whitened_trace(factors, shrunk(fit.cov, shrinkage) - fit.cov)) / 2
 
 
-def cost_of_rows(rows: AnyRows, params: Normals, factors: Array) -> Array:
+def cost_of_rows(rows: Rows, params: Normals, factors: Array) -> Array:
     given = density.log_peak(factors) + density.log_priors(params.priors), params.means, factors
     if len(factors) == 1 or is_diagonal(factors):
         return (
@@ -93,7 +93,7 @@ class Unconstrained:
     def cost(self, free: Any) -> Array:
         return cost_of_moments(*constrained(free), self.target)
 
-    def batch_cost(self, free: Any, batch: AnyRows) -> Array:
+    def batch_cost(self, free: Any, batch: Rows) -> Array:
         (params, factors), exact = constrained(free), self.exact or self.target
         penalty = xp.sum(exact.priors * density.whitened_trace(factors, self.target.cov - exact.cov)) / 2
         return cost_of_rows(batch, params, factors) + penalty

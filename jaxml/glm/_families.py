@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxml._core.backend.control import Scalar, pytree, static
 from jaxml._core.backend.programs import compiled
-from jaxml._core.closures import closed_over
 from jaxml._core.inputs import settings
+from jaxml._core.inputs.closures import closed_over
 from jaxml._core.linear import family as solver
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status

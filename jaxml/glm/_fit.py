@@ -14,7 +14,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import checks, settings
 from jaxml._core.inputs.calls import on_any_rows, on_batches
-from jaxml._core.inputs.validation import BATCH, SPARSE, InputTags
+from jaxml._core.inputs.validation import SPARSE, InputTags
 from jaxml._core.linear import family as solver
 from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.summary import Recipe
@@ -60,7 +60,7 @@ def grad(
 def _arguments(
     params: Any, X: Any, y: Any, family: Any, offset: Any, l2: Any, l1: Any, sample_weight: Any
 ) -> tuple[solver.Family, verbs.Arguments]:
-    data, _, loss = _checked(X, y, family, offset, sample_weight, BATCH)
+    data, _, loss = _checked(X, y, family, offset, sample_weight, SPARSE.of_batch)
     return loss, verbs.Arguments(verbs.as_linear("params", params, data, ()), data, verbs.as_penalty(l2, l1, data))
 
 

@@ -12,7 +12,7 @@ from jaxml._core.backend.namespace import in_numpy
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import vectors
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
-from jaxml._core.inputs.validation import COMPRESSED
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.model import linear_scores
 from jaxml._core.linear.objective import Linear
@@ -39,7 +39,7 @@ class GLM(TableModel, Parametric):
     family: Named | Own
     _recipe: Recipe
 
-    _TAGS, _ROLE = COMPRESSED, "glm"
+    _TAGS, _ROLE = SPARSE, "glm"
 
     @property
     def params(self) -> Linear:

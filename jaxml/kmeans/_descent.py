@@ -11,7 +11,8 @@ from jaxml._core.backend.control import pytree, stop_gradient
 from jaxml._core.backend.linalg import safe_divide
 from jaxml._core.backend.programs import kernel
 from jaxml._core.rows.rows import Rows
-from jaxml.kmeans._lloyd import Run, measure, next_centroids
+from jaxml.kmeans._bounds import measure
+from jaxml.kmeans._lloyd import Clusters, Step, lloyd_step
 from jaxml.kmeans._points import Points
 
 # Batch t has a weight that grows as t to this power, less 1. Early batches were assigned to poor centroids, and with
@@ -38,15 +39,19 @@ class Distortion:
         """Each centroid is a running mean of its rows (Sculley, 2010). The state is their counts, and the step."""
         (counts, step), points = state, dataclasses.replace(self.points, rows=batch)
         stats = points.stats(centroids := points.project(centroids))
-        stats = stats._replace(counts=(step / (step + _FORGETTING)) * counts + stats.counts)
-        return points.means(centroids, stats), (stats.counts, step + 1), points.mean(stats.errors.sum(), centroids)
+        counts = (step / (step + _FORGETTING)) * counts + stats.counts
+        means = points.means(centroids, stats.residual_sums, counts)
+        return means, (counts, step + 1), points.mean(stats.total, centroids)
 
-    def run(self, centroids: Array) -> Run:
-        return measure(self.points, self.points.project(centroids), jnp.ones(len(centroids), bool))
+    def measured(self, centroids: Array) -> tuple[Clusters, Step]:
+        centroids, active = self.points.project(centroids), jnp.ones(len(centroids), bool)
+        found = measure(self.points, centroids, active, None)
+        return Clusters.of(centroids, found), lloyd_step(self.points, centroids, active, found)
 
     def inspect(self, centroids: Array) -> tuple[Array, Array]:
-        run = self.run(centroids)._replace(means=centroids)
-        return next_centroids(self.points, run, jnp.ones(len(centroids), bool)), run.counts
+        clusters, step = self.measured(centroids)
+        is_moved = (clusters.counts[:, None] == 0) & jnp.isinf(step.shift)
+        return jnp.where(is_moved, step.following, centroids), clusters.counts
 
     def error(self, counts: Array, centroids: Array, cost: Array, grad: Array) -> Array:
         # A centroid's Hessian is twice its share of the weight, so its Newton step is the one to the mean.
@@ -57,5 +62,7 @@ class Distortion:
 
 
 @kernel
-def measure_each(distortion: Distortion, centroids: Array) -> Run:
-    return jax.vmap(stop_gradient(distortion).run)(centroids)
+def measure_ends(distortion: Distortion, centroids: Array) -> tuple[Clusters, Array]:
+    """The clusters and the cost of each of a batch."""
+    clusters, steps = jax.vmap(stop_gradient(distortion).measured)(centroids)
+    return clusters, steps.cost

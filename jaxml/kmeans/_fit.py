@@ -9,32 +9,33 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.control import Scalar, at_index, for_each, pytree, static, stop_gradient, vmap
 from jaxml._core.backend.derivatives import with_gradient_of
-from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import ConvergenceWarning, Info, report, warn
-from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs import arrays, checks, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.inputs.validation import CENTRED
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.restarts import best_of
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.sampling import fold_in
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
+from jaxml._core.solve.driver import Iterate
 from jaxml._core.solve.optimizers import Descent, descend_from_each
-from jaxml._core.threads import without_blas_threads
 from jaxml.kmeans import _seeding, _verbs
-from jaxml.kmeans._bounds import Tracker
-from jaxml.kmeans._descent import Distortion, measure_each
-from jaxml.kmeans._lloyd import Lloyd, Run
+from jaxml.kmeans._descent import Distortion, measure_ends
+from jaxml.kmeans._lloyd import Clusters, Lloyd
 from jaxml.kmeans._points import Points
 from jaxml.kmeans._refine import MANY_CLUSTERS, ROUGH_TOL, Refine
 
 TOLS, _MINIBATCH_TOLS = (1e-4, 1e-9), (0.02, 0.02)
+_PASSES, _SAMPLED_PER_CLUSTER = 16, 128
 
 
 @saved_as("kmeans.KMeans")
@@ -55,7 +56,7 @@ class KMeans(TableModel, Parametric):
     @method_of_rows
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's nearest centroid."""
-        return self._by_row(_verbs.labels, X, self.centroids, self.metric == "cosine", width=self.centroids.shape[-2])
+        return self._by_row(_verbs.labels, X, self.centroids, self.metric == "cosine")
 
     @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m k"]:
@@ -111,7 +112,6 @@ def fit(
         unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
     k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
-    refine = settings.flag("refine", refine) and k > 1
     cosine = _verbs.is_cosine(metric)
     data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
     if k > data.m:
@@ -120,6 +120,7 @@ def fit(
         max_steps, tol, history, data.dtype, _MINIBATCH_TOLS if batch_size and optimizer is None else TOLS
     )
     descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X, has_own_rule=True)
+    refine = settings.flag("refine", refine) and k > 1 and settings.readable(budget.tol) != 0
     starts = None
     if isinstance(init, str):
         restarts = settings.restarts(restarts, numbers_per_start(data, k), data.dtype)
@@ -132,19 +133,22 @@ def fit(
         job_size = 32 * data.m * k + 8 * k * data.n * data.dtype.itemsize
         platform.require_memory(job_size, f"{k:,} clusters of {data.m:,} sparse rows", "Lower k, or use pca.fit first.")
     job = Job(key, budget, k, restarts, init, refine, cosine, progress)
-    rows = checks.placed(data, job, starts, in_one_array=descent is not None)
-    with without_blas_threads(rows.is_on_host and (rows.is_sparse or not rows.sized_for(k).is_small)):
-        centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, descent)
+    rows = placement.for_fit(data, job, starts, on_device=descent is not None, propagates_nan=True)
+    centroids, restart_costs, counts, info = evaluate(solve, rows, job, starts, descent)
     report("kmeans.fit", info, budget.tol)
-    if not is_traced(counts, info) and info.converged and (found := np.count_nonzero(np.asarray(counts))) < k:
-        message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
-        warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
+    explain(_warn_if_empty, counts, info)
     return KMeans(info, data.names, metric, centroids, restart_costs)
 
 
+def _warn_if_empty(counts: Array, info: Info) -> None:
+    if info.converged and (found := np.count_nonzero(np.asarray(counts))) < (k := len(counts)):
+        message = f"X has only {found:,} distinct rows, so {k - found:,} of the {k:,} clusters stay empty."
+        warn(f"{message} Ask for fewer clusters.", ConvergenceWarning)
+
+
 def numbers_per_start(data: checks.Checked, k: int) -> int:
-    """Its centroids, padded to the ladder, and its share of the work on a block."""
-    return 8 * max(k, 8) * data.n + 2048
+    """Its centroids, each row's bounds, and its share of the work on a block."""
+    return 8 * max(k, 8) * data.n + 8 * data.m + 2048
 
 
 @pytree
@@ -160,8 +164,8 @@ class Job:
     cosine: bool = static(default=False)
     progress: bool | None = static(default=None)
 
-    def points(self, rows: AnyRows) -> Points:
-        points = Points(rows.sized_for(self.k, many_passes=True), self.cosine)
+    def points(self, rows: Rows) -> Points:
+        points = Points(rows.for_many_passes(self.k + rows.n, _PASSES), self.cosine)
         return dataclasses.replace(points, centre=_seeding.centre(points))
 
 
@@ -177,6 +181,9 @@ class Solution(NamedTuple):
 def solve(rows: Any, job: Job, starts: Array | None = None, descent: Descent | None = None) -> Solution:
     rows = _verbs.with_directions(rows, job.cosine)
     points = job.points(rows)
+    size = max(_SAMPLED_PER_CLUSTER * job.k, 2**13)
+    if starts is None and descent is None and job.refine and not rows.is_sparse and rows.m >= 4 * size:
+        return _from_a_sample(points, size, job)
     if starts is None:
         starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
     starts = starts.reshape(job.restarts, job.k, rows.n)
@@ -186,52 +193,81 @@ def solve(rows: Any, job: Job, starts: Array | None = None, descent: Descent | N
     ends, info = descend_from_each(distortion, rows, starts, descent, job.budget.given(rows.valid), job.progress)
     if descent.unrolls:
         return _as_reached(distortion, ends, info)
-    runs = measure_each(distortion, ends)
-    return _finish(points, _best(runs), runs, info, np.ones(job.k, bool))
+    each, costs = measure_ends(distortion, ends)
+    return _finish(points, _best(each, costs), each.centroids, costs, info, np.ones(job.k, bool))
 
 
 def by_lloyd(points: Points, starts: Array, k: Any, job: Job) -> Solution:
     """From the first `k` centroids of each of `starts`. The others are not in use."""
-    active: Any
+    active = np.arange(starts.shape[1]) < k
+    each, best, info = _explore(points, starts, k, job)
+    return _finish(points, best, each.params.centroids, each.cost, info, active)
+
+
+def _explore(points: Points, starts: Array, k: Any, job: Job) -> tuple[Iterate, Clusters, Info]:
+    """Where each start ends, and the best of them after any refinement."""
     budget, active = job.budget.given(points.rows.valid), np.arange(starts.shape[1]) < k
     # Starts with hundreds of clusters end at much the same cost, so only the best seeding is taken further.
-    loosest: Any = np.asarray((ROUGH_TOL if k < MANY_CLUSTERS else 1e3) * job.refine, points.rows.dtype)
-    tracker, lanes = Tracker.if_quicker(points, len(starts)), np.arange(len(starts), dtype=np.int32)
-    each, info = best_of(Lloyd(points, active, loosest, tracker), (starts, lanes), budget, job.progress)
-    best = _best(each.params)
-    if job.refine and (is_traced(budget.tol) or budget.tol > 0):
-        best, later = driver.solve(
-            Refine(points, best.centroids, k, job.key, tracker), driver.remainder(budget, info), job.progress
-        )
-        info = driver.joined(info, later)
-    return _finish(points, best, each.params, info, active)
+    loosest = np.asarray((ROUGH_TOL if k < MANY_CLUSTERS else 1e3) * job.refine, points.rows.dtype)
+    each, info = best_of(Lloyd(points, active, loosest), starts, budget, job.progress)  # type: ignore[arg-type]
+    best = _best(each.params, each.cost)
+    if not job.refine:
+        return each, best, info
+    best, later = driver.solve(Refine(points, best.centroids, k, job.key), driver.remainder(budget, info), job.progress)
+    return each, best, driver.joined(info, later)
+
+
+def _from_a_sample(points: Points, size: int, job: Job) -> Solution:
+    """The restarts and the refinement see only a sample of the rows, and Lloyd takes their best on with all of them."""
+    sample, active = _seeding.coreset(stop_gradient(points), size, fold_in(job.key, 2**20)), np.ones(job.k, bool)
+    starts = _seeding.seeds(sample, job.key, job.k, job.restarts, job.init)
+    rough = dataclasses.replace(job.budget, tol=_at_least_rough(job.budget.tol), history=None)
+    each, best, _ = _explore(sample, starts, np.int32(job.k), dataclasses.replace(job, budget=rough, progress=False))
+    first, costs = _cheapest(points, each.params, best)
+    method = Lloyd(points, active, np.zeros((), points.rows.dtype))  # type: ignore[arg-type]
+    last, info = best_of(method, first, job.budget.given(points.rows.valid), job.progress)
+    return _finish(points, _best(last.params, last.cost), each.params.centroids, costs, info, active)
+
+
+@compiled
+def _at_least_rough(tol: Array) -> Array:
+    return xp.maximum(tol, ROUGH_TOL)
+
+
+@compiled
+def _cheapest(points: Points, each: Clusters, refined: Clusters) -> tuple[Array, Array]:
+    """On all the rows: the best of these centroids, as a batch of one, and the costs of `each`."""
+    points, count = stop_gradient(points), len(each.table)
+    candidates = xp.concatenate([each.centroids, refined.centroids[None, : each.table.shape[1]]])
+    costs = for_each(points.cost, candidates)
+    return candidates[xp.argmin(costs)][None], costs[:count]
 
 
 @kernel
 def _as_reached(distortion: Distortion, ends: Array, info: Info) -> Solution:
-    costs, counts = vmap(distortion.cost)(ends), measure_each(distortion, stop_gradient(ends)).counts
+    costs, counts = vmap(distortion.cost)(ends), measure_ends(distortion, stop_gradient(ends))[0].counts
     centroids, counts = at_index((ends, counts), xp.argmin(costs))
     return Solution(distortion.points.project(centroids), costs, counts, info)
 
 
-@compiled_if_traced
-def _best(runs: Run) -> Run:
-    return at_index(runs, xp.argmin(runs.cost))
+@compiled
+def _best(each: Clusters, costs: Array) -> Clusters:
+    return at_index(each, xp.argmin(costs))
 
 
-@compiled_if_traced
-def _finish(points: Points, best: Run, runs: Run, info: Info, active: Array) -> Solution:
+@compiled
+def _finish(points: Points, best: Clusters, ends: Array, costs: Array, info: Info, active: Array) -> Solution:
     """Give the results their gradients: those of the clusters' means, with the assignments held fixed."""
 
-    def means(inputs: tuple[Points, Array, Array]) -> Array:
-        points, centroids = inputs[0], stop_gradient(inputs[1])
-        return points.means(centroids, points.stats(centroids, inputs[2]))
+    def means(given: tuple[Points, Array, Array]) -> Array:
+        points, centroids = given[0], stop_gradient(given[1])
+        stats = points.stats(centroids, given[2])
+        return points.means(centroids, stats.residual_sums, stats.counts)
 
     def with_gradients(centroids: Array, cost: Array) -> tuple[Array, Array]:
         centroids = with_gradient_of(centroids, means, (points, centroids, active))
-        return centroids, with_gradient_of(cost, lambda inputs: Points.cost(*inputs), (points, centroids, active))
+        return centroids, with_gradient_of(cost, lambda given: Points.cost(*given), (points, centroids, active))
 
-    centroids, cost = with_gradients(best.centroids[: len(active)], best.cost)
-    restart_costs = vmap(with_gradients)(runs.centroids, runs.cost)[1]
-    centroids, cost, restart_costs = driver.nan_if_invalid(info, (centroids, cost, restart_costs))
-    return Solution(centroids, restart_costs, best.counts[: len(active)], info._ended(cost))
+    centroids, cost = with_gradients(best.centroids[: len(active)], info.cost)
+    centroids, cost, costs = driver.nan_if_invalid(info, (centroids, cost, vmap(with_gradients)(ends, costs)[1]))
+    return Solution(centroids, costs, best.counts[: len(active)], info._ended(cost))

@@ -1,110 +1,105 @@
 """Lloyd's algorithm."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxml._core.backend.control import any_lane, pytree, select, when, while_loop
-from jaxml._core.backend.linalg import Operator, eps, squared_norms
+from jaxml._core.backend.control import any_lane, pytree, select, while_loop
+from jaxml._core.backend.linalg import eps, squared_norms
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.quantiles import first_largest
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
-from jaxml.kmeans._bounds import Tracker
-from jaxml.kmeans._nearest import Search, least_squared_distance
-from jaxml.kmeans._points import Points, SufficientStats
+from jaxml.kmeans._bounds import Measured, before_any_pass, measure_each
+from jaxml.kmeans._points import Points
 
 
-class Run(NamedTuple):
-    """Centroids, and what a pass over the rows found of them."""
+class Clusters(NamedTuple):
+    """Centroids, each followed by its count and its error. Each array of a loop's state is a kernel to compile."""
 
-    centroids: Float[Array, "k n"]
-    means: Float[Array, "k n"]
-    counts: Float[Array, "k"]
-    errors: Float[Array, "k"]
-    cost: Float[Array, ""]
-    shift: Float[Array, ""]  # the mean squared distance from a row's centroid to its cluster's mean
-    repairable: Bool[Array, ""]  # whether a cluster is empty, and some row could fill it
+    table: Float[Array, "k n+2"]
 
     @classmethod
-    def at(cls, centroids: Array) -> "Run":
-        """Before any pass."""
-        zeros, inf = xp.zeros_like(centroids[:, 0]), xp.full((), np.inf, centroids.dtype)
-        return cls(centroids, centroids, zeros, zeros, inf, inf, xp.zeros((), bool))
+    def of(cls, centroids: Array, found: Measured | None = None) -> "Clusters":
+        sums = xp.zeros((len(centroids), 2), centroids.dtype) if found is None else found.stats.scalars[:, :2]
+        return cls(xp.concatenate([centroids, sums], axis=1))
 
-    @classmethod
-    def of(cls, points: Points, centroids: Array, active: Array, stats: SufficientStats) -> "Run":
-        means, cost = points.means(centroids, stats), points.mean(stats.errors.sum(), centroids)
-        shift = (stats.counts * squared_norms(means - centroids)).sum() / points.rows.weight
-        rounding = (4 * eps(cost.dtype)) ** 2 * cost + points.least_cost
-        repairable = (active & (stats.counts == 0)).any() & (cost > points.least_cost)
-        return cls(centroids, means, stats.counts, stats.errors, cost, xp.maximum(shift - rounding, 0), repairable)
+    @property
+    def centroids(self) -> Float[Array, "k n"]:
+        return self.table[..., :-2]
 
-    def is_settled(self, tol: Array) -> Array:
-        return ~self.repairable & (self.shift <= tol**2 * self.cost)
+    @property
+    def counts(self) -> Float[Array, "k"]:
+        return self.table[..., -2]
 
 
-def measure(points: Points, centroids: Array, active: Array, tracker: Tracker | None = None) -> Run:
-    stats = points.stats(centroids, active) if tracker is None else tracker.stats(0, centroids, active)
-    return Run.of(points, centroids, active, stats)
+class Step(NamedTuple):
+    """The outcome of one Lloyd step.
+
+    Attributes:
+        cost: at the centroids that it started from.
+        shift: the mean squared distance from a row's centroid to its cluster's mean, beyond rounding. It is infinite
+            if a cluster was empty, and some row could fill it.
+        following: the means, with each empty cluster moved to the row that is farthest from all centroids.
+    """
+
+    cost: Array
+    shift: Array
+    following: Float[Array, "k n"]
+
+    def is_settled(self, tol: Any) -> Array:
+        return self.shift <= tol**2 * self.cost
 
 
-def next_centroids(points: Points, run: Run, active: Array) -> Array:
-    """The means, with each empty cluster moved to the row that is farthest from all centroids."""
+def lloyd_step(points: Points, centroids: Array, active: Array, found: Measured) -> Step:
+    stats = found.stats
+    means, cost = points.means(centroids, stats.residual_sums, stats.counts), points.mean(stats.total, centroids)
+    is_empty = active & (stats.counts == 0) & (cost > points.least_cost)
+    shifts = xp.where(is_empty, np.inf, stats.counts * squared_norms(means - centroids))
+    shift = shifts.sum() / points.rows.weight - (4 * eps(cost.dtype)) ** 2 * cost - points.least_cost
+    return Step(cost, shift, _filled(points, means, is_empty, found.gaps))
+
+
+def _filled(points: Points, centroids: Array, is_empty: Bool[Array, "k"], gaps: Float[Array, "m"]) -> Array:
+    rows = points.rows
 
     def fill(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centroids, empty, gaps = state
-        which = (xp.arange(len(active)) == xp.argmax(empty)) & empty
-        row = points.project(points.rows.take(first_largest(gaps)[None])[0])
+        centroids, is_empty, gaps = state
+        farthest = (xp.argmax if rows.shards is None else first_largest)(xp.where(rows.w > 0, gaps, -1))
+        row = points.project(rows.take(farthest[None])[0])
+        which = is_empty & (xp.arange(len(is_empty)) == xp.argmax(is_empty))
         return (
             xp.where(which[:, None], row, centroids),
-            empty & ~which,
-            xp.minimum(gaps, points.map(distances_to, row, blas=True)),
+            is_empty & ~which,
+            xp.minimum(gaps, points.distances_to(row[0])),
         )
 
-    def repaired() -> Array:
-        gaps = points.map(_gaps, points.search(run.centroids, active), blas=True)
-        start = run.means, active & (run.counts == 0) & run.repairable, gaps
-        return while_loop(lambda state: any_lane(state[1]), fill, start)[0]
-
-    return when(run.repairable, repaired, run.means)
-
-
-def _gaps(search: Search, x: Array, w: Array) -> Array:
-    return xp.where(w > 0, least_squared_distance(search, x), -1)
-
-
-def distances_to(point: Array, x: Array, w: Array) -> Array:
-    return x.squared_distances(point.reshape(1, -1))[0] if isinstance(x, Operator) else squared_norms(x - point)
+    return while_loop(lambda state: any_lane(state[1]), fill, (centroids, is_empty, gaps))[0]
 
 
 @pytree
 class Lloyd:
-    """Lloyd's algorithm on the `active` centroids of a start. A start, and its state, are the centroids to measure
-    next and its number. `tol` is raised to `loosest`, which is enough if refinement follows."""
+    """Lloyd's algorithm on the `active` centroids of each start, for `best_of`. Its state is the centroids to measure
+    next. `tol` is raised to `loosest`, which is enough if refinement follows."""
 
     points: Points
     active: Array
     loosest: Array
-    tracker: Tracker | None
 
-    @property
-    def is_compiled(self) -> bool:
-        return self.tracker is None and not self.points.rows.is_small
+    def start(self, first: Array) -> tuple[Clusters, Array]:
+        centroids = self.points.project(first)
+        return Clusters.of(centroids), centroids
 
-    def start(self, first: tuple[Array, Array]) -> tuple[Run, tuple[Array, Array]]:
-        centroids = self.points.project(first[0])
-        return Run.at(centroids), (centroids, first[1])
+    def first_stats(self, centroids: Array) -> Measured | None:
+        return before_any_pass(self.points, centroids)
 
-    def stats(self, states: tuple[Array, Array]) -> SufficientStats:
-        if self.tracker is None:
-            return self.points.stats(states[0], self.active)
-        return self.tracker.stats(states[1], states[0], self.active)
+    def stats(self, centroids: Array, last: Measured | None, live: Array) -> Measured:
+        return measure_each(self.points, centroids, self.active, last, live)
 
-    def update(self, at: Iterate, stats: SufficientStats, context: StepContext) -> Iterate:
-        run = Run.of(self.points, at.state[0], self.active, stats)
+    def update(self, at: Iterate, found: Measured, context: StepContext) -> Iterate:
+        step = lloyd_step(self.points, at.state, self.active, found)
         tol = select(context.tol > 0, xp.maximum(context.tol, self.loosest), context.tol)
-        status = first_status((run.is_settled(tol), Status.CONVERGED))
-        return Iterate(run, run.cost, status, (next_centroids(self.points, run, self.active), at.state[1]))
+        status = first_status((step.is_settled(tol), Status.CONVERGED))
+        return Iterate(Clusters.of(at.state, found), step.cost, status, step.following)

@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float
 from jaxml._core.backend.control import pytree, static, stop_gradient
 from jaxml._core.backend.linalg import nan_unless, safe_divide, top_k
 from jaxml._core.backend.namespace import xp
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.programs import compiled
 from jaxml._core.rows import sampling
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml.kmeans._points import Points
 
 
@@ -31,14 +31,14 @@ class Online:
         return tree if self.axis_name is None else lax.psum(tree, self.axis_name)
 
 
-@compiled_if_traced
-def updated(rows: AnyRows, centroids: Array, cosine: bool, online: Online) -> tuple[Array, Array]:
+@compiled
+def updated(rows: Rows, centroids: Array, cosine: bool, online: Online) -> tuple[Array, Array]:
     points = Points(rows, cosine)
     centroids = points.project(centroids)
     # A traced batch with no weight at all is no fault: it moves nothing.
     stats, faults = online.summed((points.stats(centroids), xp.asarray(~rows.valid & (rows.weight > 0), np.int32)))
     counts = online.decay * online.counts + stats.counts
-    centroids = points.means(centroids, stats._replace(counts=counts))
+    centroids = points.means(centroids, stats.residual_sums, counts)
     if online.min_count is not None:
         candidates, are_real = _candidates(stop_gradient(rows), len(centroids), online)
         dead = counts < online.min_count
@@ -50,7 +50,7 @@ def updated(rows: AnyRows, centroids: Array, cosine: bool, online: Online) -> tu
     return nan_unless(faults == 0, centroids), counts
 
 
-def _candidates(rows: AnyRows, k: int, online: Online) -> tuple[Float[Array, "p n"], Bool[Array, "p"]]:
+def _candidates(rows: Rows, k: int, online: Online) -> tuple[Float[Array, "p n"], Bool[Array, "p"]]:
     """Up to `k` distinct rows that are drawn by weight, in random order, and which of them have any."""
     axis, key = online.axis_name, online.key
     key = key if axis is None else sampling.fold_in(key, lax.axis_index(axis))

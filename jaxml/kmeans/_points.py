@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.custom_batching import sequential_vmap
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import for_each, pytree, static, stop_gradient, vmap
+from jaxml._core.backend.control import pytree, static, stop_gradient
 from jaxml._core.backend.linalg import (
     Operator,
     differences,
@@ -18,32 +17,48 @@ from jaxml._core.backend.linalg import (
     nan_unless,
     optimization_barrier,
     safe_divide,
-    segment_sum,
     squared_norms,
-    take,
-    transposed,
     unit,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.rows import ladder
-from jaxml._core.rows.blocks import AnyRows
-from jaxml.kmeans._nearest import (
-    FEW_COLUMNS,
-    FEW_DIFFERENCES,
-    Search,
-    least_squared_distance,
-    nearest,
-    prepare,
-    with_least,
-)
+from jaxml._core.backend.nearest import Search, nearest_sparse, two_nearest
+from jaxml._core.backend.programs import kernel
+from jaxml._core.math.moments import class_sums
+from jaxml._core.rows.rows import Rows
 
 
 class SufficientStats(NamedTuple):
-    """Weighted sums over each cluster's rows: of 1, of the differences from its centroid, and of their squares."""
+    """Weighted sums over each cluster's rows: of their differences from its centroid, and of three numbers.
 
-    counts: Float[Array, "k"]
+    Attributes:
+        total: the sum of `errors`, with more digits.
+    """
+
     residual_sums: Float[Array, "k n"]
-    errors: Float[Array, "k"]
+    scalars: Float[Array, "k 3"]
+    total: Array
+
+    @property
+    def counts(self) -> Float[Array, "k"]:
+        return self.scalars[..., 0]
+
+    @property
+    def errors(self) -> Float[Array, "k"]:
+        """Of the squared distances."""
+        return self.scalars[..., 1]
+
+    @property
+    def removal_costs(self) -> Float[Array, "k"]:
+        """Of what the rows would add to those at their second nearest centroids."""
+        return self.scalars[..., 2]
+
+
+class Assignment(NamedTuple):
+    """Each row's cluster, its squared distance from that centroid, and a lower bound on that from any other."""
+
+    labels: Int[Array, "m"]
+    first: Float[Array, "m"]
+    second: Float[Array, "m"]
 
 
 @pytree
@@ -55,7 +70,7 @@ class Points:
         copies: how many sets of centroids share a block under `vmap`.
     """
 
-    rows: AnyRows
+    rows: Rows
     cosine: bool = static()
     centre: Array | None = None
     copies: int = static(default=1)
@@ -68,84 +83,84 @@ class Points:
     def project(self, x: Array) -> Array:
         return unit(x) if self.cosine else x
 
-    def search(self, centroids: Array, active: Array | None = None) -> Search:
-        """For the `active` ones of `centroids [..., k, n]`. It may hold more than k, which are not in use."""
-        k = centroids.shape[-2]
-        size, centre = self.rows.capacity(k, 8), xp.mean(centroids, axis=0) if self.centre is None else self.centre
-        active = ladder.padded(xp.ones(k, bool) if active is None else active, size)
-        given = ladder.padded(centroids, size, "edge", -2), stop_gradient(centre), active
-        if self.rows.is_sparse or (xp.on_host and self.rows.m * self.rows.n * k <= FEW_DIFFERENCES):
-            return prepare(*given, by_difference=True)
-        is_quick = self.rows.n <= FEW_COLUMNS or size**2 * self.rows.n <= platform.current().on_host
-        return prepare(*given) if is_quick else self.rows.call(prepare, *given)
+    def search(self, centroids: Array, active: Bool[Array, "k"] | None = None) -> Search:
+        """Among the `active` ones of `centroids`."""
+        mask = xp.zeros(len(centroids), centroids.dtype) if active is None else xp.where(active, 0, np.inf)
+        centre = xp.mean(centroids, axis=0) if self.centre is None else self.centre
+        return Search(centroids, mask.astype(centroids.dtype), stop_gradient(centre))
 
-    def sum(self, function: Callable[..., Any], *arguments: Any, blas: bool = False) -> Any:
-        """`rows.sum`, with each row projected. A `Search`, if there is one, is the first argument."""
-        return self.rows.sum(_projected, function, self.cosine, *arguments, blas=blas, **self._sizes(*arguments[:1]))
-
-    def map(self, function: Callable[..., Any], *arguments: Any, blas: bool = False) -> Any:
-        return self.rows.map(_projected, function, self.cosine, *arguments, blas=blas, **self._sizes(*arguments[:1]))
-
-    def _sizes(self, search: Any = None) -> dict[str, int]:
-        width = self.copies * (search.centroids.size // self.rows.n if isinstance(search, Search) else 1)
+    def sizes(self, k: int) -> dict[str, Any]:
+        """Of the blocks of a pass that holds `k` distances for each row."""
+        width = self.copies * (k + self.rows.n)
         # The matrix product gains more from a large block than the rest loses by leaving the nearest cache.
-        return {"width": width, "at_least": min(6 * platform.block_rows(width + 2 * self.rows.n), 8192)}
+        return {"width": width, "at_least": min(8 * platform.block_rows(width + self.rows.n), 4096)}
+
+    def sum(self, function: Callable[..., Any], search: Search) -> Any:
+        """`rows.sum(function, search)`, with each row projected."""
+        return self.rows.sum(projected, function, self.cosine, (search,), **self.sizes(len(search.mask)))
+
+    def map(self, function: Callable[..., Any], search: Search) -> Any:
+        return self.rows.map(projected, function, self.cosine, (search,), **self.sizes(len(search.mask)))
+
+    def distances_to(self, point: Float[Array, "n"]) -> Float[Array, "m"]:
+        """Squared."""
+        return self.rows.map(projected, _distances_to, self.cosine, (point,), blas=True)
 
     def cost(self, centroids: Array, active: Array | None = None) -> Array:
         return self.mean(self.sum(_error, self.search(centroids, active)), centroids)
 
     def mean(self, total: Array, centroids: Array) -> Array:
         """`total` per unit of weight. The search may pass over a NaN centroid, so that must show in the result."""
-        return nan_unless(xp.all(xp.isfinite(centroids)), total / self.rows.weight)
+        return nan_unless(xp.isfinite(centroids).all(), total / self.rows.weight)
 
     def stats(self, centroids: Array, active: Array | None = None) -> SufficientStats:
-        """Of `centroids [k, n]` or, in one pass and with no gradient, of a batch of them."""
-        found = self.sum(_stats, self.search(centroids, active))
-        own = (*[slice(None)] * (centroids.ndim - 2), slice(centroids.shape[-2]))
-        return SufficientStats(*(sums[own] for sums in found))
+        return self.sum(_stats, self.search(centroids, active))
 
-    def means(self, centroids: Array, stats: SufficientStats) -> Array:
+    def means(self, centroids: Array, residual_sums: Array, counts: Array) -> Array:
         """The mean of each cluster. One with no rows, or whose directions cancel, stays where it is."""
-        means = centroids + safe_divide(stats.residual_sums, stats.counts[..., None])
-        if not self.cosine:
-            return means
-        has_direction = xp.any(means != 0, axis=-1, keepdims=True)
-        return unit(means) if xp.on_host and has_direction.all() else xp.where(has_direction, unit(means), centroids)
+        means = centroids + safe_divide(residual_sums, counts[:, None])
+        return xp.where((means != 0).any(axis=1, keepdims=True), unit(means), centroids) if self.cosine else means
 
 
-def _projected(function: Callable[..., Any], cosine: bool, *arguments: Any) -> Any:
-    *given, x, w = arguments
-    return function(*given, unit(x) if cosine else x, w)
+@kernel
+def projected(function: Callable[..., Any], cosine: bool, arguments: tuple[Any, ...], x: Array, *vectors: Array) -> Any:
+    return function(*arguments, unit(x) if cosine else x, *vectors)
+
+
+def _distances_to(point: Array, x: Array, w: Array) -> Array:
+    return x.squared_distances(point[None])[0] if isinstance(x, Operator) else squared_norms(x - point)
 
 
 def _error(search: Search, x: Array, w: Array) -> Array:
-    return xp.sum(w * least_squared_distance(search, x))
+    if isinstance(x, Operator):
+        return xp.sum(w * nearest_sparse(search, x, False)[1])
+    return xp.sum(w * squared_norms(differences(x, search.points, two_nearest(search, x)[0])))
 
 
 def _stats(search: Search, x: Array, w: Array) -> SufficientStats:
-    if isinstance(x, Operator):
-        if search.centroids.ndim > 2:  # one restart at a time, since each holds a distance for every row and centroid
-            return for_each(lambda own: _stats(search._replace(centroids=own), x, w), search.centroids)
-        (index, least), k = with_least(search, x), len(search.centroids)
-        sums = x.residual_sums(search.centroids, index, w)
-        return SufficientStats(long_segment_sum(w, index, k), sums, long_segment_sum(w * least, index, k))
-    add_up = _add_up_by_column if x.shape[1] <= FEW_COLUMNS and not xp.on_host else _add_up
-    if search.centroids.ndim == 2:
-        return add_up(search.centroids, nearest(search, x), x, w)
-    if add_up is _add_up and platform.current().has_caches and x.size >= 2**16 and not xp.on_host:
-        add_up = sequential_vmap(_add_up)  # one restart at a time keeps its differences in the cache
-    return vmap(lambda own: add_up(own, nearest(search._replace(centroids=own), x), x, w))(search.centroids)
+    return assigned(search, x, w)[0]
 
 
-def _add_up(centroids: Array, index: Array, x: Array, w: Array) -> SufficientStats:
-    d = differences(x, centroids, index)
-    terms = w, w[:, None] * d, w * squared_norms(d)
-    return SufficientStats(*(segment_sum(term, index, len(centroids)) for term in terms))
+def assigned(search: Search, x: Array, w: Array, needs_second: Any = False) -> tuple[SufficientStats, Assignment]:
+    """Of a block. Unless it `needs_second`, the `removal_costs` may be 0."""
+    if not isinstance(x, Operator):
+        labels, second = two_nearest(search, x)
+        return summed(search.points, labels, xp.full_like(second, np.inf) if needs_second is False else second, x, w)
+    labels, first, _ = found = Assignment(*nearest_sparse(search, x, needs_second))
+    scalars = [long_segment_sum(term, labels, len(search.mask)) for term in _scalars(found, w)]
+    return SufficientStats(
+        x.residual_sums(search.points, labels, w), xp.stack(scalars, axis=1), xp.sum(w * first)
+    ), found
 
 
-def _add_up_by_column(centroids: Array, index: Array, x: Array, w: Array) -> SufficientStats:
-    """A few columns are too short a vector for XLA, so each is taken on its own, and one scatter serves all."""
-    d = [column - take(own, index) for column, own in zip(transposed(x), centroids.T, strict=True)]
-    terms = optimization_barrier(jnp.stack([w, *(w * a for a in d), w * sum(a * a for a in d)], axis=1))
-    sums = segment_sum(terms, index, len(centroids))
-    return SufficientStats(sums[:, 0], sums[:, 1:-1], sums[:, -1])
+def summed(centroids: Array, labels: Array, second: Array, x: Array, w: Array) -> tuple[SufficientStats, Assignment]:
+    """`assigned`, of dense rows whose clusters are known."""
+    d = differences(x, centroids, labels := optimization_barrier(labels))
+    found = Assignment(labels, squared_norms(d), second)
+    terms = d, xp.stack(_scalars(found, 1), axis=1)
+    return SufficientStats(*class_sums(terms, (labels, w), len(centroids)), xp.sum(w * found.first)), found
+
+
+def _scalars(found: Assignment, w: Any) -> list[Array]:
+    margins = xp.where(found.second < np.inf, found.second - stop_gradient(found.first), 0)
+    return [w * xp.ones_like(found.first), w * found.first, w * margins]

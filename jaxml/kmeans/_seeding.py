@@ -1,5 +1,6 @@
 """Where the restarts start."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -8,29 +9,42 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import at_index, for_each, scan, select, stop_gradient
-from jaxml._core.backend.linalg import eps, matmul, matvec, safe_divide, set_at, squared_norms
+from jaxml._core.backend.control import at_index, for_each, scan, stop_gradient, when
+from jaxml._core.backend.linalg import differences, eps, matmul, matvec, safe_divide, squared_norms
 from jaxml._core.backend.namespace import xp
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.nearest import squared_differences
+from jaxml._core.backend.programs import compiled
 from jaxml._core.rows import ladder
 from jaxml._core.rows.sampling import draw, fold_in, uniform
-from jaxml._core.threads import in_threads
-from jaxml.kmeans._lloyd import distances_to
-from jaxml.kmeans._points import Points
+from jaxml.kmeans._points import Points, projected
 
 _ROUNDS = 128
+_FEW_NUMBERS = 2**14  # in a pool whose distances are all taken from differences
 
 
-@compiled_if_traced
+@compiled
 def centre(points: Points) -> Float[Array, "n"]:
-    return stop_gradient(points).sum(_total, blas=True) / stop_gradient(points.rows.weight)
+    rows = stop_gradient(points.rows)
+    return rows.sum(projected, _total, points.cosine, (), blas=True) / rows.weight
 
 
 def _total(x: Array, w: Array) -> Array:
     return matmul(w, x)
 
 
-@compiled_if_traced
+@compiled
+def coreset(points: Points, size: int, key: Array) -> Points:
+    """A weighted sample of dense rows. Half of it favours far rows, so that a small distant cluster is in it (the
+    lightweight coreset of Bachem, Lucic and Krause, 2018)."""
+    if (rows := points.rows).m <= size:
+        return points
+    far = rows.w * points.distances_to(points.centre)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        points, rows=rows.sample(size, rows.w / rows.weight + safe_divide(far, xp.sum(far)), key)
+    )
+
+
+@compiled
 def seeds(points: Points, key: Array, k: int, restarts: int, init: str) -> Float[Array, "restarts k n"]:
     points = stop_gradient(points)
     if init == "random":
@@ -39,25 +53,16 @@ def seeds(points: Points, key: Array, k: int, restarts: int, init: str) -> Float
             return points.project(points.rows.sample(k, key=key).whole()[0])
 
         return for_each(rows, fold_in(key, xp.arange(restarts)))
-
-    positions = uniform(
-        fold_in(key, 1), (restarts, k, 2 + int(math.log(k)) if k <= 2 * _ROUNDS else 3), points.rows.dtype
-    )
+    trials = 2 + int(math.log(k)) if k <= 2 * _ROUNDS else 3
+    positions = uniform(fold_in(key, 1), (restarts, k, trials), points.rows.dtype)
     positions = xp.where(xp.arange(k)[:, None] < -(-k // _ROUNDS), positions[..., :1], positions)  # the first: once
     if points.rows.is_sparse:  # a sample of them would be dense
         return for_each(functools.partial(_greedy_of_sparse, points), positions)
 
-    # k-means++ passes over its rows k times, so it gets a sample. Half of that favours far rows, so that a
-    # small distant cluster is in it (the lightweight coreset of Bachem, Lucic and Krause, 2018).
-    w = points.rows.w
-    far = w * points.map(distances_to, points.centre, blas=True)
-    pool = points.rows.sample(
-        max(4096, min(64 * k, 8192), 8 * k), w / xp.sum(w) + safe_divide(far, xp.sum(far)), fold_in(key, 0)
-    )
+    # k-means++ passes over its rows k times, so it gets a sample.
+    pool = coreset(points, max(4096, min(64 * k, 8192), 8 * k), fold_in(key, 0)).rows
     x, w = pool.whole()
     greedy = _Pool.of(points.project(x), w, points.centre).greedy
-    if xp.on_host and k * x.size > 2**22:
-        return np.stack(in_threads(greedy, list(positions), with_numpy=True))  # type: ignore[return-value]
     return for_each(greedy, positions, at_once=min(restarts, 16 if k <= _ROUNDS else 1))
 
 
@@ -77,35 +82,36 @@ class _Pool(NamedTuple):
 
     def greedy(self, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
         """Greedy k-means++: draw a few rows by their squared distance, and keep the one that lowers the cost most.
-        Past `_ROUNDS` clusters, each round chooses several in that way."""
+
+        Past `_ROUNDS` clusters, each round chooses several in that way.
+        """
         (x, w, left, right), (k, trials) = self, positions.shape
-        each = -(-k // _ROUNDS)
+        each, is_exact = -(-k // _ROUNDS), x.size <= _FEW_NUMBERS
 
         def add(least: Array, position: Array) -> tuple[Array, Array]:
             # Each draws from a stratum of its own, so that two seldom choose the same row.
             index = _candidates(least, w, ((position + xp.arange(each, dtype=x.dtype)[:, None]) / each).ravel())
-            rough = matmul(left[index], right)
-            rough = np.minimum(least, rough, out=rough) if xp.on_host else xp.minimum(least, rough)  # type: ignore
-            best = trials * xp.arange(each) + xp.argmin(matvec(rough, w).reshape(each, trials), axis=1)
+            rough = squared_differences(x[index], x) if is_exact else matmul(left[index], right)
+            costs = matvec(xp.minimum(least, rough), w).reshape(each, trials)
+            best = trials * xp.arange(each) + xp.argmin(costs, axis=1)
             chosen = x[index[best]]
-            # Rounding in the products matters only where a distance is small beside the row's size.
-            rough, is_close = xp.min(rough[best], axis=0), 1024 * eps(x.dtype) * right[-1]
-            return _exact_where(rough < is_close, rough, least, x, chosen), chosen
+            nearest = xp.min(rough[best], axis=0) if is_exact else self._distances(chosen, rough[best], least)
+            return xp.minimum(least, nearest), chosen
 
         rounds = ladder.padded(positions, k + -k % each).reshape(-1, each, trials)
         return scan(add, xp.full_like(w, np.inf), rounds)[1].reshape(-1, x.shape[1])[:k]
 
+    def _distances(self, chosen: Array, rough: Float[Array, "each m"], least: Array) -> Float[Array, "m"]:
+        """From the nearest of the `chosen` rows. Rounding in the `rough` ones matters only where they are small beside
+        the row's size. Mostly those are just the chosen rows themselves."""
 
-def _exact_where(is_close: Array, rough: Array, least: Array, x: Array, chosen: Array) -> Array:
-    """`rough`, or where it `is_close`, the least of `least` and the squared distances of `x` from the `chosen` rows."""
+        def exact() -> Array:
+            d = self.x - chosen if len(chosen) == 1 else differences(self.x, chosen, xp.argmin(rough, axis=0))
+            return squared_norms(d)
 
-    def exact(x: Array, least: Array) -> Array:
-        return scan(lambda least, row: (xp.minimum(least, squared_norms(x - row)), None), least, chosen)[0]
-
-    if not xp.on_host:
-        return xp.where(is_close, exact(x, least), rough)
-    index = np.flatnonzero(is_close & (least > 0))
-    return set_at(np.where(least > 0, rough, 0), index, exact(x[index], least[index]))
+        nearest = xp.min(rough, axis=0)
+        is_close = nearest < 64 * eps(nearest.dtype) * self.right[-1]
+        return when(xp.sum(is_close & (least > 0)) > len(chosen), exact, xp.where(is_close, 0, nearest))
 
 
 def _greedy_of_sparse(points: Points, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
@@ -121,5 +127,6 @@ def _greedy_of_sparse(points: Points, positions: Float[Array, "k trials"]) -> Fl
 
 
 def _candidates(least: Array, w: Array, position: Array) -> Array:
-    chances = w * least
-    return draw(select(xp.isfinite(least[0]) & (chances.max() > 0), chances, w), position)[0]
+    """Before the first seed, and once every row is one, they are drawn by weight."""
+    tiny = 1e6 * float(np.finfo(w.dtype).tiny)
+    return draw(w * xp.where(least < np.inf, least + tiny, 1), position)[0]

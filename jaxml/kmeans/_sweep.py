@@ -12,25 +12,24 @@ from jaxtyping import Float
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_gradient
 from jaxml._core.backend.linalg import nan_unless, row_products, safe_divide, safe_sqrt, set_at
-from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.backend.programs import compiled, kernel
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.nearest import Search, two_nearest
+from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import report, warn
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.results import as_python, explain
 from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.inputs.text import listed
 from jaxml._core.inputs.validation import CENTRED
 from jaxml._core.math.silhouette import silhouette
 from jaxml._core.rows import ladder, sampling
-from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.tables import Table, Tabular
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._fit import TOLS, Job, KMeans, Solution, by_lloyd, numbers_per_start
-from jaxml.kmeans._nearest import Search, nearest
 from jaxml.kmeans._points import Points
 
 _SILHOUETTE_ROWS, _SPARSE_ROWS = 10_000, 1000
@@ -55,7 +54,7 @@ class Sweep(Tabular):
     def best(self) -> Any:
         """The k with the highest silhouette, or the lowest BIC or AIC; an array for a traced or batched sweep."""
         best = _best(self.ks.astype(np.int32), self.scores, self.criterion)
-        return best if is_traced(best) or best.ndim else int(best)
+        return as_python(best)
 
     @property
     def best_model(self) -> Any:
@@ -69,7 +68,7 @@ class Sweep(Tabular):
         return {"k": list(self._ks), "cost": self.costs.tolist(), self.criterion: self.scores.tolist()}
 
     def _table(self) -> Table | None:
-        is_one = not is_traced(self) and self.costs.ndim == 1
+        is_one = self.costs.ndim == 1 and isinstance(self.best, int)
         return Table(self.to_dict(), ("", ".6g", ".6g"), [f"The best k is {self.best}."]) if is_one else None
 
     def __repr__(self) -> str:
@@ -113,18 +112,22 @@ def sweep(
     data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
     ks = as_ks(ks, data)
     restarts = settings.restarts(restarts, numbers_per_start(data, ks[-1]), data.dtype)
-    refine = settings.flag("refine", refine) and ks[-1] > 1
     if criterion == "silhouette" and ks[0] == 1:
         warn("The silhouette is undefined at k=1, and counts as 0. To compare k=1, use criterion='bic'.", UserWarning)
     budget = as_budget(max_steps, tol, False, data.dtype, TOLS)
+    refine = settings.flag("refine", refine) and ks[-1] > 1 and settings.readable(budget.tol) != 0
     job = Job(key, budget, ks[-1], restarts, "kmeans++", refine, cosine, progress)
-    costs, scores, solutions = evaluate(_solve, checks.placed(data, job), job, ks, criterion)
+    costs, scores, solutions = evaluate(_solve, placement.for_fit(data, job), job, ks, criterion)
     for k, solution in zip(ks, solutions, strict=True):
         report(f"kmeans.sweep at k={k}", solution.info, budget.tol)
-    if not is_traced(scores) and (undefined := np.array(ks)[~np.isfinite(np.asarray(scores))]).size:
-        warn(f"{criterion} is undefined at k={listed(undefined)}, since X has too few distinct rows.", UserWarning)
+    explain(_warn_if_undefined, scores, ks, criterion)
     models = (KMeans(each.info, data.names, metric, each.centroids, each.restart_costs) for each in solutions)
     return Sweep(criterion, tuple(ks), costs, scores, tuple(models))
+
+
+def _warn_if_undefined(scores: Array, ks: list[int], criterion: str) -> None:
+    if (undefined := np.array(ks)[~np.isfinite(np.asarray(scores))]).size:
+        warn(f"{criterion} is undefined at k={listed(undefined)}, since X has too few distinct rows.", UserWarning)
 
 
 def as_ks(given: Any, data: checks.Checked) -> list[int]:
@@ -142,7 +145,7 @@ def as_ks(given: Any, data: checks.Checked) -> list[int]:
     return sorted(ks)
 
 
-def _solve(rows: AnyRows, job: Job, ks: list[int], criterion: str) -> tuple[Array, Array, list[Solution]]:
+def _solve(rows: Rows, job: Job, ks: list[int], criterion: str) -> tuple[Array, Array, list[Solution]]:
     points = job.points(_verbs.with_directions(rows, job.cosine))
     seeds = starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
     solutions, scores = [], []
@@ -154,13 +157,13 @@ def _solve(rows: AnyRows, job: Job, ks: list[int], criterion: str) -> tuple[Arra
     return xp.stack([each.info.cost for each in solutions]), xp.stack(scores), solutions
 
 
-@compiled_if_traced
+@compiled
 def _carried(seeds: Array, centroids: Array, k: Array) -> Array:
     """The seeds, with the last restart beginning from the first `k` of `centroids`."""
     return set_at(seeds, -1, xp.where(xp.arange(len(centroids))[:, None] < k, centroids, seeds[-1]))
 
 
-@compiled_if_traced
+@compiled
 def _score(points: Points, solution: Solution, k: Array, key: Array, criterion: str) -> Array:
     m, n, cost, centroids = points.rows.weight, points.rows.n, solution.info.cost, stop_gradient(solution.centroids)
     if criterion == "aic":
@@ -173,10 +176,7 @@ def _score(points: Points, solution: Solution, k: Array, key: Array, criterion: 
     if points.rows.is_sparse:
         return nan_unless(points.rows.valid, (k > 1) * _sparse_silhouette(points, centroids, active, key))
     sample = dataclasses.replace(points, rows=points.rows.sample(_SILHOUETTE_ROWS, key=key))
-    columns, of_rows = sample.map(_labelled, sample.search(centroids, active)), silhouette
-    if xp.on_host and len(columns[0]) > _SILHOUETTE_ROWS // 2:  # worth compiling, at one size
-        columns, of_rows = [ladder.padded(column, _SILHOUETTE_ROWS) for column in columns], kernel(silhouette)
-    score = of_rows(Rows.of(*columns), ladder.round_count(len(centroids), 8))
+    score = silhouette(Rows.of(*sample.map(_labelled, sample.search(centroids, active))), len(centroids))
     return nan_unless(points.rows.valid, xp.where(k > 1, score, 0))
 
 
@@ -185,7 +185,7 @@ def _sparse_silhouette(points: Points, centroids: Array, active: Array, key: Arr
     rows, clusters = stop_gradient(points.rows), xp.arange(len(centroids))
     given, w = rows.sum(lambda *block: block)  # they are one block
     X: Any = points.project(given)
-    labels = nearest(points.search(centroids, active), X)
+    labels = two_nearest(points.search(centroids, active), X)[0]
     members = w * (labels == clusters[:, None])
     totals, size = xp.sum(members, axis=1), max(min(2**22 // max(rows.m, rows.n), 64), 1)
 
@@ -204,4 +204,4 @@ def _sparse_silhouette(points: Points, centroids: Array, active: Array, key: Arr
 
 
 def _labelled(search: Search, x: Array, w: Array) -> tuple[Array, Array, Array]:
-    return x, nearest(search, x), w
+    return x, two_nearest(search, x)[0], w

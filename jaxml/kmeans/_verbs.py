@@ -1,7 +1,6 @@
 """The cost, and the pieces of Lloyd's algorithm for use inside a training step."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,29 +9,29 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.linalg import nan_unless, safe_sqrt
-from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.linalg import safe_sqrt
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.nearest import Search, squared_distances, two_nearest
+from jaxml._core.backend.programs import compiled
 from jaxml._core.backend.sparse import row_sums, squared
-from jaxml._core.evaluation import evaluate, evaluate_gradient
-from jaxml._core.host import compiled_if_traced
-from jaxml._core.inputs import arrays, checks, meshes, settings
-from jaxml._core.inputs.calls import on_any_rows, on_each_row
+from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
+from jaxml._core.inputs import arrays, checks, placement, settings
+from jaxml._core.inputs.calls import on_batches, on_each_row, reshaped
 from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.inputs.sharded import on_mesh
 from jaxml._core.inputs.validation import CENTRED, DENSE, InputTags
-from jaxml._core.rows.blocks import AnyRows
-from jaxml.kmeans._nearest import Search, nearest, squared_distances
+from jaxml._core.rows.rows import Rows
 from jaxml.kmeans._online import Online, updated
 from jaxml.kmeans._points import Points
 
 
-@on_any_rows
+@on_batches
 def cost(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a row from its nearest centroid. `centroids` is `[k, n]`."""
-    return _evaluate(_cost, *_checked(centroids, X, sample_weight), is_cosine(metric))
+    return evaluate_cost(_cost, *_checked(centroids, X, sample_weight), is_cosine(metric))
 
 
-@on_any_rows
+@on_batches
 def grad(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """The gradient of `cost`: `2·Σ w·(centroid - x) / Σw` over each cluster's rows."""
     return evaluate_gradient(_cost, *_checked(centroids, X, sample_weight), is_cosine(metric))
@@ -48,20 +47,22 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
     centroids = settings.parameter("centroids", centroids, dtype, ("k", X.shape[-1]))
     if any(map(jax.export.is_symbolic_dim, X.shape[:-1])):  # blocks need a number of rows, and `vmap` does not
         return jax.vmap(lambda x: assign(centroids, x, metric=metric))(X)
+    table = reshaped(X, (math.prod(X.shape[:-1]), X.shape[-1]))
     if X.size:
-        warn_if_wiped_out("X", _flat(X), dtype)
-    rows = checks.to_predict(on_mesh(_flat(X)), None, dtype, DENSE, centroids, in_one_array=False)
-    return evaluate(_assign, rows.sized_for(len(centroids)), centroids, is_cosine(metric), X.shape[:-1])
+        warn_if_wiped_out("X", table, dtype)
+    rows = placement.for_prediction(on_mesh(table), None, dtype, DENSE, centroids, on_device=False)
+    return _in_shape(evaluate(labels, rows, centroids, is_cosine(metric)), X.shape[:-1])
 
 
-@on_any_rows
+@on_batches
 def step(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """One Lloyd step on `X [..., n]`: each centroid moves to the mean of its rows, or stays if it has none."""
     data, centroids = _checked(centroids, X, sample_weight)
-    return _evaluate(updated, data, centroids, is_cosine(metric), Online(np.zeros(len(centroids), data.dtype), 1.0))[0]
+    online = Online(np.zeros(len(centroids), data.dtype), 1.0)
+    return evaluate(updated, placement.for_one_pass(data, centroids), centroids, is_cosine(metric), online)[0]
 
 
-@on_any_rows
+@on_batches
 def update(
     centroids: Any,
     counts: Any,
@@ -86,14 +87,11 @@ def update(
     """
     data, centroids = _checked(centroids, X, sample_weight)
     counts = settings.parameter("counts", counts, centroids.dtype, (len(centroids),))
-    if not is_traced(counts) and (np.asarray(counts) < 0).any():
-        raise ValueError("counts must not be negative.")
-    decay, least = (
-        settings.number("decay", decay, data.dtype, high=1),
-        settings.number("min_count", min_count, data.dtype),
-    )
-    online = Online(counts, decay, least if is_traced(least) or least > 0 else None, settings.as_seed(key), axis_name)
-    rows = checks.placed(data, centroids, online, in_one_array=axis_name is not None).sized_for(len(centroids))
+    settings.refuse(lambda counts: counts < 0, "counts must not be negative.", counts)
+    decay = settings.number("decay", decay, data.dtype, high=1)
+    least = settings.unless_zero(settings.number("min_count", min_count, data.dtype))
+    online = Online(counts, decay, least, settings.as_seed(key), axis_name)
+    rows = placement.for_one_pass(data, centroids, online, on_device=axis_name is not None)
     return evaluate(updated, rows, centroids, is_cosine(metric), online)
 
 
@@ -109,8 +107,12 @@ def check_rows(X: Any, sample_weight: Any, cosine: bool, tags: InputTags) -> che
     data = checks.check_rows(X, sample_weight, tags=tags._replace(zero_rows=not cosine))
     if not is_made or not isinstance(data.X, jax.Array):
         return data
-    with on_host(not is_traced(data.X, data.w)):
-        return data._replace(w=data.w * xp.any(xp.asarray(data.X) != 0, axis=1))
+    return data._replace(w=in_numpy(lambda w, has_direction: w * has_direction, data.w, _has_direction(data.X)))
+
+
+@compiled
+def _has_direction(X: Array) -> Array:
+    return xp.any(X != 0, axis=1)
 
 
 def with_directions(rows: Any, cosine: bool) -> Any:
@@ -118,49 +120,35 @@ def with_directions(rows: Any, cosine: bool) -> Any:
     return rows.weighted(rows.w * (row_sums(squared(rows.columns[0])) > 0)) if cosine and rows.is_sparse else rows
 
 
-def _flat(X: Any) -> Any:
-    stays = is_traced(X) or meshes.mesh_of(X) or not arrays.is_on_host(X)
-    return (X if stays else np.asarray(X)).reshape(-1, X.shape[-1])
-
-
 def _checked(centroids: Any, X: Any, sample_weight: Any) -> tuple[checks.Checked, Array]:
-    if getattr(X, "ndim", 0) > 2:
-        if sample_weight is not None:
-            sample_weight = arrays.as_numbers("sample_weight", sample_weight)[0].reshape(-1)
-        X = _flat(X)
-    data = checks.check_rows(X, sample_weight, tags=CENTRED)
+    data = checks.check_rows(X, sample_weight, tags=CENTRED.of_batch)
     return data, settings.parameter("centroids", centroids, data.dtype, ("k", data.n))
 
 
-def _evaluate(function: Callable[..., Any], data: checks.Checked, centroids: Array, *rest: Any) -> Any:
-    rows = checks.placed(data, centroids, rest).sized_for(len(centroids))
-    return evaluate(function, rows, centroids, *rest)
-
-
-@compiled_if_traced
-def _cost(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
+def _cost(rows: Rows, centroids: Array, cosine: bool) -> Array:
     points = Points(with_directions(rows, cosine), cosine)
-    return nan_unless(rows.valid, points.cost(points.project(centroids)))
+    return points.cost(points.project(centroids))
 
 
-@compiled_if_traced
-def _assign(rows: AnyRows, centroids: Array, cosine: bool, shape: tuple[int, ...]) -> Array:
-    return labels(rows, centroids, cosine)[: math.prod(shape)].reshape(shape)
+@compiled
+def _in_shape(labels: Array, shape: tuple[int, ...]) -> Array:
+    return labels[: math.prod(shape)].reshape(shape)
 
 
-def labels(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
+@compiled
+def labels(rows: Rows, centroids: Array, cosine: bool) -> Array:
     points = Points(rows, cosine)
     return points.map(_labels, points.search(points.project(centroids)))
 
 
 def _labels(search: Search, x: Array, w: Array) -> Array:
-    usable = xp.all(xp.isfinite(search.centroids)) & xp.isfinite(row_sums(x))
-    return xp.where(usable, nearest(search, x), -1)
+    usable = xp.all(xp.isfinite(search.points)) & xp.isfinite(row_sums(x))
+    return xp.where(usable, two_nearest(search, x)[0], -1)
 
 
-def distances(rows: AnyRows, centroids: Array, cosine: bool) -> Array:
+def distances(rows: Rows, centroids: Array, cosine: bool) -> Array:
     points = Points(rows, cosine)
-    return points.map(_distances, points.search(points.project(centroids)))[:, : len(centroids)]
+    return points.map(_distances, points.search(points.project(centroids)))
 
 
 def _distances(search: Search, x: Array, w: Array) -> Array:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.linalg import eps, nan_unless
-from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.inputs import checks
+from jaxml._core.inputs import checks, placement
 from jaxml._core.inputs.calls import on_any_rows, on_whole_rows
 from jaxml._core.inputs.labels import as_vector, distinct
+from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.math.silhouette import silhouette as mean_silhouette
 from jaxml._core.rows.rows import Rows, weight_by_label
@@ -28,19 +29,17 @@ def silhouette(X: Any, labels: Any, *, classes: Any = None, sample_weight: Any =
     """
     data, known = checks.check_labelled(X, labels, sample_weight, None, classes, tags=IN_MEMORY, name="labels")
     (index,), clusters = data.labels, len(known)
-    if not is_traced(index):  # `classes` may name many that do not occur
+    if as_numpy(index) is not None:  # `classes` may name many that do not occur
         present, index = distinct(index)
         data, clusters = data._replace(labels=(index,)), len(present)
-    with on_host(not is_traced(index, data.w)):
-        w = xp.asarray(data.w)
-        sizes = weight_by_label(xp.asarray(index), xp.where(w > 1, 2, xp.sign(w)), clusters)
-        note(xp.count_nonzero(sizes) < 2, "silhouette is undefined, since only one cluster has rows. It is NaN.")
-        note(xp.all(sizes <= 1), "silhouette is undefined, since each row is alone in its cluster. It counts as 0.")
-    return evaluate(_silhouette, checks.placed(data), clusters)
+    sizes = in_numpy(lambda index, w: weight_by_label(index, xp.where(w > 1, 2, xp.sign(w)), clusters), index, data.w)
+    note((sizes != 0).sum() < 2, "silhouette is undefined, since only one cluster has rows. It is NaN.")
+    note((sizes <= 1).all(), "silhouette is undefined, since each row is alone in its cluster. It counts as 0.")
+    return evaluate(_silhouette, placement.for_one_pass(data), clusters)
 
 
-def _silhouette(rows: Any, clusters: int) -> Array:
-    rows = Rows(rows.whole(), rows.weight) if xp.on_host else rows
+@compiled
+def _silhouette(rows: Rows, clusters: int) -> Array:
     return nan_unless(rows.valid, mean_silhouette(rows, clusters))
 
 
@@ -53,7 +52,7 @@ def adjusted_rand(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Flo
     y_true, y_pred = as_vector("y_true", y_true), as_vector("y_pred", y_pred)
     w = _inputs.weights(y_true, y_pred, sample_weight)
     (first, a), (second, b) = _inputs.labels("y_true", y_true, w), _inputs.labels("y_pred", y_pred, w)
-    first, second = (y if is_traced(y) else np.unique(y, return_inverse=True)[1] for y in (first, second))
+    first, second = map(_inputs.ranks, (first, second))
     unless = "adjusted_rand is undefined, since both have one cluster, or one for each row. It counts as 1."
     return _inputs.measure(_rand, (first[:, None], second), w, [a, b], unless=unless)
 
@@ -61,14 +60,16 @@ def adjusted_rand(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Flo
 def _rand(rows: Rows) -> tuple[Array, Array]:
     (first, second, w), total = (rows.columns[0][:, 0], *rows.vectors), rows.weight
 
-    def together(*labels: Any) -> Any:
+    def share_of_pairs(*labels: Any) -> Any:
         """The share of ordered pairs of rows, a row with itself included, that have all `labels` in common."""
         order = xp.lexsort(labels)
         starts = sum(xp.append(True, y[order][1:] != y[order][:-1]).astype(int) for y in labels) > 0
         return xp.sum((weight_by_label(xp.cumsum(starts) - 1, w[order], len(w)) / total) ** 2)
 
     itself = xp.sum(w * xp.minimum(w, 1)) / total**2
-    both, one, other, pairs = (a - itself for a in (together(first, second), together(first), together(second), 1))
+    both, one, other, pairs = (
+        a - itself for a in (share_of_pairs(first, second), share_of_pairs(first), share_of_pairs(second), 1)
+    )
     spread = one * (pairs - other) + other * (pairs - one)
     same = (both == one) & (both == other)
     return xp.where(same, 1, 2 * (both * pairs - one * other) / xp.where(same, 1, spread)), same & (

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
+from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import nan_unless
-from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, to_device, xp
-from jaxml._core.backend.programs import kernel
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.namespace import in_numpy, is_concrete, is_traced, on_host, to_device, xp
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.info import warn
-from jaxml._core.inputs import arrays, checks, frames, meshes, text, validation
+from jaxml._core.inputs import arrays, frames, meshes, placement, text, validation
 from jaxml._core.inputs.labels import (
     Labels,
     as_classes,
@@ -23,6 +24,7 @@ from jaxml._core.inputs.labels import (
     distinct,
     split_missing,
 )
+from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.inputs.text import listed
 from jaxml._core.inputs.vectors import as_weights, check_length
 from jaxml._core.rows.rows import Rows
@@ -45,13 +47,13 @@ def measure(
     if unless:
         result, is_undefined = result
         note(is_undefined, unless)
-    return result if is_traced(result) else to_device(result, w.dtype)
+    return to_device(result, w.dtype)
 
 
 def _rows(columns: tuple[Any, ...], w: Any, flagged: list[Any]) -> Rows:
     if shards := meshes.shards_for(*columns):
         columns, w, flagged = jax.tree.map(shards.spread, (columns, w, flagged))
-    return checks.assemble(columns[0], columns[1:], w, *flagged, shards=shards)
+    return placement.assemble(columns[0], columns[1:], w, *flagged, shards=shards)
 
 
 @kernel
@@ -82,6 +84,11 @@ def labels(name: str, values: Any, w: Any) -> tuple[Any, Any]:
     if values.dtype.kind == "f" and (fractions := values[values % 1 != 0]).size and len(np.unique(values)) > 2:
         raise ValueError(f"{name} looks continuous ({listed(fractions, 3)}), and this metric needs labels.")
     return values, missing
+
+
+def ranks(values: Any) -> Any:
+    """Concrete values of any type as small integers, in the same order."""
+    return values if is_traced(values) else np.unique(values, return_inverse=True)[1].astype(np.int32)
 
 
 def label_pair(y_true: Any, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any, list[Any]]:
@@ -153,7 +160,45 @@ def numbers(name: str, values: Any, w: Any, *, infinite: bool = False) -> tuple[
     return cleaned, unusable
 
 
-@compiled_if_traced
+@compiled
 def _cleaned(values: Array, infinite: bool) -> tuple[Array, Any]:
     faults = xp.isnan(values) if infinite else ~xp.isfinite(values)
     return xp.where(faults, 0, values), faults.reshape(len(values), -1).any(axis=1)
+
+
+def errors(y_true: Any, y_pred: Any, sample_weight: Any, needs_spread: bool) -> tuple[Any, Any, list[Any]]:
+    """The columns `(y_true less one of its values, error)`, the weights, and the rows that must have none. Concrete
+    ones are subtracted before they are rounded."""
+    y_true, y_pred = as_vector("y_true", y_true), as_vector("y_pred", y_pred)
+    w = weights(y_true, y_pred, sample_weight)
+    (y_true, a), (y_pred, b) = numbers("y_true", y_true, w), numbers("y_pred", y_pred, w)
+    wide = w.dtype if is_traced(y_true, y_pred) else np.float64
+    for name, values in ("y_true", y_true), ("y_pred", y_pred):
+        warn_if_wiped_out(name, values, wide, w)
+    y_true, y_pred = y_true.astype(wide), y_pred.astype(wide)
+    base = in_numpy(lambda y, w: stop_gradient(xp.max(xp.where(w > 0, y, -np.inf))), y_true, w)
+    if needs_spread and is_concrete(y_true, w) and 0 < np.ptp(y_true[w > 0]) <= 4 * np.spacing(abs(base)):
+        note(True, "r2 is undefined, since y_true is constant but for rounding. Use rmse.")
+    columns = (y_true - base)[:, None], y_pred - y_true
+    columns = columns if is_concrete(columns, w) else jax.tree.map(lambda a: a.astype(w.dtype), columns)
+    return columns, w, [a, b]
+
+
+def probabilities(p: Any, w: Any, *others: Any) -> tuple[Any, Any]:
+    """`p [m, K]` in the dtype that it is measured in, and the rows that hold no probabilities."""
+    wrong = in_numpy(_are_no_probabilities, p)
+    if not is_traced(p) and (row := validation.first_with_weight(wrong, w)) is not None:
+        raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
+    return p if p.dtype == np.float64 and is_concrete(p, w, others) else p.astype(w.dtype), wrong
+
+
+@compiled
+def _are_no_probabilities(p: Float[Array, "m K"]) -> Any:
+    return ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
+
+
+def rankable(scores: Any, w: Any, *others: Any) -> Any:
+    """Concrete scores as ranks, if a traced call would round them, which would make ties."""
+    if is_traced(scores) or is_concrete(w, others) or np.can_cast(scores.dtype, w.dtype):
+        return scores
+    return np.stack(list(map(ranks, scores.T)), axis=1)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.namespace import is_traced, to_device
+from jaxml._core.backend.linalg import nan_unless, widened
+from jaxml._core.backend.namespace import in_numpy, to_device, xp
 from jaxml._core.inputs import arrays, frames, settings
 from jaxml._core.inputs.calls import on_any_rows
 from jaxml._core.inputs.vectors import as_weights, check_length
@@ -35,12 +35,12 @@ def ndcg_at_k(relevant_id_lists: Any, recommended_ids: Any, k: int, *, sample_we
     return _mean(hits @ gains[: hits.shape[1]] / np.cumsum(gains)[most - 1], relevant, w)
 
 
-def _mean(scores: np.ndarray, relevant: np.ndarray, w: Any) -> Array:
-    if not is_traced(w):
-        if not (w * relevant).any():
-            raise ValueError("No user has a relevant id.")
-        return to_device(np.average(scores, weights=np.where(relevant > 0, w.astype(np.float64), 0)), w.dtype)
-    return jnp.sum(w * scores) / jnp.sum(w * (relevant > 0)) * jnp.where(jnp.all(w >= 0), 1, jnp.nan)
+def _mean(scores: np.ndarray, relevant: np.ndarray, w: Array) -> Array:
+    def mean(w: Array) -> Array:
+        return nan_unless(xp.all(w >= 0), xp.sum(widened(w) * scores) / xp.sum(widened(w) * (relevant > 0)))
+
+    settings.refuse(lambda w: not (w * relevant).any(), "No user has a relevant id.", w)
+    return to_device(in_numpy(mean, w), w.dtype)
 
 
 def _hits(
@@ -66,8 +66,8 @@ def _hits(
 
 
 def _lists(name: str, lists: Any) -> list[list[Any]]:
-    if is_traced(lists if isinstance(lists, Array) else None):
-        raise TypeError(f"{name} is traced, and ids are matched on the host. Call this outside jit and vmap.")
+    message = f"{name} is traced, and ids are matched on the host. Call this outside jit and vmap."
+    settings.require_concrete(message, lists if isinstance(lists, Array) else None)
     if isinstance(lists, tuple) and any(getattr(part, "ndim", 1) > 1 for part in lists):
         raise TypeError(f"{name} must be the ids alone, not (ids, scores).")
     lists = lists if (series := frames.as_series(lists)) is None else series.to_list()

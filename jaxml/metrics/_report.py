@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._core.backend.namespace import is_traced
+from jaxml._core.inputs import settings
 from jaxml._core.inputs.text import listed
 from jaxml._core.tables import Table, Tabular
 from jaxml.metrics._labels import indexed
@@ -48,8 +48,8 @@ def report(y_true: Any, y_pred: Any, *, classes: Any = None, sample_weight: Any 
     <BLANKLINE>
     Accuracy 0.667. The mean F1 is 0.667, or 0.667 weighted by support.
     """
-    if is_traced(y_true, y_pred, sample_weight):
-        raise TypeError("A report is a table on the host. Under jit, use f1(..., average=None) and its kin.")
+    message = "A report is a table on the host. Under jit, use f1(..., average=None) and its kin."
+    settings.require_concrete(message, y_true, y_pred, sample_weight)
     ((true, predicted), w, _), known = indexed(y_true, y_pred, classes, None, sample_weight, in_order=False)
     true = true[:, 0]
     hits, support, calls = (

@@ -8,10 +8,9 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import for_each
 from jaxml._core.backend.linalg import eps, safe_divide
-from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.namespace import xp
 from jaxml._core.info import warn
-from jaxml._core.inputs import arrays, frames, validation
+from jaxml._core.inputs import arrays, frames, settings
 from jaxml._core.inputs.calls import on_any_rows
 from jaxml._core.inputs.labels import Labels, as_vector
 from jaxml._core.inputs.vectors import match
@@ -51,18 +50,9 @@ def _of_probabilities(formula: Any, y_true: Any, y_pred: Any, classes: Any, samp
         known = Labels(np.arange(count))
     if len(known) != count:
         raise ValueError(f"y_pred is for {count} classes, but the classes are {known}. Pass all of them in classes=.")
-    with on_host(not is_traced(p)):
-        wrong = _invalid_probabilities(p)
-    if not is_traced(p) and (row := validation.first_with_weight(wrong, w)) is not None:
-        raise ValueError(f"y_pred must hold probabilities, from 0 to 1 and summing to 1, and row {row} does not.")
     index, unknown = match("y_true", y_true, known, w)
-    p = p if p.dtype == np.float64 and is_concrete(p, index, w) else p.astype(w.dtype)
+    p, wrong = _inputs.probabilities(p, w, index)
     return _inputs.measure(formula, (p, index), w, [*flagged, wrong, unknown])
-
-
-@compiled_if_traced
-def _invalid_probabilities(p: Float[Array, "m K"]) -> Any:
-    return ((p < 0) | (p > 1 + 1e-5)).any(axis=1) | ((abs(p.sum(axis=1) - 1) > 0.02) & (p.shape[1] > 1))
 
 
 def _brier(rows: Rows) -> Array:
@@ -107,7 +97,7 @@ def _scored(y_true: Any, y_pred: Any, sample_weight: Any, infinite: bool) -> tup
     y_true, (scores, _) = as_vector("y_true", y_true), arrays.as_numbers("y_pred", y_pred)
     if scores.ndim not in (1, 2):
         raise ValueError(f"y_pred must have shape [m] or [m, K], not {list(scores.shape)}.")
-    scores = scores if is_traced(scores) else np.asarray(scores)
+    scores = arrays.as_array(scores)
     w = _inputs.weights(y_true, scores, sample_weight)
     y_true, missing = _inputs.labels("y_true", y_true, w)
     scores, unusable = _inputs.numbers("y_pred", scores.reshape(len(w), -1), w, infinite=infinite)
@@ -127,15 +117,14 @@ def _ranked(metric: Any, y_true: Any, y_pred: Any, positive: Any, classes: Any, 
         raise ValueError(f"y_true has {len(known)} classes. Say which y_pred scores with positive=, or give [m, K].")
     one = positive is not None or len(known) <= 2
     targets = np.array([_inputs.positive_index(known, positive)]) if one else np.arange(columns)
-    if not is_traced(index, w):
+
+    def lacks_a_class(index: Any, w: Any) -> bool:
         totals = np.bincount(index, w, len(known) + 1)
-        if (totals[targets] == 0).any() or (metric is _roc_auc and np.count_nonzero(totals) < 2):
-            raise ValueError("y_true has only one class, or lacks the positive one, so there is nothing to rank.")
-    scores = scores if columns == 1 else scores[:, targets]
-    if (
-        not is_traced(scores) and not is_concrete(index, w) and not np.can_cast(scores.dtype, w.dtype)
-    ):  # rounding would make ties
-        scores = np.stack([np.unique(column, return_inverse=True)[1].astype(np.int32) for column in scores.T], axis=1)
+        return bool((totals[targets] == 0).any() or (metric is _roc_auc and np.count_nonzero(totals) < 2))
+
+    message = "y_true has only one class, or lacks the positive one, so there is nothing to rank."
+    settings.refuse(lacks_a_class, message, index, w)
+    scores = _inputs.rankable(scores if columns == 1 else scores[:, targets], w, index)
     return _inputs.measure(metric, (scores, index), w, [*flagged, unknown], targets)
 
 

@@ -5,8 +5,9 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
-from jaxml._core.backend.namespace import is_traced, with_value
+from jaxml._core.backend.namespace import with_value
 from jaxml._core.info import warn
+from jaxml._core.inputs.results import as_numpy
 
 _NOTES: contextvars.ContextVar[list[tuple[Any, str]] | None] = contextvars.ContextVar("notes", default=None)
 
@@ -15,7 +16,7 @@ def note(is_undefined: Any, message: str) -> None:
     """Warn if `is_undefined`. A traced flag cannot warn, but `collected` passes it on."""
     if (notes := _NOTES.get()) is not None:
         notes.append((is_undefined, message))
-    elif not is_traced(is_undefined) and is_undefined:
+    elif as_numpy(is_undefined):
         warn(message, UserWarning)
 
 

@@ -3,22 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import safe_divide, safe_sqrt
-from jaxml._core.backend.namespace import is_concrete, is_traced, on_host, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import arrays
 from jaxml._core.inputs.calls import on_any_rows
-from jaxml._core.inputs.labels import as_vector
-from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.rows.rows import Rows
 from jaxml.metrics import _inputs
-from jaxml.metrics._undefined import note
 
 _CONSTANT = "r2 is undefined, since y_true is constant. It counts as 1 if that is hit exactly, else as 0. Use rmse."
 
@@ -45,25 +40,13 @@ def r2(y_true: Any, y_pred: Any, *, sample_weight: Any = None) -> Float[Array, "
 
 
 def _measure(formula: Callable[[Rows], Any], y_true: Any, y_pred: Any, sample_weight: Any, unless: str = "") -> Array:
-    """Of rows `(y_true less one of its values, error, w)`. Concrete ones are subtracted before they are rounded."""
+    """Of the rows of `_inputs.errors`."""
     y_true, y_pred = arrays.as_numbers("y_true", y_true)[0], arrays.as_numbers("y_pred", y_pred)[0]
     if y_true.ndim == 2 and y_true.shape[1] > 1 and y_true.shape == y_pred.shape:
-        y_true, y_pred = (a if is_traced(a) else np.asarray(a) for a in (y_true, y_pred))
+        y_true, y_pred = arrays.as_array(y_true), arrays.as_array(y_pred)
         return _mean([_measure(formula, *pair, sample_weight, unless) for pair in zip(y_true.T, y_pred.T, strict=True)])
-    y_true, y_pred = as_vector("y_true", y_true), as_vector("y_pred", y_pred)
-    w = _inputs.weights(y_true, y_pred, sample_weight)
-    (y_true, a), (y_pred, b) = _inputs.numbers("y_true", y_true, w), _inputs.numbers("y_pred", y_pred, w)
-    wide = w.dtype if is_traced(y_true, y_pred) else np.float64
-    for name, values in ("y_true", y_true), ("y_pred", y_pred):
-        warn_if_wiped_out(name, values, wide, w)
-    y_true, y_pred = y_true.astype(wide), y_pred.astype(wide)
-    with on_host(not is_traced(y_true, w)):
-        base = stop_gradient(xp.max(xp.where(w > 0, y_true, -np.inf)))
-    if unless and is_concrete(y_true, w) and 0 < np.ptp(y_true[w > 0]) <= 4 * np.spacing(abs(base)):
-        note(True, "r2 is undefined, since y_true is constant but for rounding. Use rmse.")
-    columns = (y_true - base)[:, None], y_pred - y_true
-    columns = columns if is_concrete(columns, w) else jax.tree.map(lambda a: a.astype(w.dtype), columns)
-    return _inputs.measure(formula, columns, w, [a, b], unless=unless)
+    columns, w, flagged = _inputs.errors(y_true, y_pred, sample_weight, bool(unless))
+    return _inputs.measure(formula, columns, w, flagged, unless=unless)
 
 
 @compiled

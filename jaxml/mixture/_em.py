@@ -8,17 +8,26 @@ Moments are taken in each component's whitened coordinates, where a thin directi
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import at_index, pytree, scan, static, stop_gradient, vmap, when
+from jaxml._core.backend.control import pytree, scan, static, stop_gradient, vmap_where, when
 from jaxml._core.backend.factors import invert_lower, whitener
-from jaxml._core.backend.linalg import diagonal, eps, matmul, optimization_barrier, product, row_products, safe_divide
+from jaxml._core.backend.linalg import (
+    diagonal,
+    eps,
+    identity,
+    matmul,
+    matvec,
+    optimization_barrier,
+    product,
+    row_products,
+    safe_divide,
+)
 from jaxml._core.backend.namespace import xp
 from jaxml._core.math.density import Normals, is_diagonal, per_class
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml.gaussian import _objective as gaussian
 from jaxml.mixture._floor import Floor
 from jaxml.mixture._objective import Components, log_joint, log_joint_at, mean_cost, over_blocks, posterior, whitened
@@ -46,10 +55,12 @@ class Expectations(NamedTuple):
     scatter: Float[Array, "k n n"] | Float[Array, "k n"]
 
 
+def _sums_of_each(mixtures: Components, live: Array, x: Array, w: Array) -> tuple[Array, ...]:
+    return vmap_where(live, lambda one: _sums(one, x, w), mixtures)
+
+
 def _sums(mixture: Components, x: Array, w: Array) -> tuple[Array, ...]:
-    if mixture.weights.ndim > 1:
-        return vmap(lambda one: _sums(one, x, w))(mixture)
-    if is_diagonal(mixture.factors) and x.shape[1] > 8 and not xp.on_host:
+    if is_diagonal(mixture.factors) and x.shape[1] > 8:
         return _sums_along_columns(mixture, x, w)
     z = whitened(mixture, x)
     log_density, shares = posterior(log_joint(mixture, z))
@@ -60,28 +71,28 @@ def _sums(mixture: Components, x: Array, w: Array) -> tuple[Array, ...]:
 
 
 def _sums_along_columns(mixture: Components, x: Array, w: Array) -> tuple[Array, ...]:
-    """For diagonal covariances of many columns. Every sum is a product with a vector, which XLA does quickly."""
+    """For diagonal covariances of many columns. Every sum is a product with a vector, which is quick."""
     z = optimization_barrier((x - mixture.means[:, None]) * mixture.factors[:, None])
-    squares = optimization_barrier(jnp.minimum(z * z, np.finfo(z.dtype).max / (4 * x.shape[1])))
-    distances = product("kmn,kn->km", squares, optimization_barrier(jnp.ones_like(mixture.means)))
+    squares = optimization_barrier(xp.minimum(z * z, np.finfo(z.dtype).max / (4 * x.shape[1])))
+    distances = product("kmn,kn->km", squares, optimization_barrier(xp.ones_like(mixture.means)))
     log_density, shares = posterior(log_joint_at(mixture, distances))
     r = optimization_barrier(shares * w)
-    return jnp.sum(w * log_density), jnp.sum(r, axis=1), *(product("kmn,km->kn", a, r) for a in (z, squares))
+    return xp.sum(w * log_density), xp.sum(r, axis=1), *(product("kmn,km->kn", a, r) for a in (z, squares))
 
 
 @pytree
 class EM:
     """The two steps. `copies` is how many mixtures share a block under `vmap`."""
 
-    rows: AnyRows
+    rows: Rows
     floor: Floor
     form: str = static()
     copies: int = static(default=1)
 
-    def stats(self, point: Point) -> Expectations:
-        """At one point, or at a batch of them."""
-        total, *sums = over_blocks("sum", self.rows, _sums, point.mixture, self.copies)
-        counts, *moments = at_index(sums, tuple(map(slice, point.mixture.weights.shape)))
+    def stats(self, point: Point, live: Array | None = None) -> Expectations:
+        """At one point, or at the `live` ones of a batch."""
+        given = (_sums, point.mixture) if live is None else (_sums_of_each, point.mixture, live)
+        total, counts, *moments = over_blocks("sum", self.rows, *given, copies=self.copies)
         counts = xp.where(counts > 1e-15 * self.rows.weight, counts, 0)
         means = (safe_divide(a, counts.reshape(counts.shape + (1,) * (a.ndim - counts.ndim))) for a in moments)
         return Expectations(-total / self.rows.weight, counts, *means)
@@ -118,18 +129,18 @@ class EM:
 
     def _full(self, point: Point, weights: Array, first: Array, scatter: Array) -> tuple[Array, ...]:
         old, n, epsilon = point.mixture, self.rows.n, eps(self.rows.dtype)
-        roots, first = invert_lower(old.factors), first[:, :, None]
-        means = old.means + matmul(roots, first)[:, :, 0]
-        moved = matmul(old.factors, (means - old.means)[:, :, None])
+        roots = invert_lower(old.factors)
+        means = old.means + matvec(roots, first)
+        first, moved = first[:, :, None], matvec(old.factors, means - old.means)[:, :, None]
         scatter = scatter - first * first.mT + (first - moved) * (first - moved).mT
         if self.form == "shared":
             scatter = xp.sum(per_class(weights, scatter) * scatter, axis=0, keepdims=True)
         variances = xp.maximum(xp.sum(matmul(roots, scatter) * roots, axis=2), 0)
         margin = stop_gradient(xp.minimum(point.margin, MARGIN * epsilon * math.sqrt(n) * variances))
         thick = matmul(old.factors, xp.asarray(self.floor.thickness).T)
-        floor = row_products(old.factors * (margin + self.floor.least)[:, None, :], old.factors)
-        update = _whitener_above(scatter, floor + row_products(thick, thick))
-        factors, change = matmul(update, old.factors), update - xp.eye(n, dtype=update.dtype)
+        halves = xp.concatenate([old.factors * xp.sqrt(margin + self.floor.least)[:, None, :], thick], axis=2)
+        update = _whitener_above(scatter, row_products(halves, halves))
+        factors, change = matmul(update, old.factors), update - identity(n, update.dtype)
         rounding = n * (2 * epsilon) ** 2 * xp.sum(factors**2 * variances[:, None, :], axis=(1, 2))
         stretch = xp.maximum(xp.sum((change + change.mT) ** 2, axis=(1, 2)) / 4 - rounding, 0)
         return means, factors, margin, xp.sum(moved**2, axis=(1, 2)) + 2 * stretch
@@ -137,21 +148,21 @@ class EM:
 
 def _whitener_above(scatter: Float[Array, "g n n"], floor: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
     """The whitener of the likeliest covariance that is at least `floor`, for rows of the given `scatter`."""
-    identity = xp.eye(scatter.shape[-1], dtype=scatter.dtype)
+    eye = identity(scatter.shape[-1], scatter.dtype)
     # A variance that is 0 can round to just below it.
-    both = xp.where(identity == 1, xp.maximum(scatter, 0), scatter) + floor
-    first, _ = whitener(both + 4 * eps(both.dtype) * identity)
+    both = xp.where(eye == 1, xp.maximum(scatter, 0), scatter) + floor
+    first, _ = whitener(both + 4 * eps(both.dtype) * eye)
     share = row_products(matmul(first, floor), first)
 
     # Here the floor is `share` and the scatter is the rest of I, so the larger of the two is (I + |I - 2·share|)/2.
     # Newton and Schulz's iteration for the matrix sign needs no eigenvectors, and has a gradient everywhere.
     def larger() -> Array:
-        a = identity - 2 * share
+        a = eye - 2 * share
         sign = scan(lambda s, _: (1.5 * s - 0.5 * matmul(s, matmul(s, s)), None), a, xp.arange(16))[0]
-        return (identity + matmul(a, sign)) / 2
+        return (eye + matmul(a, sign)) / 2
 
     touches = (xp.sum(diagonal(share), axis=1) > 0.5)[:, None, None]
-    return matmul(whitener(when(touches, larger, identity - share))[0], first)
+    return matmul(whitener(when(touches, larger, eye - share), is_definite=True)[0], first)
 
 
 @pytree
@@ -175,7 +186,7 @@ class Unconstrained:
     def cost(self, free: Any) -> Array:
         return self.batch_cost(free, self.em.rows)
 
-    def batch_cost(self, free: Any, batch: AnyRows) -> Array:
+    def batch_cost(self, free: Any, batch: Rows) -> Array:
         return mean_cost(batch, self.mixture(free), self.em.copies)
 
     def inspect(self, free: Any) -> tuple[Any, None]:

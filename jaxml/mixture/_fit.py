@@ -11,17 +11,17 @@ import optax
 from jax import Array
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import Scalar, at_index, pytree, static, stop_gradient, when
+from jaxml._core.backend.control import FALSE, Scalar, at_index, for_each, pytree, static, stop_gradient, when
 from jaxml._core.backend.derivatives import with_gradient_of
-from jaxml._core.backend.factors import with_ridge
+from jaxml._core.backend.factors import eigh, with_ridge
 from jaxml._core.backend.linalg import eps, set_at
 from jaxml._core.backend.namespace import xp
-from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, PrecisionWarning, report, warn
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.math import covariance as covariances
 from jaxml._core.math import density
@@ -39,6 +39,7 @@ from jaxml.mixture._squarem import SQUAREM
 from jaxml.mixture._starts import starts
 
 _TOLS = 2e-4, 1e-7
+_PASSES = 32
 
 
 @on_any_rows
@@ -92,9 +93,11 @@ def fit(
     init = None if init is None else as_params("init", init, data, k, form)[0]
 
     job = _Job(key, budget, init, k, restarts, form, progress)
-    rows = checks.placed(data, job, in_one_array=descent is not None)
-    model = evaluate(_solve, rows.sized_for(k * data.n, many_passes=True), job, descent)
+    rows = placement.for_fit(data, job, on_device=descent is not None, propagates_nan=True)
+    model = evaluate(_solve, rows, job, descent)
     report("mixture.fit", model.info, budget.tol)
+    if is_full:
+        explain(_warn_if_thickened, rows, model)
     return dataclasses.replace(model, feature_names=data.names)
 
 
@@ -112,25 +115,26 @@ class _Job:
 
 
 def _solve(rows: Any, job: _Job, descent: Descent | None) -> Mixture:
+    rows = rows.for_many_passes(job.restarts * job.k * rows.n, _PASSES)
     columns = moments_and_floor(rows, job.form)
     first = (
         _only_start(job.init, job.form) if job.init else starts(rows, columns, job.key, job.k, job.restarts, job.form)
     )
     em, budget = EM(rows, columns[2], job.form), job.budget.given(rows.valid)
     if descent is None:
-        each, info = best_of(SQUAREM(em), first, budget, job.progress)
-        points, costs = each.params, each.cost
+        each, info = best_of(method := SQUAREM(em, job.k), first, budget, job.progress)
+        points, costs = _unpacked(method, each.params), each.cost
     else:
         free = Unconstrained(dataclasses.replace(em, copies=len(first.weights)))
         ends, info = descend_from_each(free, rows, _freed(free, first), descent, budget, job.progress)
         points, costs = _measured(free, ends)
-    model = _finish(em, points, costs, info, descent is not None and descent.unrolls)
-    if xp.on_host and not density.is_diagonal(model._factors):
-        _warn_if_thickened(em, model)
-    return model
+    return _finish(em, points, costs, info, descent is not None and descent.unrolls)
 
 
-@compiled_if_traced
+_unpacked = compiled(SQUAREM.unpacked)
+
+
+@compiled
 def _only_start(init: Params, form: str) -> Components:
     return at_index(factorised(init._replace(weights=init.weights / xp.sum(init.weights)), form), None)
 
@@ -146,7 +150,7 @@ def _measured(free: Unconstrained, ends: Any) -> tuple[Point, Array]:
     return jax.vmap(lambda end: (at_first(free.mixture(end)), free.cost(end)))(ends)
 
 
-@compiled_if_traced
+@compiled
 def _finish(em: EM, points: Point, costs: Array, info: Info, unrolled: bool) -> Mixture:
     """The best of `points` as a model, with the gradients of a fixed point of EM unless they are `unrolled`."""
     best, rows = xp.argmin(xp.nan_to_num(costs, nan=np.inf)), em.rows
@@ -173,22 +177,31 @@ def _finish(em: EM, points: Point, costs: Array, info: Info, unrolled: bool) -> 
     return Mixture(info._ended(cost), None, em.form, *arrays)
 
 
-def _warn_if_thickened(em: EM, model: Mixture) -> None:
-    """The floor is meant for a component whose rows lie in a plane. Warn if it has widened one whose rows do not."""
-    mixture, n = model._components, em.rows.n
-    fit = Normals(model.weights, model.means, by_component(model.cov, em.form, n))
-    condition = np.sum(mixture.factors**2, axis=1) * density.variances(fit.cov)
-    if not np.max(condition) * MARGIN * eps(em.rows.dtype) * math.sqrt(n) > 1 / (2 * n):
-        return
-    white: Any
-    _, counts, _, white = em.stats(at_first(mixture))
-    rows = counts / em.rows.weight * np.count_nonzero(em.rows.w)
-    if em.form == "shared":
-        white, rows = np.sum(per_class(model.weights, white) * white, axis=0, keepdims=True), rows.sum(keepdims=True)
-    null = covariances.null_projector(white, fit, mixture.factors)
-    if np.any((np.linalg.eigvalsh(np.nan_to_num(white + null))[:, 0] < 0.5) & (rows > 10 * n)):
+@compiled
+def _is_thickened(rows: Rows, model: Mixture) -> Array:
+    """The floor is meant for a component whose rows lie in a plane. Whether it has widened one whose rows do not."""
+    mixture, n = model._components, rows.n
+    fit = Normals(model.weights, model.means, by_component(model.cov, model.covariance, n))
+
+    def is_widened() -> Array:
+        _, counts, _, white = EM(rows, None, model.covariance).stats(at_first(mixture))  # type: ignore[arg-type]
+        members = counts / rows.weight * xp.sum(rows.w > 0, dtype=rows.dtype)
+        if model.covariance == "shared":
+            white, members = xp.sum(per_class(model.weights, white) * white, axis=0)[None], members.sum()[None]
+        least = for_each(
+            lambda a: eigh(a)[0][-1],
+            density.with_variances(white, covariances.null_columns(white, fit, mixture.factors)),
+        )
+        return xp.any((least < 0.5) & (members > 10 * n))
+
+    condition = xp.max(xp.sum(mixture.factors**2, axis=1) * density.variances(fit.cov))
+    return when(condition * MARGIN * eps(rows.dtype) * math.sqrt(n) > 1 / (2 * n), is_widened, FALSE)
+
+
+def _warn_if_thickened(rows: Rows, model: Mixture) -> None:
+    if evaluate(_is_thickened, rows, model):
         warn(
-            f"mixture.fit: some columns so nearly depend on each other that {em.rows.dtype} cannot hold a component's "
+            f"mixture.fit: some columns so nearly depend on each other that {rows.dtype} cannot hold a component's "
             "covariance, and it was widened. Replace a column by its difference from the others, or use float64.",
             PrecisionWarning,
         )

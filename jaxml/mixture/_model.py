@@ -1,7 +1,6 @@
 """The fitted mixture."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,14 +11,14 @@ from jaxtyping import Float, Int
 from jaxml._core.backend.control import pytree, scan, static
 from jaxml._core.backend.linalg import nan_unless
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
-from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs import placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows
 from jaxml._core.math import density
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.rows import sampling
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.gaussian import _fitting
 from jaxml.mixture._objective import (
@@ -74,7 +73,7 @@ class Mixture(TableModel, Parametric):
         return self._of_components(_predict_proba, X, self.weights.shape[-1])
 
     def _of_components(self, function: Callable[..., Array], X: Any, results: int = 1) -> Array:
-        return self._by_row(function, X, self._components, results=results, width=math.prod(self.means.shape[-2:]))
+        return self._by_row(function, X, self._components, results=results)
 
     @on_any_rows
     def sample(self, key: Any, m: int) -> Float[Array, "m n"]:
@@ -93,9 +92,8 @@ class Mixture(TableModel, Parametric):
     @on_any_rows
     def _criterion(self, name: str, X: Any, sample_weight: Any) -> Array:
         data, given = self._weighted(X, sample_weight), (self._components, name, self._free_parameters)
-        if self.batch_shape:
-            return self._each(_criterion, checks.placed(data, self, in_one_array=True), *given)
-        return evaluate(_criterion, checks.placed(data, self).sized_for(self.means.size), *given)
+        rows = placement.for_one_pass(data, self, on_device=bool(self.batch_shape))
+        return self._each(_criterion, rows, *given) if self.batch_shape else evaluate(_criterion, rows, *given)
 
     @property
     def _free_parameters(self) -> int:
@@ -115,17 +113,17 @@ class Mixture(TableModel, Parametric):
         return {"k": self.means.shape[-2], "features": self.means.shape[-1], "covariance": self.covariance}
 
 
-def log_prob(rows: AnyRows, mixture: Components) -> Array:
+def log_prob(rows: Rows, mixture: Components) -> Array:
     return over_blocks("map", rows, log_densities, mixture)
 
 
-@compiled_if_traced
-def _criterion(rows: AnyRows, mixture: Components, name: str, parameters: int) -> Array:
+@compiled
+def _criterion(rows: Rows, mixture: Components, name: str, parameters: int) -> Array:
     penalty = parameters * (xp.log(rows.weight) if name == "bic" else 2)
     return nan_unless(rows.valid, 2 * rows.weight * mean_cost(rows, mixture) + penalty)
 
 
-def _predict(rows: AnyRows, mixture: Components) -> Array:
+def _predict(rows: Rows, mixture: Components) -> Array:
     return over_blocks("map", rows, _likeliest, mixture)
 
 
@@ -134,8 +132,8 @@ def _likeliest(mixture: Components, x: Array, w: Array) -> Array:
     return xp.where(xp.isnan(joint[0]), -1, xp.argmax(joint, axis=0)).astype(np.int32)
 
 
-def _predict_proba(rows: AnyRows, mixture: Components) -> Array:
-    return over_blocks("map", rows, _responsibilities, mixture)[:, : len(mixture.weights)]
+def _predict_proba(rows: Rows, mixture: Components) -> Array:
+    return over_blocks("map", rows, _responsibilities, mixture)
 
 
 def _responsibilities(mixture: Components, x: Array, w: Array) -> Array:

@@ -9,14 +9,15 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import matmul, optimization_barrier, transposed
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs.calls import on_batches
+from jaxml._core.inputs.validation import DENSE
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals, is_diagonal
-from jaxml._core.rows import ladder
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml.gaussian import _fitting
 
 FORMS = ["full", "shared", "diag", "spherical"]
@@ -36,21 +37,21 @@ class Components(NamedTuple):
     factors: Array
 
 
-@on_any_rows
+@on_batches
 def cost(params: Any, X: Any, *, covariance: str | None = None, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean negative log density of `(weights, means, cov)`.
 
     The shape of `cov` tells its form, but with as many components as columns a diagonal one needs
     `covariance="diag"`.
     """
-    data = checks.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight, tags=DENSE.of_batch)
     return evaluate_cost(_cost, data, *as_params("params", params, data, "k", covariance))
 
 
-@on_any_rows
+@on_batches
 def grad(params: Any, X: Any, *, covariance: str | None = None, sample_weight: Any = None) -> Any:
     """The gradient of `cost`, with the weights taken as free numbers."""
-    data = checks.check_rows(X, sample_weight)
+    data = checks.check_rows(X, sample_weight, tags=DENSE.of_batch)
     return settings.like(params, evaluate_gradient(_cost, data, *as_params("params", params, data, "k", covariance)))
 
 
@@ -61,7 +62,7 @@ def as_params(name: str, params: Any, data: checks.Checked, k: int | str, covari
     cov, form = _fitting.as_covariance(name, cov, data, len(weights), covariance, FORMS)
     _fitting.checked(
         name,
-        Normals(weights, means, by_component(cov if is_traced(cov) else np.asarray(cov), form, data.n)),
+        Normals(weights, means, by_component(arrays.as_array(cov), form, data.n)),
         "weights",
     )
     return Params(weights, means, cov), form
@@ -108,17 +109,20 @@ def posterior(joint: Float[Array, "k m"]) -> tuple[Float[Array, "m"], Float[Arra
     return peak + xp.log(total), odds / total
 
 
-def over_blocks(verb: str, rows: AnyRows, function: Callable[..., Any], mixture: Components, copies: int = 1) -> Any:
-    """The `"sum"` or the `"map"` of `function(mixture, x, w)`, in blocks that suit `copies` mixtures under `vmap`.
+def over_blocks(
+    verb: str, rows: Rows, function: Callable[..., Any], mixture: Components, *given: Any, copies: int = 1
+) -> Any:
+    """The `"sum"` or the `"map"` of `function(mixture, *given, x, w)`, where `mixture` may be a batch. Its blocks suit
+    `copies` of it under `vmap`."""
+    at_least = 1 if mixture.factors.ndim == mixture.means.ndim else 2 * rows.n
+    return getattr(rows, verb)(
+        _of_block, function, mixture, *given, width=copies * mixture.means.size, at_least=at_least
+    )
 
-    `mixture` may be a batch. `function` may get it with further components, of weight 0.
-    """
-    weights, means, factors = mixture
-    axis, size = weights.ndim - 1, rows.capacity(weights.shape[-1], 2)
-    factors = factors if factors.shape[axis] == 1 else ladder.padded(factors, size, "edge", axis)
-    mixture = Components(ladder.padded(weights, size, axis=axis), ladder.padded(means, size, "edge", axis), factors)
-    at_least = 1 if factors.ndim == means.ndim else 2 * rows.n
-    return getattr(rows, verb)(function, mixture, width=copies * mixture.means.size, at_least=at_least)
+
+@kernel
+def _of_block(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 def log_densities(mixture: Components, x: Array, w: Array) -> Float[Array, "m"]:
@@ -129,9 +133,9 @@ def _log_likelihood(mixture: Components, x: Array, w: Array) -> Array:
     return xp.sum(w * log_densities(mixture, x, w))
 
 
-def mean_cost(rows: AnyRows, mixture: Components, copies: int = 1) -> Array:
-    return -over_blocks("sum", rows, _log_likelihood, mixture, copies) / rows.weight
+def mean_cost(rows: Rows, mixture: Components, copies: int = 1) -> Array:
+    return -over_blocks("sum", rows, _log_likelihood, mixture, copies=copies) / rows.weight
 
 
-def _cost(rows: AnyRows, params: Params, form: str) -> Array:
-    return mean_cost(rows.sized_for(params.means.size), factorised(params, form))
+def _cost(rows: Rows, params: Params, form: str) -> Array:
+    return mean_cost(rows, factorised(params, form))

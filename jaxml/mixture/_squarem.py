@@ -5,13 +5,14 @@ Two EM steps from θ give a first difference r and a second difference v. The ju
 floors. Its result is kept only if it costs no more, so the cost never rises.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxml._core.backend.control import pytree, select, when
+from jaxml._core.backend.control import pytree, select, static, when
 from jaxml._core.backend.linalg import eps, matvec, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.math import density
@@ -26,53 +27,68 @@ _LEAST_ALPHA = 4
 
 
 class _State(NamedTuple):
-    """`point` is to be measured next, and `phase` says what it is. `plain` is where plain EM would go on from."""
+    """`point` is to be measured next, and `phase` says what it is. `plain` is where plain EM would go on from. Both are
+    packed, since each array of a loop's state is a kernel to compile."""
 
-    point: Point
+    point: Array
     phase: Array
-    plain: Point
+    plain: Array
     most_alpha: Array
 
 
 @pytree
 class SQUAREM:
-    """The method, for `driver.best_of`. Its `params` are the last point that was kept. With `tol=0` it is plain EM."""
+    """The method, for `driver.best_of`. Its `params` are the last point that was kept, packed. With `tol=0` it is
+    plain EM."""
 
     em: EM
+    k: int = static()
 
-    @property
-    def is_compiled(self) -> bool:
-        return not self.em.rows.is_small
+    def unpacked(self, vector: Array) -> Point:
+        """Of one, or of a batch."""
+        k, n, form = self.k, self.em.rows.n, self.em.form
+        groups = 1 if form == "shared" else k
+        shapes = (k,), (k, n), (groups, n, n) if form in ("full", "shared") else (k, n), (groups, n)
+        parts = xp.split(vector, np.cumsum(list(map(math.prod, shapes)))[:-1].tolist(), axis=-1)
+        *mixture, margin = (part.reshape(*vector.shape[:-1], *shape) for part, shape in zip(parts, shapes, strict=True))
+        return Point(Components(*mixture), margin)
 
-    def start(self, first: Components) -> tuple[Point, _State]:
-        point = at_first(first)
+    def start(self, first: Components) -> tuple[Array, _State]:
+        point = _packed(at_first(first))
         return point, _State(point, xp.zeros((), np.int32), point, xp.full((), 2 * _LEAST_ALPHA, first.means.dtype))
 
-    def stats(self, state: _State) -> Expectations:
-        return self.em.stats(state.point)
+    def first_stats(self, states: _State) -> None:
+        return None
+
+    def stats(self, states: _State, last: None, live: Array) -> Expectations:
+        return self.em.stats(self.unpacked(states.point), live)
 
     def update(self, at: Iterate, stats: Expectations, context: StepContext) -> Iterate:
-        point, phase, plain, most = at.state
+        (_, phase, plain, most), point = at.state, self.unpacked(at.state.point)
         following, error = self.em.maximise(point, stats)
         rounding = 4 * eps(error.dtype) * (abs(at.cost) + self.em.rows.n)
-        keeps_components = xp.all((following.mixture.weights > 0) | (plain.mixture.weights == 0))
+        keeps_components = xp.all((following.mixture.weights > 0) | (plain[: self.k] == 0))
         is_rejected = (phase == _TRIAL) & ~((stats.cost <= at.cost + rounding) & keeps_components)
-        is_kept = (phase != _JUMP) & ~is_rejected
+        is_kept, stepped = (phase != _JUMP) & ~is_rejected, _packed(following)
 
-        def jump() -> tuple[Point, Array]:
-            mixture, alpha = _extrapolated(at.params.mixture, point.mixture, following.mixture, most)
-            return select(alpha < _LEAST_ALPHA, following, following._replace(mixture=mixture)), alpha
+        def jump() -> tuple[Array, Array]:
+            mixture, alpha = _extrapolated(self.unpacked(at.params).mixture, point.mixture, following.mixture, most)
+            return select(alpha < _LEAST_ALPHA, stepped, _packed(following._replace(mixture=mixture))), alpha
 
         may_jump = (phase == _SECOND) & (context.now >= _PLAIN_STEPS) & (context.tol > 0)
-        ahead, alpha = when(may_jump, jump, (following, xp.zeros_like(most)))
+        ahead, alpha = when(may_jump, jump, (stepped, xp.zeros_like(most)))
         most = xp.where(is_rejected, xp.maximum(most / 8, _LEAST_ALPHA), xp.where(alpha == most, 2 * most, most))
         after = xp.where(phase == _JUMP, _TRIAL, xp.where(alpha >= _LEAST_ALPHA, _JUMP, _SECOND))
         after = xp.where(is_rejected, _FIRST, after).astype(np.int32)
-        state = _State(select(is_rejected, plain, ahead), after, select(is_kept, following, plain), most)
+        state = _State(select(is_rejected, plain, ahead), after, select(is_kept, stepped, plain), most)
 
         cost = xp.where(phase == _TRIAL, xp.minimum(stats.cost, at.cost), stats.cost)
-        params, cost = select(is_kept, (Point(point.mixture, following.margin), cost), (at.params, at.cost))
+        params, cost = select(is_kept, (_packed(Point(point.mixture, following.margin)), cost), (at.params, at.cost))
         return Iterate(params, cost, first_status((is_kept & (error <= context.tol**2), Status.CONVERGED)), state)
+
+
+def _packed(point: Point) -> Array:
+    return xp.concatenate([array.ravel() for array in (*point.mixture, point.margin)])
 
 
 def _extrapolated(first: Components, second: Components, third: Components, most: Array) -> tuple[Components, Array]:

@@ -7,17 +7,17 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.info import warn
 from jaxml._core.inputs import checks, settings
 from jaxml._core.inputs.calls import on_any_rows
 from jaxml._core.inputs.frames import names_or_numbers
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.text import listed
 from jaxml._core.math.density import variances
 from jaxml.kmeans._sweep import Sweep, as_ks
 from jaxml.mixture._fit import fit
-from jaxml.mixture._model import Mixture
 from jaxml.mixture._objective import by_component
 
 
@@ -50,18 +50,17 @@ def sweep(
     rows = checks.Named(data.X, data.names)
     scores = [model._criterion(criterion, rows, sample_weight) for model in models]
     result = Sweep(criterion, tuple(ks), _stacked([model.info.cost for model in models]), _stacked(scores), models)
-    if not is_traced(result):
-        _warn_if_collapsed(result.best_model)
+    explain(_warn_if_collapsed, result)
     return result
 
 
-def _warn_if_collapsed(model: Mixture) -> None:
+def _warn_if_collapsed(result: Sweep) -> None:
     """A component on one value of a column has a likelihood that only the floor limits, and so wins any criterion."""
-    with on_host():
-        weights, means, cov = jax.device_get(model.params)
-        own = variances(by_component(cov, model.covariance, means.shape[1]))
-        total = weights @ (own + (means - weights @ means) ** 2)
-        flat = np.flatnonzero((own < 1e-8 * total).any(axis=0))
+    model = result.best_model
+    weights, means, cov = jax.device_get(model.params)
+    own = in_numpy(variances, by_component(cov, model.covariance, means.shape[1]))
+    total = weights @ (own + (means - weights @ means) ** 2)
+    flat = np.flatnonzero((own < 1e-8 * total).any(axis=0))
     if len(flat):
         names = names_or_numbers(model.feature_names, len(total))
         warn(

@@ -10,24 +10,23 @@ from jaxtyping import Float
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, pytree, static
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form
-from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows
+from jaxml._core.inputs import checks, placement, settings
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
 from jaxml._core.inputs.checks import Named
 from jaxml._core.model import Classifier
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml.naive_bayes import _columns, _tables
-from jaxml.naive_bayes._columns import Layout
+from jaxml.naive_bayes import _inputs, _tables
+from jaxml.naive_bayes._inputs import Layout
 from jaxml.naive_bayes._tables import Params
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any,
     X: Any,
@@ -47,7 +46,7 @@ def cost(
     return evaluate_cost(_cost, data, checked, layout, settings.number("smoothing", smoothing, data.dtype))
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any,
     X: Any,
@@ -65,7 +64,7 @@ def grad(
     return settings.like(params, evaluate_gradient(_cost, data, checked, layout, smoothing))
 
 
-@on_any_rows
+@on_batches
 def log_likelihood(
     params: Any,
     X: Any,
@@ -83,19 +82,14 @@ def log_likelihood(
 def _checked(
     params: Any, X: Any, y: Any, kind: Any, categories: Any, sample_weight: Any, class_weight: Any
 ) -> tuple[checks.Checked, Params, Layout]:
-    params, kind = settings.fields("params", params, Params), _columns.as_kind(kind)
+    params, kind = settings.fields("params", params, Params), _inputs.as_kind(kind)
     classes = len(settings.parameter("params: priors", params.priors, np.float32, ("K",)))
     tables = () if params.categorical is None else params.categorical
     given, categories = categories is not None, [np.shape(t)[-1] for t in tables] if categories is None else categories
-    if (
-        tables
-        and not given
-        and not is_traced(X)
-        and not all(map(_columns.is_codes, _columns.read(X, kind, None)[2].levels))
-    ):
-        raise ValueError("X holds categories that are not small codes from 0 up. Pass categories=model.categories.")
-    X, names, layout = _columns.read(X, kind, categories)
-    data, _ = checks.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
+    if tables and not given:
+        _inputs.require_codes(X, kind)
+    X, names, layout = _inputs.read(X, kind, categories)
+    data, _ = checks.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags.of_batch)
 
     def table(name: str, value: Any, columns: int) -> Any:
         if not columns:
@@ -103,11 +97,11 @@ def _checked(
                 raise ValueError(f"params holds {name}, but kind names no such column. Pass the kind of the fit.")
             return None
         value = settings.parameter(f"params: {name}", value, data.dtype, (classes, columns))
-        if name != "means" and not is_traced(value) and np.min(np.asarray(value)) < 0:
-            raise ValueError(f"params: {name} must not be negative.")
+        if name != "means":
+            settings.refuse(lambda table: table < 0, f"params: {name} must not be negative.", value)
         return value
 
-    count = {kind: len(layout.places(kind)) for kind in _columns.KINDS}
+    count = {kind: len(layout.places(kind)) for kind in _inputs.KINDS}
     params = Params(
         settings.parameter("params: priors", params.priors, data.dtype, (classes,)),
         table("means", params.means, count["gaussian"]),
@@ -119,13 +113,13 @@ def _checked(
     return data, params, layout
 
 
-def _log_posterior(rows: AnyRows, params: Params, layout: Layout, smoothing: Array) -> Array:
+def _log_posterior(rows: Rows, params: Params, layout: Layout, smoothing: Array) -> Array:
     if params.categorical is not None:
         params = params._replace(categorical=xp.concatenate(params.categorical, axis=1))
     return _tables.log_posterior(params, _tables.sufficient_stats(rows, layout, len(params.priors)), smoothing)
 
 
-def _cost(rows: AnyRows, params: Params, layout: Layout, smoothing: Array) -> Array:
+def _cost(rows: Rows, params: Params, layout: Layout, smoothing: Array) -> Array:
     return -_log_posterior(rows, params, layout, smoothing) / rows.weight
 
 
@@ -161,10 +155,11 @@ class NaiveBayes(Classifier):
     def decision_function(self, X: Any) -> Float[Array, "m K"]:
         """`log p(x | y) + log p(y)` for each class, leaving out missing values and unseen categories."""
         layout = self._layout
-        X, names, layout = _columns.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
+        X, names, layout = _inputs.read(X, layout.kind, layout.levels, self.feature_names, layout.n)
         model = self._joined, self._constant
-        rows = checks.to_predict(X, names, self.priors.dtype, layout.tags, model, in_one_array=bool(self.batch_shape))
-        rows = rows.sized_for(len(self._labels) * (1 + len(layout.levels)))
+        rows = placement.for_prediction(
+            X, names, self.priors.dtype, layout.tags, model, on_device=bool(self.batch_shape)
+        )
         return self._on_rows(_tables.scores, rows, X.shape[0], model, layout, results=len(self._labels))
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
@@ -180,7 +175,7 @@ class NaiveBayes(Classifier):
         return dataclasses.replace(self, _joined=params._replace(categorical=joined))
 
     def _sizes(self) -> dict[str, Any]:
-        kinds = "+".join(kind for kind in _columns.KINDS if len(self._layout.places(kind)))
+        kinds = "+".join(kind for kind in _inputs.KINDS if len(self._layout.places(kind)))
         return {"features": self._layout.n, "classes": self._labels, "kind": kinds}
 
 
@@ -215,18 +210,18 @@ def fit(
         class_weight: `"balanced"` or a mapping from label to factor.
         classes: a count or the labels. Found from a concrete `y`; a traced one needs it.
     """
-    X, names, layout = _columns.read(X, _columns.as_kind(kind), categories)
+    X, names, layout = _inputs.read(X, _inputs.as_kind(kind), categories)
     data, labels = checks.check_labelled(Named(X, names), y, sample_weight, class_weight, classes, tags=layout.tags)
     size = 10 * len(labels) * (data.n + int(layout.sizes.sum())) * data.dtype.itemsize
     platform.require_memory(size, f"A model of {len(labels):,} classes", "Use fewer columns, categories or classes.")
     smoothing = settings.number("smoothing", smoothing, data.dtype)
-    rows = checks.placed(data, smoothing, fitting=layout.tags.warns)
+    rows = (placement.for_fit if layout.tags.warns else placement.for_one_pass)(data, smoothing)
     params, constant, info = evaluate(_fit, rows, smoothing, layout, len(labels))
     return NaiveBayes(info, names, labels, dataclasses.replace(layout, coded=True), params, constant)
 
 
-@compiled_if_traced
-def _fit(rows: AnyRows, smoothing: Array, layout: Layout, classes: int) -> tuple[Params, Array | None, Info]:
+@compiled
+def _fit(rows: Rows, smoothing: Array, layout: Layout, classes: int) -> tuple[Params, Array | None, Info]:
     found = _tables.sufficient_stats(rows, layout, classes)
     params, constant = _tables.estimate(found, layout, smoothing)
     info = closed_form(-_tables.log_posterior(params, found, smoothing) / rows.weight, None, xp.isfinite(smoothing))

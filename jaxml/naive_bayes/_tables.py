@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import for_each
+from jaxml._core.backend.control import for_each, when
 from jaxml._core.backend.linalg import (
     eps,
     exactly,
@@ -19,16 +19,17 @@ from jaxml._core.backend.linalg import (
     segment_sum,
     squared_norms,
     take_or,
+    zero_for_nan,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.backend.sparse import entrywise, row_sums
+from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.sparse import entrywise, least_entry, row_sums
 from jaxml._core.math import covariance, density, moments
 from jaxml._core.math.density import Normals
-from jaxml._core.math.moments import without_gaps, zero_for_gaps
-from jaxml._core.rows.blocks import AnyRows
-from jaxml._core.rows.rows import weight_by_label
+from jaxml._core.math.moments import without_gaps
+from jaxml._core.rows.rows import Rows, weight_by_label
 from jaxml._core.saved import saved_as
-from jaxml.naive_bayes._columns import Layout
+from jaxml.naive_bayes._inputs import Layout
 
 
 @saved_as("naive_bayes.Params")
@@ -81,7 +82,7 @@ def _places(layout: Layout, x: Array) -> Array:
     return xp.where(known, x.astype(np.int32) + layout.starts, int(layout.sizes.sum()))
 
 
-def _takes_entries_alone(rows: AnyRows, layout: Layout) -> bool:
+def _takes_entries_alone(rows: Rows, layout: Layout) -> bool:
     """Whether sparse rows can be summed without their zeros."""
     return rows.is_sparse and layout.kind in ("bernoulli", "multinomial")
 
@@ -93,10 +94,10 @@ def _marks(x: Any, test: Callable[[Array], Array]) -> Any:
 def _stats_of_entries(layout: Layout, classes: int, x: Any, y: Array, w: Array) -> tuple[SufficientStats, Array]:
     """As `_stats`, for sparse rows of one kind."""
     if layout.kind == "multinomial":
-        amounts = entrywise(zero_for_gaps, x).by_label(y, w, classes)
-        if xp.on_host:  # where a negative count has already been refused
-            return SufficientStats(multinomial=amounts), xp.zeros((), w.dtype)
-        return SufficientStats(multinomial=amounts), xp.sum(w * row_sums(_marks(x, lambda a: a < 0)))
+        amounts = entrywise(zero_for_nan, x).by_label(y, w, classes)
+        return SufficientStats(multinomial=amounts), when(
+            least_entry(x) < 0, lambda: xp.sum(w * row_sums(_marks(x, lambda a: a < 0))), xp.zeros((), w.dtype)
+        )
 
     def on_and_off(w: Array) -> tuple[Array, Array]:
         on, missing = (_marks(x, test).by_label(y, w, classes) for test in (lambda a: a > 0, xp.isnan))
@@ -109,16 +110,17 @@ def _stats_of_entries(layout: Layout, classes: int, x: Any, y: Array, w: Array) 
 
 def _scores_of_entries(x: Any, params: Params) -> Array:
     if params.multinomial is not None:
-        amounts = entrywise(lambda a: xp.where(a < 0, np.nan, zero_for_gaps(a)), x)
+        amounts = entrywise(lambda a: xp.where(a < 0, np.nan, zero_for_nan(a)), x)
         return row_products(amounts, _log(params.multinomial))
     off = _log(1 - params.bernoulli)
     on = row_products(_marks(x, lambda a: a > 0), _log(params.bernoulli) - off)
     return xp.sum(off, axis=1) + on - row_products(_marks(x, xp.isnan), off)
 
 
+@kernel
 def _stats(layout: Layout, classes: int, x: Array, y: Array, w: Array) -> tuple[SufficientStats, Array]:
     """The sums of the discrete columns, and the weight of the rows that have a negative count."""
-    found, amounts = SufficientStats(), zero_for_gaps(layout.pick(x, "multinomial"))
+    found, amounts = SufficientStats(), zero_for_nan(layout.pick(x, "multinomial"))
     if layout.has("bernoulli"):
         sides = _on_and_off(layout.pick(x, "bernoulli"))
         found = found._replace(bernoulli=tuple(moments.class_sums(side, (y, w), classes) for side in sides))
@@ -132,7 +134,7 @@ def _stats(layout: Layout, classes: int, x: Array, y: Array, w: Array) -> tuple[
     return found, xp.sum(xp.where(xp.any(amounts < 0, axis=1), w, 0))
 
 
-def sufficient_stats(rows: AnyRows, layout: Layout, classes: int) -> SufficientStats:
+def sufficient_stats(rows: Rows, layout: Layout, classes: int) -> SufficientStats:
     found, negative = SufficientStats(), xp.zeros((), rows.dtype)
     if _takes_entries_alone(rows, layout):
         found, negative = rows.sum(_stats_of_entries, layout, classes)
@@ -159,9 +161,12 @@ def estimate(found: SufficientStats, layout: Layout, smoothing: Array) -> tuple[
     def shares(counts: Array, possible: Any, total: Any) -> Array:
         counts = counts + smoothing * possible
         totals = total(counts)
-        if xp.on_host and (totals > 0).all():
-            return counts / totals
-        return xp.where(totals > 0, safe_divide(counts, totals), safe_divide(possible, total(possible + 0 * counts)))
+        is_empty = ~(totals > 0)
+        return when(
+            is_empty,
+            lambda: safe_divide(possible, total(possible + 0 * counts)) + 0 * counts,
+            safe_divide(counts, totals),
+        )
 
     if found.bernoulli is not None:
         on = shares(xp.stack(found.bernoulli), 1.0, lambda a: xp.sum(a, axis=0))[0]
@@ -206,16 +211,17 @@ def log_posterior(params: Params, found: SufficientStats, smoothing: Array) -> A
     return total
 
 
-def scores(rows: AnyRows, model: tuple[Params, Array | None], layout: Layout) -> Float[Array, "m K"]:
+def scores(rows: Rows, model: tuple[Params, Array | None], layout: Layout) -> Float[Array, "m K"]:
     """`log p(x, y)` for each class. A Gaussian column that was constant is left out."""
     params, constant = model
     if _takes_entries_alone(rows, layout):
         return rows.map(lambda x, w: _scores_of_entries(x, params)) + density.log_priors(params.priors)
     logs = None if params.categorical is None else _log_categories(params.categorical).T
-    width = rows.n + len(params.priors) * (1 + len(layout.levels))
+    width = len(params.priors) * (1 + len(layout.levels) + rows.n * layout.has("gaussian") // 4) + rows.n
     return rows.densified().map(_scores, layout, params, constant, logs, width=width)
 
 
+@kernel
 def _scores(layout: Layout, params: Params, constant: Array, logs: Array | None, x: Array, w: Array) -> Array:
     total = xp.zeros_like(x[:, :1]) + density.log_priors(params.priors)
     if params.means is not None:
@@ -231,7 +237,7 @@ def _scores(layout: Layout, params: Params, constant: Array, logs: Array | None,
         on, off = _on_and_off(layout.pick(x, "bernoulli"))
         total += row_products(on, _log(params.bernoulli)) + row_products(off, _log(1 - params.bernoulli))
     if params.multinomial is not None:
-        amounts = zero_for_gaps(layout.pick(x, "multinomial"))
+        amounts = zero_for_nan(layout.pick(x, "multinomial"))
         total += row_products(xp.where(amounts < 0, np.nan, amounts), _log(params.multinomial))
     if logs is not None:
         total += xp.sum(take_or(logs, _places(layout, x), 0), axis=1)

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import any_lane, select, when, while_loop
-from jaxml._core.backend.factors import eigh, orthonormal_rows
-from jaxml._core.backend.linalg import diagonal, eps, matmul, matvec, row_products
+from jaxml._core.backend.control import FALSE, any_lane, select, while_loop
+from jaxml._core.backend.factors import eigh, orthonormal_rows, resolved_ratio
+from jaxml._core.backend.linalg import diagonal, diagonal_matrix, eps, identity, matmul, matvec, row_products
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.reductions import running_sum
 from jaxml._core.math import moments
-from jaxml._core.math.row_space import RowSpace
-from jaxml._core.rows.blocks import AnyRows, rows_of
+from jaxml._core.math.moments import Turn
 from jaxml._core.rows.rows import Rows
 from jaxml.pca._objective import centred_moments
 
@@ -30,16 +30,13 @@ class Spectrum(NamedTuple):
     variances: Float[Array, "n"]
 
 
-def decompose(rows: AnyRows, k: int, retain: Array | None) -> Spectrum:
+def decompose(rows: Rows, k: int, retain: Array | None) -> Spectrum:
     rows = rows.densified()
     if rows.n <= rows.m:
         return _of_tall(rows, k, retain)
     # Wide rows span at most m directions, so the work is done in a basis of those.
     mean, variances = centred_moments(rows)
     origin = None if rows.origin is None else xp.zeros(rows.m, rows.dtype)
-    if space := RowSpace.of(rows):
-        within = _of_tall(rows_of(space.coordinates, rows.w).with_origin(origin), k, retain)
-        return Spectrum(within.values, space.from_basis(within.axes), within.rest, mean, variances)
     x, w = rows.whole()
     basis = orthonormal_rows(x)
     within = _of_tall(Rows((row_products(x - mean, basis), w), rows.weight, origin), k, retain)
@@ -50,7 +47,7 @@ def count_to_keep(values: Float[Array, "k"], rest: Array, retain: Array | None) 
     """The fewest of `values` that leave at most `1 - retain` of the variance."""
     if retain is None:
         return np.int32(len(values))  # type: ignore[return-value]
-    lost = rest + xp.cumsum(values[::-1])[::-1]  # summed from the small end, where the digits are
+    lost = rest + running_sum(values, reverse=True)  # summed from the small end, where the digits are
     return 1 + xp.sum(lost[1:] > (1 - retain) * lost[0] * (1 + 8 * eps(rest.dtype)), dtype=np.int32)
 
 
@@ -60,27 +57,35 @@ def least_variance(axes: Float[Array, "k n"], variances: Array, origin: Any) -> 
     return matvec(axes**2, (8 * epsilon) ** 2 * variances + xp.minimum((epsilon * origin) ** 2, 1e-3 * variances))
 
 
-def _of_tall(rows: AnyRows, k: int, retain: Array | None) -> Spectrum:
-    mean, cov = centred_moments(rows, "shared")
+def _of_tall(rows: Rows, k: int, retain: Array | None) -> Spectrum:
+    """A variance that is small because large columns cancel is lost in the rounding of their products. Then a second
+    round measures the rows again, along the axes of the first."""
+    n, zeros = rows.n, xp.zeros(rows.n, rows.dtype)
 
     def weakest(values: Array) -> Array:
         """The smallest number that the result needs: the last eigenvalue kept, or the sum of the others."""
         count = count_to_keep(values[:k], xp.sum(values[k:]), retain)
-        dropped = xp.sum(xp.where(xp.arange(rows.n) >= count, values, 0))
-        return xp.minimum(values[count - 1], xp.where(count < rows.n, dropped, np.inf))
+        dropped = xp.sum(xp.where(xp.arange(n) >= count, values, 0))
+        return xp.minimum(values[count - 1], xp.where(count < n, dropped, np.inf))
 
-    def from_rotated_rows() -> tuple[Array, Array]:
-        rotated = moments.deviation_sums(rows, "shared", mean[None], axes[None])[1][0] / rows.weight
-        better, turn = graded_eigh(rotated, weakest)
-        return better, matmul(turn, axes)
+    def measure(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        is_first, is_wanted, values, axes, columns = state
+        (sums,), (scatter,) = moments.deviation_sums(rows, "shared", columns[:1], Turn(axes[None], None, ~is_first))
+        shift = sums / rows.weight * (rows.origin is not None)
+        cov = scatter / rows.weight - shift[:, None] * shift
+        # A variance that is only the rounding of the mean is 0.
+        is_real = diagonal(cov) > 256 * eps(rows.dtype) * shift**2
+        better, turn, least = _resolved(xp.where(is_real[:, None] & is_real, cov, 0), weakest)
+        axes = select(is_wanted, matmul(turn, axes), axes)
+        columns = select(is_first, xp.stack([shift, is_real * diagonal(cov)]), columns)
+        rounding = eps(rows.dtype) * matvec(axes**2, columns[1] + columns[0] ** 2)
+        is_inaccurate = is_first & xp.any(rounding > 2e-4 * xp.maximum(better, least))
+        return FALSE, is_inaccurate, select(is_wanted, better, values), axes, columns
 
-    # A variance that is small because large columns cancel was lost in the rounding of their products.
-    values, axes = graded_eigh(cov, weakest)
-    rounding = eps(rows.dtype) * matmul(axes**2, diagonal(cov) + mean**2)
-    inaccurate = xp.any(rounding > 2e-4 * xp.maximum(values, weakest(values)))
-    values, axes = when(inaccurate, from_rotated_rows, (values, axes))
+    first = np.True_, np.True_, zeros, identity(n, rows.dtype), xp.stack([zeros, zeros])
+    _, _, values, axes, (mean, variances) = while_loop(lambda state: any_lane(state[1]), measure, first)
     values = xp.maximum(values, 0)
-    return Spectrum(values[:k], axes[:k], xp.sum(values[k:]), mean, diagonal(cov))
+    return Spectrum(values[:k], axes[:k], xp.sum(values[k:]), mean, variances)
 
 
 def graded_eigh(a: Float[Array, "n n"], weakest: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -88,26 +93,30 @@ def graded_eigh(a: Float[Array, "n n"], weakest: Callable[[Array], Array]) -> tu
 
     LAPACK's errors are relative to the largest eigenvalue. So the small ones are found again, without the large.
     """
-    n, gap = len(a), 2e4 * eps(a.dtype) if a.dtype == np.float32 and not xp.on_host else 1e-6  # NumPy works in float64
-    places = xp.linspace(4, 2, n, dtype=a.dtype)
+    return _resolved(a, weakest)[:2]
 
-    def unresolved(state: tuple[Any, ...]) -> Array:
-        level, values, *_, top = state
-        return (level == 0) | ((weakest(values) < gap * top) & (xp.max(xp.where(values < gap * top, values, 0)) > 0))
+
+def _resolved(a: Array, weakest: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
+    """`graded_eigh`, and `weakest` of its values."""
+    n, gap = len(a), resolved_ratio(a.dtype)
+    places = np.linspace(4, 2, n, dtype=a.dtype)
 
     def resolve(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        level, values, axes, turned, top = state
-        small = values < gap * top
-        top = xp.max(xp.where(small, values, 0))
+        level, is_wanted, axes, turned, bound, _ = state
+        small = diagonal(turned) < bound
+        top = xp.max(xp.where(small, diagonal(turned), 0))
         # Deflate the converged eigenvalues: replace them, in order, by values just above the small ones.
-        values, turn = eigh(xp.where(small[:, None] & small, turned, xp.diag(xp.where(small, 0, top * places))))
-        axes = matmul(turn, axes)
+        values, turn = eigh(xp.where(small[:, None] & small, turned, diagonal_matrix(~small * top * places)))
+        axes = select(is_wanted, matmul(turn, axes), axes)
         turned = row_products(matmul(axes, a), axes)
-        new = diagonal(turned), axes, turned, xp.where(level == 0, values[0], top)
-        return level + 1, *select(unresolved(state), new, state[1:])
+        bound, values = gap * xp.where(level == 0, values[0], top), diagonal(turned)
+        is_wanted &= (
+            ((least := weakest(values)) < bound) & xp.any((values < bound) & (values > 0)) & (level + 1 < _LEVELS)
+        )
+        return level + 1, is_wanted, axes, turned, bound, least
 
     order = xp.argsort(-diagonal(a))
-    first = np.int32(0), diagonal(a)[order], xp.eye(n, dtype=a.dtype)[order], a[order][:, order], np.inf + a[0, 0]
-    _, values, axes, *_ = while_loop(lambda s: (s[0] < _LEVELS) & any_lane(unresolved(s)), resolve, first)
-    order = xp.argsort(-values)
-    return values[order], axes[order]
+    axes = (order[:, None] == xp.arange(n)).astype(a.dtype)
+    first: tuple[Any, ...] = np.int32(0), np.True_, axes, a[order[:, None], order], *[xp.full((), np.inf, a.dtype)] * 2
+    _, _, axes, turned, _, least = while_loop(lambda state: any_lane(state[1]), resolve, first)
+    return -xp.sort(-diagonal(turned)), axes, least

@@ -5,30 +5,28 @@ from typing import Any
 
 from jax import Array
 
-from jaxml._core.backend import loops, platform
+from jaxml._core.backend import platform
 from jaxml._core.backend.control import FALSE, Scalar, pytree, static, stop_gradient, when
-from jaxml._core.backend.derivatives import with_gradient_of
+from jaxml._core.backend.derivatives import with_gradient_of, with_rule
 from jaxml._core.backend.linalg import eps, safe_divide
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, closed_form, report
-from jaxml._core.inputs import arrays, checks, settings
+from jaxml._core.inputs import arrays, checks, placement, settings
 from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.results import trimmed
 from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.inputs.validation import CENTRED
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Status, first_status
-from jaxml._core.threads import without_blas_threads
 from jaxml.pca import _gaps
 from jaxml.pca._direct import Spectrum, count_to_keep, decompose, least_variance
 from jaxml.pca._gradient import eigenpairs
 from jaxml.pca._iterative import LOBPCG, block_size
-from jaxml.pca._lanczos import lanczos
 from jaxml.pca._model import PCA, WITH_GAPS
-from jaxml.pca._objective import Params, centred_moments, reconstruction_error
+from jaxml.pca._objective import Params, centred_moments, origin_of, reconstruction_error
 
 _TOLS, _TOLS_WITH_GAPS = (1e-4, 1e-9), (1e-3, 1e-5)
 
@@ -79,8 +77,7 @@ def fit(
     if k > most:
         raise ValueError(f"k is {k:,}, but X has only {most:,} {'columns' if most == data.n else 'rows'}.")
     share = None if retain is None else settings.number("retain", retain, data.dtype, high=1)
-    if share is not None and not is_traced(share) and share == 0:
-        raise ValueError("retain must be above 0.")
+    settings.refuse(lambda share: share == 0, "retain must be above 0.", share)
     budget = as_budget(max_steps, tol, history, data.dtype, _TOLS_WITH_GAPS if allow_missing else _TOLS)
 
     iterative = _few_of_many(data.m, data.n, k, arrays.is_sparse(data.X))
@@ -92,16 +89,11 @@ def fit(
     )
 
     job = _Job(share, key, budget, k, center, whiten, progress)
-    rows = checks.placed(data, job)
-    if iterative and rows.is_sparse and rows.is_on_host:
-        model = evaluate(_by_lanczos, rows, job) or _fit_iteratively(checks.placed(data, in_one_array=True), job)
-    else:
-        model = evaluate(
-            _fit_observed if allow_missing else _fit_iteratively if iterative else _fit_directly, rows, job
-        )
+    rows = placement.for_fit(data, job, propagates_nan=True)
+    model = evaluate(_fit_observed if allow_missing else _fit_iteratively if iterative else _fit_directly, rows, job)
     report("pca.fit", model.info, budget.tol)
     model = dataclasses.replace(model, feature_names=data.names)
-    return model if share is None or is_traced(model) else _trimmed(model, model.n_components)
+    return model if share is None else trimmed(lambda model: _trimmed(model, model.n_components), model)
 
 
 def _few_of_many(m: int, n: int, k: int, is_sparse: bool) -> bool:
@@ -125,45 +117,42 @@ class _Job:
     whiten: bool = static()
     progress: bool | None = static()
 
-    def centred(self, rows: Any) -> AnyRows:
-        return rows.with_origin(rows.typical_row()) if self.center else rows
+    def centred(self, rows: Rows) -> Rows:
+        return rows.with_origin(origin_of(rows)) if self.center else rows
 
 
-def _by_lanczos(rows: AnyRows, job: _Job) -> PCA | None:
-    """It keeps no history, and cannot take a set number of steps."""
-    rows, budget = job.centred(rows), job.budget
-    with without_blas_threads():  # NumPy's and SciPy's would take the cores from each other
-        spectrum = lanczos(rows, job.k, job.key, budget) if budget.history is None and budget.tol > 0 else None
-    return (
-        None if spectrum is None else _finish(rows, spectrum, job.retain, closed_form(spectrum.rest, None), job.whiten)
-    )
-
-
-def _fit_iteratively(rows: AnyRows, job: _Job) -> PCA:
-    rows, budget = job.centred(rows.sized_for(2 * block_size(job.k), many_passes=True)), job.budget.given(rows.valid)
-    with without_blas_threads(rows.is_on_host):
-        spectrum, info = driver.solve(LOBPCG(rows, job.key, job.k), budget, job.progress)
+def _fit_iteratively(rows: Rows, job: _Job) -> PCA:
+    rows = job.centred(rows)
+    if job.center:  # products lose digits to what rounding has left of a large mean, so that is taken off too
+        rows = rows.with_origin(_corrected_origin(rows))
+    rows = rows.for_many_passes(0)
+    spectrum, info = driver.solve(LOBPCG(rows, job.key, job.k), job.budget.given(rows.valid), job.progress)
     return _finish(rows, spectrum, job.retain, info, job.whiten)
 
 
-@compiled_if_traced
-def _fit_directly(rows: Any, job: _Job) -> PCA:
+@compiled
+def _corrected_origin(rows: Rows) -> Array:
+    return xp.add(origin_of(rows), rows.origin)
+
+
+@compiled
+def _fit_directly(rows: Rows, job: _Job) -> PCA:
     rows = job.centred(rows)
-    if rows.is_sparse and rows.is_on_host:  # blocks of them are made dense, and can then be centred
+    if not rows.can_be_centred:  # blocks of them are made dense, and can then be centred
         rows = rows.densified().with_origin(centred_moments(rows)[0] if job.center else None)
     spectrum = decompose(stop_gradient(rows), job.k, stop_gradient(job.retain))
     info = closed_form(xp.sum(spectrum.variances), job.budget.history, rows.valid)
     return _finish(rows, spectrum, job.retain, info, job.whiten)
 
 
-def _fit_observed(rows: AnyRows, job: _Job) -> PCA:
-    rows = _gaps.centred(rows.sized_for(_gaps.width(rows.n, job.k), many_passes=True), job.center)
+def _fit_observed(rows: Rows, job: _Job) -> PCA:
+    rows = _gaps.centred(rows, job.center).for_many_passes(_gaps.width(rows.n, job.k), 64)
     method = _gaps.EM(rows, job.key, job.k)
     return _of_factors(rows, *driver.solve(method, job.budget.given(rows.valid), job.progress), job)
 
 
-@compiled_if_traced
-def _of_factors(rows: AnyRows, factors: _gaps.Factors, info: Info, job: _Job) -> PCA:
+@compiled
+def _of_factors(rows: Rows, factors: _gaps.Factors, info: Info, job: _Job) -> PCA:
     factors = _gaps.with_gradients(factors, rows)
     values, axes = _gaps.principal_axes(factors)
     rest = factors.noise * (rows.n - job.k)
@@ -182,7 +171,7 @@ def _of_factors(rows: AnyRows, factors: _gaps.Factors, info: Info, job: _Job) ->
 def _signed(axes: Array, live: Array) -> Array:
     # Of entries that tie for the largest, the first decides the sign, so that rounding does not.
     leader = xp.argmax(xp.abs(axes) >= 0.999 * xp.max(xp.abs(axes), axis=1, keepdims=True), axis=1)
-    return axes * (live * xp.sign(axes[xp.arange(len(axes)), leader]))[:, None]
+    return axes * (live * xp.sign(xp.sum(axes * (xp.arange(axes.shape[1]) == leader[:, None]), axis=1)))[:, None]
 
 
 def _checked(info: Info, retain: Array | None) -> Info:
@@ -190,8 +179,8 @@ def _checked(info: Info, retain: Array | None) -> Info:
     return dataclasses.replace(info, _code=first_status((invalid, Status.INVALID_INPUT), otherwise=info._code))
 
 
-@compiled_if_traced
-def _finish(rows: AnyRows, spectrum: Spectrum, retain: Array | None, info: Info, whiten: bool) -> PCA:
+@compiled
+def _finish(rows: Rows, spectrum: Spectrum, retain: Array | None, info: Info, whiten: bool) -> PCA:
     values, axes, rest, shift, variances = spectrum
     values = xp.where(values > least_variance(axes, variances, rows.origin), values, 0)
     count = count_to_keep(values, rest, stop_gradient(retain))
@@ -200,9 +189,11 @@ def _finish(rows: AnyRows, spectrum: Spectrum, retain: Array | None, info: Info,
     axes = _signed(axes, live)
     # An iterative method knows the cost only as a difference, which may have no digits left.
     cancelled = (info.steps > 0) & (cost < 1e4 * eps(rows.dtype) * xp.sum(variances))
-    cost = when(cancelled, lambda: reconstruction_error(stop_gradient(rows), Params(axes, shift)), cost)
+    # So does the formula for sparse rows, so blocks of them are made dense if that takes no more than a few seconds.
+    dense = stop_gradient(rows.densified() if rows.m * rows.n <= 2**28 else rows)
+    cost = when(cancelled, lambda: reconstruction_error(dense, Params(axes, shift)), cost)
 
-    values, axes = (values * live, axes) if xp.on_host else eigenpairs(*loops.alike(((values * live, axes), rows)))
+    values, axes = with_rule(eigenpairs, (values * live, axes), rows)
     shift, variances = with_gradient_of((shift, variances), centred_moments, rows)
     cost = with_gradient_of(cost, lambda inputs: reconstruction_error(*inputs), (rows, Params(axes, shift)))
     info, shares = _checked(info, retain), safe_divide(values, xp.sum(variances))

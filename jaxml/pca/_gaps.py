@@ -9,7 +9,6 @@ cells, and here such a row stays near the mean. The method is EM, with the mean 
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -27,11 +26,11 @@ from jaxml._core.backend.linalg import (
     squared_norms,
 )
 from jaxml._core.backend.namespace import xp
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.math import moments
 from jaxml._core.math.moments import Gaps, without_gaps
 from jaxml._core.rows import sampling
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.implicit import at_fixed_point
 from jaxml._core.solve.status import Status, first_status
@@ -50,11 +49,15 @@ def width(n: int, k: int) -> int:
     return 3 * n + 4 * (k + 1) ** 2
 
 
-@compiled_if_traced
-def centred(rows: AnyRows, center: bool) -> Any:
+def centred(rows: Rows, center: bool) -> Any:
     if not center:
         return rows
-    return rows.with_origin(moments.estimate(stop_gradient(rows), 1, "diag", gaps=Gaps()).means[0])
+    return rows.with_origin(_means(rows))
+
+
+@compiled
+def _means(rows: Rows) -> Array:
+    return moments.estimate(stop_gradient(rows), 1, "diag", gaps=Gaps()).means[0]
 
 
 def _outer(a: Float[Array, "m k"]) -> Float[Array, "m k k"]:
@@ -77,6 +80,7 @@ def _posterior(factors: Factors, x: Array) -> tuple[Array, Array, Array, Array]:
     return z, factors.noise * inverse, d, seen
 
 
+@kernel
 def _sums(factors: Factors, x: Array, w: Array) -> tuple[Array, ...]:
     """With a 1 after each z, for the mean. The first three are over the rows that observe each column."""
     z, cov, d, seen = _posterior(factors, x)
@@ -87,7 +91,7 @@ def _sums(factors: Factors, x: Array, w: Array) -> tuple[Array, ...]:
     return *of_columns, *(matmul(w, a) for a in each), xp.sum(w * squared_norms(residuals))
 
 
-def _em_step(factors: Factors, rows: AnyRows) -> tuple[Factors, Array]:
+def _em_step(factors: Factors, rows: Rows) -> tuple[Factors, Array]:
     """The next factors, and the mean squared residual of these."""
     (k, n), old, dtype = factors.loadings.shape, factors.loadings.T, rows.dtype
     outer, cov, products, all_outer, all_cov, squares = rows.sum(_sums, factors, width=width(n, k), at_least=64)
@@ -116,7 +120,7 @@ def _em_step(factors: Factors, rows: AnyRows) -> tuple[Factors, Array]:
 class EM:
     """Converged means that a step changes the fitted cells by at most `tol` times the noise, or by their rounding."""
 
-    rows: AnyRows
+    rows: Rows
     key: Array
     k: int = static()
 
@@ -172,8 +176,8 @@ def _aligned(loadings: Array, reference: Array) -> Array:
     return matmul(row_products(whitener((grams + is_null)[None])[0][0], products + is_null), loadings)
 
 
-def with_gradients(factors: Factors, rows: AnyRows) -> Factors:
-    def step(factors: Factors, given: tuple[AnyRows, Array]) -> Factors:
+def with_gradients(factors: Factors, rows: Rows) -> Factors:
+    def step(factors: Factors, given: tuple[Rows, Array]) -> Factors:
         new = _em_step(factors, given[0])[0]
         return new._replace(loadings=_aligned(new.loadings, given[1]))
 
@@ -185,9 +189,8 @@ def principal_axes(factors: Factors) -> tuple[Float[Array, "k"], Float[Array, "k
     loadings = factors.loadings
     grams = row_products(loadings, loadings)
     squares = diagonal(grams)
-    if not xp.on_host:
-        change, fixed = grams - jax.lax.stop_gradient(grams), jax.lax.stop_gradient(squares)
-        loadings = loadings + matmul(safe_divide(change, fixed[:, None] - fixed), loadings)
+    change, fixed = grams - stop_gradient(grams), stop_gradient(squares)
+    loadings = loadings + matmul(safe_divide(change, fixed[:, None] - fixed), loadings)
     axes = safe_divide(loadings, safe_sqrt(squares)[:, None])
     return squares + factors.noise, axes
 
@@ -199,6 +202,7 @@ def coordinates(axes: Array, mean: Array, values: Array, noise: Array, x: Array,
     return row_products(d + (1 - seen) * matmul(z, loadings), axes)
 
 
+@kernel
 def error(axes: Array, mean: Array, values: Array, noise: Array, x: Array, w: Array) -> Array:
     fitted = matmul(coordinates(axes, mean, values, noise, x, w), axes)
     return xp.sum(w * squared_norms(without_gaps(x - mean - fitted)[0]))

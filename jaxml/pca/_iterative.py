@@ -11,12 +11,12 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import FALSE, pytree, static, when
-from jaxml._core.backend.factors import orthonormal_rows
+from jaxml._core.backend.factors import orthonormal_beyond, orthonormal_rows
 from jaxml._core.backend.linalg import eps, matmul, row_products
 from jaxml._core.backend.namespace import xp
-from jaxml._core.host import compiled_if_large
+from jaxml._core.backend.programs import compiled
 from jaxml._core.rows import ladder, sampling
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
 from jaxml.pca._direct import Spectrum, graded_eigh, least_variance
@@ -39,7 +39,7 @@ class _State(NamedTuple):
 class LOBPCG:
     """Converged means that each axis v, of variance λ, has `‖Σv - λv‖ ≤ tol·λ`, or as near as rounding allows."""
 
-    rows: AnyRows
+    rows: Rows
     key: Array
     k: int = static()
 
@@ -56,7 +56,7 @@ class LOBPCG:
         # Images that are carried along keep the rounding of the large variances that they were once mixed with.
         renew = settled | (context.now == 0) | (context.now % 8 == 3)
         images = when(renew, lambda: times_covariance(basis, rows, mean), images)
-        fresh = _beyond(basis, residuals)
+        fresh = orthonormal_beyond(basis, residuals)
         values, basis, images, residuals = _best_in_span(
             (basis, fresh), (images, times_covariance(fresh, rows, mean)), np.int32(k)
         )
@@ -76,17 +76,11 @@ class LOBPCG:
         return Iterate(spectrum, rest, status, _State(basis, images, residuals, error <= 1), error)
 
 
-@compiled_if_large
-def _beyond(basis: Array, vectors: Array) -> Array:
-    """Orthonormal rows that extend the span of `basis` to `vectors`."""
-    return orthonormal_rows(xp.concatenate([basis, vectors]))[len(basis) :]
-
-
-@compiled_if_large
+@compiled
 def _best_in_span(bases: tuple[Array, Array], products: tuple[Array, Array], k: Array) -> tuple[Array, ...]:
     """The Rayleigh-Ritz step: the variances, and the next `basis`, `images` and `residuals`."""
     basis, images, size = xp.concatenate(bases), xp.concatenate(products), len(bases[1])
     values, turn = graded_eigh(row_products(basis, images), lambda values: values[k - 1])
-    turn = xp.concatenate([turn[:size], _beyond(turn[:size], xp.eye(size, 3 * size, dtype=basis.dtype))])
+    turn = xp.concatenate([turn[:size], orthonormal_beyond(turn[:size], xp.eye(size, 3 * size, dtype=basis.dtype))])
     basis, images = matmul(turn, basis), matmul(turn, images)
     return xp.maximum(values, 0), basis, images, outside(basis[:size], outside(basis[:size], images[:size]))

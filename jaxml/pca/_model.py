@@ -7,14 +7,13 @@ from jaxtyping import Float
 
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.linalg import Operator, matmul, row_products, safe_divide, safe_sqrt
-from jaxml._core.backend.namespace import is_traced
-from jaxml._core.backend.programs import compiled
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.inputs import arrays, settings
 from jaxml._core.inputs.calls import method_of_rows, on_each_row
+from jaxml._core.inputs.results import as_python
 from jaxml._core.inputs.validation import CENTRED, InputTags
 from jaxml._core.model import Parametric, TableModel
-from jaxml._core.rows import ladder
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.pca import _gaps
 from jaxml.pca._objective import Params
@@ -54,7 +53,7 @@ class PCA(TableModel, Parametric):
     @property
     def n_components(self) -> Any:
         """How many components are in use; an array for a traced or batched model."""
-        return self._count if is_traced(self._count) or self.batch_shape else int(self._count)
+        return as_python(self._count)
 
     @method_of_rows
     def transform(self, X: Any) -> Float[Array, "m k"]:
@@ -75,14 +74,13 @@ class PCA(TableModel, Parametric):
         return {"k": self.components.shape[-2], "features": self.components.shape[-1], "whiten": self.whiten}
 
 
-def _transform(rows: AnyRows, model: tuple[Params, Array, Array | None], whiten: bool) -> Array:
+def _transform(rows: Rows, model: tuple[Params, Array, Array | None], whiten: bool) -> Array:
     (components, mean), values, noise = model
     if noise is not None:
-        z = rows.map(_gaps.coordinates, components, mean, values, noise, width=_gaps.width(rows.n, len(values)))
+        z = rows.map(kernel(_gaps.coordinates), components, mean, values, noise, width=_gaps.width(rows.n, len(values)))
         return safe_divide(z, safe_sqrt(values)) if whiten else z
     axes = safe_divide(components, safe_sqrt(values)[:, None]) if whiten else components
-    size = rows.capacity(len(axes), 8)
-    return rows.map(_coordinates, ladder.padded(axes, size), mean, width=size, at_least=size)[:, : len(axes)]
+    return rows.map(_coordinates, axes, mean, width=len(axes), at_least=len(axes))
 
 
 def _coordinates(axes: Array, mean: Array, x: Array, w: Array) -> Array:

@@ -32,7 +32,7 @@ def precision_recall(
     """
     area, is_positive, scores, w = _of_positive(metrics.average_precision, y_true, scores, positive, sample_weight)
     hits, calls = _above_each_score(scores, w * is_positive, w)
-    recall, precision = np.append(0, hits / hits[-1]), np.append(hits[0] / calls[0], hits / calls)
+    recall, precision = np.pad(hits / hits[-1], (1, 0)), np.append(hits[0] / calls[0], hits / calls)
     ax = _curve(ax, recall, precision, label, f"average precision {area:.3f}", "lower left", drawstyle="steps-pre")
     return titled(ax, "recall", "precision")
 
@@ -48,7 +48,7 @@ def roc(
 ) -> "Axes":
     """The true positive rate against the false one, at every threshold. The arguments are `precision_recall`'s."""
     area, is_positive, scores, w = _of_positive(metrics.roc_auc, y_true, scores, positive, sample_weight)
-    false, true = (np.append(0, a / a[-1]) for a in _above_each_score(scores, w * ~is_positive, w * is_positive))
+    false, true = (np.pad(a / a[-1], (1, 0)) for a in _above_each_score(scores, w * ~is_positive, w * is_positive))
     ax = _with_diagonal(_curve(ax, false, true, label, f"AUC {area:.3f}", "lower right"))
     return titled(ax, "false positive rate", "true positive rate")
 

@@ -1,20 +1,22 @@
 """The cells of a codebook, and Lloyd's algorithm on sorted values, whose steps skip nearly all of them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend import loops
-from jaxml._core.backend.control import for_each, pytree, stop_gradient
-from jaxml._core.backend.linalg import safe_divide, segment_sum, take_or
+from jaxml._core.backend.control import at_index, pytree, stop_gradient, vmap_where
+from jaxml._core.backend.linalg import safe_divide, segment_sum, take, take_or
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.reductions import count_below, running_sum
 from jaxml._core.rows.rows import Rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
+
+_FEW_VALUES = 2**14  # which a step takes one by one
 
 
 def boundaries(levels: Float[Array, "k"]) -> Float[Array, "k-1"]:
@@ -23,19 +25,7 @@ def boundaries(levels: Float[Array, "k"]) -> Float[Array, "k-1"]:
 
 def nearest(levels: Float[Array, "k"], x: Array) -> Int[Array, "..."]:
     """The index of the nearest of the sorted `levels`; the lower if tied."""
-    edges = boundaries(levels)
-    if xp.on_host:
-        return np.searchsorted(edges, x)  # type: ignore[return-value]
-    if len(edges) < 16:
-        return sum(((x > edge).astype(np.int32) for edge in edges), xp.zeros(x.shape, np.int32))
-    depth = len(edges).bit_length()
-    edges = xp.pad(edges, (0, 2**depth - len(edges)), constant_values=np.inf)
-
-    def halve(index: Array, size: Array) -> tuple[Array, None]:
-        edge = edges.at[index + size - 1].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return index + size * (x > edge), None
-
-    return loops.scan(halve, xp.zeros(x.shape, np.int32), 2 ** xp.arange(depth, dtype=np.int32)[::-1])[0]
+    return count_below(boundaries(levels), x)
 
 
 class SufficientStats(NamedTuple):
@@ -49,17 +39,21 @@ class SufficientStats(NamedTuple):
         return levels + safe_divide(self.residual_sums, self.counts)
 
 
-def _by_cell(index: Array, w: Array, d: Array, error: Array, k: int) -> SufficientStats:
-    return SufficientStats(segment_sum(w, index, k), segment_sum(w * d, index, k), error)
+def _of_points(levels: Array, x: Array, w: Array, shifts: Any = 0) -> SufficientStats:
+    """Of values that are `x + shifts`, and in the cell of `x`."""
+    index = nearest(levels, x)
+    d = x - take(levels, index) + shifts
+    counts, residual_sums = segment_sum(xp.stack([w, w * d], axis=1), index, len(levels)).T
+    return SufficientStats(counts, residual_sums, xp.sum(w * d * d))
+
+
+@kernel
+def _of_block(levels: Array, x: Array, w: Array) -> SufficientStats:
+    return _of_points(levels, x[:, 0], w)
 
 
 def stats(levels: Float[Array, "k"], rows: Rows) -> SufficientStats:
-    def of_block(x: Array, w: Array) -> SufficientStats:
-        index = nearest(levels, x[:, 0])
-        d = x[:, 0] - levels[index]
-        return _by_cell(index, w, d, xp.sum(w * d * d), len(levels))
-
-    return rows.sum(of_block, at_least=4 * len(levels))
+    return rows.sum(_of_block, levels, width=1, at_least=4 * len(levels))
 
 
 @pytree
@@ -78,7 +72,7 @@ class Sorted:
 
     @classmethod
     def of(cls, x: Float[Array, "m"], w: Float[Array, "m"], weight: Array, k: int) -> "Sorted":
-        length = max(1, math.isqrt(len(x) // k))
+        length = 1 if len(x) <= _FEW_VALUES else max(1, math.isqrt(len(x) // k))
         padding = 0, -len(x) % length
         x, w = xp.pad(x, padding, mode="edge").reshape(-1, length), xp.pad(w, padding).reshape(-1, length)
         weights = xp.sum(w, axis=1)
@@ -87,16 +81,15 @@ class Sorted:
 
     def stats(self, levels: Float[Array, "k"]) -> SufficientStats:
         first, last = self.x[:, 0], self.x[:, -1]
-        index = nearest(levels, first)
-        whole = index == nearest(levels, last)
-        w, d = xp.where(whole, self.weights, 0), first - levels[index] + self.shifts
-        error = xp.sum(w * d * d + xp.where(whole, self.scatters, 0))
-        inside = _by_cell(index, w, d, error, len(levels))
+        if self.x.shape[1] == 1:
+            return _of_points(levels, first, self.weights)
+        is_whole = nearest(levels, first) == nearest(levels, last)
         # A run that a boundary cuts is taken value by value, once however many cut it.
-        cut = xp.searchsorted(xp.cumsum(~whole), 1 + xp.arange(min(len(levels), len(first))))
-        x, w = take_or(self.x, cut, 0), take_or(self.w, cut, 0)
-        x = xp.where(w > 0, x, levels[0])
-        return jax.tree.map(xp.add, inside, stats(levels, Rows.of(x.reshape(-1, 1), w.ravel())))
+        cut = count_below(running_sum(~is_whole), 1 + xp.arange(min(len(levels), len(first)), dtype=np.int32))
+        x, w = take_or(self.x, cut, 0).ravel(), take_or(self.w, cut, 0).ravel()
+        parts = (first, xp.where(w > 0, x, levels[0])), (is_whole * self.weights, w), (self.shifts, 0 * w)
+        found = _of_points(levels, *map(xp.concatenate, parts))
+        return found._replace(error=found.error + xp.sum(is_whole * self.scatters))
 
     def cost(self, codebook: Array) -> Array:
         return self.stats(xp.sort(codebook)).error / self.weight
@@ -120,17 +113,18 @@ def _relative_shift(levels: Array, found: SufficientStats) -> Array:
 
 @pytree
 class Lloyd:
-    """Move each level to the mean of its cell, from the best of `starts`."""
+    """Move each level to the mean of its cell, from the best of `starts`. They share each step, so that the cost is
+    compiled once."""
 
     values: Sorted
     starts: Float[Array, "s k"]
 
     def start(self) -> tuple[Array, Array]:
-        first = xp.sort(self.starts[xp.argmin(for_each(self.values.cost, self.starts))])
-        return first, first
+        return self.starts[0], xp.sort(self.starts, axis=1)
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
-        levels = at.state
-        found = self.values.stats(levels)
+        each = vmap_where((xp.arange(len(at.state)) == 0) | (context.now == 0), self.values.stats, at.state)
+        levels, found = at_index((at.state, each), xp.argmin(each.error))
         status = first_status((_relative_shift(levels, found) <= context.tol**2, Status.CONVERGED))
-        return Iterate(levels, found.error / self.values.weight, status, xp.sort(found.means(levels)))
+        following = xp.broadcast_to(xp.sort(found.means(levels)), at.state.shape)
+        return Iterate(levels, found.error / self.values.weight, status, following)

@@ -3,29 +3,29 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import Scalar, pytree, stop_gradient
+from jaxml._core.backend.control import Scalar, pytree, stop_gradient, when
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.linalg import nan_unless, take_or
-from jaxml._core.backend.namespace import is_traced, xp
-from jaxml._core.backend.programs import kernel
-from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled, kernel
+from jaxml._core.backend.reductions import sorted_with_weights
+from jaxml._core.evaluation import evaluate, evaluate_cost
 from jaxml._core.info import Info, closed_form, report
-from jaxml._core.inputs import arrays, checks, settings, validation
-from jaxml._core.inputs.calls import on_each_value, on_whole_rows
+from jaxml._core.inputs import arrays, placement, settings, validation
+from jaxml._core.inputs.calls import on_each_value, on_whole_rows, reshaped
+from jaxml._core.inputs.checks import Checked
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
+from jaxml._core.inputs.validation import InputTags
 from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import Parametric
 from jaxml._core.rows import ladder
-from jaxml._core.rows.blocks import rows_of
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
@@ -34,50 +34,44 @@ from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
 from jaxml.quantize._partition import partition
 
 _TOLS = 1e-3, 1e-6
+_TAGS = InputTags(parts=False, name="x")
 
 
 @on_whole_rows
 def cost(codebook: Any, x: Any, *, sample_weight: Any = None) -> Float[Array, ""]:
     """The mean squared distance of a value from its nearest level. `x` has any shape, and `codebook` any order."""
-    rows = _rows(x, sample_weight, codebook)
-    return evaluate(_cost, rows, settings.parameter("codebook", codebook, rows.dtype, ("levels",)))
+    data = _checked(x, sample_weight, _TAGS.of_batch)
+    return evaluate_cost(_cost, data, settings.parameter("codebook", codebook, data.dtype, ("levels",)))
 
 
 @on_whole_rows
 def grad(codebook: Any, x: Any, *, sample_weight: Any = None) -> Float[Array, "levels"]:
     """The gradient of `cost`: `2·Σ w·(level - x) / Σw` over each level's values."""
-    rows = _rows(x, sample_weight, codebook)
-    return evaluate(_grad, rows, settings.parameter("codebook", codebook, rows.dtype, ("levels",)))
+    data = _checked(x, sample_weight, _TAGS.of_batch)
+    return evaluate_cost(_grad, data, settings.parameter("codebook", codebook, data.dtype, ("levels",)))
 
 
-def _rows(x: Any, sample_weight: Any, *others: Any) -> Rows:
+def _checked(x: Any, sample_weight: Any, tags: InputTags) -> Checked:
     x, _ = arrays.as_numbers("x", x)
-    if x.size == 0:
+    if x.size == 0 and tags.needs_weight:
         raise ValueError("x is empty: it has no values.")
     if sample_weight is not None:
         sample_weight, _ = arrays.as_numbers("sample_weight", sample_weight)
         if sample_weight.ndim > 1 and sample_weight.shape != x.shape:
             raise ValueError(f"sample_weight has shape {list(sample_weight.shape)}, but x has {list(x.shape)}.")
-        sample_weight = sample_weight.reshape(-1)
-    w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x")
-    x, unusable = validation.features(_column(x), None, w, name="x")
-    return checks.in_memory(x, (), w, unusable, others=others)
+        sample_weight = reshaped(sample_weight, (sample_weight.size,))
+    w = as_weights(sample_weight, x.size, arrays.float_dtype(x.dtype), "x", needs_weight=tags.needs_weight)
+    return Checked(reshaped(x, (x.size, 1)), None, (), w, (), tags)
 
 
-def _column(x: Any) -> Any:
-    return (x if is_traced(x) else np.asarray(x)).reshape(-1, 1)
-
-
-@compiled_if_traced
 def _cost(rows: Rows, codebook: Array) -> Array:
-    return nan_unless(rows.valid & xp.all(xp.isfinite(codebook)), stats(xp.sort(codebook), rows).error / rows.weight)
+    return nan_unless(xp.all(xp.isfinite(codebook)), stats(xp.sort(codebook), rows).error / rows.weight)
 
 
-@compiled_if_traced
 def _grad(rows: Rows, codebook: Array) -> Array:
     order = xp.argsort(codebook)
     slopes = -2 * stats(codebook[order], rows).residual_sums / rows.weight
-    return nan_unless(rows.valid & xp.all(xp.isfinite(codebook)), slopes[xp.argsort(order)])
+    return nan_unless(xp.all(xp.isfinite(codebook)), slopes[xp.argsort(order)])
 
 
 @saved_as("quantize.Quantizer")
@@ -98,11 +92,8 @@ class Quantizer(Parametric):
     def encode(self, x: Any) -> Array:
         """The index of the level nearest each value of `x`, in the smallest unsigned integer type."""
         x, _ = arrays.as_numbers("x", x)
-        values = _column(x)
-        if not is_traced(x) and x.size:
-            ones = np.broadcast_to(self.codebook.dtype.type(1), x.size)
-            values, _ = validation.features(values, None, ones, name="x", tags=validation.InputTags(warns=False))
-        return self._apply(_encode, values, self.codebook, x.shape)
+        validation.require_usable(reshaped(x, (x.size, 1)), self.codebook.dtype, _TAGS)
+        return self._apply(_encode, x, self.codebook)
 
     @on_each_value
     def decode(self, codes: Any) -> Array:
@@ -110,26 +101,20 @@ class Quantizer(Parametric):
         codes, levels = arrays.as_numbers("codes", codes)[0], self.codebook.shape[-1]
         if not jnp.issubdtype(codes.dtype, xp.integer):
             raise TypeError(f"codes must be integers, as from encode, not {codes.dtype}.")
-        if (
-            not is_traced(codes)
-            and codes.size
-            and not 0 <= np.min(np.asarray(codes)) <= np.max(np.asarray(codes)) < levels
-        ):
-            raise ValueError(f"codes must be from 0 to {levels - 1:,}, since the codebook has {levels:,} levels.")
+        message = f"codes must be from 0 to {levels - 1:,}, since the codebook has {levels:,} levels."
+        settings.refuse(lambda codes: codes.size and not 0 <= codes.min() <= codes.max() < levels, message, codes)
         return self._apply(_decode, codes, self.codebook)
 
     def _sizes(self) -> dict[str, Any]:
         return {"levels": self.codebook.shape[-1]}
 
 
-def _encode(x: Float[Array, "m 1"], codebook: Array, shape: tuple[int, ...]) -> Array:
-    if not xp.on_host:
-        return _codes(codebook, x.astype(codebook.dtype), None).reshape(shape)
-    return rows_of(x, np.broadcast_to(codebook.dtype.type(1), len(x))).map(_codes, codebook).reshape(shape)
+def _encode(x: Array, codebook: Array) -> Array:
+    return kernel(_codes, work=4 * x.size)(x, codebook)
 
 
-def _codes(codebook: Array, x: Array, w: Any) -> Array:
-    return nearest(codebook, x[:, 0]).astype(np.min_scalar_type(len(codebook) - 1))
+def _codes(x: Array, codebook: Array) -> Array:
+    return nearest(codebook, x.astype(codebook.dtype)).astype(np.min_scalar_type(len(codebook) - 1))
 
 
 def _decode(codes: Array, codebook: Array) -> Array:
@@ -176,11 +161,12 @@ def fit(
         settings.count("levels", levels),
         settings.choice("method", method, ["cluster", "uniform"]) == "uniform",
     )
-    rows = _rows(x, sample_weight, init, max_steps, tol)
-    platform.require_memory(100 * levels * rows.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
-    budget = as_budget(max_steps, tol, history, rows.dtype, _TOLS)
-    descent = as_descent(optimizer, batch_size, key, unroll, budget, rows.w)
-    init = None if init is None else settings.parameter("init", init, rows.dtype, (levels,))
+    data = _checked(x, sample_weight, _TAGS)
+    platform.require_memory(100 * levels * data.dtype.itemsize, f"A codebook of {levels:,} levels", "Use fewer.")
+    budget = as_budget(max_steps, tol, history, data.dtype, _TOLS)
+    descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
+    init = None if init is None else settings.parameter("init", init, data.dtype, (levels,))
+    rows = placement.for_fit(data, init, budget, on_device=descent is not None)
     if uniform and descent is None:
         return evaluate(_fit_uniform, rows, levels, budget.history)
     values, starts = evaluate(_prepare, rows, init, levels, uniform)
@@ -188,9 +174,8 @@ def fit(
     if descent is None:
         codebook, info = evaluate(_by_lloyd, rows, Lloyd(values, starts), budget, progress)
     else:
-        on_device = jax.device_put(rows) if rows.is_on_host else rows
-        objective: Any = _OfRows(on_device) if descent.unrolls else values
-        codebook, info = descend(objective, on_device, starts[0] if init is None else init, descent, budget, progress)
+        objective: Any = _OfRows(rows) if descent.unrolls else values
+        codebook, info = descend(objective, rows, starts[0] if init is None else init, descent, budget, progress)
     report("quantize.fit", info, budget.tol)
     if descent is not None and descent.unrolls:
         return Quantizer(info, kernel(_sorted)(codebook))
@@ -217,23 +202,16 @@ def _by_lloyd(rows: Rows, method: Lloyd, budget: driver.Budget, progress: bool |
     return driver.solve(method, budget, progress)
 
 
-@compiled_if_traced
+@compiled
 def _prepare(rows: Rows, init: Array | None, levels: int, uniform: bool) -> tuple[Sorted, Array]:
     """The sorted values, and the codebooks to start from. A value of no weight is replaced by one that has some."""
-    x, w = stop_gradient(rows.columns)
-    x, weight = x[:, 0], stop_gradient(rows.weight)
-    if not xp.on_host:
-        x, w = lax.sort((jnp.where(w > 0, x, x[jnp.argmax(w)]), w), num_keys=1, is_stable=False)
-    elif w.min() == w.max():
-        x = np.sort(x)  # some thirty times faster than XLA's sort on a CPU
-    else:
-        x = np.where(w > 0, x, x[np.argmax(w)])
-        order = np.argsort(x)
-        x, w = x[order], w[order]
-    if xp.on_host and len(x) > platform.current().on_host:
-        size = ladder.round_up(len(x))
-        return kernel(_of_sorted)(ladder.padded(x, size, "edge"), ladder.padded(w, size), weight, init, levels, uniform)
-    return _of_sorted(x, w, weight, init, levels, uniform)
+    rows = stop_gradient(rows)
+    x, w = rows.whole()
+    x, w = sorted_with_weights(when(xp.any(w == 0), lambda: xp.where(w > 0, x[:, 0], x[xp.argmax(w), 0]), x[:, 0]), w)
+    work = 256 * len(x)
+    size = ladder.for_reuse(len(x), work)
+    padded = ladder.padded(x, size, "edge"), ladder.padded(w, size)
+    return kernel(_of_sorted, work)(*padded, rows.weight, init, levels, uniform)
 
 
 def _of_sorted(
@@ -248,15 +226,15 @@ def _evenly(low: Array, high: Array, levels: int) -> Array:
     return xp.linspace(low, high, levels, dtype=low.dtype) if levels > 1 else (low / 2 + high / 2)[None]
 
 
-@compiled_if_traced
+@compiled
 def _fit_uniform(rows: Rows, levels: int, history: int | None) -> Quantizer:
-    x, live = rows.columns[0][:, 0], rows.w > 0
+    x, live = rows.whole()[0][:, 0], rows.w > 0
     codebook = xp.sort(_evenly(xp.min(xp.where(live, x, np.inf)), xp.max(xp.where(live, x, -np.inf)), levels))
-    info = closed_form(_cost(rows, codebook), history)
+    info = closed_form(_cost(rows, codebook), history, rows.valid)
     return Quantizer(info, driver.nan_if_invalid(info, codebook))
 
 
-@compiled_if_traced
+@compiled
 def _finish(rows: Rows, codebook: Array, info: Info) -> Quantizer:
     """Give the results their gradients: those of the cells' means, with each value held in its cell."""
 

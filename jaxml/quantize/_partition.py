@@ -13,6 +13,7 @@ from jaxtyping import Float
 from jaxml._core.backend.control import any_lane, scan, while_loop
 from jaxml._core.backend.linalg import optimization_barrier, safe_divide, segment_sum
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.reductions import count_below, running_sum
 
 _MOST_TO_MERGE = 1024  # levels; with more, the spread alone is as good
 
@@ -21,15 +22,12 @@ def partition(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[Array
     per_level = 1 if k > _MOST_TO_MERGE else max(8, 1024 // k)
     bins = (k - 1) * per_level + 1
     shares = _level_shares(x, w, k)
-    place = xp.clip(xp.round(xp.cumsum(shares) * per_level).astype(np.int32), 0, bins - 1)
+    place = xp.clip(xp.round(running_sum(shares) * per_level).astype(np.int32), 0, bins - 1)
 
-    def summed(a: Array) -> Array:
-        return segment_sum(a, place, bins)
-
-    first = x[xp.minimum(xp.searchsorted(place, xp.arange(bins, dtype=np.int32)), len(x) - 1)]
+    first = x[xp.minimum(count_below(place, xp.arange(bins, dtype=np.int32)), len(x) - 1)]
     d = x - first[place]
-    weights = summed(w)
-    shifts = safe_divide(summed(w * d), weights)
+    weights, sums = (segment_sum(a, place, bins) for a in (w, w * d))
+    shifts = safe_divide(sums, weights)
     if per_level == 1:
         return xp.sort(first + shifts)
     return _merged(weights, first + shifts, k, min(bins, 8 * per_level))
@@ -38,7 +36,7 @@ def partition(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[Array
 def _level_shares(x: Float[Array, "m"], w: Float[Array, "m"], k: int) -> Float[Array, "m"]:
     """How much of a level the gap before each value deserves: at most 1, and `k - 1` in all."""
     gaps = xp.diff(x, prepend=x[0])
-    run = xp.cumsum(gaps > 0, dtype=np.int32)  # equal values count as one
+    run = running_sum(gaps > 0)  # equal values count as one
     mass = segment_sum(w / xp.sum(w), run, len(x))
     lighter = xp.minimum(mass, xp.roll(mass, 1))[run]
     need = optimization_barrier(

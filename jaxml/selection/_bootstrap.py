@@ -10,17 +10,18 @@ from jax import Array
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import vmap
 from jaxml._core.backend.linalg import segment_sum
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.info import warn
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.inputs.labels import as_vector
+from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.text import listed
 from jaxml._core.rows import sampling
 from jaxml._core.solve.status import Status
 from jaxml.features import Encoder
-from jaxml.selection._folds import on_the_host
+from jaxml.selection._folds import concrete_key
 from jaxml.selection._job import Job, chunks, joined, report
 from jaxml.selection._scoring import last_of
 
@@ -63,10 +64,11 @@ def bootstrap(
     size = 3 * resamples * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
     platform.require_memory(size, f"Keeping {resamples:,} models", "Use fewer resamples.")
     last = last_of(like)
-    are_trials = last._ROLE == "glm" and not is_traced(y) and last._has_trials(np.float64(as_vector("y", y)[job.w > 0]))
+    is_known = last._ROLE == "glm" and as_numpy(y := as_vector("y", y)) is not None
+    are_trials = is_known and last._has_trials(np.float64(y[job.w > 0]))
     repeats = (job.w > 0).astype(job.dtype) if are_trials else job.w
     total = float(repeats.sum(dtype=np.float64))
-    host = None if sample_weight is None else np.random.default_rng(on_the_host(key))
+    host = None if sample_weight is None else np.random.default_rng(concrete_key(key))
 
     def fit_on(places: np.ndarray) -> Any:
         if host is None:
@@ -75,15 +77,14 @@ def bootstrap(
             draws = host.multinomial(round(total), repeats / np.float64(total), len(places))
             counts = (draws * (total / round(total)) * (job.w if are_trials else 1)).astype(job.dtype)
         models = jax.vmap(lambda w: job(w, {}))(counts)
-        codes = models.info._code
-        if not is_traced(codes) and (np.asarray(codes) == Status.INVALID_INPUT).any():
+        if np.any(as_numpy(models.info._code) == Status.INVALID_INPUT):
             job(sample_weight, {})  # which names the cause
         return models
 
     models = joined([fit_on(places) for places in chunks(resamples, job.most_at_once(like))], resamples)
     report("bootstrap", models.info._code, keywords.get("tol", getattr(fit, "keywords", {}).get("tol")))
     for step in getattr(models, "steps", ()):
-        if isinstance(step, Encoder) and not is_traced(step) and (absent := step._absent_in_some()):
+        if isinstance(step, Encoder) and as_numpy(step) is not None and (absent := step._absent_in_some()):
             warn(
                 f"Some resamples have no row with {listed(absent)}, so their coefficients of that column mean "
                 "something else, and intervals from them are too wide. Merge rare levels.",
@@ -93,7 +94,7 @@ def bootstrap(
 
 
 @compiled
-def _counts(key: Array, places: Array, m: int, dtype: Any) -> Array:
+def _counts(key: Array, places: Array, m: int, dtype: np.dtype) -> Array:
     """How often each row is drawn. A resample depends on its place alone, and not on the chunks."""
 
     def draw(seed: Array) -> Array:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxml import glm
 from jaxml._core.backend.control import pytree, static
-from jaxml._core.backend.namespace import on_host, to_device, xp
+from jaxml._core.backend.namespace import in_numpy, to_device, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_each_row, on_whole_rows
@@ -169,8 +169,7 @@ def calibrate(
                 "nothing of that class. Merge or drop a rare class, or use other folds or groups."
             )
     z = out_of_fold("calibrate", job, like, "decision_function", drawn)
-    with on_host():
-        scores: Any = _comparable(z[live], z.ndim == 1, hasattr(last, "predict_proba"))  # type: ignore[arg-type]
+    scores: Any = in_numpy(_comparable, z[live], z.ndim == 1, hasattr(last, "predict_proba"))
     targets = [1] if scores.shape[1] == 1 else range(scores.shape[1])
     each = [(own, labels[live] == k, job.w[live]) for own, k in zip(scores.T, targets, strict=True)]
     sigmoid: Any = to_device(tuple(np.transpose([_platt(*given) for given in each])), z.dtype)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._core.backend.namespace import is_traced
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_whole_rows
 from jaxml.selection._folds import Fold, as_folds
@@ -45,8 +44,8 @@ def cross_predict(
 
 
 def concrete_job(name: str, fit: Any, X: Any, y: Any, sample_weight: Any, keywords: dict[str, Any]) -> Job:
-    if is_traced(X, y, keywords):
-        raise TypeError(f"{name} works through its folds on the host. Call it outside jit, vmap and grad.")
+    message = f"{name} works through its folds on the host. Call it outside jit, vmap and grad."
+    settings.require_concrete(message, X, y, keywords)
     return Job(fit, X, y, sample_weight, keywords)
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from jaxml._chain import UntraceableStepError
 from jaxml._core.backend import platform
-from jaxml._core.backend.namespace import is_traced
 from jaxml._core.info import warn
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_whole_rows
+from jaxml._core.inputs.results import can_be_read
 from jaxml._core.inputs.text import listed
 from jaxml._core.solve.status import Status, succeeded
 from jaxml._core.tables import Table, Tabular
@@ -119,8 +119,8 @@ def cross_validate(
         keywords: passed on to `fit`.
     """
     grid = _as_grid(grid, keywords)
-    if is_traced(X, y, grid, keywords):
-        raise TypeError("cross_validate picks the best settings on the host. Call it outside jit, vmap and grad.")
+    message = "cross_validate picks the best settings on the host. Call it outside jit, vmap and grad."
+    settings.require_concrete(message, X, y, grid, keywords)
     job = Job(fit, X, y, sample_weight, with_groups(fit, keywords, groups), grid)
     like = job.first_fit({name: values[0] for name, values in grid.items()})
     drawn = as_folds(folds, job.w, strata(job, like), settings.as_seed(key), groups)
@@ -200,7 +200,7 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, list[Any]]:
             raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r}.")
         if name in keywords or name == "sample_weight":
             raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
-        is_vector = getattr(values, "ndim", 0) == 1 and not is_traced(values)
+        is_vector = getattr(values, "ndim", 0) == 1 and can_be_read(values)
         found[name] = np.asarray(values).tolist() if is_vector else list(itertools.islice(values, _MOST_FITS + 1))
         if not found[name]:
             raise ValueError(f"grid[{name!r}] is empty.")

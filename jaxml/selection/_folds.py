@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxml._core.backend.namespace import is_traced, on_host
+from jaxml._core.backend.namespace import in_numpy
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.vectors import as_groups
 from jaxml._core.rows import sampling
 
 
-def on_the_host(key: Array) -> Any:
-    if is_traced(key):
-        raise TypeError("These draws are made on the host, so key cannot be traced.")
+def concrete_key(key: Array) -> Any:
+    settings.require_concrete("These draws are made on the host, so key cannot be traced.", key)
     return np.asarray(key)
 
 
@@ -53,8 +52,7 @@ def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array, g
 
 
 def shuffled(values: np.ndarray, key: Any) -> np.ndarray:
-    with on_host():
-        return values[np.argsort(sampling.random_bits(on_the_host(key), values.shape))]
+    return values[np.argsort(in_numpy(sampling.random_bits, concrete_key(key), values.shape))]
 
 
 def _stratified(count: int, w: np.ndarray, strata: np.ndarray | None, key: Array) -> list[Fold]:

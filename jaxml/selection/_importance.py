@@ -4,16 +4,20 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxml._core.backend.namespace import is_traced, on_host
+from jaxml._core.backend.linalg import set_at
+from jaxml._core.backend.namespace import in_numpy
+from jaxml._core.backend.programs import kernel
 from jaxml._core.inputs import arrays, frames, settings
 from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.model import Model
 from jaxml._core.rows import sampling
+from jaxml._core.rows.stream import StandIn
 from jaxml._core.tables import Table, Tabular
 from jaxml.metrics._undefined import note
-from jaxml.selection._folds import on_the_host, shuffled
+from jaxml.selection._folds import concrete_key, shuffled
 from jaxml.selection._job import Data, trials
 from jaxml.selection._scoring import as_scoring, last_of
 
@@ -68,10 +72,12 @@ def permutation_importance(
     >>> permutation_importance(linear.fit(X, X[:, 1]), X, X[:, 1]).mean.round().tolist()
     [0.0, 2.0]
     """
-    repeats, key = settings.count("repeats", repeats, most=10**6), on_the_host(settings.as_seed(key))
-    if not isinstance(model, Model) or model.batch_shape or is_traced(model, X, y):
-        raise TypeError("permutation_importance needs one fitted model, outside jit, vmap and grad.")
-    if arrays.is_sparse(X) or isinstance(X, arrays.StandIn) or last_of(model)._ROLE == "recommender":
+    repeats, key = settings.count("repeats", repeats, most=10**6), concrete_key(settings.as_seed(key))
+    message = "permutation_importance needs one fitted model, outside jit, vmap and grad."
+    settings.require_concrete(message, model, X, y)
+    if not isinstance(model, Model) or model.batch_shape:
+        raise TypeError(message)
+    if arrays.is_sparse(X) or isinstance(X, StandIn) or last_of(model)._ROLE == "recommender":
         raise TypeError("permutation_importance shuffles the columns of a frame or of a dense array in memory.")
     table, names = _opened(X, getattr(model, "feature_names", None))
     data = Data(X, y, sample_weight, {"offset": offset})
@@ -83,8 +89,7 @@ def permutation_importance(
 
     scores, order = np.empty((len(names), repeats)), np.arange(data.m)
     for repeat in range(repeats):
-        with on_host():
-            order[live] = shuffled(live, sampling.fold_in(key, repeat))
+        order[live] = shuffled(live, in_numpy(sampling.fold_in, key, repeat))
         for j in range(len(names)):
             data.X = _with_shuffled(table, j, order)
             with trials():  # any warning about these rows has been given
@@ -97,15 +102,19 @@ def _opened(X: Any, fitted: frames.Names) -> tuple[Any, tuple[Any, ...]]:
     """A narwhals table or an array, and the names of its columns."""
     if frames.is_frame(X):
         return frames.lined_up("X", X, fitted)  # type: ignore[return-value]
-    X = np.array(X, object) if isinstance(X, list | tuple) else np.asarray(frames.plain(X))
+    X = arrays.as_table(X)
     if X.ndim != 2:
         raise ValueError(f"X must be a table, with shape [m, n], not {list(X.shape)}.")
-    return X, frames.names_or_numbers(fitted, X.shape[1])
+    return arrays.for_many_calls(X), frames.names_or_numbers(fitted, X.shape[1])
 
 
 def _with_shuffled(table: Any, j: int, order: np.ndarray) -> Any:
-    if not isinstance(table, np.ndarray):
-        return table.with_columns(table[:, j][order]).to_native()
-    table = table.copy()
-    table[:, j] = table[order, j]
-    return table
+    if isinstance(table, jax.Array):
+        return kernel(_with_column_in_order)(table, np.int32(j), order)
+    if isinstance(table, np.ndarray):
+        return in_numpy(_with_column_in_order, table, j, order)
+    return table.with_columns(table[:, j][order]).to_native()
+
+
+def _with_column_in_order(table: jax.Array, j: jax.Array, order: jax.Array) -> jax.Array:
+    return set_at(table, (slice(None), j), table[order, j])

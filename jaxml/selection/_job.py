@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxml._chain import PREPARE, Chain, Prepared
 from jaxml._core.backend import platform
-from jaxml._core.backend.namespace import is_traced, with_value, xp
+from jaxml._core.backend.namespace import with_value, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.info import IS_TRIAL, ConvergenceWarning, Info, warn
 from jaxml._core.inputs import frames, settings
+from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.sharded import Sharded
 from jaxml._core.inputs.vectors import as_weights, check_length
 from jaxml._core.model import Model
@@ -32,8 +33,8 @@ class Data:
     def __init__(self, X: Any, y: Any, sample_weight: Any, keywords: dict[str, Any]) -> None:
         if isinstance(X, Sharded) or getattr(X, "_shards", None) is not None:
             raise TypeError("Folds and resamples are drawn on one host, so X must not be sharded.")
-        if is_traced(sample_weight):
-            raise TypeError("sample_weight decides the folds and the resamples, so it cannot be traced.")
+        message = "sample_weight decides the folds and the resamples, so it cannot be traced."
+        settings.require_concrete(message, sample_weight)
         if frames.is_frame(X):
             frames.lined_up("X", X)
         self.X, self.y, self.keywords = X, y, keywords
@@ -157,9 +158,9 @@ def joined(parts: list[Any], count: int) -> Any:
 
 def report(name: str, codes: Any, tol: Any) -> None:
     """Warn once about all the fits that did not converge, unless `tol=0` asked for a fixed number of steps."""
-    if is_traced(codes, tol):
+    if (known := as_numpy((codes, tol))) is None:
         return
-    codes = np.asarray(codes)
+    codes = np.asarray(known[0])
     failed = codes[~succeeded(codes) & ((codes != Status.MAX_STEPS) | (tol is None or bool(tol != 0)))]
     if failed.size:
         message = Info(failed, failed, failed, None).message  # type: ignore[arg-type]

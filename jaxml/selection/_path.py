@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxml._chain import PREPARE
 from jaxml._core.backend.control import stacked
-from jaxml._core.backend.namespace import is_concrete
+from jaxml._core.inputs import arrays
 from jaxml._core.inputs.calls import on_whole_rows
+from jaxml._core.inputs.results import can_be_read
 from jaxml._core.linear.objective import Linear
 from jaxml.selection._job import Job, report, trials
 from jaxml.selection._scoring import last_of
@@ -36,12 +36,11 @@ def path(fit: Callable[..., Any], X: Any, y: Any = None, *, grid: Mapping[str, A
     if name in keywords:
         raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
     w = keywords.pop("sample_weight", None)
-    job, is_eager = Job(fit, X, y, w, keywords, grid), is_concrete(X, y, w, values, keywords)
-    values = np.asarray(values) if is_concrete(values) else jax.numpy.asarray(values)
+    job, values = Job(fit, X, y, w, keywords, grid), arrays.as_array(values)
     if values.ndim != 1 or not len(values) or values.dtype.kind not in "iuf":
         raise ValueError(f"grid[{name!r}] must be a list of numbers, with at least one.")
     one, _ = job.on(w)
-    if not is_eager:
+    if not can_be_read(X, y, w, values, keywords):
         return jax.vmap(lambda value: one({name: value}))(values)
     found = dict(along_path(job, one, [{name: value} for value in values.tolist()]))
     models = jax.device_put(stacked(jax.device_get([found[place] for place in range(len(values))])))

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml import cofi, metrics
 from jaxml._chain import Chain, Prepared
 from jaxml._core.backend.linalg import eps
-from jaxml._core.backend.namespace import is_traced, on_host, xp
+from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.info import warn
-from jaxml._core.inputs import arrays, checks, settings, validation
+from jaxml._core.inputs import arrays, checks, placement, settings
 from jaxml._core.inputs.labels import Labels, as_vector
+from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.vectors import check_length, check_vector, label_indices
 from jaxml._core.model import Classifier
 from jaxml.metrics import _undefined
@@ -109,7 +109,7 @@ class Scoring:
         the first steps of a chain."""
         with _undefined.collected() as notes:
             score = self._score(model, prepared, places, w)
-        self.causes |= {message: None for flag, message in notes if is_traced(flag) or flag}
+        self.causes |= {message: None for flag, message in notes if as_numpy(flag) is None or flag}
         return score, functools.reduce(operator.or_, (flag for flag, _ in notes), np.False_)
 
     def _score(self, model: Any, prepared: Prepared | None, places: Array, w: Array) -> Array:
@@ -130,26 +130,18 @@ class Scoring:
             output = output_at(self.job, last, X, self.method, places)
         if name == "deviance":
             output = last._deviances(output, _at(self.truth, places))
-        with on_host(not is_traced(output, places, w)):
-            output = xp.asarray(output)
-            if name in ("log_prob", "deviance"):
-                return xp.sum(w * output) / xp.sum(w)
-            if name in _OF_PROBABILITIES and self.truth.ndim == 2:
-                truth = _at(self.truth, places)
-                losses = (
-                    (output - truth) ** 2 / (2 if self.classes == 2 else 1)
-                    if name == "brier"
-                    else -truth * xp.log(xp.maximum(output, eps(output.dtype)))
-                )
-                return xp.sum(w[:, None] * losses) / xp.sum(w)
-            if name in _OF_SCORES and output.ndim == 2 and isinstance(last, Classifier):
-                output = _comparable(output)
+        if name in ("log_prob", "deviance"):
+            return in_numpy(_weighted_mean, output, w)
+        if name in _OF_PROBABILITIES and self.truth.ndim == 2:
+            return in_numpy(_weighted_mean, in_numpy(_soft_losses, output, _at(self.truth, places), name), w)
+        if name in _OF_SCORES and output.ndim == 2 and isinstance(last, Classifier):
+            output = in_numpy(_comparable, output)
         if name == "silhouette":
-            rows = _at(arrays.as_numbers("X", X, last.feature_names)[0], places)
+            rows = arrays.rows_at(arrays.as_numbers("X", X, last.feature_names)[0], places)
             return metrics.silhouette(rows, output, classes=last._sizes()["k"], sample_weight=w)
         return self._against_truth(_at(self.truth, places), output, w)
 
-    def _of_rankings(self, model: cofi.CoFi, places: Any) -> Any:
+    def _of_rankings(self, model: cofi.CoFi, places: Array) -> Any:
         """The mean over the users who have a held-out entry. The model leaves out what they rated in training."""
         places = places[self.truth[places] != 0] if model._loss.is_implicit else places
         if not len(places):
@@ -159,7 +151,7 @@ class Scoring:
         users, starts = np.unique(users[order], return_index=True)
         return getattr(metrics, self.name)(np.split(items[order], starts[1:]), model._top(users, _RANKED), _RANKED)
 
-    def _against_truth(self, truth: Any, output: Any, w: Any) -> Any:
+    def _against_truth(self, truth: Any, output: Any, w: Array) -> Any:
         """NaN where the metric is undefined, as it is for a fold whose rows all have one y."""
         name = self.name
         options: dict[str, Any] = (
@@ -167,15 +159,14 @@ class Scoring:
         )
         if name in ("precision", "recall", "f1") and self.classes > 2:
             options["average"] = "macro"
-        if name in _OF_SCORES and not is_traced(truth):
+        if name in _OF_SCORES and as_numpy(truth) is not None:
             present = np.bincount(truth, minlength=self.classes) > 0
             if not (present.all() or (name == "average_precision" and self.classes == 2 and present[1])):
                 return np.nan
         score = getattr(metrics, name)(truth, output, sample_weight=w, **options)
         if name != "r2":
             return score
-        with on_host(not is_traced(truth, score)):
-            return xp.where(xp.any(xp.ptp(truth, axis=0) == 0), np.nan, score)
+        return in_numpy(lambda truth, score: xp.where(xp.any(xp.ptp(truth, axis=0) == 0), np.nan, score), truth, score)
 
 
 def seen_by_last(job: Data, model: Any, prepared: Prepared | None) -> Any:
@@ -194,7 +185,7 @@ def output_at(job: Data, last: Any, X: Any, method: str, places: Any) -> Any:
         return _method_at(getattr(last, method), last._counted(X, job.w), places)
     z = _method_at(last.decision_function, last._counted(X, job.w), places)
     if (offset := job.keyword("offset")) is not None:
-        z = (z if is_traced(z) else np.asarray(z)) + _at(_counted("offset", offset, job, 0), places).astype(z.dtype)
+        z = arrays.as_array(z) + _at(_counted("offset", offset, job, 0), places).astype(z.dtype)
     return last._mean(z) if method == "predict" else z
 
 
@@ -220,6 +211,16 @@ def as_scoring(metric: Any, job: Data, like: Any) -> Scoring | OwnScoring:
     return OwnScoring(metric, job) if callable(metric) else Scoring(metric, job, like)
 
 
+def _weighted_mean(values: Array, w: Array) -> Array:
+    return xp.sum(w * values) / xp.sum(w)
+
+
+def _soft_losses(p: Array, truth: Array, name: str) -> Array:
+    if name == "brier":
+        return xp.sum((p - truth) ** 2, axis=1) / (2 if p.shape[1] == 2 else 1)
+    return -xp.sum(truth * xp.log(xp.maximum(p, eps(p.dtype))), axis=1)
+
+
 def _comparable(scores: Array) -> Array:
     """Log probabilities, so that rows can be ranked; for two classes, the log odds."""
     if scores.shape[1] == 2:
@@ -229,16 +230,14 @@ def _comparable(scores: Array) -> Array:
 
 
 def _at(values: Any, places: Any) -> Any:
-    return jnp.asarray(values)[places] if is_traced(values, places) else np.asarray(values)[places]
+    return in_numpy(lambda values, places: xp.asarray(values)[places], values, places)
 
 
 def _method_at(method: Any, X: Any, places: Array) -> Array:
     """`method(X)[places]`, from those rows alone if they can be picked."""
     if not isinstance(X, checks.Checked) or not isinstance(X.X, np.ndarray | jax.Array):
         return _at(method(X), places)
-    if is_traced(places) and not is_traced(X.X):  # the rows are checked while they are concrete
-        X = X._replace(X=validation.features(X.X, X.names, X.w, tags=X.tags)[0])
-    return method(X._replace(X=_at(X.X, places), w=_at(X.w, places)))
+    return method(placement.rows_at(X, places))
 
 
 def _default(last: Any) -> str:

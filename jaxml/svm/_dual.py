@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend import loops
-from jaxml._core.backend.control import any_lane, pytree, scan, select, static, when
+from jaxml._core.backend.control import any_lane, pytree, scan, select, static, when, while_loop
 from jaxml._core.backend.linalg import (
     diagonal,
     eps,
@@ -21,11 +20,14 @@ from jaxml._core.backend.linalg import (
     safe_divide,
     segment_sum,
     set_at,
+    set_or_drop,
     take_or,
+    top_k,
 )
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.reductions import maxima, sums
+from jaxml._core.backend.subsets import Subset
 from jaxml._core.rows.rows import Rows
-from jaxml._core.rows.subsets import Subset
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status, joint_status
 from jaxml.svm._kernels import Kernel
@@ -38,21 +40,20 @@ _CHECKS = 3
 
 
 class Pair(NamedTuple):
-    """The rows of two classes, padded with rows of weight 0. `cells` are their places in a flat `[K, m]` table."""
+    """The rows of two classes, padded with rows of weight 0. `cells` are their places in a flat `[K, m]` table. With
+    only two classes they are all the rows, the table is one vector, and both indices are `None`."""
 
-    members: Int[Array, "size"]
-    cells: Int[Array, "size"]
-    size: Array
+    members: Any
+    cells: Any
+    size: Any
     y: Float[Array, "size"]
     w: Float[Array, "size"]
 
     def read(self, table: Array) -> Array:
-        return take_or(table, self.cells, 0)
+        return table if self.cells is None else take_or(table, self.cells, 0)
 
     def write(self, table: Array, values: Array) -> Array:
-        if xp.on_host:
-            return set_at(table, self.cells[: self.size], values[: self.size])
-        return table.at[self.cells].set(values, mode="drop")
+        return values if self.cells is None else set_or_drop(table, self.cells, values)
 
     def box(self, loss: Loss) -> Box:
         return Box.of(self.y, xp.where(self.w > 0, np.inf, 0).astype(self.w.dtype) if loss.squared else loss.C * self.w)
@@ -79,11 +80,16 @@ class OneVsOne:
 
     def grouping(self) -> tuple[Array, Array]:
         y = self.rows.columns[1]
-        order = xp.arange(len(y)) if self.classes == 2 else xp.argsort(y, stable=True)
-        return order.astype(np.int32), segment_sum(xp.ones(len(y), np.int32), y, self.classes + 1)[:-1]
+        if self.classes == 2:
+            return None, xp.sum(y < 2, dtype=np.int32)  # type: ignore[return-value]
+        return xp.argsort(y, stable=True).astype(np.int32), segment_sum(xp.ones(len(y), np.int32), y, self.classes + 1)[
+            :-1
+        ]
 
     def pair(self, labels: Array, grouping: tuple[Array, Array]) -> Pair:
         (order, counts), (_, y, w), m = grouping, self.rows.columns, self.rows.m
+        if self.classes == 2:
+            return Pair(None, None, counts, xp.where(y == 1, 1, -1).astype(w.dtype), w)
         ranks, (first, second) = xp.arange(self.size, dtype=np.int32), counts[labels]
         starts = (xp.cumsum(counts) - counts)[labels]
         index = order[xp.minimum(xp.where(ranks < first, starts[0], starts[1] - first) + ranks, m - 1)]
@@ -92,7 +98,13 @@ class OneVsOne:
         return Pair(index, cells, first + second, xp.where(later, 1, -1).astype(w.dtype), xp.where(real, w[index], 0))
 
     def taker(self, pair: Pair) -> Any:
-        return lambda places: self.rows.take(pair.members[places])[0]
+        """For the rows at some places of `pair` or, with `None`, at all."""
+
+        def take(places: Any) -> Array:
+            index = places if pair.members is None else pair.members if places is None else pair.members[places]
+            return (self.rows.whole() if index is None else self.rows.take(index))[0]
+
+        return take
 
 
 class _Machine(NamedTuple):
@@ -117,7 +129,10 @@ class Decomposition:
 
     def start(self) -> tuple[Any, Any]:
         problem, dtype = self.problem, self.problem.rows.dtype
-        zero, table = xp.zeros((), dtype), xp.zeros(problem.classes * problem.rows.m, dtype)
+        zero, table = (
+            xp.zeros((), dtype),
+            xp.zeros(problem.rows.m * (problem.classes if problem.classes > 2 else 1), dtype),
+        )
         working = xp.arange(_working_size(problem.size), dtype=np.int32)
         each = _Machine(first_status(), zero, zero, working, zero, np.True_, np.int32(-1), np.int32(0))  # type: ignore[arg-type]
         each = jax.tree.map(lambda a: xp.broadcast_to(a, (len(problem.pairs), *a.shape)), each)
@@ -143,31 +158,32 @@ class Decomposition:
         """Improve `a` or, if a check is due, work `v` out afresh."""
         loss, kernel, take = self.problem.loss, self.problem.kernel, self.problem.taker(pair)
         box, ridge, epsilon = pair.box(loss), pair.ridge(loss), eps(a.dtype)
-        working = _working_set(old.working, box, a, v)
-        x = optimization_barrier(take(working))
-        block = optimization_barrier(kernel(x, x))
-        size = xp.max(xp.abs(diagonal(block)))
-        goal = xp.where(old.due, np.inf, tol)
-        own, whole = (a[working], v[working], Box(*(b[working] for b in box))), len(working) == len(a)
-        new = set_at(a, working, _smo(block + xp.diag(ridge[working]) if loss.squared else block, *own, goal, whole))
+        goal, working = xp.where(old.due, np.inf, tol), old.working
+        if is_whole := len(working) == len(a):
+            x = take(None)
+            block = optimization_barrier(kernel(x, x))
+            new = _smo(block + xp.diag(ridge) if loss.squared else block, a, v, box, goal, True)
+        else:
+            x = optimization_barrier(take(working := _working_set(working, box, a, v)))
+            block, own = optimization_barrier(kernel(x, x)), (a[working], v[working], Box(*(b[working] for b in box)))
+            new = set_at(
+                a, working, _smo(block + xp.diag(ridge[working]) if loss.squared else block, *own, goal, False)
+            )
 
         change, v = select(old.due, (a, pair.y), (new - a, v))
-        if whole:
+        if is_whole:
             products = matmul(change, block)
         else:
-            products = kernel.among(
-                take, Subset(xp.arange(len(a), dtype=np.int32), pair.size), Subset.of(change != 0), change
-            )
-        a, v = new, v - products - ridge * change
-        roundoff = xp.where(old.due, 0, old.roundoff) + xp.sum((change * size) ** 2)
+            everyone = Subset(xp.arange(len(a), dtype=np.int32), pair.size)
+            products = kernel.among(take, everyone, Subset.of(change != 0), change)
+        a, v, size = new, v - products - ridge * change, 1 if kernel.is_gaussian else xp.max(xp.abs(diagonal(block)))
 
-        intercept = xp.sum(box.deciders(a, v) * v)
-        norm = xp.sum(a * (pair.y - v - ridge * a))
-        cost = xp.sum(pair.w * loss.of(pair.y * (v + ridge * a - intercept))) + norm / 2
-        gap = cost - xp.sum(a * (pair.y + v)) / 2
-
-        violation, noise = sum(map(xp.max, box.sides(a, v))), epsilon * xp.sqrt(roundoff)
-        ulp = epsilon * size * xp.max(xp.abs(a))
+        intercept = box.intercept(a, v)
+        losses = pair.w * loss.of(pair.y * (v + ridge * a - intercept))
+        cost, dual, added = sums(losses + a * (pair.y - v - ridge * a) / 2, a * (pair.y + v) / 2, (change * size) ** 2)
+        gap, roundoff = cost - dual, xp.where(old.due, 0, old.roundoff) + added
+        highest, lowest, largest = maxima(*box.sides(a, v), xp.abs(a))
+        violation, noise, ulp = highest + lowest, epsilon * xp.sqrt(roundoff), epsilon * size * largest
         noisy = xp.where(old.due, 0, old.noisy + (violation <= 64 * ulp))
         settled = (violation <= xp.maximum(tol, 2 * ulp)) | (noisy > 8 + 2 * len(a) // len(working))
         checked = old.due & (old.checks >= 0)
@@ -183,7 +199,7 @@ class Decomposition:
 
 def _working_size(rows: int) -> int:
     """A small pair is solved whole. For a middling one, a smaller block costs less than the rounds that it adds."""
-    return rows if rows <= 1024 or xp.on_host else 256 if rows <= 2048 else 512
+    return rows if rows <= 1024 else 256 if rows <= 2048 else 512
 
 
 def _working_set(old: Int[Array, "working"], box: Box, a: Array, v: Array) -> Int[Array, "working"]:
@@ -194,57 +210,31 @@ def _working_set(old: Int[Array, "working"], box: Box, a: Array, v: Array) -> In
     chosen = old[xp.argsort(~box.free(a)[old], stable=True)[: len(old) - 2 * count]]
     for side in box.sides(a, v):
         # The floor keeps every row above those that are taken, so that none is taken twice.
-        merit = xp.maximum(side.astype(np.float32), -1e30).at[chosen].set(-np.inf)
-        chosen = xp.concatenate([optimization_barrier(lax.top_k(optimization_barrier(merit), count))[1], chosen])
+        merit = set_at(xp.maximum(side.astype(np.float32), -1e30), chosen, -np.inf)
+        chosen = xp.concatenate([top_k(optimization_barrier(merit), count)[1].astype(np.int32), chosen])
     return chosen
 
 
 def _smo(K: Float[Array, "q q"], a: Array, v: Array, box: Box, tol: Array, whole: bool) -> Array:
     """Move the pair that promises most (Fan, Chen and Lin, 2005), until little is left of the first violation."""
-    highest, lowest = map(xp.max, box.sides(a, v))
-    goal = xp.maximum(tol / 2, (not whole) * _CUT * (highest + lowest))
-    if xp.on_host and not highest + lowest > goal:
-        return a
-    d = diagonal(K)
+    violation, d = 0 if whole else sum(maxima(*box.sides(a, v))), diagonal(K)
+    goal = xp.maximum(tol / 2, _CUT * violation)
     inverse = 1 / xp.maximum(d[:, None] + d - 2 * K, eps(K.dtype) * xp.abs(d[:, None] + d) + 1e-30)
-    if xp.on_host:
-        return _smo_on_host(K, inverse, a.copy(), v.copy(), box, goal)
-    places = xp.arange(len(a), dtype=np.int32)
-
-    def row(array: Array, i: Array) -> Array:
-        return lax.dynamic_index_in_dim(array, i, keepdims=False, allow_negative_indices=False)
+    places, (low, high) = xp.arange(len(a), dtype=np.int32), box
 
     def move(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, _, a, v = state
-        i = xp.argmax(box.sides(a, v)[0]).astype(np.int32)
-        lead = xp.where((a > box.low) & (row(a, i) < row(box.high, i)), row(v, i) - v, 0)
-        j = xp.argmax(xp.where(lead > goal, lead * lead * row(inverse, i), -1)).astype(np.int32)
-        going = row(lead, j) > goal
-        rooms = row(box.high, i) - row(a, i), row(a, j) - row(box.low, j)
-        length = xp.where(going, xp.minimum(row(lead, j) * row(row(inverse, i), j), xp.minimum(*rooms)), 0)
-        raised = xp.where(length == rooms[0], box.high, a + length)
-        lowered = xp.where(length == rooms[1], box.low, a - length)
-        a = xp.where(going & (places == i), raised, xp.where(going & (places == j), lowered, a))
-        return count + 1, going, a, v - length * (row(K, i) - row(K, j))
+        i = xp.where(a < high, v, -np.inf).argmax()
+        lead = (v[i] - v) * (a > low)
+        j = (lead * lead * inverse[i] * (lead > goal)).argmax()
+        going, rooms = (lead[j] > goal) & (a[i] < high[i]), (high[i] - a[i], a[j] - low[j])
+        length = select(going, xp.minimum(lead[j] * inverse[i, j], xp.minimum(*rooms)), 0 * a[i])
+        raised, lowered = (
+            select(length == rooms[0], high[i], a[i] + length),
+            select(length == rooms[1], low[j], a[j] - length),
+        )
+        a = select(going, xp.where(places == i, raised, xp.where(places == j, lowered, a)), a)
+        return count + 1, going, a, v - length * (K[i] - K[j])
 
-    state = np.int32(0), highest + lowest > goal, a, v
-    return loops.while_loop(lambda s: (s[0] < _PAIRS_PER_ROW * len(a)) & any_lane(s[1]), move, state)[2]
-
-
-def _smo_on_host(K: Any, inverse: Any, a: Any, v: Any, box: Box, goal: Any) -> Any:
-    """The same moves, made in place. That takes NumPy a quarter of the operations."""
-    cannot_rise, cannot_fall = (np.where(room, 0, np.inf).astype(a.dtype) for room in (a < box.high, a > box.low))
-    for _ in range(_PAIRS_PER_ROW * len(a)):
-        i = (v - cannot_rise).argmax()
-        lead = v[i] - v - cannot_fall
-        j = np.where(lead > goal, lead * lead * inverse[i], -1).argmax()
-        if cannot_rise[i] or not lead[j] > goal:
-            break
-        rooms = box.high[i] - a[i], a[j] - box.low[j]
-        length = min(lead[j] * inverse[i, j], *rooms)
-        a[i] = box.high[i] if length == rooms[0] else a[i] + length
-        a[j] = box.low[j] if length == rooms[1] else a[j] - length
-        v -= length * (K[i] - K[j])
-        for k in i, j:
-            cannot_rise[k], cannot_fall[k] = 0 if a[k] < box.high[k] else np.inf, 0 if a[k] > box.low[k] else np.inf
-    return a
+    first = np.int32(0), goal < np.inf, a, v
+    return while_loop(lambda state: (state[0] < _PAIRS_PER_ROW * len(a)) & any_lane(state[1]), move, first)[2]

@@ -10,20 +10,30 @@ from jaxtyping import Float
 from jaxml._core.backend.control import pytree, stop_gradient, when
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.grams import gram
-from jaxml._core.backend.linalg import eps, matmul, optimization_barrier, row_products, safe_divide
+from jaxml._core.backend.linalg import (
+    Operator,
+    eps,
+    identity,
+    matmul,
+    optimization_barrier,
+    row_products,
+    safe_divide,
+    squared_norms,
+    thin_matmul,
+    thin_products,
+)
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import compiled, kernel
+from jaxml._core.backend.reductions import sums
 from jaxml._core.backend.sparse import row_sums, squared
-from jaxml._core.host import compiled_if_large, compiled_unless
-from jaxml._core.linear.columns import measure_columns
+from jaxml._core.linear.columns import measure_columns, origin_and_sizes
 from jaxml._core.linear.curvature import fullest_columns, of_sparse_rows
-from jaxml._core.linear.objective import Linear, pack, scores, unpack
-from jaxml._core.rows.blocks import AnyRows, compiled_unless_blocks
+from jaxml._core.linear.objective import pack, residual_sum, scores_at
 from jaxml._core.rows.rows import Rows
 from jaxml._core.rows.subsets import with_weight
 from jaxml.svm._kernels import Kernel
 
 _GRAM_WORK = 2**27  # multiplications, beyond which a sample of the rows serves
-_FEW_ROWS = 512
 
 
 @pytree
@@ -36,7 +46,7 @@ class Landmarks:
     size: Array  # the mean of `k(x, x)`
 
 
-@compiled_if_large
+@compiled
 def at_points(kernel: Kernel, points: Array, w: Array) -> Landmarks:
     """Points of weight 0 are left out."""
     block = kernel(points, points)
@@ -46,31 +56,45 @@ def at_points(kernel: Kernel, points: Array, w: Array) -> Landmarks:
     return Landmarks(kernel, points, whitening * live, size)
 
 
-@compiled_unless_blocks
+@compiled
+def _origin(rows: Rows) -> Array:
+    return origin_and_sizes(stop_gradient(rows), True)[0]
+
+
+@compiled
 def _head(rows: Rows) -> Array:
     return fullest_columns(rows, measure_columns(stop_gradient(rows)))
 
 
 @pytree
 class Features:
-    """Parameters have a row for each machine, and so have the numbers that belong to each row of the data."""
+    """`theta` is the coefficients and then the intercept. It has a row for each machine, and so have the numbers that
+    belong to each row of the data."""
 
-    rows: AnyRows
+    rows: Rows
     landmarks: Landmarks | None
     head: Array | None = None  # of sparse rows, the columns whose curvature is factorised
 
     @classmethod
-    def of_columns(cls, rows: AnyRows) -> "Features":
-        rows = rows.with_origin(rows.typical_row())
+    def of_columns(cls, rows: Rows) -> "Features":
+        rows = rows.with_origin(_origin(rows))
         return cls(rows, None, _head(rows) if rows.is_sparse else None)
 
     @property
     def n(self) -> int:
         return self.rows.n if self.landmarks is None else len(self.landmarks.points)
 
-    def of_raw(self, params: Linear) -> Linear:
+    def of_raw(self, theta: Float[Array, "machines n+1"]) -> Array:
         """The same scores, from the centred columns or from the kernel itself."""
-        return params if self.landmarks is None else params._replace(coef=matmul(params.coef, self.landmarks.whitening))
+        return theta if self.landmarks is None else pack(matmul(theta[:, :-1], self.landmarks.whitening), theta[:, -1])
+
+    def _of_features(self, raw: Float[Array, "machines n+1"]) -> Array:
+        """The transpose of `of_raw`."""
+        return raw if self.landmarks is None else pack(_whitened(self.landmarks, raw[:, :-1]), raw[:, -1])
+
+    def sizes(self, machines: int) -> dict[str, Any]:
+        """Of the blocks of a pass."""
+        return {"width": self.width(machines), "at_least": 256, "blas": self.landmarks is None}
 
     def width(self, machines: int) -> int:
         """The numbers that a pass holds for each row."""
@@ -78,40 +102,35 @@ class Features:
 
     def squared_size(self) -> Array:
         """The mean of `w·‖features‖²`, or about that, over the rows that have weight."""
-        total = self.rows.sum(_squares) if self.landmarks is None else self.landmarks.size * self.rows.weight
-        return total / xp.sum(self.rows.w > 0, dtype=total.dtype)
+        total, count = self.rows.sum(_squares, self.landmarks)
+        return total / count
 
-    def scores(self, *each: Linear) -> list[Float[Array, "machines m"]]:
-        raw = [self.of_raw(params) for params in each]
-        return [
-            z.T for z in self.rows.map(_scores, self.landmarks, raw, width=self.width(len(raw[0].coef)), at_least=256)
-        ]
+    def scores(self, *each: Array) -> list[Float[Array, "machines m"]]:
+        """Of each `theta`."""
+        found = self.rows.map(_scores, self.landmarks, list(map(self.of_raw, each)), **self.sizes(len(each[0])))
+        return [z.T for z in found]
 
-    def rmatvec(self, a: Float[Array, "machines m"]) -> Linear:
+    def rmatvec(self, a: Float[Array, "machines m"]) -> Array:
         """The transpose of `scores`: `Σ a·features` and `Σ a`."""
-        total = self.rows.with_labels(a.T).sum(_rmatvec, self.landmarks, width=self.width(len(a)), at_least=256)
-        return total._replace(coef=_whitened(self.landmarks, total.coef))
+        return self._of_features(self.rows.with_labels(a.T).sum(_rmatvec, self.landmarks, **self.sizes(len(a))))
 
     def hessian(self, curvature: Float[Array, "m"]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-        """Products of packed parameters with one machine's Hessian, and with about its inverse. Where rows can be
-        picked cheaply, both read only those that have curvature.
+        """Products of a `theta` with one machine's Hessian, and with about its inverse. Where rows can be picked
+        cheaply, both read only those that have curvature.
 
         With no such row the cost is flat in the intercept, which is given a curvature of 1.
         """
-        landmarks, n, total, dtype = self.landmarks, self.n, xp.sum(curvature), curvature.dtype
-        sizes = {"width": self.width(0), "at_least": n}
+        landmarks, n, dtype, sizes = self.landmarks, self.n, curvature.dtype, self.sizes(0) | {"at_least": self.n}
         curved, few, stride = with_weight(self.rows.weighted(curvature), self.width(0), max(8 * n, _GRAM_WORK // n**2))
+        totals = few.sum(_total, landmarks, **sizes)[0]
+        total = stride * totals[-1]
+        ridge = xp.where(np.arange(n + 1) < n, 1, total == 0).astype(dtype)
 
-        def multiply(vector: Array) -> Array:
-            p = unpack(vector)
-            coef, intercept = curved.sum(_hessian_times, landmarks, self.of_raw(p), **sizes)
-            return pack(p.coef + _whitened(landmarks, coef), intercept + (total == 0) * p.intercept)
+        def multiply(theta: Array) -> Array:
+            return ridge * theta + self._of_features(curved.sum(_hessian_times, landmarks, self.of_raw(theta), **sizes))
 
-        if xp.on_host and landmarks is None and not self.rows.is_in_parts and 0 < curved.m <= min(n // 2, _FEW_ROWS):
-            return multiply, _by_woodbury(curved, total)
         if self.head is not None:
-            rows = curved if xp.on_host else self.rows.weighted(curvature)
-            form = of_sparse_rows(rows, rows.w[None], self.head, pack(xp.ones((1, n), dtype), 0), True)  # type: ignore[arg-type]
+            form = of_sparse_rows(curved, curved.w[None], self.head, pack(xp.ones((1, n), dtype), 0), True)
 
             def with_intercept(g: Array) -> Array:
                 step = form.matvec(form.rmatvec(g))
@@ -120,46 +139,22 @@ class Features:
             return multiply, with_intercept
 
         # About the mean of these rows, the intercept is independent of the coefficients.
-        mean = safe_divide(*few.sum(_total, landmarks, **sizes))
-        is_dense = n <= 512 or n <= min(4096, self.rows.m // 16)
-        scatter = stride * few.sum(_scatter, landmarks, mean, is_dense, **sizes)
-        white = _inverse_factor(scatter) if is_dense else None
-        centre = _whitened(landmarks, mean[None])
+        mean, is_dense = safe_divide(totals[:-1], totals[-1]), n <= 512 or n <= min(4096, self.rows.m // 16)
+        scatter, centre = (
+            stride * few.sum(_scatter, landmarks, mean, is_dense, **sizes),
+            _whitened(landmarks, mean[None]),
+        )
+        if is_dense:
+            (white,), _ = whitener((scatter + identity(n, dtype))[None], 4 * eps(dtype))
+        else:  # with few rows the Hessian is the identity and a term of low rank, which scaling would spread out
+            scale = 1 / (1 + xp.where(xp.sum(curvature > 0) < n, 0, scatter))
 
-        def precondition(vector: Array) -> Array:
-            g = unpack(vector)
-            coef = g.coef - g.intercept[:, None] * centre
-            if white is not None:
-                coef = matmul(optimization_barrier(row_products(coef, white)), white)
-            else:  # with few rows the Hessian is the identity and a term of low rank, which scaling would spread out
-                coef = coef / (1 + xp.where(xp.sum(curvature > 0) < n, 0, scatter))
-            return pack(coef, g.intercept / xp.where(total > 0, total, 1) - xp.sum(coef * centre, axis=1))
+        def precondition(g: Array) -> Array:
+            coef = g[:, :-1] - g[:, -1:] * centre
+            coef = thin_matmul(optimization_barrier(thin_products(coef, white)), white) if is_dense else coef * scale
+            return pack(coef, g[:, -1] / (total + ridge[-1]) - xp.sum(coef * centre, axis=1))
 
         return multiply, precondition
-
-
-def _by_woodbury(rows: Any, total: Array) -> Callable[[Array], Array]:
-    """Products with the inverse Hessian of a few rows with many columns, through the rows' own Gram matrix, in
-    float64. Conjugate gradients then take one step, where they would take dozens."""
-    x = rows.columns[0].matrix if rows.is_sparse else rows.whole()[0].astype(np.float64)
-    roots, transposed = np.sqrt(rows.w, dtype=np.float64), x.T
-    mean = transposed @ safe_divide(roots**2, np.sum(roots**2))
-    along, products = x @ mean - mean @ mean / 2, x @ transposed
-    products = (products.toarray() if rows.is_sparse else products) - along - along[:, None]
-    (white,), _ = whitener((roots * products * roots[:, None] + np.eye(len(roots)))[None])
-
-    def precondition(g: Array) -> Array:
-        coef = g[0, :-1] - g[0, -1] * mean
-        dual = roots * (white @ (roots * (x @ coef - mean @ coef)) @ white)
-        coef = coef - transposed @ dual + mean * dual.sum()
-        return pack(coef[None], g[0, -1] / (total or 1) - coef @ mean).astype(g.dtype)
-
-    return precondition
-
-
-@compiled_if_large
-def _inverse_factor(scatter: Array) -> Array:
-    return whitener((scatter + xp.eye(len(scatter), dtype=scatter.dtype))[None], 4 * eps(scatter.dtype))[0][0]
 
 
 def _raw(landmarks: Landmarks | None, x: Array) -> Array:
@@ -170,39 +165,35 @@ def _whitened(landmarks: Landmarks | None, raw: Array) -> Array:
     return raw if landmarks is None else row_products(raw, landmarks.whitening)
 
 
-def _squares(x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * row_sums(squared(x)))
+def _squares(landmarks: Landmarks | None, x: Array, y: Array, w: Array) -> list[Array]:
+    if landmarks is not None:
+        return sums(w * landmarks.size, w > 0)
+    return sums(w * (row_sums(squared(x)) if isinstance(x, Operator) else squared_norms(x)), w > 0)
 
 
-# For a function of the landmarks and a block of rows. NumPy cannot run a user's kernel.
-_block_function = compiled_unless(lambda arguments: arguments[0] is None or arguments[0].kernel.runs_on_host)
-
-
-@_block_function
-def _scores(landmarks: Landmarks | None, each: list[Linear], x: Array, y: Array, w: Array) -> list[Array]:
+@kernel
+def _scores(landmarks: Landmarks | None, each: list[Array], x: Array, y: Array, w: Array) -> list[Array]:
     x = _raw(landmarks, x)
-    return [scores(params, x).T for params in each]
+    return [scores_at(theta, x).T for theta in each]
 
 
-@_block_function
-def _rmatvec(landmarks: Landmarks | None, x: Array, a: Array, w: Array) -> Linear:
-    a = optimization_barrier(a.T * w)
-    return Linear(matmul(a, _raw(landmarks, x)), xp.sum(a, axis=1))
+@kernel
+def _rmatvec(landmarks: Landmarks | None, x: Array, a: Array, w: Array) -> Array:
+    return residual_sum(optimization_barrier(a.T * w), _raw(landmarks, x))
 
 
-@_block_function
-def _hessian_times(landmarks: Landmarks | None, p: Linear, x: Array, curvature: Array) -> tuple[Array, Array]:
+@kernel
+def _hessian_times(landmarks: Landmarks | None, theta: Array, x: Array, curvature: Array) -> Array:
     x = _raw(landmarks, x)
-    z = optimization_barrier(curvature * scores(p, x))
-    return matmul(z, x), xp.sum(z, axis=1)
+    return residual_sum(optimization_barrier(curvature * scores_at(theta, x)), x)
 
 
-@_block_function
-def _total(landmarks: Landmarks | None, x: Array, curvature: Array) -> tuple[Array, Array]:
-    return matmul(curvature, _raw(landmarks, x)), xp.sum(curvature)
+@kernel
+def _total(landmarks: Landmarks | None, x: Array, curvature: Array) -> Array:
+    return residual_sum(curvature[None], _raw(landmarks, x))
 
 
-@_block_function
+@kernel
 def _scatter(landmarks: Landmarks | None, mean: Array, is_dense: bool, x: Array, curvature: Array) -> Array:
     d = optimization_barrier(_whitened(landmarks, _raw(landmarks, x) - mean))
     return gram(d, curvature, rough=True) if is_dense else matmul(curvature, d * d)

@@ -6,29 +6,31 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax import Array
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import in_numpy, xp
+from jaxml._core.backend.programs import compiled
+from jaxml._core.backend.reductions import maxima
 from jaxml._core.evaluation import evaluate
-from jaxml._core.host import compiled_if_traced
 from jaxml._core.info import Info, report
-from jaxml._core.inputs import checks, placement, settings
+from jaxml._core.inputs import placement, settings
 from jaxml._core.inputs.calls import on_any_rows
+from jaxml._core.inputs.results import trimmed
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
-from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.linear.fitting import on_used_columns
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.verbs import as_linear
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows import ladder
+from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import Descent
 from jaxml._core.solve.status import Status, first_status
 from jaxml.svm import _exact, _primal
+from jaxml.svm._inputs import as_landmarks, check_labelled, for_exact_kernel
 from jaxml.svm._kernels import with_default_gamma
 from jaxml.svm._model import KernelSVM, LinearSVM
-from jaxml.svm._objective import as_objective, check_labelled
+from jaxml.svm._objective import as_objective
 from jaxml.svm._scores import KernelParams
 
 _LINEAR_TOLS, _KERNEL_TOLS = (1e-4, 1e-8), (1e-3, 1e-6)
@@ -105,23 +107,27 @@ def fit(
         "Use softmax.fit.",
     )
 
-    n, points = (data.n, None) if landmarks is None else _as_landmarks(landmarks, data)
+    n, points = (data.n, None) if landmarks is None else as_landmarks(landmarks, data)
     init = (
         Linear(np.zeros((n, *shape), data.dtype), np.zeros(shape, data.dtype))  # type: ignore[arg-type]
         if init is None
         else as_linear("init", init, data, shape)
     )  # type: ignore[arg-type]
-    given = objective, kernel, w, points, key, init, budget
-    rows = placement.compressed_or_placed(data, kernel is None, descent is not None, given)
-    kernel = kernel and evaluate(with_default_gamma, rows, kernel, w)
+    given = objective, w, points, key, init, budget
+    if exact:
+        rows, size = for_exact_kernel(data, len(labels), kernel, given)
+    else:
+        on_device = descent is not None or not (kernel is None or kernel.is_gaussian)
+        rows = placement.for_fit(data, kernel, given, on_device=on_device, propagates_nan=kernel is None)
+    kernel = kernel and evaluate(with_default_gamma, rows, kernel, in_numpy(ladder.padded, w, len(rows.w)))
 
     model: Any
     if kernel is None:
         params, info = _fit_linear(rows, objective, init, descent, budget, progress)
         model = LinearSVM(info, data.names, labels, *params)
     elif exact:
-        params, count, info = evaluate(_exact.solve, rows, objective, kernel, len(labels), budget, progress)
-        params = params if is_traced(params) else _trimmed(params, max(int(count), 1))
+        params, count, info = evaluate(_exact.solve, rows, objective, kernel, len(labels), size, budget, progress)
+        params = trimmed(lambda params: _trimmed(params, max(int(count), 1)), params)
         model = KernelSVM(info, data.names, labels, params, count, kernel)
     else:
         params, info = evaluate(_primal.of_landmarks, rows, objective, init, budget, progress, kernel, points, key)
@@ -132,7 +138,7 @@ def fit(
 
 
 def _fit_linear(
-    rows: Any, loss: Any, init: Linear, descent: Descent | None, budget: driver.Budget, progress: bool | None
+    rows: Rows, loss: Any, init: Linear, descent: Descent | None, budget: driver.Budget, progress: bool | None
 ) -> tuple[Any, ...]:
     def solve(budget: driver.Budget, progress: bool | None) -> Any:
         return on_used_columns(
@@ -145,28 +151,14 @@ def _fit_linear(
     return _primal.descend_to(best, rows, loss, init, descent, budget.given(rows.valid), progress)
 
 
-def _as_landmarks(landmarks: Any, data: checks.Checked) -> tuple[int, Array | None]:
-    """Their number, and the points if they are given."""
-    points = None
-    try:
-        if np.ndim(landmarks):
-            points, _ = checks.like_the_fit(landmarks, data.n, data.names, IN_MEMORY)
-            points = settings.parameter("landmarks", points, data.dtype, ("L", data.n))
-    except ValueError as error:
-        raise ValueError(f"landmarks must be a count, or finite points with the {data.n:,} columns of X.") from error
-    count = min(settings.count("landmarks", landmarks), data.m) if points is None else len(points)
-    platform.require_memory(8 * count**2 * data.dtype.itemsize, f"A model of {count:,} landmarks", "Use fewer.")
-    return count, points
-
-
-@compiled_if_traced
-def _unless_one_class(rows: AnyRows, info: Info) -> Info:
+@compiled
+def _unless_one_class(rows: Rows, info: Info) -> Info:
     y, w = rows.vectors
-    alone = xp.all((y == xp.max(xp.where(w > 0, y, 0))) | (w == 0)) & (info._code != Status.INVALID_INPUT.value)
+    highest, lowest = maxima(*(xp.where(w > 0, labels, -(2**30)) for labels in (y, -y)))
+    alone = (highest == -lowest) & (info._code != Status.INVALID_INPUT.value)
     return dataclasses.replace(info, _code=first_status((alone, Status.ONE_CLASS), otherwise=info._code))
 
 
+@compiled
 def _trimmed(params: KernelParams, count: int) -> KernelParams:
-    # Cut on the host, where a new count compiles nothing.
-    vectors, coef = (jax.device_put(np.asarray(a)[:count].copy()) for a in params[:2])
-    return KernelParams(vectors, coef, params.intercept)
+    return KernelParams(params[0][:count].copy(), params[1][:count].copy(), params.intercept)

@@ -12,18 +12,18 @@ from jaxtyping import Float
 
 from jaxml._core.backend import compat, platform, programs
 from jaxml._core.backend.control import Scalar, any_lane, cond, pytree, static, stop_gradient
+from jaxml._core.backend.derivatives import custom_jvp
 from jaxml._core.backend.linalg import matmul, optimization_barrier, row_products, squared_norms
-from jaxml._core.backend.namespace import is_traced, standard_modes, xp
+from jaxml._core.backend.namespace import standard_modes, xp
+from jaxml._core.backend.nearest import squared_differences
 from jaxml._core.backend.programs import compiled
-from jaxml._core.closures import fingerprint
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.subsets import Subset
 from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.closures import fingerprint
 from jaxml._core.inputs.validation import IN_MEMORY, SPARSE, InputTags
 from jaxml._core.math import moments
 from jaxml._core.rows import ladder
-from jaxml._core.rows.blocks import AnyRows
 from jaxml._core.rows.rows import Rows
-from jaxml._core.rows.subsets import Subset
 from jaxml._core.saved import saved_as
 
 _FEW_COLUMNS = 4
@@ -48,17 +48,24 @@ def _rbf_kernel(A: Array, B: Array, gamma: Array) -> Array:
 
 @saved_as("svm.rbf")
 def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
-    return (_of_exponent.fun if xp.on_host else _of_exponent)(xp.exp, a, b, gamma)
+    return _of_exponent(xp.exp, a, b, gamma)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    # The derivative of the differences would be held as [p, q, n].
+    (a, b), (da, db, dgamma), gamma = _centred(*primals[:2]), tangents, primals[2]
+    own = jnp.sum(a * da, axis=1)[:, None] + jnp.sum(b * db, axis=1)
+    exponent = _of_exponent(jnp.positive, *primals)
+    change = 2 * gamma * (row_products(a, db) + row_products(da, b) - own) + exponent * (dgamma / gamma)
+    return jax.jvp(function, (exponent,), (change,))
+
+
+@custom_jvp(_of_exponent_jvp, 0)
 def _of_exponent(function: Callable[[Array], Array], a: Array, b: Array, gamma: Array) -> Array:
     """`function(-γ·‖a - b‖²)`. It is applied inside the branches, where it costs no pass of its own."""
 
     def by_difference() -> Array:
-        if xp.on_host or a.shape[1] <= _FEW_COLUMNS:
-            return function(-gamma * sum((a[:, j, None] - b[:, j]) ** 2 for j in range(a.shape[1])))
-        return function(-gamma * jnp.sum((a[:, None] - b) ** 2, axis=2))
+        return function(-gamma * squared_differences(a, b))
 
     def by_product() -> Array:
         products = optimization_barrier(row_products(2 * gamma * near_a, near_b))
@@ -69,17 +76,6 @@ def _of_exponent(function: Callable[[Array], Array], a: Array, b: Array, gamma: 
     near_a, near_b = _centred(a, b)
     of_a, of_b = optimization_barrier((gamma * squared_norms(near_a), gamma * squared_norms(near_b)))
     return cond(any_lane(xp.minimum(xp.max(of_a), xp.max(of_b)) > _FAR), by_difference, by_product)
-
-
-@_of_exponent.defjvp
-@standard_modes()
-def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    # The derivative of the differences would be held as [p, q, n].
-    (a, b), (da, db, dgamma), gamma = _centred(*primals[:2]), tangents, primals[2]
-    own = jnp.sum(a * da, axis=1)[:, None] + jnp.sum(b * db, axis=1)
-    exponent = _of_exponent(jnp.positive, *primals)
-    change = 2 * gamma * (row_products(a, db) + row_products(da, b) - own) + exponent * (dgamma / gamma)
-    return jax.jvp(function, (exponent,), (change,))
 
 
 def _centred(a: Array, b: Array) -> tuple[Array, Array]:
@@ -96,21 +92,16 @@ class Kernel:
     arguments: tuple[Any, ...]
 
     def __call__(self, a: Float[Array, "p n"], b: Float[Array, "q n"]) -> Float[Array, "p q"]:
-        if xp.on_host:
-            return (
-                _gaussian(a, b, *self.arguments) if self.runs_on_host else programs.kernel(Kernel.__call__)(self, a, b)
-            )
-        with jax.default_matmul_precision("highest"):
-            return self.function(a, b, *self.arguments).astype(a.dtype)
+        return _gaussian(a, b, *self.arguments) if self.is_gaussian else _of_user(self, a, b)
 
     @property
-    def runs_on_host(self) -> bool:
-        """A user's function is written for JAX."""
+    def is_gaussian(self) -> bool:
+        """Any other is a user's function, which NumPy cannot run."""
         return self.function is _gaussian
 
     @property
     def gamma(self) -> Array | None:
-        return self.arguments[0] if self.function is _gaussian else None
+        return self.arguments[0] if self.is_gaussian else None
 
     def times(self, x: Float[Array, "q n"], vectors: Float[Array, "s n"], coef: Float[Array, "s *K"]) -> Array:
         """`k(x, vectors) @ coef`, for a block `x`."""
@@ -123,15 +114,20 @@ class Kernel:
     def among(self, take: Callable[[Array], Array], targets: Subset, sources: Subset, coef: Float[Array, "m"]) -> Array:
         """`K @ coef` for the rows that `take` gives, at `targets` alone, and with `coef` read at `sources` alone."""
 
-        def add(result: Array, places: Array, real: Array) -> Array:
+        def of_targets(places: Array) -> Array:
             x = optimization_barrier(take(places))
-            terms = sources.sum(
+            return sources.sum(
                 _SOURCES, lambda at, real: matmul(coef[at] * real, optimization_barrier(self(take(at), x)))
             )
-            return result.at[places].add(jnp.where(real, terms, 0))
 
         most, m = platform.block_rows(2 * _SOURCES), len(targets.places)
-        return targets.fold(-(-m // -(-m // most)), add, jnp.zeros_like(coef))
+        return targets.replace(-(-m // -(-m // most)), of_targets, xp.zeros_like(coef))
+
+
+@programs.kernel
+def _of_user(kernel: Kernel, a: Array, b: Array) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return kernel.function(a, b, *kernel.arguments).astype(a.dtype)
 
 
 def _gaussian_function(kernel: Any) -> bool:
@@ -164,8 +160,8 @@ def as_kernel(kernel: Any, gamma: Scalar | None, data: checks.Checked) -> Kernel
         raise TypeError("kernel is compiled, so it must be written with jax.numpy.") from error
     if [a.shape for a in traced.out_avals] != [(2, 3)]:
         raise ValueError("kernel(A, B) must take rows [p, n] and [q, n], and give a matrix [p, q].")
-    if not is_traced(traced.consts):
-        return Kernel(_Given(kernel, fingerprint(traced)), ())
+    if (identity := fingerprint(traced)) is not None:
+        return Kernel(_Given(kernel, identity), ())
     with jax.default_matmul_precision("highest"):
         traced = probe(1, 1)
     return Kernel(_OfPairs(traced.jaxpr), tuple(traced.consts))
@@ -193,10 +189,10 @@ class _OfPairs:
         return jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))(a[:, None], b[:, None])[0][:, :, 0, 0]
 
 
-@compiled_if_traced
-def with_default_gamma(rows: AnyRows, kernel: Kernel, w: Array) -> Kernel:
+@compiled
+def with_default_gamma(rows: Rows, kernel: Kernel, w: Array) -> Kernel:
     """A γ of `None` becomes `1 / (n·variance)`, of all the values of X together. `w` leaves out the class weights."""
-    if kernel.function is not _gaussian or kernel.gamma is not None:
+    if not kernel.is_gaussian or kernel.gamma is not None:
         return kernel
     _, (means,), (variances,) = moments.estimate(rows.weighted(ladder.padded(w, len(rows.w))), 1, "diag")
     spread = xp.sum(variances) + rows.n * xp.var(means - stop_gradient(means[0]))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float
 
 from jaxml._core.backend.linalg import safe_divide
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.reductions import maxima, sums
 
 _AT_BOUND = 1e-3
 
@@ -36,16 +36,20 @@ class Box(NamedTuple):
     def snapped(self, a: Array) -> Array:
         """`a`, on its bounds if all of it is nearly there."""
         share = safe_divide(xp.abs(a), self.high - self.low)
-        cornered = xp.all(xp.abs(share - 0.5) > 0.5 - _AT_BOUND) & xp.any(share > 0.5)
-        return xp.where(cornered, xp.where(share > 0.5, self.low + self.high, 0), a)
+        most, most_inside = maxima(share, xp.minimum(share, 1 - share))
+        return xp.where((most > 0.5) & (most_inside < _AT_BOUND), xp.where(share > 0.5, self.low + self.high, 0), a)
 
-    def deciders(self, a: Array, v: Array) -> Float[Array, "m"]:
-        """The weights with which `v` averages to the intercept.
+    def middle(self, a: Array, v: Array) -> tuple[Array, Array]:
+        """With no free row, a whole interval of intercepts is optimal. This is its middle, as in LIBSVM, and whether
+        there is a free row. `a` has been `snapped`."""
+        highest, lowest, has_free = maxima(*self.sides(a, v), self.free(a))
+        ends = [
+            xp.where(end > -np.inf, end, xp.where(other > -np.inf, -other, 0))
+            for end, other in ((highest, lowest), (lowest, highest))
+        ]
+        return (ends[0] - ends[1]) / 2, has_free > 0
 
-        With no free row, a whole interval is optimal, and the two rows at its ends give its middle, as in LIBSVM.
-        """
-        a = self.snapped(a)
-        ends = [(side == xp.max(side)) & (side > -np.inf) for side in self.sides(a, v)]
-        weights = sum(safe_divide(end.astype(v.dtype), xp.sum(end, dtype=v.dtype)) for end in ends)
-        weights = xp.where(xp.any(self.free(a)), self.free(a), weights)
-        return safe_divide(weights, xp.sum(weights))
+    def intercept(self, a: Array, v: Array) -> Array:
+        """The mean of `v` over the free rows, or else the `middle`."""
+        middle, has_free = self.middle(a := self.snapped(a), v)
+        return xp.where(has_free, safe_divide(*sums(xp.where(self.free(a), v, 0), self.free(a))), middle)

@@ -11,7 +11,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.inputs.calls import method_of_rows
 from jaxml._core.linear.model import LinearScorer
 from jaxml._core.model import Scorer
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml.svm._kernels import Kernel
 from jaxml.svm._scores import KernelParams, over_scores
@@ -55,7 +55,9 @@ class KernelSVM(Scorer):
     def decision_function(self, X: Any) -> Array:
         """`[m]` scores of `classes[1]`, or `[m, K]`. With one-vs-one machines, a class scores the number of pairs
         that it wins, and less than a third of a point for its margins, which breaks ties."""
-        return self._by_row(_decision, X, (self.params, self._kernel), results=len(self._labels))
+        model = self.params, self._kernel
+        rows, m = self._rows(X, model, on_device=bool(self.batch_shape) or not self._kernel.is_gaussian)
+        return self._on_rows(_decision, rows, m, model, results=len(self._labels))
 
     def _with_params(self, params: KernelParams) -> Self:
         return dataclasses.replace(self, params=params)
@@ -71,7 +73,7 @@ def _live(_: None, model: tuple[Array, Array]) -> Array:
     return xp.where(xp.arange(len(array)) < count, array.T, 0).T
 
 
-def _decision(rows: AnyRows, model: tuple[KernelParams, Kernel]) -> Array:
+def _decision(rows: Rows, model: tuple[KernelParams, Kernel]) -> Array:
     params, kernel = model
     if not rows.m:
         return xp.zeros((0, *params.intercept.shape[:1]), rows.dtype)

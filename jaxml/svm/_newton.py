@@ -9,15 +9,14 @@ the classes can be separated, the multipliers settle long before it is small.
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import for_each, pytree, select, when
-from jaxml._core.backend.linalg import eps, optimization_barrier, safe_divide
+from jaxml._core.backend.linalg import eps, safe_divide
 from jaxml._core.backend.namespace import xp
-from jaxml._core.linear.objective import Linear, pack, unpack
+from jaxml._core.backend.reductions import sums
 from jaxml._core.solve.conjugate import conjugate_steps
 from jaxml._core.solve.driver import Iterate, Progress, StepContext
 from jaxml._core.solve.line_search import root_of_slope
@@ -46,21 +45,21 @@ class _State(NamedTuple):
 
 @pytree
 class Newton:
-    """Its `params` are those of the features, and the shares `u`. Converged means that neither Newton's step nor the
+    """Its `params` are `theta`, and the shares `u`. Converged means that neither Newton's step nor the
     renewal of `u₀` moves a margin by more than `tol` or, if the margins' rounding is larger, that the duality gap
     is under `tol` of the cost."""
 
     features: Features
     loss: Loss
-    init: Linear
+    init: Float[Array, "machines n+1"]
 
     def start(self) -> tuple[Any, _State]:
-        rows, machines = self.features.rows, len(self.init.coef)
+        rows, machines = self.features.rows, len(self.init)
         zero, each = xp.zeros((machines, len(rows.w)), rows.dtype), xp.ones(machines, rows.dtype)
         stiffness = self.loss.C * self.features.squared_size() / _STIFFNESS
         width = each[:, None] * xp.clip(stiffness, 0.5 if self.loss.squared else 1, eps(rows.dtype) ** -4)
         status, progress = xp.full(machines, first_status()), Progress.none((machines,), rows.dtype)
-        return (self.init, zero), _State(zero, zero, width, status, progress, width < 0)
+        return (self.init, zero), _State(zero, zero, width, status, progress, xp.zeros(width.shape, bool))
 
     def _smoothed(self, state: _State) -> Smoothed:
         return Smoothed(state.multipliers, state.width, 0, None if self.loss.squared else 1, 0.5 * self.loss.squared)
@@ -69,82 +68,82 @@ class Newton:
         return is_curved * self.features.rows.w * (self.loss.C / state.width)
 
     def step(self, at: Iterate, context: StepContext) -> Iterate:
-        features, state, (params, old) = self.features, at.state, at.params
+        features, state, (theta, old) = self.features, at.state, at.params
         labels, w = features.rows.vectors
         y, bounds = signs(labels, len(state.width), w.dtype), self.loss.C * w
         wanted = context.live & (context.now > 0) & ((state.status == Status.MAX_STEPS.value) | (context.tol == 0))
 
-        smoothed = self._smoothed(state)
+        smoothed, is_coef = self._smoothed(state), np.arange(theta.shape[1]) < features.n
         u = smoothed.at(state.shortfall)
         aim, is_curved = smoothed.aim(state.shortfall, u, state.renewed)
-        rhs = features.rmatvec(bounds * y * aim)
-        grad = Linear(params.coef - rhs.coef, -rhs.intercept)
-        direction = self._directions(features, grad, self._curvature(is_curved, state), wanted)
-        decrement = -xp.sum(grad.coef * direction.coef, axis=1) - grad.intercept * direction.intercept
-        z, dz = features.scores(params, direction)
-        shortfall, gain = optimization_barrier((1 - y * z, y * dz))
-        decrement += xp.sum(bounds * (u - aim) * gain, axis=1)
-        length = self._length(shortfall, gain, u, direction, decrement, state)
-        params = Linear(params.coef + length * direction.coef, params.intercept + length[:, 0] * direction.intercept)
-        shortfall = shortfall - length * gain
+        descent = features.rmatvec(bounds * y * aim) - is_coef * theta
+        direction = self._directions(descent, self._curvature(is_curved, state), wanted)
 
+        z, dz = features.scores(theta, direction)
+        shortfall, gain = 1 - y * z, y * dz
+        decrement, squares = sums(descent * direction, is_coef * direction**2)
+        decrement += xp.sum(bounds * (u - aim) * gain, axis=1)
+        length = self._length(shortfall, gain, u, squares, decrement, state)
+        theta, shortfall = theta + length * direction, shortfall - length * gain
         u = (w > 0) * smoothed.at(shortfall)
-        cost = xp.sum(w * self.loss.of(shortfall), axis=1) + xp.sum(params.coef**2, axis=1) / 2
-        # The margins do not show a step that is orthogonal to all the rows.
-        size = xp.sum(params.coef**2, axis=1) + xp.sum(bounds * u, axis=1)
-        stride = safe_divide(xp.sum(direction.coef**2, axis=1), size) ** (2 / 3)
-        moves = xp.maximum(xp.abs(gain) / (1 + xp.abs(shortfall)), stride[:, None])
-        state = self._reviewed(state._replace(shortfall=shortfall), u, moves, decrement, cost, wanted, context.tol)
-        reached = params, xp.where(wanted[:, None], u, old)
-        return Iterate(reached, xp.sum(cost), joint_status(state.status), state)
+        state, cost = self._reviewed(
+            state._replace(shortfall=shortfall), theta, u, gain, squares, decrement, wanted, context.tol
+        )
+        return Iterate((theta, xp.where(wanted[:, None], u, old)), xp.sum(cost), joint_status(state.status), state)
 
     def _reviewed(
-        self, state: _State, u: Array, moves: Array, decrement: Array, cost: Array, wanted: Array, tol: Array
-    ) -> _State:
-        """Judge a step, and renew `u₀` if the rounded cost is near its minimum."""
-        w, shortfall = self.features.rows.w, state.shortfall
-        bounds, epsilon = self.loss.C * w, eps(w.dtype)
-        smoothed = self._smoothed(state)
-        own, drift = smoothed.own, smoothed.drift(u)
-        error = xp.max((w > 0) * xp.maximum(xp.abs(drift), moves), axis=1)
+        self,
+        state: _State,
+        theta: Array,
+        u: Array,
+        gain: Array,
+        squares: Array,
+        decrement: Array,
+        wanted: Array,
+        tol: Array,
+    ) -> tuple[_State, Array]:
+        """Judge a step, and renew `u₀` if the rounded cost is near its minimum. It also gives each machine's cost."""
+        w, shortfall, smoothed = self.features.rows.w, state.shortfall, self._smoothed(state)
+        bounds, drift, norm = self.loss.C * w, smoothed.drift(u), xp.sum(theta[:, :-1] ** 2, axis=1)
+        slacks = bounds * smoothed.slack(shortfall, smoothed.slope(shortfall), u)
+        loss, multipliers, slack, drifts = sums(w * self.loss.of(shortfall), bounds * u, slacks, bounds * drift**2)
+        cost = loss + norm / 2
+        # The margins do not show a step that is orthogonal to all the rows.
+        stride = safe_divide(squares, norm + multipliers) ** (2 / 3)
+        error = xp.maximum(xp.max((w > 0) * xp.maximum(abs(drift), abs(gain) / (1 + abs(shortfall))), axis=1), stride)
+
         progress = select(wanted[:, None], state.progress.after(cost, error), state.progress)
-        slack = xp.sum(bounds * smoothed.slack(shortfall, smoothed.slope(shortfall), u), axis=1)
         proven = (error <= tol) | ((progress.idle >= _PATIENCE // 3) & (slack + xp.abs(decrement) <= tol * cost))
         stalled = xp.where(progress.idle >= _PATIENCE, Status.STALLED.value, Status.MAX_STEPS.value)
         status = xp.where(wanted, xp.where(proven, Status.CONVERGED.value, stalled), state.status).astype(np.int32)
 
-        near = (decrement >= 0) & (decrement <= _NEAR * xp.sum(bounds * drift**2 / state.width, axis=1))
-        renew, narrowest = (wanted & near)[:, None], own or xp.clip(10 * tol, epsilon**0.5, state.width)
+        near = (decrement >= 0) & (decrement <= _NEAR * drifts / state.width[:, 0])
+        renew, narrowest = (wanted & near)[:, None], smoothed.own or xp.clip(10 * tol, eps(w.dtype) ** 0.5, state.width)
         narrower = xp.maximum(state.width / _WIDE_NARROWING, xp.minimum(state.width / _NARROWING, 1))
-        multipliers, width = smoothed.renewed(renew, u, xp.maximum(narrower, narrowest))[:2]
-        progress = progress.restarted((width != state.width)[:, 0])
-        return _State(shortfall, multipliers, width, status, progress, renew)
+        first, width = smoothed.renewed(renew, u, xp.maximum(narrower, narrowest))[:2]
+        return _State(shortfall, first, width, status, progress.restarted((width != state.width)[:, 0]), renew), cost
 
-    def _directions(self, features: Features, grad: Linear, curvature: Array, wanted: Array) -> Linear:
-        def of_machine(item: tuple[Linear, Array, Array]) -> Linear:
-            grad, curvature, wanted = item
-            descent = jax.tree.map(lambda g: -g[None], grad)
+    def _directions(self, descent: Array, curvatures: Array, wanted: Array) -> Array:
+        def of_machine(item: tuple[Array, Array, Array]) -> Array:
+            descent, curvature, wanted = item
 
-            def solve() -> Linear:
-                multiply, precondition = features.hessian(curvature * wanted)
-                return unpack(conjugate_steps(multiply, pack(*descent), precondition, 0.01, 200))
+            def solve() -> Array:
+                multiply, precondition = self.features.hessian(curvature * wanted)
+                return conjugate_steps(multiply, wanted * descent[None], precondition, 0.01, 200)[0]
 
-            return jax.tree.map(lambda a: a[0], when(wanted, solve, jax.tree.map(xp.zeros_like, descent)))
+            return solve() if len(curvatures) == 1 else when(wanted, solve, xp.zeros_like(descent))
 
-        return for_each(of_machine, (grad, curvature, wanted))
+        return for_each(of_machine, (descent, curvatures, wanted))
 
     def _length(
-        self, shortfall: Array, gain: Array, u: Array, direction: Linear, decrement: Array, state: _State
+        self, shortfall: Array, gain: Array, u: Array, squares: Array, decrement: Array, state: _State
     ) -> Array:
-        """Where the slope along `direction` is about 0. It rises piecewise linearly, from `-decrement`."""
-        squares, decrement = xp.sum(direction.coef**2, axis=1, keepdims=True), decrement[:, None]
-        weights, smoothed = optimization_barrier(self.loss.C * self.features.rows.w * gain), self._smoothed(state)
+        """Where the slope along the step is about 0. It rises piecewise linearly, from `-decrement`."""
+        weights, smoothed = self.loss.C * self.features.rows.w * gain, self._smoothed(state)
 
         def derivatives(t: Array) -> tuple[Array, Array]:
-            now = smoothed.at(shortfall - t * gain)
-            slope = t * squares - decrement - xp.sum(weights * (now - u), axis=1, keepdims=True)
-            return slope, squares + xp.sum(
-                self._curvature(smoothed.is_curved(now), state) * gain**2, axis=1, keepdims=True
-            )
+            now = smoothed.at(shortfall - t[:, None] * gain)
+            change, curvature = sums(weights * (now - u), smoothed.is_curved(now) * weights * gain)
+            return t * squares - decrement - change, squares + curvature / state.width[:, 0]
 
-        return root_of_slope(derivatives, decrement)
+        return root_of_slope(derivatives, decrement)[:, None]

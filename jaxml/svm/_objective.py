@@ -6,7 +6,6 @@ with an exact kernel, one for each pair of classes (one-vs-one).
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
@@ -14,15 +13,14 @@ from jaxtyping import Float, Int
 from jaxml._core.backend.control import Scalar, pytree, static
 from jaxml._core.backend.namespace import xp
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
-from jaxml._core.inputs import checks, meshes, settings
-from jaxml._core.inputs.calls import on_any_rows
-from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs import checks, settings
+from jaxml._core.inputs.calls import on_batches
 from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.linear.verbs import as_linear
-from jaxml._core.rows.blocks import AnyRows, rows_of
-from jaxml._core.rows.shards import local
-from jaxml.svm._kernels import Kernel, as_kernel, tags_of, with_default_gamma
+from jaxml._core.rows.rows import Rows
+from jaxml.svm._inputs import check_labelled
+from jaxml.svm._kernels import Kernel, as_kernel, with_default_gamma
 from jaxml.svm._scores import KernelParams, over_scores
 
 
@@ -33,7 +31,7 @@ class Loss:
 
     def of(self, shortfall: Array) -> Array:
         """The loss where a margin is `shortfall` below 1."""
-        hinge = np.maximum(shortfall, 0) if xp.on_host else jax.nn.relu(shortfall)
+        hinge = shortfall * (shortfall > 0)
         return self.C * (hinge**2 if self.squared else hinge)
 
 
@@ -47,7 +45,7 @@ def signs(y: Int[Array, "m"], machines: int, dtype: Any) -> Float[Array, "machin
     return 2 * (y == positive).astype(dtype) - 1
 
 
-@on_any_rows
+@on_batches
 def cost(
     params: Any,
     X: Any,
@@ -65,7 +63,7 @@ def cost(
     return evaluate_cost(_cost, data, checked, *as_objective(data, C, loss, kernel, gamma, sample_weight))
 
 
-@on_any_rows
+@on_batches
 def grad(
     params: Any,
     X: Any,
@@ -84,21 +82,12 @@ def grad(
     return settings.like(params, evaluate_gradient(_cost, data, checked, *objective))
 
 
-def check_labelled(
-    X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, kernel: Any
-) -> tuple[checks.Checked, Labels]:
-    if not tags_of(kernel).parts:
-        meshes.require_whole("X", "a kernel")
-        X = local(X) if isinstance(X, jax.Array) else X
-    return checks.check_labelled(X, y, sample_weight, class_weight, classes, tags=tags_of(kernel), assumed=2)
-
-
 def as_objective(
     data: checks.Checked, C: Scalar, loss: str, kernel: Any, gamma: Scalar | None, sample_weight: Any
 ) -> tuple[Loss, Kernel | None, Any]:
     """The loss, the kernel, and the weights for its default γ."""
     checked, kernel = as_loss(C, loss, data.dtype), as_kernel(kernel, gamma, data)
-    return checked, kernel, kernel and as_weights(sample_weight, data.m, data.dtype)
+    return checked, kernel, kernel and as_weights(sample_weight, data.m, data.dtype, needs_weight=False)
 
 
 def _checked(
@@ -109,7 +98,7 @@ def _checked(
         raise TypeError("params are those of a kernel machine. Pass its kernel and gamma too.")
     params = settings.fields("params", params, Linear if linear else KernelParams)
     shape = settings.parameter("params: intercept", params.intercept, np.float32, (), ("K",), ("K", "K")).shape
-    data, _ = check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), kernel)
+    data, _ = check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), kernel, is_batch=True)
     if linear:
         return data, as_linear("params", params, data, shape[:1])
     vectors = settings.parameter("params: support_vectors", params[0], data.dtype, ("s", data.n), (0, data.n))
@@ -118,16 +107,16 @@ def _checked(
     return data, KernelParams(vectors, coef, intercept)
 
 
-def _cost(rows: AnyRows, params: Any, loss: Loss, kernel: Kernel | None, w: Any) -> Array:
+def _cost(rows: Rows, params: Any, loss: Loss, kernel: Kernel | None, w: Array) -> Array:
     return primal(rows, params, loss, kernel and with_default_gamma(rows, kernel, w))
 
 
-def primal(rows: AnyRows, params: Any, loss: Loss, kernel: Kernel | None = None) -> Array:
+def primal(rows: Rows, params: Any, loss: Loss, kernel: Kernel | None = None) -> Array:
     if kernel is None:
         inner = by_class(params)
         return rows.sum(_linear_loss, inner, loss, **sizes_for(len(inner.coef))) + xp.sum(params.coef**2) / 2
     vectors, coef, intercept = params
-    own = rows_of(vectors, coef, xp.ones(len(coef), rows.dtype))
+    own = Rows.of(vectors, coef, xp.ones(len(coef), rows.dtype))
     squared_norm = over_scores("sum", own, _norm_terms, kernel, params._replace(intercept=xp.zeros_like(intercept)))
     return over_scores("sum", rows, _kernel_loss, kernel, params, loss) + squared_norm / 2
 

@@ -5,8 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 from jaxml._core.backend import namespace
+from jaxml._core.backend.csr import CSR
 from jaxml._core.backend.factors import invert_lower, orthonormal_rows, whitener
 from jaxml._core.backend.grams import gram, weighted_grams
 from jaxml._core.backend.linalg import differences, inner, log1p, matmul, segment_sum, unit
@@ -118,3 +120,15 @@ def test_sums_of_differences_are_the_same_in_either_order(order):
     with namespace.on_host():
         found = segment_sum(differences(np.asarray(x, order=order), points, index), index, 5)
     assert_close(found, np.stack([(x[index == j] - points[j]).sum(axis=0) for j in range(5)]), 1e-12)
+
+
+def test_the_products_of_sparse_rows_on_the_host_are_those_of_dense_ones():
+    rng = np.random.default_rng(0)
+    matrix = scipy.sparse.random_array((300, 40), density=0.1, format="csr", random_state=0)
+    X, dense = CSR(matrix, np.dtype(np.float32)), matrix.toarray()
+    points, w, labels = rng.standard_normal((3, 40)), rng.random(300), np.arange(300) % 3
+    members = (labels == np.arange(3)[:, None]) * w
+    assert_close(X.products(points), points @ dense.T, 1e-6)
+    assert_close(X.combined(members), members @ dense, 1e-6)
+    assert_close(X.squared_distances(points), np.sum((dense - points[:, None]) ** 2, axis=2), 1e-6)
+    assert_close(X.residual_sums(points, labels, w), members @ dense - members.sum(axis=1)[:, None] * points, 1e-6)

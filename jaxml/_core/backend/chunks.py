@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxml._core.backend import compat
+from jaxml._core.backend import compat, platform
 from jaxml._core.backend.namespace import is_traced, xp
 
 FOREVER = 2**31 - 2
@@ -30,9 +30,9 @@ class Loop(NamedTuple):
 def run_in_chunks(loop: Loop, method: Any, budget: Any, progress: bool | None) -> tuple[Any, Any]:
     """The last state of the loop, and its `Info`."""
     loop = loop.uncompiled if xp.on_host else loop
-    run = loop.start(method, budget)
     if not xp.on_host and compat.is_staging():
-        return loop.advance(method, budget, run, None)[:2]
+        return platform.on_either(lambda: loop.advance(method, budget, loop.start(method, budget), None)[:2])
+    run = loop.start(method, budget)
     # Processes that work together must stop at the same steps, whatever their clocks say.
     is_shared = not xp.on_host and any(
         isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.is_fully_addressable

@@ -68,7 +68,9 @@ def any_lane(condition: Any) -> Any:
     A mapped predicate turns `cond` into a select that pays for both branches, and makes a loop copy its whole
     state at every step. This one is never mapped, so branches stay branches.
     """
-    return np.asarray(condition).any() if xp.on_host else _any_lane_compiled(condition)
+    if xp.on_host:
+        return condition if isinstance(condition, np.bool_) else np.asarray(condition).any()
+    return _any_lane_compiled(condition)
 
 
 @custom_vmap
@@ -120,9 +122,10 @@ def stacked(items: list[T]) -> T:
     """Pytrees of NumPy arrays as one batch."""
 
     def stack(*parts: Any) -> np.ndarray:
-        if np.size(parts[0]) <= 4096:  # aligning so few numbers takes longer than a device takes to copy them
-            return np.array(parts, np.result_type(parts[0]))
-        batch = aligned((len(parts), *np.shape(parts[0])), np.result_type(parts[0]))
+        first = np.asarray(parts[0])
+        if first.size <= 4096:  # aligning so few numbers takes longer than a device takes to copy them
+            return np.array(parts, first.dtype)
+        batch = aligned((len(parts), *first.shape), first.dtype)
         for place, part in enumerate(parts):
             batch[place] = part
         return batch
@@ -154,6 +157,18 @@ def vmap(function: Callable[..., T]) -> Callable[..., T]:
     return lambda *batches: stacked([function(*item) for item in unstacked(batches)])
 
 
+def vmap_where(
+    live: Array, function: Callable[..., T], *batches: Any, otherwise: T | None = None, one_by_one: bool = False
+) -> T:
+    """`vmap(function)(*batches)`, of which only the `live` lanes are needed. The host skips the others, and gives them
+    their part of `otherwise`, or else the result of a live one. Lanes that run `one_by_one` need the memory of one."""
+    if not xp.on_host:
+        return lax.map(lambda item: function(*item), batches) if one_by_one else jax.vmap(function)(*batches)
+    found = {i: function(*item) for i, item in enumerate(unstacked(batches)) if live[i]}
+    rest = [next(iter(found.values()))] * len(live) if otherwise is None or live.all() else unstacked(otherwise)
+    return stacked([found.get(i, other) for i, other in enumerate(rest)])
+
+
 def for_each(function: Callable[[Any], T], items: Any, at_once: int | None = None) -> T:
     """`lax.map` or, on the host, a Python loop."""
     return vmap(function)(items) if xp.on_host else lax.map(function, items, batch_size=at_once)
@@ -168,6 +183,21 @@ def scan(function: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any) -> t
         carry, result = function(carry, item)
         results.append(result)
     return carry, stacked(results)
+
+
+def in_turn(
+    function: Callable[[T, Any], tuple[T, Any]], carry: T, items: list[Any], keeps_shapes: bool = True
+) -> tuple[T, list[Any]]:
+    """`scan` over a list. It is compiled once if the items are small and of one shape, and the carry `keeps_shapes`."""
+    shapes = {(jax.tree.structure(item), *map(np.shape, jax.tree.leaves(item))) for item in items}
+    if not xp.on_host and keeps_shapes and len(shapes) == 1 and sum(map(np.size, jax.tree.leaves(items))) <= 2**20:
+        carry, results = loops.scan(function, carry, jax.tree.map(lambda *parts: jnp.stack(parts), *items))
+        return carry, [at_index(results, i) for i in range(len(items))]
+    results = []
+    for item in items:
+        carry, result = function(carry, item)
+        results.append(result)
+    return carry, results
 
 
 def repeat(count: Any, body: Callable[[T], T], state: T) -> T:

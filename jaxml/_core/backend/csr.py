@@ -1,10 +1,8 @@
 """A sparse matrix on the host. SciPy multiplies it, so a concrete call compiles no pass over its rows."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,19 +10,10 @@ import scipy
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.linalg import Operator, eps
-from jaxml._core.threads import in_threads
-
-_WORTH_A_THREAD = 2**18  # entries
-
-
-class _Run(NamedTuple):
-    rows: slice
-    matrix: Any
-    transposed: Any
 
 
 @jax.tree_util.register_static
-class Compressed(Operator):
+class CSR(Operator):
     """It has the methods of `Sparse`. It adds in float64, and gives results in `dtype`."""
 
     def __init__(self, matrix: Any, dtype: np.dtype) -> None:
@@ -38,95 +27,59 @@ class Compressed(Operator):
     def entries(self) -> int:
         return self.matrix.nnz
 
-    def _with_values(self, values: np.ndarray) -> "Compressed":
+    def _with_values(self, values: np.ndarray) -> "CSR":
         parts = values.astype(np.float64, copy=False), self.matrix.indices, self.matrix.indptr
-        return Compressed(scipy.sparse.csr_array(parts, self.shape), self.dtype)
+        return CSR(scipy.sparse.csr_array(parts, self.shape), self.dtype)
 
     @functools.cached_property
-    def _runs(self) -> list[_Run]:
-        """A run of rows for each thread, with about as many entries in each. They share the matrix's arrays."""
-        matrix, count = self.matrix, min(platform.cores(), self.matrix.nnz // max(_WORTH_A_THREAD, self.shape[1]))
-        if count < 2:
-            return [_Run(slice(None), matrix, matrix.T)]
-        edges, runs = [0, *np.searchsorted(matrix.indptr, np.arange(1, count) * (matrix.nnz // count)), len(self)], []
-        for start, stop in itertools.pairwise(edges):
-            starts, shape = matrix.indptr[start : stop + 1], (stop - start, self.shape[1])
-            # The constructors would copy a view of less than half an array.
-            rows, columns = scipy.sparse.csr_array(shape), scipy.sparse.csc_array(shape[::-1])
-            for part in rows, columns:
-                part.data, part.indices = (a[starts[0] : starts[-1]] for a in (matrix.data, matrix.indices))
-                part.indptr = starts - starts[0]
-            runs.append(_Run(slice(start, stop), rows, columns))
-        return runs
-
-    def times(self, b: np.ndarray) -> np.ndarray:
-        """`matrix @ b`, in float64."""
-        if len(self._runs) == 1:
-            return self.matrix @ b
-        b = np.ascontiguousarray(b, np.float64)
-        return np.concatenate(in_threads(lambda run: run.matrix @ b, self._runs, with_numpy=True))
-
-    def transposed_times(self, a: np.ndarray) -> np.ndarray:
-        """`matrixᵀ @ a`, in float64."""
-        if len(self._runs) == 1:
-            return self._runs[0].transposed @ a
-        parts = in_threads(lambda run: run.transposed @ a[run.rows], self._runs, with_numpy=True)
-        return functools.reduce(operator.iadd, parts)
+    def _transposed(self) -> Any:
+        return self.matrix.T
 
     @functools.cached_property
     def counts(self) -> np.ndarray:
         """The number of entries in each column."""
-        return self._with_values(np.ones(self.matrix.nnz)).transposed_times(np.ones(len(self)))
+        return np.bincount(self.matrix.indices, minlength=self.shape[1])
 
     @functools.cached_property
     def _owners(self) -> np.ndarray:
         return np.repeat(np.arange(len(self), dtype=np.int32), np.diff(self.matrix.indptr))
 
     @functools.cached_property
-    def squared(self) -> "Compressed":
+    def squared(self) -> "CSR":
         return self._with_values(self.matrix.data**2)
 
     @functools.cached_property
     def _squared_norms(self) -> np.ndarray:
-        return self.squared.times(np.ones(self.shape[1]))
+        return self.squared.matrix @ np.ones(self.shape[1])
 
     @functools.cached_property
-    def unit(self) -> "Compressed":
+    def unit(self) -> "CSR":
         return self._with_values(
             self.matrix.data / np.sqrt(self._squared_norms + (self._squared_norms == 0))[self._owners]
         )
 
-    def entrywise(self, function: Callable[..., Any], *of_columns: Any) -> "Compressed":
+    def entrywise(self, function: Callable[..., Any], *of_columns: Any) -> "CSR":
         return self._with_values(function(self.matrix.data, *(a[self.matrix.indices] for a in of_columns)))
 
     def row_sums(self) -> Any:
-        return self.times(np.ones(self.shape[1])).astype(self.dtype)
+        return (self.matrix @ np.ones(self.shape[1])).astype(self.dtype)
 
     def products(self, b: Any) -> Any:
-        return self.times(b.T).T.astype(self.dtype)
+        return (self.matrix @ b.T).T.astype(self.dtype)
 
     def combined(self, a: Any) -> Any:
-        return self.transposed_times(a.T).T.astype(self.dtype, order="C")
+        return (self._transposed @ a.T).T.astype(self.dtype, order="C")
 
     def centred_products(self, b: Any, point: Any) -> Any:
-        return (self.times(b.T) - b @ np.float64(point)).T.astype(self.dtype)
+        return (self.matrix @ b.T - b @ np.float64(point)).T.astype(self.dtype)
 
     def squared_distances(self, points: Any) -> Any:
         columns = np.array(points.T, np.float64, order="C")
         sizes = self._squared_norms[:, None] + np.einsum("nk,nk->k", columns, columns)
-        distances = self.times(columns)
+        distances = self.matrix @ columns
         distances *= -2
         distances += sizes * (1 - 8 * eps(np.float64))  # so that a row is at 0 from its own copy
         return np.maximum(distances.astype(self.dtype), 0).T
-
-    def nearest(self, points: Any, mask: Any) -> tuple[Any, Any]:
-        """Each row's nearest of the `points` whose `mask` is not infinite, and its squared distance from that one."""
-        columns = np.multiply(points.T, -2, dtype=np.float64, order="C")
-        shrink, partial = 1 - 8 * eps(np.float64), self.times(columns)
-        partial += np.einsum("nk,nk->k", columns, columns) * (shrink / 4) + mask
-        index = partial.argmin(axis=1)
-        least = partial[np.arange(len(self)), index] + self._squared_norms * shrink
-        return index.astype(np.int32), np.maximum(least.astype(self.dtype), 0)
 
     def residual_sums(self, points: Any, index: Any, w: Any) -> Any:
         sums = self._by_label(index, w, len(points))
@@ -151,7 +104,7 @@ class Compressed(Operator):
     def __getitem__(self, index: Any) -> Any:
         return self.rows_at(index)
 
-    def __sub__(self, origin: Any) -> "Compressed":
+    def __sub__(self, origin: Any) -> "CSR":
         """These rows are never centred, so `origin` is 0."""
         return self
 
@@ -173,19 +126,19 @@ class Compressed(Operator):
         spread = np.where(high > low, high - low, np.quantile(abs(sample.data[sample.data != 0]), 0.05, method="lower"))
         return bool((abs(low) > 1000 * spread).any())
 
-    def with_rows(self, index: Any) -> "Compressed":
-        return Compressed(self.matrix[index], self.dtype)
+    def with_rows(self, index: Any) -> "CSR":
+        return CSR(self.matrix[index], self.dtype)
 
-    def with_columns(self, columns: Any) -> "Compressed":
-        return Compressed(self.matrix[:, columns], self.dtype)
+    def with_columns(self, columns: Any) -> "CSR":
+        return CSR(self.matrix[:, columns], self.dtype)
 
-    def compacted(self) -> tuple["Compressed", np.ndarray]:
+    def compacted(self) -> tuple["CSR", np.ndarray]:
         """The columns that have entries, and their places."""
         used = np.flatnonzero(self.counts) if self.matrix.nnz else np.arange(1)
         if len(used) == self.shape[1]:
             return self, used
         places = np.cumsum(self.counts > 0, dtype=self.matrix.indices.dtype) - 1
         parts = self.matrix.data, places[self.matrix.indices], self.matrix.indptr
-        compact = Compressed(scipy.sparse.csr_array(parts, (len(self), len(used))), self.dtype)
+        compact = CSR(scipy.sparse.csr_array(parts, (len(self), len(used))), self.dtype)
         compact.counts = self.counts[used]
         return compact, used

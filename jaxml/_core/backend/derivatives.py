@@ -1,5 +1,6 @@
 """Giving a value the derivatives of another. On the host there are none, so these return the value as it is."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,17 @@ T = TypeVar("T")
 def with_rule(rule: Callable[..., T], value: T, *inputs: Any) -> T:
     """`value`, with the derivatives that `rule(value, *inputs)` gives it. That is an identity with a custom JVP."""
     return value if xp.on_host else rule(*loops.alike((lax.stop_gradient(value), *inputs)))
+
+
+def custom_jvp(rule: Callable[..., Any], *static: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jax.custom_jvp` with its `rule`, for a function that is written with `xp`."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        ruled = jax.custom_jvp(function, nondiff_argnums=static)
+        ruled.defjvp(standard_modes()(rule))
+        return functools.wraps(function)(lambda *arguments: (function if xp.on_host else ruled)(*arguments))
+
+    return decorate
 
 
 def straight_through(value: T, guide: T) -> T:

@@ -13,27 +13,53 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Float
 
 from jaxml._core.backend import loops, platform
-from jaxml._core.backend.control import any_lane, while_loop
-from jaxml._core.backend.linalg import diagonal, eps, matmul, optimization_barrier, set_at, with_unit_diagonal
-from jaxml._core.backend.namespace import standard_modes, xp
+from jaxml._core.backend.control import any_lane, when, while_loop
+from jaxml._core.backend.derivatives import custom_jvp
+from jaxml._core.backend.linalg import (
+    diagonal,
+    eps,
+    identity,
+    matmul,
+    optimization_barrier,
+    row_products,
+    set_at,
+    with_unit_diagonal,
+)
+from jaxml._core.backend.namespace import is_traced, standard_modes, xp
 
 T = TypeVar("T")
 _LARGEST_BY_HAND, _LARGEST_AT_ONCE = 32, 48
+_FEW_MATRICES = 16  # which LAPACK takes in turn, in a loop that compiles sooner
 
 
+def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = invert_lower(primals[0])
+    return inverse, -matmul(inverse, matmul(jnp.tril(tangents[0]), inverse))
+
+
+@custom_jvp(_invert_lower_jvp)
 def invert_lower(lower: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
-    """The inverses of lower triangular matrices, by substitution."""
-    if xp.on_host:
-        identity = np.eye(lower.shape[-1], dtype=lower.dtype)
-        if not (xp.isfinite(lower).all() and diagonal(lower).all()):
-            return lower * np.nan
-        return np.linalg.solve(lower.mT, identity).mT  # with an upper triangle, elimination swaps no rows  # type: ignore[return-value]
+    """The inverses of lower triangular matrices."""
+    if not xp.on_host:
+        return _invert_lower(lower)
+    if not (xp.isfinite(lower).all() and diagonal(lower).all()):
+        return lower * np.nan
+    return xp.linalg.solve(lower.mT, identity(lower.shape[-1], lower.dtype)).mT  # an upper triangle needs no swaps
 
-    def substitute(j: Array, inverse: Array) -> Array:
-        row = (jnp.arange(lower.shape[-1]) == j) - matmul(lower[:, j, None], inverse)[:, 0]
-        return inverse.at[:, j].set(row / lower[:, j, j, None])
 
-    return loops.fori_loop(lower.shape[-1], substitute, jnp.zeros_like(lower))
+@custom_vmap
+def _invert_lower(lower: Array) -> Array:
+    def lapack(lower: Array) -> Array:
+        eye = jnp.broadcast_to(identity(lower.shape[-1], lower.dtype), lower.shape)
+        return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+
+    return platform.on_either(lambda: lapack(lower) if platform.current().batches_lapack else lax.map(lapack, lower))
+
+
+@_invert_lower.def_vmap
+@standard_modes()
+def _invert_lower_mapped(size: int, mapped: list[bool], lower: Array) -> tuple[Array, bool]:
+    return _invert_lower(lower.reshape(-1, *lower.shape[2:])).reshape(lower.shape), True
 
 
 @custom_vmap
@@ -45,15 +71,20 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
     n = a.shape[-1]
 
     def lapack(a: Array) -> Array:
-        lower = lax.linalg.cholesky(a, symmetrize_input=False)
-        identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype), a.shape)
-        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+        lower = lax.linalg.cholesky_p.bind(a)  # its upper triangle is never read, so it is not cleared
+        return lax.linalg.triangular_solve(
+            lower, jnp.broadcast_to(identity(n, a.dtype), a.shape), left_side=True, lower=True
+        )
 
     if len(a) == 1:
         return lapack(a[0])[None]
-    if platform.current().batches_lapack:
-        return lapack(a)
-    return _eliminate(a) if n <= _LARGEST_BY_HAND else lax.map(lapack, a)
+
+    def of_batch() -> Array:
+        if platform.current().batches_lapack:
+            return lapack(a)
+        return _eliminate(a) if n <= _LARGEST_BY_HAND and len(a) > _FEW_MATRICES else lax.map(lapack, a)
+
+    return platform.on_either(of_batch)
 
 
 @_inverse_cholesky.def_vmap
@@ -113,18 +144,29 @@ def _eliminate(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
         return jnp.where((index == j) & (index > j)[:, None], 0, work) - factor[:, None] * row
 
     work = jnp.moveaxis(loops.fori_loop(n, eliminate, jnp.moveaxis(a, 0, -1)), -1, 0)
-    return (jnp.tril(work, -1) + jnp.eye(n, dtype=a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
+    return (jnp.tril(work, -1) + identity(n, a.dtype)) * lax.rsqrt(diagonal(work))[..., None]
 
 
 def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, made to loop under `vmap` on a CPU: for LAPACK's sake, or to stay in the cache. No gradient."""
-    return function if xp.on_host or platform.current().batches_lapack else sequential_vmap(function)
+    if xp.on_host:
+        return function
+
+    def call(*arguments: Any) -> T:
+        return (function if platform.current().batches_lapack else sequential_vmap(function))(*arguments)
+
+    return lambda *given: platform.on_either(lambda: call(*given)) if is_traced(given) else function(*given)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:
     """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
     values, vectors = one_at_a_time(lambda a: xp.linalg.eigh(a))(xp.nan_to_num(a))
     return values[::-1], vectors.T[::-1]
+
+
+def resolved_ratio(dtype: np.dtype) -> float:
+    """The ratio to the largest eigenvalue down to which `eigh` is accurate. NumPy works in float64."""
+    return 2e4 * eps(dtype) if dtype == np.float32 and not xp.on_host else 1e-6
 
 
 def accurate_inverse_cholesky(products: Any) -> Any:
@@ -141,6 +183,20 @@ def orthonormal_rows(a: Float[Array, "k n"]) -> Float[Array, "k n"]:
         if (factor := accurate_inverse_cholesky(wide @ wide.T)) is not None:  # Cholesky QR is several times quicker
             return (factor @ wide).astype(a.dtype)
     return one_at_a_time(lambda a: xp.linalg.qr(a.T)[0].T)(a)
+
+
+def orthonormal_beyond(basis: Float[Array, "k n"], vectors: Float[Array, "p n"]) -> Float[Array, "p n"]:
+    """Orthonormal rows that extend the span of the orthonormal `basis` to `vectors`, even if those lie within it."""
+
+    def of_both() -> Array:
+        return orthonormal_rows(xp.concatenate([basis, vectors]))[len(basis) :]
+
+    if basis.shape[1] < 4 * (len(basis) + len(vectors)):
+        return of_both()
+    # Two projections take a fraction of the time of factorising both together, and nearly always suffice.
+    found = orthonormal_rows(vectors - matmul(row_products(vectors, basis), basis))
+    overlaps = row_products(found, basis)
+    return when(~(xp.sum(overlaps**2) < eps(found.dtype)), of_both, found - matmul(overlaps, basis))
 
 
 def solve_among(a: Float[Array, "n n"], among: Array, b: Float[Array, "n"]) -> tuple[Float[Array, "n"], Array]:
@@ -172,22 +228,35 @@ def _solve_shifted(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def with_ridge(a: Float[Array, "g n n"], ridge: Float[Array, "g"]) -> Float[Array, "g n n"]:
-    return a * (1 + ridge[:, None, None] * xp.eye(a.shape[-1], dtype=a.dtype))
+    return a * (1 + ridge[:, None, None] * identity(a.shape[-1], a.dtype))
 
 
-def whitener(a: Float[Array, "g n n"], least: float = 0.0) -> tuple[Float[Array, "g n n"], Float[Array, "g"]]:
+def whitener(
+    a: Float[Array, "g n n"], least: float = 0.0, is_definite: bool = False
+) -> tuple[Float[Array, "g n n"], Float[Array, "g"]]:
     """Lower triangular `W` and `ridge` with `W (a + ridge·diag(a)) Wᵀ = I`.
 
     `ridge` is `least` unless rounding leaves `a` singular; it is then about the smallest that does not. The
     result does not depend on the units of the columns. It is NaN if `a` is plainly not positive semidefinite.
+    One that `is_definite` by construction gets a single attempt, which compiles sooner.
     """
-    return (_whitener.fun if xp.on_host else _whitener)(a, least)
+    return _whitener(a, least, is_definite)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _whitener(a: Array, least: float) -> tuple[Array, Array]:
+def _whitener_jvp(least: float, is_definite: bool, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    w, ridge = whitener(primals[0], least, is_definite)
+    change = with_ridge(tangents[0], ridge)
+    n = w.shape[-1]
+    lower_half = jnp.tri(n, dtype=w.dtype) - identity(n, w.dtype) / 2
+    return (w, ridge), (-matmul(lower_half * matmul(matmul(w, change), w.mT), w), jnp.zeros_like(ridge))
+
+
+@custom_jvp(_whitener_jvp, 1, 2)
+def _whitener(a: Array, least: float, is_definite: bool) -> tuple[Array, Array]:
     factorise = _inverse_cholesky_on_host if xp.on_host else _inverse_cholesky
-    n = a.shape[-1]
+    n, first = a.shape[-1], xp.full(a.shape[0], least, a.dtype)
+    if is_definite:
+        return factorise(with_ridge(a, first) if least else a), first
     floor = least or 16 * eps(a.dtype) * math.sqrt(n)
 
     def unfinished(state: tuple[Array, ...]) -> Array:
@@ -202,16 +271,6 @@ def _whitener(a: Array, least: float) -> tuple[Array, Array]:
         done = (w * w).sum(axis=1).max(axis=1) * xp.maximum(ridge, floor) <= 2
         return w * scale[:, None, :], xp.where(done, ridge, xp.maximum(8 * ridge, floor)), done
 
-    start = a, xp.full(a.shape[0], least, a.dtype), xp.zeros(a.shape[0], bool)
+    start = a, first, xp.zeros(a.shape[0], bool)
     w, ridge, done = while_loop(unfinished, attempt, start)
     return xp.where(done[:, None, None], w, xp.nan), ridge
-
-
-@_whitener.defjvp
-@standard_modes()
-def _whitener_jvp(least: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    w, ridge = whitener(primals[0], least)
-    change = with_ridge(tangents[0], ridge)
-    n = w.shape[-1]
-    lower_half = jnp.tri(n, dtype=w.dtype) - jnp.eye(n, dtype=w.dtype) / 2
-    return (w, ridge), (-matmul(lower_half * matmul(matmul(w, change), w.mT), w), jnp.zeros_like(ridge))

@@ -19,7 +19,7 @@ _TILE = 64
 
 def gram(x: Float[Array, "m n"], w: Float[Array, "m"], rough: bool = False) -> Float[Array, "n n"]:
     """`xᵀ diag(w) x`, for weights from 0 up. A `rough` one is for a preconditioner."""
-    if xp.on_host and (rough or x.size > platform.current().tile):  # BLAS's symmetric product takes half the time
+    if xp.on_host and (rough or x.size > platform.current().cache):  # BLAS's symmetric product takes half the time
         is_uniform = w.min() == w.max()
         scaled: Any = x if is_uniform else x * np.sqrt(w)[:, None]
         products = scaled.T @ scaled
@@ -34,7 +34,7 @@ def gram(x: Float[Array, "m n"], w: Float[Array, "m"], rough: bool = False) -> F
 
 def column_squares(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array, "n"]:
     """The diagonal of `gram`."""
-    if xp.on_host and x.size > platform.current().tile and w.min() == w.max():  # which needs no copy of `x`
+    if xp.on_host and x.size > platform.current().cache and w.min() == w.max():  # which needs no copy of `x`
         return w[0] * np.einsum("ij,ij->j", x, x)
     return matmul(w, x * x)
 

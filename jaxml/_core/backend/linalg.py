@@ -116,12 +116,12 @@ def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
     """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
     if xp.on_host and x.shape[-1] >= 64:
         return xp.vecdot(x, x)
-    return (x * x) @ xp.ones(x.shape[-1], x.dtype) if xp.on_host else jnp.sum(x * x, axis=-1)
+    return xp.matmul(x * x, xp.ones(x.shape[-1], x.dtype)) if xp.on_host else jnp.sum(x * x, axis=-1)
 
 
 def row_inner(a: Float[Array, "m n"], b: Float[Array, "m n"]) -> Float[Array, "m"]:
     """The inner product of each row of `a` with the same row of `b`."""
-    return np.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1)
+    return xp.einsum("ij,ij->i", a, b) if xp.on_host else jnp.sum(a * b, axis=1)
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
@@ -170,13 +170,6 @@ def is_column_major(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.ndim == 2 and x.strides[0] < x.strides[1]
 
 
-def minima(vectors: list[Array], among: Array) -> Array:
-    """The least entry of each vector, `among` some places. XLA does it in one reduction, and NumPy with no copy."""
-    if xp.on_host:
-        return np.array([np.min(v if among.all() else v[among], initial=np.inf) for v in vectors], vectors[0].dtype)  # type: ignore[return-value]
-    return jnp.min(jnp.where(among, jnp.stack(vectors), np.inf), axis=1)
-
-
 def top_k(values: Any, k: int) -> tuple[Array, Array]:
     """`lax.top_k`, computed once. On several devices, one barrier around both results crashes jaxlib 0.10.2."""
     if xp.on_host:
@@ -207,6 +200,15 @@ def take_or(table: Any, index: Any, fill: Any) -> Array:
     rows = np.take(table, np.ravel(index), axis=0, mode="clip")
     rows[np.ravel((index < 0) | (index >= len(table)))] = fill
     return rows.reshape(*np.shape(index), *table.shape[1:])  # type: ignore[return-value]
+
+
+def take_from_both(first: Array, second: Array, index: Array) -> Array:
+    """`take` from the rows of `first`, followed by those of `second`."""
+    if not xp.on_host:
+        return jnp.concatenate([first, second])[index]
+    rows, is_second = np.take(first, index, axis=0, mode="clip"), index >= len(first)  # one copy, not two
+    rows[is_second] = second[index[is_second] - len(first)]
+    return rows  # type: ignore[return-value]
 
 
 def segment_sum(values: Any, index: Any, count: int) -> Array:
@@ -262,9 +264,21 @@ def set_at(array: Any, index: Any, value: Any) -> Array:
     return array
 
 
+def set_or_drop(vector: Array, index: Array, values: Array) -> Array:
+    """`set_at`, but for the values whose `index` is past the end."""
+    if xp.on_host:
+        return set_at(vector, index[index < len(vector)], values[index < len(vector)])
+    return jnp.asarray(vector).at[index].set(values, mode="drop")
+
+
 @functools.cache
 def eps(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
+
+
+def largest_value(dtype: Any) -> float:
+    """The largest size of value whose squares can still be summed."""
+    return 1e15 if dtype == np.float32 else 1e140
 
 
 def inner(a: Any, b: Any) -> Array:
@@ -288,6 +302,11 @@ def add_scaled(a: Any, scale: Any, b: Any) -> Any:
     return a + scale * b if hasattr(a, "dtype") else jax.tree.map(lambda x, y: x + scale * y, a, b)
 
 
+def widened(array: Any) -> Array:
+    """In float64 on the host, where the digits cost little. A device keeps the dtype."""
+    return array.astype(np.float64) if xp.on_host else array
+
+
 def safe_divide(a: Any, b: Array) -> Array:
     """`a / b`, and 0 where `b` is 0, with finite gradients."""
     if xp.on_host and np.ndim(b) and b.all():
@@ -297,6 +316,8 @@ def safe_divide(a: Any, b: Array) -> Array:
 
 def safe_sqrt(a: Array) -> Array:
     """The square root, with gradient 0 at 0."""
+    if xp.on_host:
+        return xp.sqrt(xp.maximum(a, 0))
     return xp.where(a <= 0, 0, xp.sqrt(xp.where(a <= 0, 1, a)))
 
 
@@ -305,6 +326,10 @@ def nan_unless(valid: Any, tree: T) -> T:
     if isinstance(valid, bool | np.bool_ | np.ndarray) and valid:
         return tree
     return jax.tree.map(lambda a: a * xp.where(valid, 1, np.nan).astype(a.dtype), tree)
+
+
+def zero_for_nan(x: Array) -> Array:
+    return x if xp.on_host and not xp.isnan(x).any() else xp.where(xp.isnan(x), 0, x)
 
 
 def safe_rsqrt(a: Array) -> Array:
@@ -343,5 +368,10 @@ def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
     return lax.slice_in_dim(a.reshape(*batch, n * n), 0, n * n, n + 1, axis=len(batch))
 
 
+def identity(n: int, dtype: Any) -> Float[Array, "n n"]:
+    """A small one is a constant, which needs no kernel."""
+    return (np if n <= 128 else xp).eye(n, dtype=dtype)  # type: ignore[return-value]
+
+
 def diagonal_matrix(d: Float[Array, "... n"]) -> Float[Array, "... n n"]:
-    return d[..., None] * xp.eye(d.shape[-1], dtype=d.dtype)
+    return d[..., None] * identity(d.shape[-1], d.dtype)

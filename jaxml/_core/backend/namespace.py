@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.backend import compat, platform
+from jaxml._core.backend import compat
 
 T = TypeVar("T")
 
@@ -72,20 +72,22 @@ def standard_modes() -> Iterator[None]:
 
 
 def to_host(tree: T) -> T:
-    """`tree` with NumPy arrays, which on a CPU copies nothing. Sharded ones, and large ones on a GPU, stay."""
-    most = platform.current().largest_transfer
+    """`tree` with NumPy arrays, which on a CPU copies nothing. Sharded ones stay."""
 
     def convert(leaf: Any) -> Any:
-        stays = isinstance(leaf, jax.Array) and (leaf.size > most or not leaf.is_fully_replicated)
-        return leaf if stays or not hasattr(leaf, "dtype") else np.asarray(leaf)
+        is_sharded = isinstance(leaf, jax.Array) and not leaf.is_fully_replicated
+        return leaf if is_sharded or not hasattr(leaf, "dtype") else np.asarray(leaf)
 
     return jax.tree.map(convert, tree)
 
 
 def in_numpy(function: Callable[..., T], *arguments: Any) -> T:
-    """A formula of NumPy arrays, in their own precision."""
+    """A formula that is written with `xp`, of NumPy arrays in their own precision. JAX takes it if one is traced."""
+    if is_traced(arguments):
+        with on_host(False):
+            return function(*arguments)
     with on_host():
-        return function(*arguments)
+        return function(*to_host(arguments))
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeros: bool = False) -> np.ndarray:
@@ -93,6 +95,19 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype, *, zeros: bool = False) -> 
     buffer = (np.zeros if zeros else np.empty)(math.prod(shape) + 64 // dtype.itemsize, dtype)
     skip = -buffer.ctypes.data % 64 // dtype.itemsize
     return buffer[skip : skip + math.prod(shape)].reshape(shape)
+
+
+def is_aligned(array: Any) -> bool:
+    return array.flags.c_contiguous and array.ctypes.data % 64 == 0
+
+
+def for_kernels(array: Any) -> Any:
+    """`array`, where compiled calls from the host read it with no copy."""
+    if not xp.on_host or is_aligned(array):
+        return array
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def to_device(tree: T, dtype: np.dtype) -> T:
@@ -104,4 +119,4 @@ def to_device(tree: T, dtype: np.dtype) -> T:
         return leaf.astype(kinds.get(leaf.dtype.kind, leaf.dtype), copy=False)
 
     with np.errstate(over="ignore"):
-        return jax.device_put(jax.tree.map(convert, tree))
+        return tree if is_traced(tree) else jax.device_put(jax.tree.map(convert, tree))

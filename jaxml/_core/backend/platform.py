@@ -5,12 +5,16 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax import lax
 
 from jaxml._core.backend import compat
+
+T = TypeVar("T")
 
 MOST_COUNTED = 2 * 10**9  # what 32-bit indices reach, with room for padding
 
@@ -21,13 +25,11 @@ class Platform(NamedTuple):
     Attributes:
         block: the numbers in a block of rows, with what is computed from them.
         most_rows: in a block.
-        page: the numbers that a stream reads at a time.
+        page: the numbers that a stream reads at a time, and that a Python loop passes to one compiled call.
         lanes: the bytes that the folds or resamples which run at once may hold.
-        tile: the same as `block`, for a concrete call, whose loop has no lanes to spread its overhead over.
-        on_host: the numbers in the largest table that a concrete call sums with NumPy, compiling nothing.
-        update_on_host: the same for the arrays of a step that sees no rows.
-        call: the numbers in the rows that a concrete call passes to one compiled loop.
-        largest_transfer: the numbers in the largest result that a concrete fit brings to the host.
+        cache: the numbers that stay in the second-level cache from one of NumPy's operations to the next.
+        small: the numbers in the largest array that NumPy takes in a concrete call, whatever the device.
+        compile_work: the numbers that NumPy computes one by one in the time that XLA takes to compile a pass.
         shares_memory: whether the device can read a NumPy array in place.
         has_caches: whether it pays to take lanes, classes and tiles in turn, so that each stays in a cache.
         batches_lapack: whether factorisations may run side by side.
@@ -37,11 +39,9 @@ class Platform(NamedTuple):
     most_rows: int
     page: int
     lanes: int
-    tile: int
-    on_host: int
-    update_on_host: int
-    call: int
-    largest_transfer: float
+    cache: int
+    small: int
+    compile_work: int
     shares_memory: bool
     has_caches: bool
     batches_lapack: bool
@@ -54,11 +54,9 @@ CPU = Platform(
     most_rows=8192,
     page=2**21,
     lanes=2**30,
-    tile=2**17,
-    on_host=2**18,
-    update_on_host=2**23,
-    call=2**23,
-    largest_transfer=math.inf,
+    cache=2**17,
+    small=2**18,
+    compile_work=2**26,
     shares_memory=True,
     has_caches=True,
     batches_lapack=False,
@@ -68,11 +66,9 @@ ACCELERATOR = Platform(
     most_rows=2**18,
     page=2**24,
     lanes=2**32,
-    tile=2**24,
-    on_host=2**18,
-    update_on_host=160**2,
-    call=2**24,
-    largest_transfer=2**20,
+    cache=2**17,
+    small=2**18,
+    compile_work=2**26,
     shares_memory=False,
     has_caches=False,
     batches_lapack=True,
@@ -95,13 +91,41 @@ def beside(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def is_committed(array: Any) -> bool:
+    """Whether it is a concrete array that the user has put on one device."""
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, compat.Tracer)
+    return is_concrete and array.committed and not isinstance(array.sharding, jax.sharding.NamedSharding)
+
+
+def moved_beside(tree: Any) -> Any:
+    """`tree`, with any array that is committed to another device moved to that of the call."""
+
+    def moved(leaf: Any) -> Any:
+        is_elsewhere = is_committed(leaf) and device() not in leaf.devices()
+        return jax.device_put(leaf, device()) if is_elsewhere else leaf
+
+    return jax.tree.map(moved, tree, is_leaf=lambda node: isinstance(node, list | dict | Iterator))
+
+
+def is_cpu(own: Any) -> bool:
+    return own.platform == "cpu"
+
+
 def current() -> Platform:
-    return CPU if device().platform == "cpu" else ACCELERATOR
+    return CPU if is_cpu(device()) else ACCELERATOR
 
 
-def cores() -> int:
-    """How many threads to start for work on the host."""
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+def on_either(function: Callable[[], T]) -> T:
+    """`function()`, with the constants of the device that it is compiled for. Under `jit` that is not yet known, and on
+    a host with an accelerator it may be the CPU. So there it is traced for both, and XLA gets only one."""
+    if is_cpu(device()) or jax.default_device.value is not None or not compat.is_staging():
+        return function()
+
+    def on(chosen: Any) -> T:
+        with jax.default_device(chosen):
+            return function()
+
+    return lax.platform_dependent(cpu=lambda: on(jax.local_devices(backend="cpu")[0]), default=lambda: on(device()))
 
 
 def power_of_two(count: int) -> int:
@@ -115,8 +139,9 @@ def power_of_four(count: int) -> int:
 
 
 def repays_compiling(numbers: int) -> bool:
-    """Whether a pass that computes so many `numbers` one by one ends a fit sooner compiled than in NumPy."""
-    return numbers > 16 * current().on_host
+    """Whether work that computes so many `numbers` one by one, over the whole call, ends sooner compiled than in NumPy.
+    This is the one estimate that decides what a concrete call on a CPU compiles."""
+    return numbers > current().compile_work
 
 
 def block_rows(width: int) -> int:
@@ -126,7 +151,7 @@ def block_rows(width: int) -> int:
 
 def _memory_limit() -> float:
     """The bytes that the device has or, under a cap on the process, that are left."""
-    if device().platform != "cpu":
+    if not is_cpu(device()):
         return (device().memory_stats() or {}).get("bytes_limit", math.inf)
     if sys.platform == "win32":
         return math.inf

@@ -72,13 +72,13 @@ def dispatch(function: Callable[..., T], *arguments: Any) -> T:
 
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
     """Compile `function` as `dispatch` does, unless the call is on the host. It is there inside `on_host`, and if its
-    arguments are concrete and on a CPU, so that a new shape compiles nothing."""
+    arguments are concrete and either on a CPU or small, so that a new shape compiles nothing."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if xp.on_host:
             return function(*arguments)
-        if not (platform.current().shares_memory and is_concrete(arguments)) or _stay_on_device(arguments):
+        if not suits_the_host(arguments):
             return dispatch(function, *arguments)
         with on_host():
             return jax.device_put(function(*to_host(arguments)))
@@ -86,22 +86,30 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """Compile `function` as `dispatch` does, on the host too, where it gives NumPy arrays. `Rows` runs a kernel of a
-    block in NumPy while the pass is too small to repay compiling."""
+def kernel(function: Callable[..., T], work: int | None = None) -> Callable[..., T]:
+    """Compile `function` as `dispatch` does, on the host too, where it gives NumPy arrays. There NumPy runs it if its
+    `work` does not repay compiling. `Rows` knows the work of a kernel that it is given for a pass."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return to_host(dispatch(function, *arguments)) if xp.on_host else dispatch(function, *arguments)
+        if not xp.on_host:
+            return dispatch(function, *arguments)
+        is_large = work is None or platform.repays_compiling(work)
+        return to_host(dispatch(function, *arguments)) if is_large else function(*arguments)
 
-    call.uncompiled, call.runs_on_host = function, lambda arguments: False  # type: ignore[attr-defined]
+    call.uncompiled = function  # type: ignore[attr-defined]
     return call
 
 
-def _stay_on_device(arguments: Any) -> bool:
-    """Whether they hold sharded arrays, or rows that were placed on the device."""
+def suits_the_host(arguments: Any) -> bool:
+    """Whether NumPy can take them: they are concrete, and none is sharded, large on an accelerator, or `Rows` that were
+    placed on the device."""
+    device = platform.current()
+
+    def suits(node: Any) -> bool:
+        if isinstance(node, jax.Array | np.ndarray):
+            return getattr(node, "is_fully_replicated", True) and (device.shares_memory or node.size <= device.small)
+        return getattr(node, "is_on_host", True)
+
     nodes = jax.tree.leaves(arguments, lambda node: hasattr(type(node), "is_on_host"))
-    return any(
-        not node.is_fully_replicated if isinstance(node, jax.Array) else not getattr(node, "is_on_host", True)
-        for node in nodes
-    )
+    return is_concrete(arguments) and all(map(suits, nodes))

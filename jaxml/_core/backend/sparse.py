@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import pytree, static
-from jaxml._core.backend.csr import Compressed
+from jaxml._core.backend.csr import CSR
 from jaxml._core.backend.linalg import (
     Operator,
     eps,
@@ -187,7 +187,7 @@ class Densified:
 
 def entrywise(function: Callable[..., Array], x: Any, *of_columns: Float[Array, "n"]) -> Any:
     """`function(x, *of_columns)` for a dense or sparse block. It must take 0 to 0."""
-    if isinstance(x, Compressed):
+    if isinstance(x, CSR):
         return x.entrywise(function, *of_columns)
     if not isinstance(x, Sparse):
         return function(x, *of_columns)
@@ -196,12 +196,18 @@ def entrywise(function: Callable[..., Array], x: Any, *of_columns: Float[Array, 
     return dataclasses.replace(x, dense=dense, values=values)
 
 
+def least_entry(x: Any) -> Array:
+    """Of a sparse block, or 0. NaN is left out."""
+    parts = [x.matrix.data] if isinstance(x, CSR) else [x.values, x.dense]
+    return functools.reduce(xp.minimum, [xp.nanmin(part, initial=0) for part in parts])
+
+
 def squared(x: Any) -> Any:
-    return x.squared if isinstance(x, Compressed) else entrywise(lambda a: a * a, x)
+    return x.squared if isinstance(x, CSR) else entrywise(lambda a: a * a, x)
 
 
 def row_sums(x: Any) -> Float[Array, "m"]:
-    if isinstance(x, Compressed):
+    if isinstance(x, CSR):
         return x.row_sums()
     if not isinstance(x, Sparse):
         return x.sum(axis=1)

@@ -9,29 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import largest_value
 from jaxml._core.backend.namespace import aligned, is_traced, to_host
-from jaxml._core.backend.programs import dispatch
+from jaxml._core.backend.programs import dispatch, kernel, suits_the_host
 from jaxml._core.info import warn
 from jaxml._core.inputs import frames, text
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.inputs.text import listed
-from jaxml._core.threads import in_threads
+from jaxml._core.rows.stream import StandIn
 
 _CHUNK = 2**17
-_THREADED = 2**22
-
-
-class StandIn:
-    """What `jaxml.stream` and `jaxml.shard` give."""
-
-    def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
-        raise TypeError(f"This needs a plain array in memory, not {self!r}.")
-
-
-def largest_value(dtype: Any) -> float:
-    """The largest size of value whose squares can still be summed."""
-    return 1e15 if dtype == np.float32 else 1e140
 
 
 def is_sparse(data: Any) -> bool:
@@ -41,7 +29,35 @@ def is_sparse(data: Any) -> bool:
 
 def is_on_host(X: Any) -> bool:
     """Whether NumPy can read the concrete `X` with no transfer from an accelerator."""
-    return not isinstance(X, jax.Array) or all(device.platform == "cpu" for device in X.devices())
+    return not isinstance(X, jax.Array) or all(map(platform.is_cpu, X.devices()))
+
+
+def as_array(values: Any) -> Any:
+    """A NumPy array, unless `values` are traced."""
+    return jnp.asarray(values) if is_traced(values) else np.asarray(values)
+
+
+def rows_at(X: Any, places: Any) -> Any:
+    """`X[places]`, on the device if `X` is there."""
+    return np.asarray(X)[places] if not is_traced(X, places) and is_on_host(X) else _gather(X, places)
+
+
+@kernel
+def _gather(X: jax.Array, places: jax.Array) -> jax.Array:
+    return X[places]
+
+
+def for_many_calls(X: Any) -> Any:
+    """`X` on the accelerator, if each call would send it there as it is."""
+    is_sent = isinstance(X, np.ndarray) and X.dtype.kind == "f" and not suits_the_host(X)
+    return jax.device_put(X) if is_sent and X.dtype == float_dtype(X.dtype) else X
+
+
+def as_table(X: Any) -> Any:
+    """An array of any type. A list may mix text and numbers, and a JAX array stays where it is."""
+    if isinstance(X, jax.Array):
+        return X if is_traced(X) or not is_on_host(X) else np.asarray(X)
+    return np.array(X, object) if isinstance(X, list | tuple) and not is_traced(X) else as_array(frames.plain(X))
 
 
 def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
@@ -157,34 +173,25 @@ def as_float(X: Any, dtype: np.dtype, *, in_place: bool, length: int = 0) -> tup
             X = X.astype(dtype)
             return X, bool(to_host(dispatch(_all_within, X, limit)))
 
+    if in_place and X.dtype == dtype:
+        return X, is_within(X, limit)
     # The CPU device adopts a buffer that starts on a 64-byte boundary, and copies any other slowly. So the one
     # copy is made here, where each chunk can be checked while it is in the cache.
-    out = X
-    if not (in_place and X.dtype == dtype):
-        out = aligned((max(len(X), length), X.shape[1]), dtype)
-        out[len(X) :] = 0
+    out = aligned((max(len(X), length), X.shape[1]), dtype)
+    out[len(X) :] = 0
     size = max(1, _CHUNK // X.shape[1])
-
-    def convert(starts: range) -> bool:
-        within = True
-        with np.errstate(over="ignore", invalid="ignore"):
-            for start in starts:
-                chunk = out[start : min(start + size, len(X))]
-                if out is not X:
-                    chunk[...] = X[start : start + size]
-                within &= is_within(chunk, limit)
-        return within
-
-    starts = range(0, len(X), size)
-    if X.size < _THREADED:
-        return out, convert(starts)
-    share = -(-len(starts) // platform.cores())
-    parts = [starts[i : i + share] for i in range(0, len(starts), share)]
-    return out, all(in_threads(convert, parts))
+    within = True
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(X), size):
+            chunk = out[start : min(start + size, len(X))]
+            chunk[...] = X[start : start + size]
+            within &= is_within(chunk, limit)
+    return out, within
 
 
 def is_within(X: np.ndarray, limit: float) -> bool:
     """Whether no value is NaN, or larger in size than `limit`."""
+    X = X.T if X.flags.f_contiguous and X.size else X
     if X.dtype.kind == "f" and X.itemsize >= 4 and X.flags.c_contiguous and float(np.vdot(X, X)) ** 0.5 <= limit:
         return True  # the norm bounds every value, and takes a third of the time of the test below
     size = max(1, _CHUNK // X.shape[1])

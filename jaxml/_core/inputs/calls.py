@@ -15,8 +15,8 @@ from jaxml._core.backend import compat, platform
 from jaxml._core.backend.namespace import is_concrete, is_traced, standard_modes
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import frames, meshes
+from jaxml._core.inputs.keywords import names_our_keywords
 from jaxml._core.inputs.sharded import Sharded
-from jaxml._core.keywords import names_our_keywords
 from jaxml._core.rows.shards import Shardable, local, within
 from jaxml._core.rows.stream import Reader, Stream
 
@@ -75,41 +75,52 @@ def method_of_rows(method: F) -> F:
             return of_table(X)  # a vector that is no row gets the error that says to reshape it
         if not isinstance(X, jax.Array):
             X = np.array(X, object) if isinstance(X, list | tuple) else X
-        table = _reshaped(X, (math.prod(shape[:-1]), shape[-1]))
+        table = reshaped(X, (math.prod(shape[:-1]), shape[-1]))
         if is_symbolic:  # blocks need a number of rows, and `vmap` does not
             result = jax.vmap(lambda row: of_table(row[None]), out_axes=depth)(table).squeeze(depth + 1)
         else:
             result = of_table(table)
-        return _reshaped(result, (*result.shape[:depth], *shape[:-1], *result.shape[depth + 1 :]))
+        return reshaped(result, (*result.shape[:depth], *shape[:-1], *result.shape[depth + 1 :]))
 
     return on_each_row(cast(F, call))
 
 
 def on_batches(function: F) -> F:
-    """`on_any_rows`, for a loss `function(params, X, y, ...)` that is written for `[m, n]`. `X` may then be `[..., n]`,
+    """`on_any_rows`, for a loss `function(params, X, ...)` that is written for `[m, n]`. `X` may then be `[..., n]`,
     with the same leading axes on `y`, `sample_weight` and `offset`."""
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
-    def call(params: Any, X: Any, y: Any, *arguments: Any, **keywords: Any) -> Any:
-        *leading, n = _shape_of(X) or (0, 0)
-        is_one_row = not leading and isinstance(params, tuple | list) and _shape_of(y) == _shape_of(params[-1])
-        if len(leading) < 2 and not is_one_row:
-            return function(params, X, y, *arguments, **keywords)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        *leading, n = _shape_of(given.get("X")) or (0, 0)
+        if len(leading) == 1 or not (leading or _is_one_row(given.get(names[0]), n, given)):
+            return function(*arguments, **keywords)
 
         def by_row(name: str, values: Any) -> Any:
+            if name not in ("X", "y", "sample_weight", "offset") or values is None:
+                return values
             values = values if isinstance(values, jax.Array) else (jnp if is_traced(values) else np).asarray(values)
+            if values.shape == (math.prod(leading),) and name != "X":
+                return values
             if values.shape[: len(leading)] != tuple(leading):
                 raise ValueError(
                     f"X has shape {[*leading, n]}, so {name} must start with {leading}, not {list(values.shape)}."
                 )
-            return _reshaped(values, (math.prod(leading), *values.shape[len(leading) :]))
+            return reshaped(values, (math.prod(leading), *values.shape[len(leading) :]))
 
-        vectors = {
-            name: by_row(name, keywords[name]) for name in ("sample_weight", "offset") if keywords.get(name) is not None
-        }
-        return function(params, by_row("X", X), by_row("y", y), *arguments, **keywords | vectors)
+        flat = [by_row(name, value) for name, value in zip(names, arguments, strict=False)]
+        return function(*flat, **{name: by_row(name, value) for name, value in keywords.items()})
 
     return on_any_rows(cast(F, call))
+
+
+def _is_one_row(params: Any, n: int, given: dict[str, Any]) -> bool:
+    """Whether a vector of length `n` is a row for these `params`. Any other gets the error that says to reshape it."""
+    parts = params if isinstance(params, tuple | list) and params else (params,)
+    if "y" in given:  # which has no axis, or one for several targets, as the intercept then has
+        return _shape_of(given["y"]) in ((), _shape_of(parts[-1]))
+    return any(_shape_of(part)[-1:] == (n,) for part in parts)
 
 
 def _shape_of(X: Any) -> tuple[Any, ...]:
@@ -119,7 +130,7 @@ def _shape_of(X: Any) -> tuple[Any, ...]:
     return X.shape if isinstance(X, np.ndarray | jax.Array) else ()
 
 
-def _reshaped(array: Any, shape: tuple[Any, ...]) -> Any:
+def reshaped(array: Any, shape: tuple[Any, ...]) -> Any:
     return array.reshape(shape) if is_traced(array) or isinstance(array, np.ndarray) else _reshape(array, shape)
 
 
@@ -136,6 +147,11 @@ def _public(function: F, takes: _Takes) -> F:
         given = dict(zip(names, arguments, strict=False)) | keywords
         rows = {name: given[name] for name in _ROWS if name in given}
         with standard_modes(), platform.beside(*rows.values()):
+            if any(map(platform.is_committed, rows.values())):
+                arguments, keywords = (
+                    platform.moved_beside(arguments),
+                    dict(platform.moved_beside((*keywords.items(),))),
+                )
             for value in *arguments, *keywords.values():
                 if type(value) is Stream:
                     return _reading(Reader(value), value, call, arguments, keywords)

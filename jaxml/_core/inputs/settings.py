@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxml._core.backend import compat, platform
 from jaxml._core.backend.linalg import nan_unless
-from jaxml._core.backend.namespace import is_traced
+from jaxml._core.backend.namespace import in_numpy, is_traced
 from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.rows import sampling
 
@@ -80,6 +80,17 @@ def own_number(name: str, value: Any, **limits: float) -> Any:
 def readable(value: Any) -> float | None:
     """For a message: `value`, if it is one concrete number."""
     return None if value is None or is_traced(value) or np.ndim(value) else float(value)
+
+
+def refuse(is_wrong: Callable[..., Any], message: str, *values: Any) -> None:
+    """Raise `ValueError(message)` if the `values` can be read, and `is_wrong` of them anywhere."""
+    if not is_traced(values) and np.any(in_numpy(is_wrong, *values)):
+        raise ValueError(message)
+
+
+def unless_zero(value: Any) -> Any:
+    """`None` for a concrete 0, so that what it would rule out is never compiled."""
+    return value if is_traced(value) or value != 0 else None
 
 
 def require_concrete(message: str, *values: Any) -> None:

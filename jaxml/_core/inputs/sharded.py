@@ -17,11 +17,12 @@ from jaxml._core.inputs.frames import Names, is_frame, plain
 from jaxml._core.inputs.labels import Labels, as_vector, comparable, distinct, split_missing
 from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.inputs.text import listed
-from jaxml._core.rows.shards import AXIS, Shardable, Shards, as_mesh, together, within
+from jaxml._core.rows.shards import AXIS, Shardable, Shards, all_or_none, as_mesh, within
+from jaxml._core.rows.stream import StandIn
 
 
 @pytree
-class Sharded(arrays.StandIn):
+class Sharded(StandIn):
     """Stands in for `X`, `y` or weights.
 
     Text and dates are indices into `_labels`, -1 if missing. One column of numbers may be labels or ids, so if `_array`
@@ -93,7 +94,7 @@ def shard(*arrays: Any, mesh: Any = None) -> Any:
         with standard_modes(), meshes.entered(placement, False):
             return _stand_ins([meshes.taken(placement, array, False) for array in arrays], placement.shards)
     mesh = as_mesh(mesh)
-    with standard_modes(), within(mesh), together(None if is_traced(on_device) else mesh):
+    with standard_modes(), within(mesh), all_or_none(None if is_traced(on_device) else mesh):
         return _stand_ins(arrays, functools.partial(Shards.of, mesh))
 
 
@@ -126,7 +127,7 @@ def _opened(name: str, data: Any) -> tuple[Any, Names]:
         raise TypeError(f"{name} lies on several processes. Each must pass its own rows.")
     data = plain(data)
     try:
-        if arrays.is_sparse(data) or isinstance(data, arrays.StandIn) or np.ndim(data) != 1:
+        if arrays.is_sparse(data) or isinstance(data, StandIn) or np.ndim(data) != 1:
             values, names = arrays.as_numbers(name, data)
             if values.ndim != 2:
                 raise ValueError(f"{name} must have shape [m, n] or [m], not {list(values.shape)}.")

@@ -9,7 +9,7 @@ import scipy
 from jax import Array, lax
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.csr import Compressed
+from jaxml._core.backend.csr import CSR
 from jaxml._core.backend.linalg import take
 from jaxml._core.backend.namespace import aligned
 from jaxml._core.backend.programs import kernel
@@ -88,7 +88,7 @@ def from_csr(
 
 def compacted(X: Any) -> tuple[Any, np.ndarray]:
     """The columns of a concrete `X` that have entries, and their places. The fullest come first, to share a cache."""
-    if isinstance(X, Compressed):
+    if isinstance(X, CSR):
         return X.compacted()
     counts = np.bincount(np.asarray(X.indices).ravel(), minlength=X.shape[1])
     counts[np.asarray(X.dense_columns)] += 1

@@ -12,8 +12,7 @@ from jaxml._core.backend.linalg import Operator, matmul, safe_divide, take
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.backend.sparse import entrywise, squared
-from jaxml._core.linear.objective import is_small
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.linear.objective import is_cheap_to_copy
 from jaxml._core.rows.rows import Rows
 from jaxml._core.rows.sampling import top_priorities
 
@@ -47,7 +46,7 @@ class Columns(NamedTuple):
         return xp.minimum(self.nonzero_square, self.outlier_limit)
 
 
-def few_rows(rows: AnyRows) -> tuple[Array, ...]:
+def few_rows(rows: Rows) -> tuple[Array, ...]:
     """A block of a few rows, which are drawn by weight. Those that have weight come first, and its last array
     marks them."""
     rows = rows if rows.shards is None else rows.sample(_FEW_ROWS)
@@ -76,17 +75,17 @@ def typical_sizes(x: Float[Array, "s n"], has_weight: Array) -> tuple[Float[Arra
     return xp.where(count > 0, xp.exp(xp.minimum(logs / xp.maximum(count, 1), 80)), np.inf), count
 
 
-def origin_and_sizes(rows: AnyRows, is_centred: bool) -> tuple[Any, Array]:
+def origin_and_sizes(rows: Rows, is_centred: bool) -> tuple[Any, Array]:
     """The point to subtract from the rows, or `None`, and the `typical_sizes` about their medians."""
 
-    def of_dense(rows: AnyRows) -> Array:
+    def of_dense(rows: Rows) -> Array:
         x, *_, has_weight = few_rows(rows)
         middle = medians(x, has_weight) if is_centred else xp.zeros(x.shape[1], x.dtype)
         sizes, count = typical_sizes(x - middle, has_weight)
         is_near = (abs(middle) <= _NEAR_ZERO * sizes) & (count >= 8)
         return xp.stack([xp.where(is_near, 0, middle), sizes])
 
-    if not isinstance(rows, Rows) or not rows.is_sparse:
+    if not rows.is_sparse:
         origin, sizes = of_dense(rows)
     else:
         origin, sizes = rows.of_filled_columns(of_dense, np.array([[0], [np.inf]], rows.dtype))
@@ -95,7 +94,7 @@ def origin_and_sizes(rows: AnyRows, is_centred: bool) -> tuple[Any, Array]:
 
 
 @compiled
-def measure_columns(rows: AnyRows, typical: Float[Array, "n"] | None = None) -> Columns:
+def measure_columns(rows: Rows, typical: Float[Array, "n"] | None = None) -> Columns:
     """`typical` are the sizes from `origin_and_sizes`, if they are at hand."""
     typical = origin_and_sizes(rows, False)[1] if typical is None else typical
     sizes, squares = rows.sum(_sizes, blas=True)
@@ -103,7 +102,7 @@ def measure_columns(rows: AnyRows, typical: Float[Array, "n"] | None = None) -> 
 
 
 def _sizes(x: Array, *vectors: Array) -> Any:
-    if is_small(x):
+    if is_cheap_to_copy(x):
         powers = abs(x)[:, None] * xp.where(np.array([[[False], [True]]]), abs(x)[:, None], 1)
         return xp.split(matmul(vectors[-1], powers.reshape(len(x), -1)), 2)
     return matmul(vectors[-1], entrywise(abs, x)), sum_of_squares(x, *vectors)

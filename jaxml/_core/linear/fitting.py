@@ -15,7 +15,7 @@ from jaxml._core.backend.derivatives import with_gradient_of, with_rule
 from jaxml._core.backend.linalg import eps, nan_unless
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled, kernel
-from jaxml._core.evaluation import evaluate_solver, is_brief
+from jaxml._core.evaluation import evaluate_solver, is_one_program
 from jaxml._core.info import Info, report
 from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
@@ -77,8 +77,8 @@ def fit_and_weigh(
     budget = as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     init = None if options.init is None else as_linear("init", options.init, data, classes)
-    is_smooth = penalty.l1 is None and not family.is_of_residuals
-    rows = placement.for_fit(data, family, penalty, init, budget, may_compress=is_smooth, on_device=descent is not None)
+    data = data._replace(tags=data.tags._replace(csr=penalty.l1 is None and not family.is_of_residuals))
+    rows = placement.for_fit(data, family, penalty, init, budget, on_device=descent is not None, propagates_nan=True)
     platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
         f"A model of {rows.n:,} columns and {max(classes, default=2):,} classes",
@@ -116,8 +116,8 @@ def on_used_columns(
 
 def _fit(job: Job, descent: Descent | None) -> tuple[Fitted, Any]:
     if descent is None:
-        is_short = is_brief(job.rows, 4 * job.scores, job.budget, job.progress)
-        fitted, outcome = evaluate_solver(_by_default_solver, job, is_brief=is_short)
+        is_short = is_one_program(job.rows, 4 * job.scores, job.budget, job.progress)
+        fitted, outcome = evaluate_solver(_by_default_solver, job, is_one_program=is_short)
     elif descent.unrolls:
         return _unrolled(job, descent), None
     else:

@@ -5,7 +5,7 @@ factorise it however ill-conditioned the columns or uneven the curvatures are.
 """
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -106,7 +106,7 @@ def _rounding(problem: Problem) -> Rounding:
     return Rounding.of(problem.columns.ordinary_square * rows.weight, rows.origin, rows.weight, rows.m, ulps=4)
 
 
-def _contrasts(classes: int, dtype: Any) -> Float[np.ndarray, "classes-1 classes"]:
+def _contrasts(classes: int, dtype: np.dtype) -> Float[np.ndarray, "classes-1 classes"]:
     """Helmert's: an orthonormal basis of the vectors that sum to 0."""
     rows = (np.tri(classes) - np.diag(np.arange(1, classes + 1)))[1:]
     return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(dtype)

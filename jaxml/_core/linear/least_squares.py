@@ -54,7 +54,7 @@ class Inverse(NamedTuple):
     space: RowSpace | None
     is_lost: Any
 
-    def times(self, grad: Float[Array, "K n+1"], among: Any) -> Float[Array, "K n+1"]:
+    def times(self, grad: Float[Array, "K n+1"], among: Array) -> Float[Array, "K n+1"]:
         """`among` some of the factor's directions."""
         return _params(self.space, self.factor.solve(_gradient(self.space, grad), among))
 

@@ -1,6 +1,5 @@
 """The fitted model that linear classifiers share, and the scores of any linear model."""
 
-import math
 from typing import Any
 
 from jax import Array
@@ -9,10 +8,10 @@ from jaxml._core.backend.control import pytree
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs.calls import method_of_rows
-from jaxml._core.inputs.validation import COMPRESSED
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear.objective import Linear, by_class, scores, sizes_for
 from jaxml._core.model import Classifier, Scorer, TableModel
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.rows.rows import Rows
 
 
 @pytree
@@ -20,7 +19,7 @@ class LinearScorer(Scorer):
     coef: Array
     intercept: Array
 
-    _TAGS = COMPRESSED
+    _TAGS = SPARSE
 
     @property
     def params(self) -> Linear:
@@ -44,7 +43,7 @@ def linear_scores(model: TableModel, params: Linear, X: Any) -> Array:
     """`[*batch, m]`, or `[*batch, m, K]`."""
     depth, shape = len(model.batch_shape), params.intercept.shape
     rows, m = model._rows(X, params)
-    rows, results = rows.sized_for(4 * math.prod(shape)), max(shape[depth:], default=1)
+    results = max(shape[depth:], default=1)
     return model._on_rows(_decision, rows, m, params, depth, results=results, of_batch=True)
 
 
@@ -53,7 +52,7 @@ def _block_scores(params: Linear, x: Array, w: Array) -> Array:
 
 
 @compiled
-def _decision(rows: AnyRows, params: Linear, depth: int) -> Array:
+def _decision(rows: Rows, params: Linear, depth: int) -> Array:
     """The models of a batch are more columns of one matrix of coefficients."""
     inner = by_class(params._replace(coef=xp.moveaxis(params.coef, depth, 0)))
     z = rows.map(_block_scores, inner, **sizes_for(len(inner.coef)))

@@ -97,20 +97,20 @@ def scores(params: Linear, x: Float[Array, "m n"]) -> Float[Array, "C m"]:
     return optimization_barrier(row_products(params.coef, x)) + params.intercept[:, None]
 
 
-def is_small(x: Any) -> bool:
+def is_cheap_to_copy(x: Any) -> bool:
     """Whether to copy a block to save kernels, as a column of ones saves those of the intercept."""
     return not isinstance(x, Operator) and x.size <= 2**14
 
 
 def scores_at(theta: Float[Array, "C n+1"], x: Float[Array, "m n"]) -> Float[Array, "C m"]:
-    if not is_small(x):
+    if not is_cheap_to_copy(x):
         return scores(unpack(theta), x)
     return optimization_barrier(thin_products(theta, pack(x, 1)))
 
 
 def residual_sum(residual: Float[Array, "C m"], x: Float[Array, "m n"]) -> Float[Array, "C n+1"]:
     """The transpose of `scores_at`: `Σ residual·x`, and `Σ residual`."""
-    if not is_small(x):
+    if not is_cheap_to_copy(x):
         return pack(matmul(residual, x), residual.sum(axis=1))
     return thin_matmul(residual, pack(x, 1))
 

@@ -63,7 +63,7 @@ class Factor(NamedTuple):
     def is_settled(self) -> Array:
         return self.phase == Phase.SETTLED.value
 
-    def solve(self, grad: Float[Array, "C s"], among: Any) -> Float[Array, "C s"]:
+    def solve(self, grad: Float[Array, "C s"], among: Array) -> Float[Array, "C s"]:
         """The inverse times `grad`, `among` some of the directions."""
         return thin_matmul(xp.where(among, thin_products(grad, self.basis), 0), self.basis)
 

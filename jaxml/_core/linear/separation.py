@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxml._core.backend.linalg import eps, matmul, minima, safe_divide
+from jaxml._core.backend.linalg import eps, matmul, safe_divide
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import kernel
+from jaxml._core.backend.reductions import minima
 from jaxml._core.backend.sparse import entrywise, row_sums, squared
 from jaxml._core.inputs.text import listed
 from jaxml._core.linear.columns import Columns
@@ -146,7 +147,7 @@ def _signs_of_curvature(family: Family, theta: Array, x: Array, y: Array, w: Arr
 def blame(step: Any, penalty: Penalty, columns: Columns, names: Any, status: Status) -> str:
     """A sentence that names the columns which add most to the last `step` of a concrete fit with no minimum."""
     step = np.where(in_numpy(penalty.is_free, step), step, 0)
-    diverging = np.abs(step).max(axis=0) * np.sqrt(np.append(columns.mean_square, 1e-4))
+    diverging = np.abs(step).max(axis=0) * np.sqrt(np.append(columns.mean_square, np.float32(1e-4)))
     order = np.argsort(-diverging)
     blamed = [names[j] for j in order[diverging[order] >= 0.3 * diverging.max()] if j < len(names)]
     if not blamed:

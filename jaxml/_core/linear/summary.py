@@ -240,7 +240,7 @@ def _rows(model: Any, X: Any, y: Any, request: Request) -> _Rows:
     platform.require_memory(128 * n * n, f"A summary of {n:,} columns", "Use selection.bootstrap.")
     w, c, tags = as_weights(given, m, np.dtype(np.float64)), np.ones(m), SPARSE._replace(warns=False)
 
-    def exactly(name: str, values: Any) -> np.ndarray:
+    def exactly(name: str, values: Array) -> np.ndarray:
         checks.check_numbers(name, values, data)
         return np.asarray(check_vector(name, values, m, "X", None, numbers=True))
 

@@ -13,13 +13,10 @@ from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
 from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.text import listed
-from jaxml._core.inputs.validation import BATCH
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import Linear, Penalty, by_class, shaped_like, sizes_for
 from jaxml._core.rows.rows import Rows
-
-_MOST_SCORES = 2**22
-_MOST_ROWS = 2**17  # in one sum, past which it would lose digits
 
 
 class Arguments(NamedTuple):
@@ -77,7 +74,7 @@ def of_classifier(
     """`classes` is `("K",)` if there is a score for each class."""
     intercept = settings.fields("params", params, Linear).intercept
     shape = settings.parameter("params: intercept", intercept, np.float32, classes).shape
-    data, _ = checks.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=BATCH)
+    data, _ = checks.check_labelled(X, y, sample_weight, class_weight, max(shape, default=2), tags=SPARSE.of_batch)
     return Arguments(as_linear("params", params, data, shape), data, as_penalty(l2, l1, data))
 
 
@@ -100,11 +97,7 @@ def _evaluate(function: Callable[..., Any], family: Family, arguments: Arguments
 
 
 def _sum(function: Callable[..., Any], rows: Rows, params: Linear, family: Family) -> Any:
-    """A batch is one block unless its scores would be large, so that a loss compiles to no more than its formula."""
-    sizes = sizes_for(params.intercept.size)
-    return rows.sum(
-        function, family, params, **sizes | {"at_least": min(_MOST_ROWS, _MOST_SCORES // params.intercept.size)}
-    )
+    return rows.sum(function, family, params, **sizes_for(params.intercept.size))
 
 
 def _scores(params: Linear, x: Array) -> Array:

@@ -98,7 +98,7 @@ def without_errors(basis: Float[Array, "d p"], is_null: Array, rounding: Float[A
     return xp.where(is_null[:, None] & (basis * basis * squares < 4 * rounding[:, None]), 0, basis)
 
 
-def least_shift(size: int, dtype: Any) -> float:
+def least_shift(size: int, dtype: np.dtype) -> float:
     """About what rounding takes off an eigenvalue of a Gram matrix whose diagonal is 1."""
     return 16 * eps(dtype) * math.sqrt(size)
 

@@ -6,30 +6,29 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import for_each, stop_gradient, when
-from jaxml._core.backend.factors import eigh, orthonormal_rows, whitener
-from jaxml._core.backend.grams import gram
-from jaxml._core.backend.linalg import eps, matmul, matvec, row_products, safe_divide
+from jaxml._core.backend.control import stop_gradient, when
+from jaxml._core.backend.factors import whitener
+from jaxml._core.backend.linalg import eps, identity, matmul, safe_divide, vecmat
 from jaxml._core.backend.namespace import xp
 from jaxml._core.math import moments
-from jaxml._core.math.density import Normals, is_diagonal, outer, per_class, variances, with_variances
-from jaxml._core.rows import sampling
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.math.density import Normals, is_diagonal, per_class, variances, with_variances
+from jaxml._core.math.moments import Moments
+from jaxml._core.rows.rows import Rows
 
 _HEADROOM = 32  # a Gaussian may be this many times wider than the pooled one and still be stored exactly
-_SPARE = 8  # directions beyond its rank, which make a random basis hold all of a range
 
 
 def shrunk(cov: Array, shrinkage: Array) -> Array:
     """`cov` moved toward its diagonal, which unlike a multiple of the identity has no unit of its own."""
-    return cov if is_diagonal(cov) else xp.where(xp.eye(cov.shape[-1], dtype=bool), cov, (1 - shrinkage) * cov)
+    return cov if is_diagonal(cov) else xp.where(identity(cov.shape[-1], bool), cov, (1 - shrinkage) * cov)
 
 
 def overall(fit: Normals) -> tuple[Float[Array, "n"], Float[Array, "n"]]:
     """The mean and variance of each column over all classes. The priors may differ from column to column."""
-    priors = fit.priors.reshape(len(fit.means), -1)
-    priors = xp.broadcast_to(safe_divide(priors, xp.sum(priors, axis=0)), fit.means.shape)
-    base = xp.take_along_axis(fit.means, xp.argmax(priors, axis=0)[None], axis=0)[0]  # exact for a constant column
+    priors = fit.priors[:, None] if fit.priors.ndim == 1 else safe_divide(fit.priors, xp.sum(fit.priors, axis=0))
+    # From one class's mean, a constant column comes out exact.
+    base = stop_gradient(xp.max(xp.where(priors == 0, -np.inf, fit.means), axis=0))
+    base = xp.where(base == -np.inf, 0, base)
     mean = base + xp.sum(priors * (fit.means - base), axis=0)
     return mean, xp.sum(priors * (variances(fit.cov) + (fit.means - mean) ** 2), axis=0)
 
@@ -47,76 +46,47 @@ def floored(fit: Normals) -> tuple[Array, Array]:
     return with_variances(fit.cov, xp.where(variances(fit.cov) == 0, floor, 0)), constant
 
 
-def whitened(rows: AnyRows, form: str, fit: Normals, factors: Float[Array, "G n n"]) -> Float[Array, "G n n"]:
-    """`W cov Wᵀ` for the `fit` of `rows`, from the rows themselves.
+def whitened(rows: Rows, form: str, found: Moments, factors: Float[Array, "G n n"]) -> Float[Array, "G n n"]:
+    """`W cov Wᵀ` for what was `found` of `rows`, from the rows themselves.
 
     When large columns nearly cancel, as two timestamps do, the small variance of their difference is lost in the
     rounding of `cov`. It is not lost in rows that have been multiplied by `W` first.
     """
-    sums, scatter = moments.deviation_sums(rows, form, fit.means, factors * (variances(fit.cov) > 0)[:, None, :])
-    # The means are rounded. Unless their error is subtracted, it looks like a direction in which the rows vary.
-    shifts = safe_divide(sums / rows.weight, fit.priors[:, None])
-    if form == "full":
-        return safe_divide(scatter / rows.weight, per_class(fit.priors, scatter)) - outer(shifts, scatter)
-    return scatter / rows.weight - gram(shifts, fit.priors)[None]
+    # Unless the means' rounding is subtracted, it looks like a direction in which the rows vary.
+    (priors, means, _), remainders = found
+    scatter = moments.deviation_sums(rows, form, means, moments.Turn(factors, remainders))[1] / rows.weight
+    return safe_divide(scatter, per_class(priors, scatter)) if form == "full" else scatter
 
 
-def with_diagonal(white: Array, factors: Float[Array, "G n n"], diagonals: Float[Array, "G n"]) -> Array:
-    """`white + W diag(d) Wᵀ`."""
-    is_zero = xp.on_host and not diagonals.any()
-    return white if is_zero else white + row_products(factors * diagonals[:, None, :], factors)
-
-
-def null_projector(
-    white: Float[Array, "G n n"], fit: Normals, factors: Array, rank: float = math.inf
-) -> Float[Array, "G n n"]:
-    """Projects onto the directions in which the result of `whitened` is no more than the rounding of the rows. They
-    come from columns that depend on each other, such as a full set of dummies. It has no gradient.
-
-    `rank` is a bound on that of `white`. If it is low, only so many directions need to be looked at.
-    """
+def null_columns(white: Float[Array, "G n n"], fit: Normals, factors: Array) -> Float[Array, "G n"]:
+    """1 for each column that depends on those before it, such as the last of a full set of dummies, and else 0. Given
+    those, its variance in the result of `whitened` is no more than rounding. It has no gradient."""
     white, fit, factors = stop_gradient((white, fit, factors))
     epsilon, n = eps(white.dtype), white.shape[-1]
-    squares = fit.means**2 if len(white) == len(fit.means) else matmul(fit.priors, fit.means**2)
-    noise = epsilon**2 * (squares / 8 + 16 * math.sqrt(n) * variances(fit.cov))
-    is_low = 2 * (rank + _SPARE) < n
-    axes = for_each(lambda a: _axes_of_range(a, int(rank)) if is_low else eigh(a)[1], white)
-    along = xp.sum(matmul(axes, white) * axes, axis=2)
-    rounding = 8 * epsilon * xp.sum(matmul(abs(axes), abs(white)) * abs(axes), axis=2) + n * (8 * epsilon) ** 2
-    is_null = along <= rounding + matvec(matmul(axes, factors) ** 2, noise)
-    if is_low:
-        return xp.eye(n, dtype=white.dtype) - matmul(axes.mT * ~is_null[:, None, :], axes)
-    return matmul(axes.mT * is_null[:, None, :], axes)
+    squares = fit.means**2 if len(white) == len(fit.means) else vecmat(fit.priors, fit.means**2)
+    of_rows = epsilon**2 * (squares / 8 + 16 * math.sqrt(n) * variances(fit.cov))
+    of_white = 16 * epsilon * math.sqrt(n) * abs(variances(white)) + n * (8 * epsilon) ** 2
+    # Along each of these axes the variance is 1, to compare the rounding with.
+    axes, _ = whitener(with_variances(white, of_white), is_definite=True)
+    shares = matmul(axes, factors) ** 2 * of_rows[..., None, :] + axes**2 * (2 * of_white)[:, None, :]
+    return (~(xp.sum(shares, axis=2) < 1)).astype(white.dtype)
 
 
-def _axes_of_range(a: Float[Array, "n n"], rank: int) -> Float[Array, "r n"]:
-    """The leading eigenvectors of a matrix of at most this `rank`, by subspace iteration."""
-    basis = sampling.normal(np.zeros(2, np.uint32), (rank + _SPARE, len(a)), a.dtype)  # type: ignore[arg-type]
-    for _ in range(2):
-        basis = orthonormal_rows(matmul(basis, a))
-    return matmul(eigh(row_products(matmul(basis, a), basis))[1], basis)
-
-
-def most_rank(rows: AnyRows, spread: Float[Array, "G n"]) -> float:
-    """For concrete rows, a bound on the rank of their covariance once each `spread` of 0 has been raised."""
-    return rows.m + int(np.sum(spread == 0, axis=1).max()) if xp.on_host else math.inf
-
-
-def thickness(rows: AnyRows, pooled: Normals) -> Float[Array, "n n"]:
+def thickness(rows: Rows, found: Moments) -> Float[Array, "n n"]:
     """`T` such that adding `TᵀT` to a covariance fills the directions in which no row varies; 0 if there are none.
 
     If each of several Gaussians had a thickness of its own there, the thinnest would be favoured for every row.
-    `pooled` is the fit of `rows` with one shared covariance.
+    `found` is the fit of `rows` with one shared covariance.
     """
+    pooled = found.normals
     spread = variances(pooled.cov)
     constant = (spread == 0).astype(rows.dtype)
     factors, (ridge,) = whitener(with_variances(pooled.cov, constant))
 
     def in_null_directions() -> Array:
         # Tight clusters far apart also make `cov` singular. Only the whitened rows tell the two cases apart.
-        white = with_variances(whitened(rows, "shared", pooled, factors), constant)
-        varying = pooled._replace(means=pooled.means * (1 - constant))
-        null = null_projector(white, varying, factors, most_rank(rows, spread))
-        return _HEADROOM**0.5 * ridge * matmul(null[0], factors[0] * spread)
+        white = with_variances(whitened(rows, "shared", found, factors * (1 - constant)), constant)
+        (null,) = null_columns(white, pooled._replace(means=pooled.means * (1 - constant)), factors)
+        return _HEADROOM**0.5 * ridge * null[:, None] * factors[0] * spread
 
     return when(ridge > 0, in_null_directions, xp.zeros_like(pooled.cov[0]))

@@ -10,7 +10,8 @@ from jaxtyping import Float
 from jaxml._core.backend.factors import invert_lower, whitener
 from jaxml._core.backend.linalg import diagonal, diagonal_matrix, row_products, squared_norms
 from jaxml._core.backend.namespace import xp
-from jaxml._core.rows.blocks import AnyRows
+from jaxml._core.backend.programs import kernel
+from jaxml._core.rows.rows import Rows
 
 
 class Normals(NamedTuple):
@@ -40,11 +41,11 @@ def per_class(values: Float[Array, "K"], like: Array) -> Array:
     return values.reshape(-1, *(1,) * (like.ndim - 1))
 
 
-def factorise(cov: Array) -> tuple[Array, Float[Array, "G"]]:
+def factorise(cov: Array, is_symmetric: bool = False) -> tuple[Array, Float[Array, "G"]]:
     """The factor `W` that whitens each covariance, and the ridge that a singular one needed."""
     if is_diagonal(cov):
         return 1 / xp.sqrt(cov), xp.zeros(len(cov), cov.dtype)
-    return whitener((cov + cov.mT) / 2)
+    return whitener(cov if is_symmetric else (cov + cov.mT) / 2)
 
 
 def whiten(factor: Float[Array, "n n"] | Float[Array, "n"], deviations: Float[Array, "m n"]) -> Array:
@@ -55,11 +56,12 @@ def mahalanobis(factor: Array, deviations: Float[Array, "m n"]) -> Float[Array, 
     return squared_norms(whiten(factor, deviations))
 
 
-def distances(rows: AnyRows, mean: Array, factor: Array) -> Float[Array, "m"]:
+def distances(rows: Rows, mean: Array, factor: Array) -> Float[Array, "m"]:
     """`mahalanobis` of each row."""
     return rows.map(_distances, mean, factor, width=rows.n, at_least=factor.size // rows.n)
 
 
+@kernel
 def _distances(mean: Array, factor: Array, x: Array, *vectors: Array) -> Array:
     return mahalanobis(factor, x - mean)
 

@@ -1,23 +1,26 @@
 """The mean silhouette of labelled rows, from blocks of their distances."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import stop_gradient
 from jaxml._core.backend.linalg import eps, matmul, optimization_barrier, row_products, safe_divide, safe_sqrt
 from jaxml._core.backend.namespace import xp
-from jaxml._core.host import compiled_if_traced
+from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.rows.rows import Rows, weight_by_label
 
 _BLOCK = 512
 
 
-@compiled_if_traced
+@compiled
 def silhouette(rows: Rows, clusters: int) -> Array:
     """For rows `(x, label, w)`. NaN unless two clusters have weight."""
     sizes = weight_by_label(rows.vectors[0], rows.w, clusters)
+    total = kernel(_total, work=rows.m**2)(rows, sizes)
+    return total / rows.weight * xp.where(xp.count_nonzero(sizes) > 1, 1, np.nan)
 
+
+def _total(rows: Rows, sizes: Array) -> Array:
     def of_block(x: Array, labels: Array, w: Array) -> Array:
         def distances(k: Array, members: Array, weights: Array) -> Array:
             # Centred on the cluster, a short distance comes from short vectors, so the products do not cancel.
@@ -25,19 +28,13 @@ def silhouette(rows: Rows, clusters: int) -> Array:
             a, b = x - centre, members - centre
             scale = xp.sum(b * b, axis=1)[:, None] + xp.sum(a * a, axis=1)
             squares = scale - 2 * optimization_barrier(row_products(b, a))
-            return matmul(weights, _root(squares, squares > 4 * eps(x.dtype) * scale))
+            return matmul(weights, safe_sqrt(squares * (squares > 4 * eps(x.dtype) * scale)))
 
-        totals = rows.sum_by_label(clusters, distances, width=_BLOCK)
-        is_own = labels == xp.arange(clusters)[:, None]
+        totals = rows.sum_by_label(len(sizes), distances, width=_BLOCK)
+        is_own = labels == xp.arange(len(sizes))[:, None]
         others = sizes[labels] - xp.minimum(w, 1)
         within = safe_divide(xp.sum(xp.where(is_own, totals, 0), axis=0), others)
         nearest = xp.min(xp.where(is_own | (sizes[:, None] == 0), np.inf, safe_divide(totals, sizes[:, None])), axis=0)
         return xp.sum(w * xp.where(others > 0, safe_divide(nearest - within, xp.maximum(nearest, within)), 0))
 
-    total = rows.sum(of_block, width=_BLOCK + clusters)
-    return total / rows.weight * xp.where(xp.count_nonzero(sizes) > 1, 1, np.nan)
-
-
-def _root(squares: Array, is_real: Array) -> Array:
-    """The square root where `is_real`, else 0. NumPy needs no care for the gradient at 0."""
-    return np.sqrt(squares * is_real) if xp.on_host else safe_sqrt(jnp.where(is_real, squares, 0))  # type: ignore[return-value]
+    return rows.sum(of_block, width=_BLOCK + len(sizes))

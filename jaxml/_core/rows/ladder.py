@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from jaxml._core.backend import platform
-from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.namespace import aligned, xp
 from jaxml._core.backend.platform import power_of_four, power_of_two
 
 
@@ -12,6 +14,11 @@ def round_up(count: int, coarse_below: int = 2**12) -> int:
     if count <= coarse_below:
         return power_of_four(max(count, 64))
     return count + -count % max(power_of_two(count) // 8, 1)
+
+
+def for_reuse(count: int, work: int, coarse_below: int = 2**12) -> int:
+    """`round_up`, for an array that a `kernel` of this `work` takes on the host. Any other program is for one shape."""
+    return round_up(count, coarse_below) if xp.on_host and platform.repays_compiling(work) else count
 
 
 def round_count(count: int, step: int) -> int:
@@ -26,13 +33,16 @@ def padded(array: Any, length: int, mode: Any = "constant", axis: int = 0) -> An
     return xp.pad(array, widths, mode) if widths[axis][1] else array
 
 
-def page_rows(width: int) -> int:
-    """The rows of a longer table that one call takes."""
-    device = platform.current()
-    return power_of_two(max(min(device.call // width, 8 * device.most_rows), 16))
+def page_rows(m: int, width: int) -> int:
+    """How many of `m` rows a Python loop passes to one compiled call. Only short tables have sizes of their own."""
+    return min(power_of_four(max(m, 64)), power_of_two(min(max(platform.current().page // width, 16), 2**17)))
 
 
-def tile_rows(m: int, width: int, at_least: int) -> int:
-    """The rows of a page that a compiled loop takes at a time."""
-    rows = power_of_two(max(platform.current().tile // width, at_least, 16))
-    return min(rows, power_of_four(max(m, 64)))
+def page_of(column: Any, start: int, count: int, filled: int, size: int, fill: Any = None) -> np.ndarray:
+    """`count` rows from `start` in an array of `size`. The next, up to `filled`, are `fill` or copies of the last."""
+    rows = column[start : start + count]
+    if count == size:
+        return rows
+    page = aligned((size, *rows.shape[1:]), rows.dtype)
+    page[:count], page[count:filled] = rows, rows[-1] if fill is None else fill
+    return page

@@ -9,28 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import at_index, pytree, static, stop_gradient
-from jaxml._core.backend.csr import Compressed
-from jaxml._core.backend.linalg import long_segment_sum, segment_sum, set_at, top_k
-from jaxml._core.backend.namespace import aligned, is_traced, standard_modes, to_host, xp
+from jaxml._core.backend.control import at_index, pytree, static
+from jaxml._core.backend.csr import CSR
+from jaxml._core.backend.linalg import largest_value, long_segment_sum, segment_sum, set_at, top_k
+from jaxml._core.backend.namespace import aligned, is_aligned, is_traced, to_host, xp
 from jaxml._core.backend.programs import dispatch, kernel
 from jaxml._core.backend.sparse import FILLED, Densified, Sparse
-from jaxml._core.inputs.arrays import largest_value
 from jaxml._core.rows import ladder, sampling, scan
 from jaxml._core.rows.shards import WHOLE, Shards
 from jaxml._core.rows.stream import CheckedStream, Paged
 
 T = TypeVar("T")
 
+_MOST_IN_ONE_SUM = 2**17  # rows, past which it would lose digits
+_MOST_IN_A_BATCH = 2**24  # numbers that are computed from it
+
 
 @pytree
 class Rows:
     """Weighted rows of data. A function given to `sum` or `map` is called as `f(x, *labels, w)` on blocks.
 
-    Sparse rows are one block, whose `x` is a `Sparse` or a `Compressed`. Rows on disk or on several devices come in
+    Sparse rows are one block, whose `x` is a `Sparse` or a `CSR`. Rows on disk or on several devices come in
     parts, each of which is in one memory. On the host, a Python loop takes the blocks. It compiles a function
     that is marked `kernel`, if the pass is large enough to repay that.
 
@@ -46,6 +47,8 @@ class Rows:
         is_clean: if not, `X` may hold values that cannot be used, and each block gets 0 in their place. That spares a
             copy of a traced `X`.
         is_centred: whether `origin` has been subtracted from `X` already.
+        passes: about how many times the call takes each pass, which may then repay compiling.
+        is_batch: whether to take the rows as one block if memory allows, so that a loss compiles to its formula.
     """
 
     columns: tuple[Any, ...]
@@ -56,6 +59,8 @@ class Rows:
     valid: Any = np.True_
     is_clean: bool = static(default=True)
     is_centred: bool = static(default=False)
+    passes: int = static(default=16)
+    is_batch: bool = static(default=False)
 
     @property
     def m(self) -> int:
@@ -79,12 +84,7 @@ class Rows:
 
     @property
     def is_sparse(self) -> bool:
-        return isinstance(self.columns[0], Sparse | Compressed)
-
-    @property
-    def is_small(self) -> bool:
-        """As `Blocks.is_small`: whether the host sums these rows, as one block."""
-        return isinstance(self.columns[0], Compressed)
+        return isinstance(self.columns[0], Sparse | CSR)
 
     @property
     def is_in_parts(self) -> bool:
@@ -93,7 +93,7 @@ class Rows:
     @property
     def is_on_host(self) -> bool:
         X = self.columns[0]
-        return isinstance(X.matrix if isinstance(X, Densified) else X, np.ndarray | Compressed | CheckedStream)
+        return isinstance(X.matrix if isinstance(X, Densified) else X, np.ndarray | CSR | CheckedStream)
 
     @classmethod
     def of(cls, *columns: Array, shards: Shards | None = None) -> "Rows":
@@ -106,40 +106,31 @@ class Rows:
     def with_origin(self, origin: Array | None) -> "Rows":
         return dataclasses.replace(self, origin=origin)
 
-    def for_many_passes(self, width: int) -> "Rows":
+    def for_many_passes(self, width: int, passes: int = 16) -> "Rows":
         """A copy, if that makes passes of this `width` quicker: with `origin` subtracted, which must then not change,
         and placed where compiled passes read it as it is."""
-        if self.is_in_parts or self.is_sparse:
+        self = dataclasses.replace(self, passes=passes)
+        X = self.columns[0]
+        if self.is_in_parts or not isinstance(X, np.ndarray | jax.Array):
             return self
-        if xp.on_host and self.is_on_host and platform.repays_compiling(self.m * width):
-            X = np.subtract(
-                self.columns[0], 0 if self.origin is None else self.origin, out=aligned((self.m, self.n), self.dtype)
-            )
-            return dataclasses.replace(self, columns=(X, *self.vectors), is_centred=True)
+        if xp.on_host and self.is_on_host and self.repays_compiling(width):
+            if self._subtracts_origin or not is_aligned(X):
+                origin: Any = self.origin if self._subtracts_origin else 0
+                X = np.subtract(X, origin, out=aligned((self.m, self.n), self.dtype))
+            return dataclasses.replace(self, columns=(X, *self.vectors), is_centred=self.origin is not None)
         if not self._subtracts_origin:
             return self
         return dataclasses.replace(self, columns=self._seen_from_origin(self.columns), is_clean=True, is_centred=True)
 
-    def typical_row(self) -> Array:
-        return np.zeros(self.n, self.dtype) if self.is_small else _origin(self)  # type: ignore[return-value]
+    def repays_compiling(self, width: int) -> bool:
+        return platform.repays_compiling(self.passes * self.m * width)
 
     @property
     def can_be_centred(self) -> bool:
-        """`Compressed` rows cannot, and have no column that needs it."""
-        return not isinstance(self.columns[0], Compressed)
+        """`CSR` rows cannot, and have no column that needs it."""
+        return not isinstance(self.columns[0], CSR)
 
-    def sized_for(self, width: int, **how: bool) -> "Rows":
-        """As `Blocks.sized_for`. These rows are cut anew for each sum."""
-        return self
-
-    def capacity(self, count: int, step: int) -> int:
-        """As `Blocks.capacity`. A program for these rows is compiled for its exact shapes."""
-        return count
-
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return function(*arguments)
-
-    def weighted(self, w: Any) -> "Rows":
+    def weighted(self, w: Array) -> "Rows":
         """Rows `(x, w)` with other weights."""
         differentiable = (0,) * (0 in self.differentiable) + (1,) * (bool(self.differentiable) and is_traced(w))
         return dataclasses.replace(self, columns=(self.columns[0], w), weight=w.sum(), differentiable=differentiable)
@@ -159,7 +150,7 @@ class Rows:
         X, *rest = self.columns
         if not self.is_sparse:
             return function(self)
-        if self.is_small:
+        if isinstance(X, CSR):
             places = np.flatnonzero(X.shares(self.w) >= FILLED)
             filled = Densified(X.with_columns(places)) if len(places) else None
         else:
@@ -182,13 +173,13 @@ class Rows:
             at_least: the fewest rows in a block. Set it when the result is as large as a block.
             blas: whether the work is mostly products, which NumPy does as fast as XLA with nothing to compile.
         """
-        return self._pass(function, scan.Gives.SUM, width, at_least, bool(blas), *arguments)[0]
+        return self._pass(function, scan.Output.SUM, width, at_least, bool(blas), *arguments)[0]
 
     def map(
         self, function: Callable[..., T], *arguments: Any, width: int = 0, at_least: int = 1, blas: int = False
     ) -> T:
         """Join the results of `function`, which have a row for each row of a block."""
-        return self._pass(function, scan.Gives.ROWS, width, at_least, bool(blas), *arguments)[1]
+        return self._pass(function, scan.Output.ROWS, width, at_least, bool(blas), *arguments)[1]
 
     def sum_and_map(
         self,
@@ -200,27 +191,28 @@ class Rows:
     ) -> tuple[Any, Any]:
         """`sum` of the first result of `function` and `map` of its second, in one pass."""
 
-        return self._pass(function, scan.Gives.BOTH, width, at_least, bool(blas), *arguments)
+        return self._pass(function, scan.Output.BOTH, width, at_least, bool(blas), *arguments)
 
     def _pass(
-        self, function: Any, gives: scan.Gives, width: int, at_least: int, blas: bool, *arguments: Any
+        self, function: Any, output: scan.Output, width: int, at_least: int, blas: bool, *arguments: Any
     ) -> tuple[Any, Any]:
         if xp.on_host and not self.is_on_host:
-            return to_host(dispatch(Rows._pass, self, function, gives, width, at_least, blas, *arguments))
+            return to_host(dispatch(Rows._pass, self, function, output, width, at_least, blas, *arguments))
         is_kernel, function = hasattr(function, "uncompiled"), getattr(function, "uncompiled", function)
-        if self.is_small and xp.on_host:
-            return gives.split(function(*arguments, *self.columns))
-        if xp.on_host and is_kernel and not blas and platform.repays_compiling(self.m * width):
-            given = function, gives, width, at_least, blas, *arguments
-            return scan.joined(self._compiled_pages(given))
+        if isinstance(self.columns[0], CSR):
+            return output.split(function(*arguments, *self.columns))
         size = platform.block_rows(self.n + width)
+        if xp.on_host and is_kernel and not blas and self.repays_compiling(width):
+            return scan.joined(self._compiled_pages(max(size, at_least), function, output, *arguments))
         if xp.on_host and (is_kernel or blas):  # each NumPy call should be long beside Python's overhead
             size = size // 2 if self._subtracts_origin and self.n > 32 else 4 * size
+        if self.is_batch and not xp.on_host:
+            at_least = max(at_least, min(_MOST_IN_ONE_SUM, _MOST_IN_A_BATCH // max(width, 1)))
 
         def of_part(part: Rows) -> tuple[Any, Any]:
             count = 1 if part.is_sparse else -(-part.m // max(size, at_least))
             return scan.sum_and_map(
-                lambda block: gives.split(function(*arguments, *part._seen_from_origin(block))),
+                lambda block: output.split(function(*arguments, *part._seen_from_origin(block))),
                 part.columns,
                 min(part.m, 16 * -(-part.m // (16 * max(count, 1)))),
                 part.differentiable,
@@ -228,15 +220,18 @@ class Rows:
 
         return self._over_parts(of_part)
 
-    def _compiled_pages(self, given: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
-        """`_pass` of each page of rows on the host. Pages have a size from the ladder, so a new `m` seldom compiles."""
-        size = min(platform.power_of_four(self.m // 16 + 1), ladder.page_rows(self.n))
+    def _compiled_pages(self, block: int, *given: Any) -> Iterator[tuple[Any, Any]]:
+        """The results of each page of rows on the host. Pages have one size, so a new `m` compiles nothing."""
+        size = max(ladder.page_rows(self.m, self.n), platform.power_of_two(min(block, self.m)))
+        block = min(platform.power_of_two(block), size)
         for part in self._parts_on_host():
             running = []
             for start in range(0, part.m, size):
-                *data, w = (column[start : start + size] for column in part.columns)
-                columns = *(ladder.padded(a, size, "edge") for a in data), ladder.padded(w, size)
-                running.append((dispatch(Rows._pass, dataclasses.replace(part, columns=columns), *given), len(w)))
+                (*data, w), count = part.columns, min(size, part.m - start)
+                span = start, count, count + -count % block, size
+                columns = *(ladder.page_of(a, *span) for a in data), ladder.page_of(w, *span, 0)
+                page = dataclasses.replace(part, columns=columns, passes=0)
+                running.append((dispatch(_of_page, page, np.int32(count), block, *given), count))
                 while len(running) > (2 if start + size < part.m else 0):  # the next page is sent while this one runs
                     (total, results), count = to_host(running.pop(0))
                     yield total, at_index(results, slice(count))
@@ -284,6 +279,8 @@ class Rows:
         """All the rows as one block."""
         if xp.on_host and not self.is_on_host:
             return _whole(self)
+        if self.shards is None and isinstance(self.columns[0], np.ndarray | jax.Array):
+            return self._seen_from_origin(self.columns)
         return self.take(xp.arange(self.m) if self.shards is None else jnp.asarray(self.shards.places()))
 
     def sample(self, count: int, importance: Array | None = None, key: Array | None = None) -> "Rows":
@@ -349,6 +346,8 @@ def weight_by_label(labels: Array, w: Array, count: int, shards: Shards | None =
     """The sum of `w` for each of `count` labels, with no digits lost."""
     if xp.on_host:
         return segment_sum(w, labels, count)
+    if count * len(w) <= 2**20 and shards is None:
+        return jnp.sum(jnp.where(labels == jnp.arange(count)[:, None], w, 0), axis=1)
     rows = Rows((labels[:, None], w), jnp.sum(w), None, (1,), shards)
     return rows.sum(lambda y, w: long_segment_sum(w, y[:, 0], count), at_least=min(count, 2**18))
 
@@ -356,24 +355,8 @@ def weight_by_label(labels: Array, w: Array, count: int, shards: Shards | None =
 _whole = kernel(Rows.whole)
 
 
-@kernel
-def _origin(rows: Rows) -> Array:
-    rows = stop_gradient(rows)
-    return rows.of_filled_columns(lambda rows: _typical_row(Rows.of(rows.columns[0], rows.w, shards=rows.shards)), 0)
+def _of_page(page: Rows, count: Array, size: int, function: Any, output: scan.Output, *arguments: Any) -> Any:
+    def of_block(block: scan.Block) -> tuple[Any, Any]:
+        return output.split(function(*arguments, *page._seen_from_origin(block)))
 
-
-@custom_vmap
-def _typical_row(rows: Rows) -> Array:
-    return sampling.weighted_medians(*rows.sample(sampling.MEDIAN_ROWS).whole())
-
-
-@_typical_row.def_vmap
-@standard_modes()
-def _typical_row_mapped(size: int, mapped: list[Rows], rows: Rows) -> tuple[Array, bool]:
-    # Lanes that share X share the origin too. Their blocks then stay one array, and a thousand bootstrap fits
-    # are matrix products instead of a thousand copies.
-    (x_mapped, w_mapped), (X, w), shards = mapped[0].columns, rows.columns, rows.shards
-    if x_mapped is True:
-        each = jax.vmap(lambda X, w: _typical_row.fun(Rows.of(X, w, shards=shards)), (0, 0 if w_mapped else None))
-        return each(X, w), True
-    return _typical_row(Rows.of(X, jnp.sum(w, axis=0) if w_mapped else w, shards=shards)), False
+    return scan.up_to(of_block, page.columns, size, count)

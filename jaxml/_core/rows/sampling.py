@@ -12,10 +12,9 @@ import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import any_lane, while_loop
-from jaxml._core.backend.linalg import optimization_barrier, safe_divide, top_k
+from jaxml._core.backend.linalg import optimization_barrier, safe_divide, top_k, widened
 from jaxml._core.backend.namespace import xp
-
-MEDIAN_ROWS = 15  # whose medians are a typical row
+from jaxml._core.backend.reductions import count_below, running_sum
 
 
 def priority_sample(importance: Array, count: int, key: Array | None = None) -> tuple[Array, Array]:
@@ -50,13 +49,8 @@ def draw(importance: Array, positions: Array) -> tuple[Array, Array]:
     if xp.on_host and importance.min() == importance.max():
         m = len(importance)
         return np.minimum((positions * np.float64(m)).astype(np.intp), m - 1), m * importance[0]  # type: ignore[return-value]
-    if xp.on_host:
-        running: Any = np.cumsum(importance.astype(np.float64))
-        index: Any = np.searchsorted(running, positions * running[-1], side="right")
-    else:
-        running = jnp.cumsum(importance)
-        method = "compare_all" if positions.size <= 16 else "scan"  # which needs no loop
-        index = jnp.searchsorted(running, positions * running[-1], side="right", method=method)
+    running = running_sum(widened(importance))
+    index = count_below(running, positions * running[-1], or_equal=True)
     return xp.minimum(index, len(importance) - 1), running[-1].astype(importance.dtype)
 
 
@@ -71,16 +65,6 @@ def one_in(stride: int, m: int) -> Array:
     """An index from each whole run of `stride` among `m`."""
     runs = xp.arange(m // stride, dtype=np.int32)
     return runs * stride + (_hashed(xp.zeros(1, np.uint32), runs) % stride).astype(np.int32)
-
-
-def weighted_medians(x: Array, w: Array) -> Array:
-    """Of each column of a few rows: exact for a constant column and, unlike a mean, unmoved by an outlier."""
-    is_at_or_below = x[:, None] <= x
-    if xp.on_host and (w == w[0]).all():  # on a wide table, counting bytes is several times quicker
-        has_half = is_at_or_below.sum(axis=0, dtype=np.min_scalar_type(len(x))) >= (len(x) + 1) // 2
-    else:
-        has_half = 2 * xp.sum(w[:, None, None] * is_at_or_below, axis=0) >= xp.sum(w)
-    return xp.min(xp.where(has_half, x, xp.max(x, axis=0)), axis=0)
 
 
 def fold_in(key: Array, number: Any) -> Array:
@@ -118,12 +102,12 @@ def shuffled(key: Array, epochs: Array, places: Array, count: Array) -> Array:
     return while_loop(lambda state: any_lane(state[1]), again, first)[0].astype(np.int32)
 
 
-def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+def uniform(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Numbers in [0, 1)."""
     return _fraction(random_bits(key, shape)).astype(dtype)
 
 
-def normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+def normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Standard normal numbers."""
     return normal_at(key, xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape), dtype)
 

@@ -1,4 +1,4 @@
-"""The compiled loops under `Rows` and `Blocks`: rows cut into blocks of one size, and the results added up."""
+"""The loops under `Rows`: rows cut into blocks of one size, and the results added up."""
 
 import enum
 import functools
@@ -12,52 +12,34 @@ from jax import Array, lax
 
 from jaxml._core.backend import loops
 from jaxml._core.backend.control import stacked, zeros_from
-from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.namespace import aligned, xp
 
 T = TypeVar("T")
 Block = tuple[Any, ...]
-MARGIN = 16  # numbers in a page beside its rows, which let it start on a 64-byte boundary
 
 
-class Gives(enum.Enum):
+class Output(enum.Enum):
     """What a function of a block gives: terms of a sum, a result for each row, or a pair of both."""
 
     SUM, ROWS, BOTH = range(3)
 
     def split(self, result: Any) -> tuple[Any, Any]:
-        return result if self is Gives.BOTH else (result, None) if self is Gives.SUM else (None, result)
+        return result if self is Output.BOTH else (result, None) if self is Output.SUM else (None, result)
 
 
-def over_page(
-    function: Callable[..., Any],
-    gives: Gives,
-    size: int,
-    origin: Array | None,
-    flat: Array,
-    offset: Array,
-    vectors: Block,
-    count: Array,
-    *arguments: Any,
-) -> tuple[Any, Any]:
-    """As `sum_and_map`, for the `count` rows that start at `offset` in `flat`, in tiles of `size`. The loop ends with
-    them, so the rest of the page costs no time."""
-    capacity = len(vectors[-1])
-    n = (len(flat) - MARGIN) // capacity
-
-    def of_tile(start: Array) -> tuple[Any, Any]:
-        x = _cut(flat, offset + start * n, size * n).reshape(size, n)
-        block = x if origin is None else x - origin, *(_cut(vector, start, size) for vector in vectors)
-        return gives.split(function(*arguments, *block))
+def up_to(function: Callable[[Block], tuple[Any, Any]], columns: Block, size: int, count: Array) -> tuple[Any, Any]:
+    """As `sum_and_map`, for the first `count` rows of a page that has room for more. The rest are never read."""
+    of_block = jax.jit(lambda start: function(tuple(_cut(column, start, size) for column in columns)))
 
     def add(state: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
-        start, total, rows = state
-        term, own = of_tile(start)
-        rows = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), rows, own)
-        return start + size, jax.tree.map(jnp.add, total, term), rows
+        start, total, results = state
+        term, own = of_block(start)
+        results = jax.tree.map(lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, 0), results, own)
+        return start + size, jax.tree.map(jnp.add, total, term), results
 
-    total, own = zeros_from(of_tile, count)
-    rows = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape[1:]), a.dtype), own)
-    return loops.while_loop(lambda state: state[0] < count, add, (jnp.zeros_like(count), total, rows))[1:]
+    total, own = zeros_from(of_block, count)
+    results = jax.tree.map(lambda a: jnp.zeros((len(columns[-1]), *a.shape[1:]), a.dtype), own)
+    return loops.while_loop(lambda state: state[0] < count, add, (jnp.zeros_like(count), total, results))[1:]
 
 
 def sum_and_map(
@@ -102,7 +84,13 @@ def joined(results: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
         total = term if total is None else jax.tree.map(functools.partial(np.add, dtype=np.float64), total, term)
         parts.append(rows)
     total = jax.tree.map(lambda a, like: a.astype(like.dtype, copy=False), total, term)
-    return total, jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    return total, jax.tree.map(_concatenated, *parts)
+
+
+def _concatenated(*pieces: np.ndarray) -> np.ndarray:
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate(pieces, out=aligned((sum(map(len, pieces)), *pieces[0].shape[1:]), pieces[0].dtype))
 
 
 def for_each_class(function: Callable[..., T], columns: Block, classes: int) -> T:

@@ -176,7 +176,7 @@ def _from_each_process(mesh: Mesh, own: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def together(mesh: Mesh | None) -> Iterator[None]:
+def all_or_none(mesh: Mesh | None) -> Iterator[None]:
     """Checks of each process's own rows. If they fail in one, the others raise too, instead of waiting for it."""
     if mesh is None:
         yield

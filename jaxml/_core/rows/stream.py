@@ -1,4 +1,4 @@
-"""Rows that stay on disk. They are read a page at a time: by `Blocks` or, from compiled code, through a callback."""
+"""Rows that stay on disk. A Python loop reads them a page at a time, and so does a callback in compiled code."""
 
 import concurrent.futures
 import itertools
@@ -15,7 +15,6 @@ from jax import Array, lax
 from jaxml._core.backend import compat, platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import on_host
-from jaxml._core.inputs.arrays import StandIn
 
 _FEW_ROWS = 4  # of a page, up to which each is read on its own
 _ROWS_AT_ONCE = 4096  # JAX would copy more indices than this on a thread that may be waiting for the callback
@@ -24,6 +23,13 @@ _READERS: "weakref.WeakValueDictionary[int, Reader]" = weakref.WeakValueDictiona
 _KEPT: "dict[Any, Reader]" = {}
 _LOCKS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # sources need not be thread-safe
 _NUMBERS = itertools.count()
+
+
+class StandIn:
+    """What `jaxml.stream` and `jaxml.shard` give."""
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
+        raise TypeError(f"This needs a plain array in memory, not {self!r}.")
 
 
 @jax.tree_util.register_static
@@ -172,7 +178,7 @@ class CheckedStream:
         return self.check(self.stream.gather(index), None)
 
 
-def _serve(number: Any, place: Any) -> np.ndarray:
+def _serve(number: Array, place: Any) -> np.ndarray:
     """The page that starts at `place`, or the rows at several."""
     reader, place = _READERS[int(number)], np.asarray(place)
     try:

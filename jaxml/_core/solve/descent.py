@@ -173,12 +173,14 @@ class Restarts(NamedTuple):
     row sum."""
 
     method: Callable[[Any], Method]
-    is_compiled: bool = True
 
     def start(self, first: Any) -> tuple[Any, Any]:
         return self.method(first).start()
 
-    def stats(self, states: Any) -> None:
+    def stats(self, *given: Any) -> None:
+        return None
+
+    def first_stats(self, states: Any) -> None:
         return None
 
     def update(self, at: Iterate, stats: None, context: StepContext) -> Iterate:

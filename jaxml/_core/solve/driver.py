@@ -85,7 +85,7 @@ class Budget:
     valid: Any = np.True_
     is_quiet: Any = np.False_
 
-    def given(self, valid: Any) -> "Budget":
+    def given(self, valid: Array) -> "Budget":
         return dataclasses.replace(self, valid=valid)
 
 
@@ -96,7 +96,7 @@ class Progress(NamedTuple):
     values: Array
 
     @classmethod
-    def none(cls, shape: tuple[int, ...], dtype: Any) -> "Progress":
+    def none(cls, shape: tuple[int, ...], dtype: np.dtype) -> "Progress":
         return cls(xp.stack([xp.full(shape, value, dtype) for value in (np.inf, np.finfo(dtype).max, 0)], axis=-1))
 
     @property

@@ -42,7 +42,7 @@ class Smoothed(NamedTuple):
             expected = renewed & self.is_curved(self.multipliers)
             return xp.where(expected, self.unclipped(residuals), u), expected | self.is_curved(u)
 
-        return when(renewed, as_expected, (u, self.is_curved(u)))
+        return as_expected() if u.size <= 2**12 else when(renewed, as_expected, (u, self.is_curved(u)))
 
     def drift(self, u: Array) -> Array:
         """How far each residual is from one at which u is a true slope of the loss."""

@@ -70,7 +70,7 @@ _MESSAGES = {
 }
 
 
-def succeeded(codes: Any) -> Any:
+def succeeded(codes: Array) -> Any:
     return (codes == Status.CONVERGED.value) | (codes == Status.SAMPLED.value)
 
 

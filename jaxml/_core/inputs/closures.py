@@ -13,9 +13,11 @@ from jaxml._core.backend import compat
 from jaxml._core.backend.namespace import is_traced
 
 
-def fingerprint(traced: Any) -> tuple[Any, ...]:
-    """What a function that closes over no tracer computes, so that it compiles anew once a variable that it reads has
-    changed."""
+def fingerprint(traced: Any) -> tuple[Any, ...] | None:
+    """What a function computes, so that it compiles anew once a variable that it reads has changed. `None` if it
+    closes over a tracer."""
+    if is_traced(traced.consts):
+        return None
     return str(traced), *(np.asarray(a).tobytes() for a in traced.consts)
 
 
@@ -50,6 +52,6 @@ def closed_over(name: str, function: Callable[..., Any], count: int, dtype: Any)
         raise TypeError(f"{name} is compiled, so it must be written with jax.numpy, and jnp.where for if.") from error
     if [a.shape for a in traced.out_avals] != [()]:
         raise ValueError(f"{name} is of one row, so it must give one number.")
-    if is_traced(traced.consts):
+    if (identity := fingerprint(traced)) is None:
         return _Elementwise(traced.jaxpr, count, None), tuple(traced.consts)
-    return _Elementwise(function, count, fingerprint(traced)), ()
+    return _Elementwise(function, count, identity), ()

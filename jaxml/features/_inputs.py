@@ -112,6 +112,17 @@ def _categories_in(table: Table) -> tuple[dict[int, Categorical], dict[int, str 
     return dict(sorted(found.items())), {j: texts[j].doubt(all_are_text) for j in texts.keys() - numeric}
 
 
+def columns_with_gaps(values: Any, w: Any) -> tuple[bool, ...]:
+    """Of traced values, any may have them."""
+    if is_traced(values):
+        return (True,) * values.shape[1]
+    return tuple(np.isnan(values if is_traced(w) or w.all() else values[w > 0]).any(axis=0).tolist())
+
+
+def ignores_traced_weights(weights: Any, step: Any) -> bool:
+    return is_traced(weights) and not is_traced(step)
+
+
 def levels_in(table: Table, w: Any, least: int, most: int) -> list[tuple[Labels | None, bool, bool]]:
     """For each column: its levels with at least `least` rows, or `None` for numbers; and whether it has missing
     levels, and rarer ones. Under traced weights, any level may turn out to be rare."""

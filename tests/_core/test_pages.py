@@ -8,18 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-import threadpoolctl
 
 import jaxml
 from jaxml import gaussian, linear, logistic, softmax
 from jaxml._core.backend import namespace, platform, programs
-from jaxml._core.inputs import checks
+from jaxml._core.inputs import checks, placement
 from jaxml._core.rows import ladder
 from jaxml._core.rows.stream import Reader
-from jaxml._core.threads import in_threads
 from tests.support import assert_close, classification
-
-BLAS = np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
 @programs.kernel
@@ -29,7 +25,7 @@ def sums_and_rows(x, y, w):
 
 @pytest.fixture
 def short_pages(monkeypatch):
-    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(call=2**11, tile=2**8, most_rows=64, page=2**9))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(compile_work=0, most_rows=64, page=2**9))
 
 
 def inside_a_buffer(m, n, lead):
@@ -52,10 +48,10 @@ def test_each_row_counts_once_wherever_the_array_starts(n, form, short_pages):
             if m == 1500:
                 X[700], w[700] = np.nan, 0
             clean, origin = np.nan_to_num(X).astype(float), np.full(n, -0.5, np.float32)
-            rows = checks.placed(checks.check_values(form(X), y, w)).with_origin(origin)
+            rows = placement.for_fit(checks.check_values(form(X), y, w)).with_origin(origin)
             with namespace.on_host():
-                for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
-                    sums, doubled = each.sum_and_map(sums_and_rows)
+                for each in rows, rows.for_many_passes(1):
+                    sums, doubled = each.sum_and_map(sums_and_rows, width=1)
                     assert_close((sums, doubled), ((w @ (clean + 0.5), w @ y), 2 * clean + 1), 1e-6)
 
 
@@ -66,29 +62,22 @@ def test_so_does_it_in_the_tiles_of_numpy(n, form, monkeypatch):
         assert type(x) is np.ndarray and x.dtype == np.float32
         return (w @ x, w @ y), 2 * x
 
-    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(on_host=2**11, tile=2**11))
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(block=2**11))
     for m in 1000, 2049, 5001, 20_003:
         X, y, w = inside_a_buffer(m, n, 4), np.arange(m) % 5, 1.0 + np.arange(m) % 3
         X[700], w[700] = np.nan, 0
-        clean, given = np.nan_to_num(X).astype(float), checks.placed(checks.check_values(form(X), y, w))
+        clean, given = np.nan_to_num(X).astype(float), placement.for_fit(checks.check_values(form(X), y, w))
         for shift, rows in (0, given), (0.5, given.with_origin(np.full(n, -0.5, np.float32))):
             with namespace.on_host():
-                for each in rows, *[rows.sized_for(0, many_passes=True)] * 2:
+                for each in rows, rows.for_many_passes(1):
                     sums, doubled = each.sum_and_map(in_numpy, blas=True)
                     assert_close((sums, doubled), ((w @ (clean + shift), w @ y), 2 * (clean + shift)), 1e-5)
 
 
 @pytest.mark.cpu
-def test_a_long_array_is_read_in_place_and_within_its_bounds(short_pages, monkeypatch):
-    X, seen, dispatch = inside_a_buffer(5000, 16, 16), [], programs.dispatch
-    monkeypatch.setattr(
-        programs, "dispatch", lambda *given: (namespace.xp.on_host and seen.append(given[5])) or dispatch(*given)
-    )
-    with namespace.on_host():
-        checks.placed(checks.check_values(X, X[:, 0], None)).sum_and_map(sums_and_rows)
-    views = [flat for flat in seen if np.shares_memory(flat, X)]
-    assert len(views) == len(seen) - 2 > 30
-    assert all(np.isfinite(flat).all() and flat.ctypes.data % 64 == 0 for flat in views)
+def test_a_long_array_is_read_in_place():
+    X = inside_a_buffer(50_000, 16, 16)
+    assert np.shares_memory(placement.for_fit(checks.check_rows(X, None)).columns[0], X)
 
 
 def test_a_bad_value_in_any_page_is_named(short_pages):
@@ -169,14 +158,14 @@ def test_the_array_may_be_overwritten_once_the_call_returns(module, transform):
     assert_close(run(X, lambda: X.fill(1)), run(given, lambda: None), 1e-5)
 
 
-@pytest.mark.skipif(BLAS != "scipy-openblas", reason="not the BLAS of the wheels")
-def test_numpy_has_one_blas_thread_while_a_pass_is_shared_out():
-    def counts(item):
-        return np.array([own["num_threads"] for own in threadpoolctl.threadpool_info() if "numpy" in own["filepath"]])
-
-    before = counts(None)
-    assert np.ravel(in_threads(counts, [0, 1], with_numpy=True)).tolist() == [1, 1]
-    assert counts(None) == before
+def test_a_fit_starts_no_thread_and_sets_no_limit_on_blas():
+    script = """
+import sys, threading, numpy as np, jaxml
+X = np.random.default_rng(0).random((300_000, 16), np.float32)
+jaxml.kmeans.fit(X, 8, tol=0, max_steps=2), jaxml.naive_bayes.fit(X, X[:, 0] > 0.5, kind="multinomial")
+print(threading.active_count(), "threadpoolctl" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "False"]
 
 
 def test_a_thread_that_outlives_the_main_one_can_fit():

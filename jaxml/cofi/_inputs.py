@@ -1,17 +1,15 @@
-"""Looking up ids, and the filters `among`, `exclude` and `min_count`."""
+"""Looking up ids, and checks of the filters `among`, `exclude` and `min_count`."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int
 
 from jaxml._core.backend import compat
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.namespace import is_traced
 from jaxml._core.inputs import frames
 from jaxml._core.inputs.labels import Labels, as_vector, complete, exact, split_missing
 from jaxml.cofi._ranking import Rated
@@ -26,38 +24,6 @@ def find(name: str, known: Labels, ids: Any) -> Any:
     shape = np.shape(ids)
     index, found = known.find(name, complete(name, as_vector(name, ids if len(shape) == 1 else exact(ids).ravel())))
     return np.where(found, index, -1).reshape(shape)
-
-
-class Filter(NamedTuple):
-    """Which items may be given. Each field has one entry that all queries share, or one for each.
-
-    Attributes:
-        counts: of each item's ratings, if there is a `least`.
-    """
-
-    among: Rated | None
-    exclude: Rated | None
-    least: Int[Array, "entries"] | None
-    counts: Int[Array, "items"] | None
-
-    def masked(self, scores: Float[Array, "b items"], queries: Int[Array, "b"]) -> Float[Array, "b items"]:
-        """`scores` with -inf for what the filter rules out. They may have more columns than there are items."""
-
-        def entries(count: int) -> Array:
-            return xp.zeros(1, np.int32) if count == 1 else queries
-
-        def is_listed(lists: Rated) -> Array:
-            own = entries(len(lists.counts))
-            return lists.masked(xp.zeros((len(own), scores.shape[1]), scores.dtype), own) < 0
-
-        if self.among is not None:
-            scores = xp.where(is_listed(self.among), scores, -np.inf)
-        if self.exclude is not None:
-            scores = xp.where(is_listed(self.exclude), -np.inf, scores)
-        if self.least is not None and self.counts is not None:
-            counts = xp.pad(self.counts, (0, scores.shape[1] - len(self.counts)))
-            scores = xp.where(counts < self.least[entries(len(self.least))][:, None], -np.inf, scores)
-        return scores
 
 
 def as_lists(name: str, given: Any, items: Labels, queries: Any, owners: Labels) -> Rated | None:

@@ -18,6 +18,7 @@ from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.labels import Labels, as_classes
 from jaxml._core.inputs.sharded import on_mesh
 from jaxml._core.inputs.validation import SPARSE, InputTags
+from jaxml._core.rows.stream import StandIn
 from jaxml._core.saved import saved_as
 
 KINDS = ["gaussian", "bernoulli", "multinomial", "categorical"]
@@ -40,7 +41,7 @@ class Layout:
     def tags(self) -> InputTags:
         counts = self.places("multinomial") if self.has("multinomial") else None
         warns = self.kind not in ("bernoulli", "multinomial")  # counts have no offset to lose digits to
-        return InputTags(sparse=True, compressed=self.kind == "multinomial", missing=True, counts=counts, warns=warns)
+        return InputTags(sparse=True, csr=self.kind == "multinomial", missing=True, counts=counts, warns=warns)
 
     def places(self, kind: str) -> np.ndarray:
         return np.flatnonzero(np.broadcast_to(np.asarray(self.kind) == kind, self.n))
@@ -79,7 +80,7 @@ def read(
         X, names = checks.as_matrix(X, wanted, SPARSE)
         return X, names, _layout(X.shape[1], kind, fitted)
     X = on_mesh(X)
-    in_place = isinstance(X, arrays.StandIn) or arrays.is_sparse(X)
+    in_place = isinstance(X, StandIn) or arrays.is_sparse(X)
     table = column, names, n, numbers, _ = (_whole if in_place else opened)(X, wanted)
     layout = _layout(n, kind, fitted)
     places = layout.places("categorical")
@@ -130,6 +131,11 @@ def _whole(X: Any, wanted: Names) -> Table:
     """Rows that are sparse, streamed or sharded. A column of theirs gives its distinct values alone."""
     X, names = checks.as_matrix(X, wanted, SPARSE)
     return Table(lambda j: validation.values_in(X, np.array([j]))[0], names, X.shape[1], X)
+
+
+def require_codes(X: Any, kind: str | tuple[str, ...]) -> None:
+    if not is_traced(X) and not all(map(is_codes, read(X, kind, None)[2].levels)):
+        raise ValueError("X holds categories that are not small codes from 0 up. Pass categories=model.categories.")
 
 
 def is_codes(levels: Labels) -> bool:

@@ -1,0 +1,171 @@
+"""Which of some points is nearest to each row of a block.
+
+A matrix product finds it many times faster than differences do, but its rounding grows with the rows' distance from
+the origin. So the product goes first, and differences settle the rows for which it cannot tell two points apart.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxml._core.backend import platform
+from jaxml._core.backend.control import any_lane, cond, for_each, stop_gradient
+from jaxml._core.backend.linalg import (
+    Operator,
+    appended,
+    differences,
+    eps,
+    optimization_barrier,
+    row_products,
+    squared_norms,
+    take,
+    transposed,
+)
+from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.subsets import Subset
+
+_GROUP = 16  # points, whose least distance is found first
+
+
+class Search(NamedTuple):
+    """`points` to search among. `mask` is 0, or infinity for one that is not in use. `centre` is amid the rows."""
+
+    points: Float[Array, "k n"]
+    mask: Float[Array, "k"]
+    centre: Float[Array, "n"]
+
+
+def two_nearest(search: Search, x: Float[Array, "m n"]) -> tuple[Int[Array, "m"], Float[Array, "m"]]:
+    """Each row's nearest point, the first if tied, and a tight lower bound on its squared distance from the next."""
+    search, x = stop_gradient((search, x))
+    if isinstance(x, Operator) or _suits_differences(search, x):
+        return _two_least(_by_difference(search, x))[::2]
+    partial, norms = _by_product(search, x)
+    index, first, second = _two_least(partial)
+    second = _at_least(second, norms, x.shape[1])
+    is_open = second <= first + norms * (1 + _rounding(x.dtype, x.shape[1]))
+    size = 8 if platform.current().has_caches and not xp.on_host else max(len(x) // 16, 64)
+    return Subset.of(is_open).replace(
+        size, lambda places: _two_least(_by_difference(search, take(x, places)))[::2], (index, second)
+    )
+
+
+def nearest_sparse(
+    search: Search, x: Any, needs_second: Any = True
+) -> tuple[Int[Array, "m"], Float[Array, "m"], Float[Array, "m"]]:
+    """`two_nearest`, with the squared distance from the nearest between its results. That has gradients. Unless
+    it `needs_second`, the bound may be that distance."""
+    d = _by_difference(search, x)
+    if xp.on_host and not needs_second:
+        first = d[index := d.argmin(axis=0), np.arange(len(x))]
+        return index.astype(np.int32), first, first
+    index, first, second = _two_least(stop_gradient(d))
+    return index, first if xp.on_host else jnp.take_along_axis(d, index[None], axis=0)[0], second
+
+
+def least_but(search: Search, x: Float[Array, "m n"], skipped: Int[Array, "m"]) -> Float[Array, "m"]:
+    """A lower bound on each row's squared distance from the points, but for the one that it has `skipped`, if any."""
+    partial, norms = _by_product(search, x)
+    if xp.on_host:
+        partial[skipped[has_one := skipped >= 0], np.flatnonzero(has_one)] = np.inf  # type: ignore[index]
+    else:
+        partial = partial.at[skipped, jnp.arange(len(x))].set(np.inf, mode="drop", wrap_negative_indices=False)
+    return _at_least(xp.min(partial, axis=0), norms, x.shape[1])
+
+
+def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k m"]:
+    """From all the points, with gradients."""
+    if isinstance(x, Operator) or _suits_differences(search, x):
+        return _by_difference(search, x)
+    k, (partial, norms) = len(search.mask), _by_product(search, x)
+    index, _, second = _two_least(stop_gradient(partial))
+
+    def with_nearest_exact() -> Array:
+        exact = squared_norms(differences(x, search.points, index))
+        return xp.where(index == xp.arange(k)[:, None], exact, partial[:k] + norms)
+
+    is_lost = second + norms < 1024 * eps(x.dtype) * norms
+    return cond(any_lane(stop_gradient(is_lost)), lambda: _by_difference(search, x), with_nearest_exact)
+
+
+def _suits_differences(search: Search, x: Array) -> bool:
+    """NumPy stores them, and XLA does not. For XLA they are also fewer kernels to compile."""
+    return search.points.size * len(x) <= (2**14 if xp.on_host else 2**20) or (
+        search.points.size <= 256 and x.shape[1] <= 32 and not xp.on_host
+    )
+
+
+def _by_difference(search: Search, x: Any) -> Float[Array, "k m"]:
+    d = x.squared_distances(search.points) if isinstance(x, Operator) else squared_differences(search.points, x)
+    return optimization_barrier(d + search.mask[:, None])
+
+
+def squared_differences(points: Float[Array, "k n"], x: Float[Array, "m n"]) -> Float[Array, "k m"]:
+    """The squared distances, with no digits lost."""
+    is_large = xp.on_host and x.size * len(points) > platform.current().cache
+    is_narrow = x.shape[1] <= (4 if xp.on_host else 32)  # too short a vector to reduce
+    if is_narrow or (is_large and x.shape[1] <= min(len(points), len(x))):
+        columns = transposed(x)
+        return functools.reduce(xp.add, ((columns[j] - points[:, j, None]) ** 2 for j in range(x.shape[1])))
+    if is_large:
+        return for_each(lambda point: squared_norms(x - point), points)
+    d = x - points[:, None]
+    return np.einsum("kmn,kmn->km", d, d) if xp.on_host else jnp.sum(d * d, axis=2)
+
+
+def _by_product(search: Search, x: Array) -> tuple[Float[Array, "k m"], Float[Array, "m"]]:
+    """Two terms whose sum is the squared distance. The first may have further points, which are not in use."""
+    points, x = search.points - search.centre, x - search.centre
+    table = appended(-2 * points, squared_norms(points) + search.mask)
+    if _has_groups(len(table)) and (extra := -len(table) % _GROUP):
+        table = jnp.concatenate([table, appended(jnp.zeros((extra, x.shape[1]), x.dtype), np.inf)])
+    return optimization_barrier(row_products(table, appended(x, 1))), squared_norms(x)
+
+
+def _rounding(dtype: np.dtype, n: int) -> float:
+    """Of a squared distance from `_by_product`, as a share of itself and of the row's squared norm."""
+    return eps(dtype) * (4 + math.sqrt(n))
+
+
+def _at_least(partial: Array, norms: Array, n: int) -> Array:
+    rounding = _rounding(norms.dtype, n)
+    return xp.maximum((partial + norms * (1 - rounding)) * (1 - rounding), 0)
+
+
+def _has_groups(k: int) -> bool:
+    return not xp.on_host and k >= 8 * _GROUP
+
+
+def _two_least(d: Any) -> tuple[Int[Array, "m"], Float[Array, "m"], Float[Array, "m"]]:
+    """The place of each column's least entry in `d [k, m]`, that entry, and the next. The host overwrites `d`.
+
+    Down a column `argmin` is scalar code, in NumPy and on XLA's CPU, and `min` is vector code.
+    """
+    k, m = d.shape
+    if xp.on_host:
+        first, from_end = d.min(axis=0), np.arange(k, 0, -1, dtype=np.min_scalar_type(k))[:, None]
+        index = (
+            d.argmin(axis=0)
+            if d.size < 2**12 or d.flags.f_contiguous
+            else (k - ((d == first) * from_end).max(axis=0, initial=1))
+        )
+        d[index, np.arange(m)] = np.inf
+        return index.astype(np.int32), first, d.min(axis=0)
+    if _has_groups(k) and k % _GROUP == 0:  # then only the minima of the groups need more than one reading
+        d = d.reshape(-1, _GROUP, m)
+        group, first, of_others = _two_least_compiled(optimization_barrier(d.min(axis=1)))
+        own = jnp.take_along_axis(d, group[None, None], axis=0, mode="promise_in_bounds")[0]
+        index, _, second = _two_least_compiled(optimization_barrier(own))
+        return group * _GROUP + index, first, jnp.minimum(second, of_others)
+    return _two_least_compiled(d)
+
+
+def _two_least_compiled(d: Array) -> tuple[Array, Array, Array]:
+    first, places = d.min(axis=0), jnp.arange(len(d), dtype=np.float32)[:, None]
+    index = jnp.min(jnp.where(d == first, places, len(d) - 1), axis=0)
+    return index.astype(np.int32), first, jnp.min(jnp.where(places == index, np.inf, d), axis=0)
