@@ -4,6 +4,9 @@ import zlib
 
 # Tests run in a process for each core, where idle BLAS threads would spin and slow the others.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Compiling is most of the time, so the processes share their programs with each other, and with later runs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.abspath(f"{__file__}/../../.compilation_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
 
 import jax
 import pytest

@@ -60,7 +60,7 @@ def test_the_platform_is_that_of_the_arrays(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda backend: [GPU()])
     assert (platform.current(), platform._memory_limit()) == (platform.ACCELERATOR, 10)
     X = jax.device_put(classification(20, 2)[0], jax.devices("cpu")[0])
-    with platform.beside(X):
+    with platform.on_device_of(X):
         assert platform.current() is platform.CPU
     assert gaussian.fit(X).info.converged
     with pytest.raises(ValueError, match="the device has"):

@@ -186,9 +186,10 @@ def test_huber_converges_on_columns_that_are_nearly_equal(apart, wrap):
 @pytest.mark.parametrize(("m", "n"), [(20, 100), (300, 5000)])
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_sparse_rows_that_stand_twice_get_the_least_norm(m, n, fit_intercept):
+    is_stored = np.random.default_rng(0).random((m // 2, n)) < 10 / n  # one pattern, so one program
     for seed in range(8):
         rng = np.random.default_rng(seed)
-        X = np.float32(np.tile(rng.standard_normal((m // 2, n)) * (rng.random((m // 2, n)) < 10 / n), (2, 1)))
+        X = np.float32(np.tile(rng.standard_normal((m // 2, n)) * is_stored, (2, 1)))
         y = rng.standard_normal(m, np.float32)
         expected = least_norm(X, y)[0] if fit_intercept else np.linalg.lstsq(np.float64(X), y)[0]
         model = linear.fit(scipy.sparse.csr_array(X), y, fit_intercept=fit_intercept)

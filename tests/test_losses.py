@@ -79,3 +79,14 @@ def test_an_index_that_picks_no_ratings_is_refused_by_name(rated):
         ratings["u1"]
     with pytest.raises(TypeError, match="sample_weight"):
         jax.jit(lambda mask: ratings[mask].values)(np.ones(M, bool))
+
+
+@pytest.mark.parametrize("case", [case for case in WITH_A_LOSS if case.table], ids=lambda case: case.name)
+def test_a_row_of_no_weight_may_be_huge_beside_the_others(case):
+    w = np.float32(np.arange(M) % 4 > 0)
+    options = {name: value for name, value in case.options.items() if name != "init"}
+    small = dataclasses.replace(case, X=case.X * np.float32(1e-6), options=options)
+    spoilt = dataclasses.replace(small, X=np.where(w[:, None] > 0, small.X, np.float32(1e15)))
+    expected = small.fit(w=w)
+    assert_close(spoilt.fit(w=w).info.cost, expected.info.cost, 1e-3)
+    assert_close(spoilt.call("cost", expected.params, w), small.call("cost", expected.params, w), 1e-4)

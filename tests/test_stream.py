@@ -151,7 +151,8 @@ def test_bad_input_names_its_cause():
         gaussian.fit(jaxml.stream(X + np.array([0, 0, 0, 0, 1e10])))
 
 
-def test_float64_reaches_a_callback_whose_thread_does_not_have_x64_on():
+def test_float64_reaches_a_callback_whose_thread_does_not_have_x64_on(monkeypatch):
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(page=2**21))
     X = 1 + 1e-9 * np.random.default_rng(0).standard_normal((300_000, 16))
     with jax.enable_x64(True):
         variances = jax.jit(lambda X: jaxml.gaussian.fit(X, covariance="diag").cov)(jaxml.stream(X))

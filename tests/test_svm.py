@@ -171,3 +171,11 @@ def test_more_rows_than_a_working_set():
     assert objectives.kernel_dual(model.support_vectors, model.dual_coef, 0.05) == pytest.approx(best, rel=1e-5)
     assert abs(model.dual_coef).max() <= 1
     assert abs(model.dual_coef.sum()) < 1e-3
+
+
+def test_one_far_row_does_not_spoil_the_kernels_gradient_in_the_others():
+    B = np.float32(np.random.default_rng(0).normal(size=(120, 3)))
+    A = np.vstack([np.full((1, 3), 9999999, np.float32), B[:7]])
+    d = np.float64(A)[:, None] - B
+    expected = np.sum(-0.6 * d * np.exp(-0.3 * np.sum(d * d, axis=2, keepdims=True)), axis=1)
+    assert_close(jax.grad(lambda A: svm.rbf_kernel(A, B, 0.3).sum())(A), expected, 1e-5)

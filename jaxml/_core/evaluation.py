@@ -50,7 +50,7 @@ def evaluate_solver(solve: Callable[[Any], tuple[T, Any]], job: Any, *, is_one_p
         return solve(job)
     if rows.shards is not None or rows.is_sparse or rows.is_in_parts:
         return dispatch(solve, job)
-    return platform.on_either(lambda: dispatch(_in_groups, solve, job))
+    return platform.per_platform(lambda: dispatch(_in_groups, solve, job))
 
 
 def _in_groups(solve: Callable[[Any], T], job: Any) -> T:

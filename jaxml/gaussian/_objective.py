@@ -34,6 +34,7 @@ def cost_of_rows(rows: Rows, params: Normals, factors: Array) -> Array:
 
 
 def _loss(peak: Array, distances: Array, w: Array) -> Array:
+    distances = xp.where((w == 0) & xp.isinf(distances), 0, distances)
     return xp.sum(w * (distances / 2 - xp.where((w == 0) & xp.isinf(peak), 0, peak)))
 
 

@@ -44,12 +44,12 @@ class SufficientStats(NamedTuple):
 
     @property
     def errors(self) -> Float[Array, "k"]:
-        """Of the squared distances."""
+        """The sum of the squared distances in each cluster."""
         return self.scalars[..., 1]
 
     @property
     def removal_costs(self) -> Float[Array, "k"]:
-        """Of what the rows would add to those at their second nearest centroids."""
+        """How much the error would rise if each centroid were removed."""
         return self.scalars[..., 2]
 
 
@@ -124,6 +124,7 @@ class Points:
 
 @kernel
 def projected(function: Callable[..., Any], cosine: bool, arguments: tuple[Any, ...], x: Array, *vectors: Array) -> Any:
+    """`function(*arguments, x, *vectors)` of a block, whose rows the cosine metric first scales to length 1."""
     return function(*arguments, unit(x) if cosine else x, *vectors)
 
 

@@ -36,7 +36,7 @@ def _entropy_power(z: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array,
 
 def _importance(mean: Array, variances: Array, x: Array, w: Array) -> Array:
     """Half of it favours far rows, so that a small distant cluster is in the sample."""
-    return w * (1 + xp.mean(safe_divide((x - mean) ** 2, variances), axis=1))
+    return xp.where(w > 0, w * (1 + xp.mean(safe_divide((x - mean) ** 2, variances), axis=1)), 0)
 
 
 @compiled
@@ -48,7 +48,7 @@ def starts(rows: Rows, columns: tuple[Array, Array, Floor], key: Array, k: int, 
     x, w = (
         rows.sample(size, rows.map(_importance, mean, variances), fold_in(key, 0)) if rows.m > size else rows
     ).whole()
-    w = w / xp.sum(w)
+    x, w = xp.where(w[:, None] > 0, x, mean), w / xp.sum(w)
     if form != "spherical":
         variances = variances * _entropy_power(safe_divide(x - mean, safe_sqrt(variances)), w)
     z = safe_divide(x - mean, safe_sqrt(variances))

@@ -52,8 +52,11 @@ def _gaussian(a: Array, b: Array, gamma: Array) -> Array:
 
 
 def _of_exponent_jvp(function: Any, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    # The derivative of the differences would be held as [p, q, n].
-    (a, b), (da, db, dgamma), gamma = _centred(*primals[:2]), tangents, primals[2]
+    # The derivative of the differences would be held as [p, q, n]. So it is a product, about a point amid the rows.
+    (a, b, gamma), (da, db, dgamma) = primals, tangents
+    some = stop_gradient(jnp.concatenate([a[:16], b[:16]]))
+    origin = jnp.sort(some, axis=0)[len(some) // 2] if len(some) else 0
+    a, b = a - origin, b - origin
     own = jnp.sum(a * da, axis=1)[:, None] + jnp.sum(b * db, axis=1)
     exponent = _of_exponent(jnp.positive, *primals)
     change = 2 * gamma * (row_products(a, db) + row_products(da, b) - own) + exponent * (dgamma / gamma)

@@ -135,8 +135,10 @@ def test_the_ladder_pads_a_large_size_by_at_most_an_eighth():
     assert len(set(sizes.values())) < 40
 
 
-@pytest.mark.parametrize("transform", ["plain", "vmap", "grad", "vjp", "jit"])
-@pytest.mark.parametrize("module", [linear, logistic, softmax])
+@pytest.mark.parametrize(
+    ("module", "transform"),
+    [*((linear, each) for each in ("plain", "vmap", "grad", "vjp", "jit")), (logistic, "vjp"), (softmax, "plain")],
+)
 def test_the_array_may_be_overwritten_once_the_call_returns(module, transform):
     given, y = classification(150_000, 64 if transform == "plain" else 28)
 

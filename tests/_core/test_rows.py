@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxml._core.linear.columns import origin_and_sizes
 from jaxml._core.rows.sampling import priority_sample, stratified_sample
 from tests.support import assert_close, device_rows
 
@@ -48,6 +49,6 @@ def test_samples_estimate_sums_and_keep_important_rows(sample):
 def test_the_origin_ignores_outliers_and_rows_without_weight():
     X = np.random.default_rng(0).normal(100, 1, (50, 2)) * [1, 0]
     X[0], X[10:] = 1e9, -1e9
-    origin = device_rows(X, np.arange(50) < 10).typical_row()
+    origin, _ = origin_and_sizes(device_rows(X, np.arange(50) < 10), True)
     assert abs(origin[0] - 100) < 1
     assert origin[1] == 0

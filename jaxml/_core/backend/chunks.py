@@ -31,7 +31,7 @@ def run_in_chunks(loop: Loop, method: Any, budget: Any, progress: bool | None) -
     """The last state of the loop, and its `Info`."""
     loop = loop.uncompiled if xp.on_host else loop
     if not xp.on_host and compat.is_staging():
-        return platform.on_either(lambda: loop.advance(method, budget, loop.start(method, budget), None)[:2])
+        return platform.per_platform(lambda: loop.advance(method, budget, loop.start(method, budget), None)[:2])
     run = loop.start(method, budget)
     # Processes that work together must stop at the same steps, whatever their clocks say.
     is_shared = not xp.on_host and any(

@@ -53,7 +53,7 @@ def _invert_lower(lower: Array) -> Array:
         eye = jnp.broadcast_to(identity(lower.shape[-1], lower.dtype), lower.shape)
         return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
 
-    return platform.on_either(lambda: lapack(lower) if platform.current().batches_lapack else lax.map(lapack, lower))
+    return platform.per_platform(lambda: lapack(lower) if platform.current().batches_lapack else lax.map(lapack, lower))
 
 
 @_invert_lower.def_vmap
@@ -84,7 +84,7 @@ def _inverse_cholesky(a: Float[Array, "g n n"]) -> Float[Array, "g n n"]:
             return lapack(a)
         return _eliminate(a) if n <= _LARGEST_BY_HAND and len(a) > _FEW_MATRICES else lax.map(lapack, a)
 
-    return platform.on_either(of_batch)
+    return platform.per_platform(of_batch)
 
 
 @_inverse_cholesky.def_vmap
@@ -155,7 +155,7 @@ def one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
     def call(*arguments: Any) -> T:
         return (function if platform.current().batches_lapack else sequential_vmap(function))(*arguments)
 
-    return lambda *given: platform.on_either(lambda: call(*given)) if is_traced(given) else function(*given)
+    return lambda *given: platform.per_platform(lambda: call(*given)) if is_traced(given) else function(*given)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, "n"], Float[Array, "n n"]]:

@@ -1,6 +1,6 @@
 """One formula, run by NumPy in a concrete call on a CPU and by JAX in any other.
 
-XLA takes 5 to 20 ms to compile each fused kernel, however few numbers it has. So a concrete fit runs its loop and its
+XLA takes 10 to 20 ms to compile each fused kernel, however few numbers it has. So a concrete fit runs its loop and its
 updates in NumPy, from the same source: code that is written with `xp` gets `numpy` inside `on_host`, and `jax.numpy`
 everywhere else.
 """

@@ -68,7 +68,7 @@ def nearest_sparse(
     return index, first if xp.on_host else jnp.take_along_axis(d, index[None], axis=0)[0], second
 
 
-def least_but(search: Search, x: Float[Array, "m n"], skipped: Int[Array, "m"]) -> Float[Array, "m"]:
+def least_distance_excluding(search: Search, x: Float[Array, "m n"], skipped: Int[Array, "m"]) -> Float[Array, "m"]:
     """A lower bound on each row's squared distance from the points, but for the one that it has `skipped`, if any."""
     partial, norms = _by_product(search, x)
     if xp.on_host:
@@ -94,7 +94,7 @@ def squared_distances(search: Search, x: Float[Array, "m n"]) -> Float[Array, "k
 
 
 def _suits_differences(search: Search, x: Array) -> bool:
-    """NumPy stores them, and XLA does not. For XLA they are also fewer kernels to compile."""
+    """NumPy builds all the differences, so it takes only a few. XLA fuses them, in fewer kernels than a product."""
     return search.points.size * len(x) <= (2**14 if xp.on_host else 2**20) or (
         search.points.size <= 256 and x.shape[1] <= 32 and not xp.on_host
     )

@@ -76,12 +76,12 @@ ACCELERATOR = Platform(
 
 
 def device() -> Any:
-    """Where a call runs: JAX's default device, which `beside` sets."""
+    """Where a call runs: JAX's default device, which `on_device_of` sets."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
-def beside(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
     """Make the device of `arrays` the default one. On a host with a GPU, they may well be on its CPU."""
     for array in arrays:
         if isinstance(array, jax.Array) and not isinstance(array, compat.Tracer) and array.committed:
@@ -97,7 +97,7 @@ def is_committed(array: Any) -> bool:
     return is_concrete and array.committed and not isinstance(array.sharding, jax.sharding.NamedSharding)
 
 
-def moved_beside(tree: Any) -> Any:
+def to_call_device(tree: Any) -> Any:
     """`tree`, with any array that is committed to another device moved to that of the call."""
 
     def moved(leaf: Any) -> Any:
@@ -115,7 +115,7 @@ def current() -> Platform:
     return CPU if is_cpu(device()) else ACCELERATOR
 
 
-def on_either(function: Callable[[], T]) -> T:
+def per_platform(function: Callable[[], T]) -> T:
     """`function()`, with the constants of the device that it is compiled for. Under `jit` that is not yet known, and on
     a host with an accelerator it may be the CPU. So there it is traced for both, and XLA gets only one."""
     if is_cpu(device()) or jax.default_device.value is not None or not compat.is_staging():

@@ -87,8 +87,8 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def kernel(function: Callable[..., T], work: int | None = None) -> Callable[..., T]:
-    """Compile `function` as `dispatch` does, on the host too, where it gives NumPy arrays. There NumPy runs it if its
-    `work` does not repay compiling. `Rows` knows the work of a kernel that it is given for a pass."""
+    """Compile `function` as `dispatch` does, on the host too, where it gives NumPy arrays. There NumPy runs it if a
+    `work` is given that does not repay compiling. `Rows` estimates the work of a kernel that it is given for a pass."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

@@ -146,11 +146,11 @@ def _public(function: F, takes: _Takes) -> F:
     def call(*arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(names, arguments, strict=False)) | keywords
         rows = {name: given[name] for name in _ROWS if name in given}
-        with standard_modes(), platform.beside(*rows.values()):
+        with standard_modes(), platform.on_device_of(*rows.values()):
             if any(map(platform.is_committed, rows.values())):
                 arguments, keywords = (
-                    platform.moved_beside(arguments),
-                    dict(platform.moved_beside((*keywords.items(),))),
+                    platform.to_call_device(arguments),
+                    dict(platform.to_call_device((*keywords.items(),))),
                 )
             for value in *arguments, *keywords.values():
                 if type(value) is Stream:

@@ -96,7 +96,7 @@ def for_loss(data: Checked, *others: Any, on_device: bool = False) -> Rows:
     X, *labels = map(_as_jax, (X.astype(data.dtype), *data.labels))
     w, weight = _weights_or_nan(w, flagged, data.m, data.dtype)
     if is_traced(data.X) and unusable is None and (is_traced(data.w) or not data.w.all()):
-        X = _without_masked_faults(X, w)
+        X = _zero_unusable_values(X, w)
     traced = tuple(i for i, column in enumerate((X, *labels, w)) if is_traced(column))
     return Rows((X, *labels, w), weight, None, traced, is_batch=True)
 
@@ -127,7 +127,7 @@ def _on_host(data: Checked, others: Any, fitting: bool) -> Rows | None:
 
 
 def _on_device(data: Checked, others: Any, fitting: bool, round_up: Callable[[int], int] = ladder.round_up) -> Rows:
-    """Those of a concrete call are padded to a size from the ladder, so that a new row count seldom compiles."""
+    """Rows on the device. A concrete call pads them to a size from the ladder, so a new row count seldom compiles."""
     X, names, labels, w, flagged, tags = data
     if is_concrete(X, labels, w, others) and not isinstance(X, Reader | Sharded):
         length = round_up(len(w))
@@ -194,7 +194,7 @@ def _total_weight(w: Array, flagged: list[Array], shards: Shards | None) -> tupl
 
 @kernel
 def _are_weightless(flagged: list[Array], w: Array | None) -> Array:
-    """`None` stands for weights that are all above 0."""
+    """Whether every flagged row has weight 0. `None` stands for weights that are all above 0."""
     rows = functools.reduce(jnp.logical_or, flagged)
     return ~jnp.any(rows if w is None else rows & (w > 0))
 
@@ -210,7 +210,7 @@ def _weights_or_nan(w: Array | None, flagged: list[Array], m: int, dtype: np.dty
 
 
 @kernel
-def _without_masked_faults(X: Array, w: Array) -> Array:
+def _zero_unusable_values(X: Array, w: Array) -> Array:
     return jnp.where((w != 0)[:, None] | (abs(X) <= largest_value(X.dtype)), X, 0)
 
 

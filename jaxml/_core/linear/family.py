@@ -85,6 +85,11 @@ class Family:
     def labels(self, y: Array) -> Array:
         return y if self.label_origin is None else y - self.label_origin
 
+    def clipped_at_zero_weight(self, z: Float[Array, "C m"], w: Array) -> Float[Array, "C m"]:
+        """The scores, such that the loss of a row of weight 0 cannot overflow, which would make the sum NaN."""
+        most = largest_exponent(z.dtype)
+        return xp.where(w == 0, xp.clip(z, -most, most), z) if self.is_exponential else z
+
     def arguments(self, z: Float[Array, "C m"], y: Array) -> tuple[Any, ...]:
         """Those of its functions."""
         own = z[0] if len(z) == 1 else z

@@ -136,7 +136,8 @@ def mean_statistic(family: Family, theta: Array, rows: Rows) -> Array:
 
 @kernel
 def _statistic(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * family.statistic(*family.arguments(scores_at(theta, x), y)))  # type: ignore[misc]
+    z = family.clipped_at_zero_weight(scores_at(theta, x), w)
+    return xp.sum(w * family.statistic(*family.arguments(z, y)))  # type: ignore[misc]
 
 
 def mean_gradient(family: Family, theta: Array, rows: Rows, penalty: Penalty) -> Array:
@@ -146,9 +147,10 @@ def mean_gradient(family: Family, theta: Array, rows: Rows, penalty: Penalty) ->
 
 @kernel
 def _loss(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * family.terms(scores(unpack(theta), x), y)[0], axis=-1)  # rounded as a prediction is
+    z = family.clipped_at_zero_weight(scores(unpack(theta), x), w)  # rounded as a prediction is
+    return xp.sum(w * family.terms(z, y)[0], axis=-1)
 
 
 @kernel
 def _gradient(family: Family, theta: Array, x: Array, y: Array, w: Array) -> Array:
-    return residual_sum(w * family.terms(scores_at(theta, x), y)[1], x)
+    return residual_sum(w * family.terms(family.clipped_at_zero_weight(scores_at(theta, x), w), y)[1], x)

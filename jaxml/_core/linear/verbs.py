@@ -100,17 +100,17 @@ def _sum(function: Callable[..., Any], rows: Rows, params: Linear, family: Famil
     return rows.sum(function, family, params, **sizes_for(params.intercept.size))
 
 
-def _scores(params: Linear, x: Array) -> Array:
+def _scores(family: Family, params: Linear, x: Array, w: Array) -> Array:
     coef, intercept = by_class(params)
-    return row_products(coef, x) + intercept[:, None]
+    return family.clipped_at_zero_weight(row_products(coef, x) + intercept[:, None], w)
 
 
 def _losses(family: Family, params: Linear, x: Array, y: Array, w: Array) -> Array:
-    return xp.sum(w * family.terms(_scores(params, x), y)[0], axis=-1)
+    return xp.sum(w * family.terms(_scores(family, params, x, w), y)[0], axis=-1)
 
 
 def _slopes(family: Family, params: Linear, x: Array, y: Array, w: Array) -> Linear:
-    residual = w * family.terms(_scores(params, x), y)[1]
+    residual = w * family.terms(_scores(family, params, x, w), y)[1]
     return shaped_like(params, Linear(matmul(residual, x), xp.sum(residual, axis=1)))
 
 

@@ -1,5 +1,5 @@
-"""Dense, sparse, streamed and sharded rows behind `sum`, `map` and `sample`. Models reach their data only through
-these, so they do not know where it lives."""
+"""Dense, sparse, streamed and sharded rows behind one set of methods, chiefly `sum`, `map` and `sample`. So a model
+does not know where its data lives."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -23,29 +23,29 @@ from jaxml._core.rows.stream import CheckedStream, Paged
 
 T = TypeVar("T")
 
-_MOST_IN_ONE_SUM = 2**17  # rows, past which it would lose digits
-_MOST_IN_A_BATCH = 2**24  # numbers that are computed from it
+_MOST_IN_ONE_SUM = 2**17  # rows in a sum with no compensation, past which it would lose digits
+_MOST_IN_A_BATCH = 2**24  # intermediate numbers of a batch that is taken as one block
 
 
 @pytree
 class Rows:
-    """Weighted rows of data. A function given to `sum` or `map` is called as `f(x, *labels, w)` on blocks.
+    """Weighted rows of data. `sum` and `map` call a function as `f(*arguments, x, *labels, w)` on blocks.
 
     Sparse rows are one block, whose `x` is a `Sparse` or a `CSR`. Rows on disk or on several devices come in
     parts, each of which is in one memory. On the host, a Python loop takes the blocks. It compiles a function
     that is marked `kernel`, if the pass is large enough to repay that.
 
     Attributes:
-        columns: the arrays `(X, *labels, w)`, each with a row per example. All are finite, but for the
-            missing values of a model that takes them.
+        columns: the arrays `(X, *labels, w)`, each with a row per example. Each block is finite, but for
+            the missing values of a model that takes them.
         weight: the sum of `w`.
         origin: a point that is subtracted from each block of `X`, or `None`.
         differentiable: the places in `columns` of those in which gradients may be asked for.
         shards: how the columns are divided among devices, or `None`. The columns, and the results of `map`, then
             have places beyond `m`, which are padding of weight 0.
         valid: whether every traced input was valid.
-        is_clean: if not, `X` may hold values that cannot be used, and each block gets 0 in their place. That spares a
-            copy of a traced `X`.
+        is_clean: whether `X` is free of NaN and huge values. If not, each block gets 0 in their place, so that a
+            traced `X` need not be copied.
         is_centred: whether `origin` has been subtracted from `X` already.
         passes: about how many times the call takes each pass, which may then repay compiling.
         is_batch: whether to take the rows as one block if memory allows, so that a loss compiles to its formula.
@@ -169,7 +169,8 @@ class Rows:
         """Add up `function(*arguments, x, *labels, w)` over all blocks. Rows of weight 0 must add 0.
 
         Args:
-            width: the numbers per row that `function` holds, besides the row itself.
+            width: the numbers per row that `function` holds, besides the row itself. It sets the size of a block, and
+                is the work by which a `kernel` may repay compiling on the host.
             at_least: the fewest rows in a block. Set it when the result is as large as a block.
             blas: whether the work is mostly products, which NumPy does as fast as XLA with nothing to compile.
         """
@@ -313,7 +314,7 @@ class Rows:
 
         found = shards.map(of_device, shards.by_row, WHOLE)(importance / jnp.max(importance))
         _, order = top_k(found[0], count + 1)
-        return sampling.best_of(found[0][order], found[1][order], found[2][order], count)
+        return sampling.from_priorities(found[0][order], found[1][order], found[2][order], count)
 
     @property
     def _subtracts_origin(self) -> bool:

@@ -27,7 +27,7 @@ def priority_sample(importance: Array, count: int, key: Array | None = None) -> 
     if count >= m:
         return xp.arange(m), xp.ones_like(importance)
     relative = importance / optimization_barrier(xp.max(importance))
-    return best_of(*top_priorities(relative, xp.arange(m, dtype=np.int32), count, key), count)
+    return from_priorities(*top_priorities(relative, xp.arange(m, dtype=np.int32), count, key), count)
 
 
 def top_priorities(relative: Array, positions: Array, count: int, key: Array | None) -> tuple[Array, Array, Array]:
@@ -39,7 +39,7 @@ def top_priorities(relative: Array, positions: Array, count: int, key: Array | N
     return priority, index, relative[index]
 
 
-def best_of(priority: Array, index: Array, relative: Array, count: int) -> tuple[Array, Array]:
+def from_priorities(priority: Array, index: Array, relative: Array, count: int) -> tuple[Array, Array]:
     """The result of `priority_sample` from `top_priorities`, highest first."""
     return index[:count], xp.where(relative[:count] > 0, xp.maximum(1, priority[count] / relative[:count]), 0)
 

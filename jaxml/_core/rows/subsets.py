@@ -33,8 +33,8 @@ class _SomeRows(NamedTuple):
 
 
 def with_weight(rows: Rows, width: int, most: int) -> tuple[Any, Any, Any]:
-    """For rows `(x, w)` of which few have weight: those rows, at most `most` of them, and how many each of these stands
-    for. They have only `sum`. Rows that cannot be picked cheaply are all kept."""
+    """For rows `(x, w)` of which few have weight, three results: the rows that have, a subsample of at most `most` of
+    those, and its stride. The first two have only `sum`. Rows that cannot be picked cheaply are all kept."""
     if rows.is_sparse and rows.is_on_host:
         X, index = rows.columns[0], np.flatnonzero(rows.w) if rows.w.any() else np.zeros(1, int)  # type: ignore[union-attr]
         some: Any = Rows.of(X.with_rows(index), rows.w[index])
