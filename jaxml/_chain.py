@@ -26,6 +26,9 @@ _OF_ROWS = {"predict", "predict_proba", "decision_function", "transform", "log_p
 _OF_ROWS |= {"anomaly_score", "explain", "aic", "bic", "summary", "calibrate"}
 
 
+Adjust = Callable[[int, Any, Any], Any]  # from a step's place, its model and its input, the model to use instead
+
+
 def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
     """One fit, in which each of `fits` sees `X` as the ones before it have transformed it.
 
@@ -48,12 +51,14 @@ def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
     def fit(X: Any, *arguments: Any, sample_weight: Any = None, **keywords: Any) -> Chain:
         return prepare(X, sample_weight).fit(*arguments, **keywords)
 
-    def prepare(X: Any, sample_weight: Any) -> Prepared:
+    def prepare(X: Any, sample_weight: Any, adjust: Adjust | None = None) -> Prepared:
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         steps, names = [], None
         for place, each in enumerate(fits[:-1]):
             with _in_step(place, each), with_value(checks.STEP_INPUT, checks.Named(X, names)):
-                step, X = fitted(f"Step {place} of the chain", each, X, names, weights)
+                step, X = fitted(
+                    f"Step {place} of the chain", each, X, names, weights, adjust and functools.partial(adjust, place)
+                )
             steps.append(step)
             names = getattr(step, "output_names", None)
         return Prepared(tuple(steps), X, names, functools.partial(fits[-1], X), weights)
@@ -64,7 +69,7 @@ def chain(*fits: Callable[..., Any]) -> Callable[..., "Chain"]:
 
 
 # For each chain, its steps before the last. Cross-validation runs them once for all the settings of a fold.
-PREPARE: "weakref.WeakKeyDictionary[Any, Callable[[Any, Any], Prepared]]" = weakref.WeakKeyDictionary()
+PREPARE: "weakref.WeakKeyDictionary[Any, Callable[..., Prepared]]" = weakref.WeakKeyDictionary()
 
 
 class Prepared(NamedTuple):

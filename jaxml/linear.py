@@ -10,7 +10,7 @@ reference sets.
 - Columns that are dependent to within their own rounding count as collinear, and get the coefficients of least norm, as
   do more columns than rows. Second derivatives through such a fit are NaN.
 - A difference of large columns, such as two timestamps, is kept if it is larger than their rounding or explains much of
-  `y`. Under `l1` or bounds and with no intercept, one that is a millionth of their size needs float64.
+  `y`. Under `l1` or bounds, one that is a millionth of their size needs float64, and a concrete fit says so.
 - `noise_variance` and `info.cost` are those of `predict`, so with large offsets they include its rounding.
 - Several targets share one factorisation, unless there is `l1` or a bound. `info.cost` is the sum of their costs.
 - Sparse rows are solved directly if they outnumber the columns, and there are at most 256 columns or `m·n² ≤ 2³⁴`.

@@ -22,7 +22,6 @@ columns' variance, and are NaN or noise below it. Gradients of predictions and c
 
 from typing import Any
 
-import numpy as np
 import optax
 from jax import Array
 from jaxtyping import Float
@@ -39,6 +38,7 @@ from jaxml._core.linear.family import Family, Terms, log_loss, recession_of_log_
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
+from jaxml._core.model import class_unless_nan
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status
 
@@ -162,7 +162,7 @@ def _both_probabilities(z: Array) -> Array:
 
 @compiled
 def _reaches(z: Array, threshold: Array) -> Array:
-    return (z >= xp.log(threshold / (1 - threshold))).astype(np.int32)
+    return class_unless_nan(z + threshold, z >= xp.log(threshold / (1 - threshold)))
 
 
 @on_any_rows

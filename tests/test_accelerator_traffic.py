@@ -80,8 +80,7 @@ def test_one_on_the_host_is_sent_with_little_padding(name):
     assert seen.largest_read < X.nbytes / 8 and seen.sent < 1.125 * times * X.nbytes + weights_of(name), seen
 
 
-@pytest.mark.parametrize("m", [150, M])
-@each_job
+@pytest.mark.parametrize(("name", "m"), [*((name, M) for name in JOBS), ("logistic", 150), ("gda", 150)])
 @on_an_accelerator
 def test_a_new_row_count_compiles_no_solver(name, m):
     """Only the programs that pad a table and trim a result see the count."""

@@ -166,3 +166,28 @@ def test_bad_combinations_name_the_cure():
     for call, message in faults:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_a_schedule_may_read_a_variable_that_changes_between_fits():
+    rate = 0.1
+    optimizer = optax.sgd(lambda step: rate)
+    logistic.fit(X, Y, optimizer=optimizer, tol=0, max_steps=5)
+    rate = 0.5
+    found, expected = (logistic.fit(X, Y, optimizer=each, tol=0, max_steps=5) for each in (optimizer, optax.sgd(0.5)))
+    assert_close(found.params, expected.params, 1e-6)
+
+
+class Halving:
+    def init(self, params):
+        return ()
+
+    def update(self, grads, state, params=None):
+        return jax.tree.map(lambda g: -g / 2, grads), state
+
+
+@pytest.mark.parametrize(
+    "optimizer", [Halving(), optax.GradientTransformationExtraArgs(Halving().init, Halving().update)]
+)
+def test_an_update_need_not_take_further_keywords(optimizer):
+    found, expected = (logistic.fit(X, Y, optimizer=each, tol=0, max_steps=5) for each in (optimizer, optax.sgd(0.5)))
+    assert_close(found.params, expected.params, 1e-6)

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import sklearn.metrics
+import sklearn.svm
 from sklearn import calibration, inspection, linear_model, model_selection
 from sklearn import metrics as theirs
 from sklearn.multiclass import OneVsRestClassifier
@@ -206,3 +208,18 @@ def test_a_sweep_may_end_a_chain(sweep, tmp_path):
     assert result.best == 3 and result.info.converged and result.scores.shape == (3,)
     for model in result, jaxml.load(tmp_path / "best"), result.models[1]:
         assert metrics.adjusted_rand(np.arange(300) % 3, model.predict(BLOBS[["c", "b", "a"]])) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_calibration_keeps_the_ranking_of_scores_that_are_closer_than_the_folds_intercepts(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(41, 2))
+    y, options = X[:, 0] + 0.6 * rng.normal(size=41) > 0, {"kernel": "rbf", "C": 0.01}
+    p = np.asarray(selection.calibrate(svm.fit, X, y, **options).predict_proba(X)[:, 1])
+    expected = sklearn.metrics.roc_auc_score(y, sklearn.svm.SVC(**options).fit(X, y).decision_function(X))
+    assert sklearn.metrics.roc_auc_score(y, p) == pytest.approx(expected, abs=0.01) and np.ptp(p) > 0.3
+
+
+def test_a_flat_curve_is_told():
+    with pytest.warns(UserWarning, match="every row gets the same probability"):
+        selection.calibrate(logistic.fit, np.arange(40.0)[:, None], np.arange(40) % 4 // 2, folds=40)

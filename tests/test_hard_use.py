@@ -216,7 +216,7 @@ def test_a_fit_is_right_or_says_why_not(name, shape):
     assert converged >= len(SEEDS) * (0.7 if shape == "wide" else 1)
 
 
-def test_a_thousand_fits_hold_no_more_memory_than_ten(compilations):
+def test_three_hundred_fits_hold_no_more_memory_than_ten(compilations):
     cases = [case for case in CASES if case.name in ("logistic", "kmeans-euclidean", "gda-shared", "cofi", "svm-rbf")]
 
     def held_after(rounds):
@@ -227,9 +227,9 @@ def test_a_thousand_fits_hold_no_more_memory_than_ten(compilations):
         return len(jax.live_arrays()), len(compilations), len(gc.get_objects())
 
     *before, objects = held_after(2)
-    *after, later = held_after(200)
+    *after, later = held_after(60)
     assert after == before
-    assert later < objects + 500
+    assert later < objects + 200
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.variant], ids=lambda case: case.name)

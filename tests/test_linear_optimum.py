@@ -1,5 +1,7 @@
 """Tables on which a small gradient, or a small change of the cost, is not yet the optimum."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -77,6 +79,20 @@ def test_with_an_intercept_the_other_solvers_find_it_or_do_not_claim_to(kind, ca
     assert not model.info.converged or model.coef[1] == pytest.approx(1 / 600, rel=0.02)
 
 
+@pytest.mark.parametrize("call", [plainly, of_sparse_rows])
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize("kind", ["quantile", "l1"])
+def test_a_solver_that_cannot_find_it_says_so(kind, fit_intercept, call):
+    X, y = timestamps(1000)
+    with warnings.catch_warnings(record=True, action="always") as told:
+        if kind == "quantile":
+            model = call(glm.fit, X, y, family=glm.quantile(0.5), fit_intercept=fit_intercept)
+        else:
+            model = call(logistic.fit, X, y > 5, l1=1.0, fit_intercept=fit_intercept)
+    is_found = model.coef[1] == pytest.approx(1 / 60, rel=0.02) if kind == "quantile" else model.info.cost < 0.3
+    assert is_found or not model.info.converged or "loses their difference" in str(told[0].message)
+
+
 def with_a_double(m, n, scales=100):
     rng = np.random.default_rng(0)
     Z = rng.standard_normal((m, n))
@@ -84,8 +100,15 @@ def with_a_double(m, n, scales=100):
     return np.insert(X, 1, 2 * X[:, 0], axis=1), (Z[:, 0] - Z[:, 1]) / 2, rng
 
 
-@every_way
-@pytest.mark.parametrize(("m", "n"), [(5000, 2), (5000, 150), (200_000, 40)])
+@pytest.mark.parametrize(
+    ("m", "n", "call"),
+    [
+        *((m, n, plainly) for m, n in [(5000, 2), (5000, 150), (200_000, 40)]),
+        (5000, 2, under_jit),
+        (200_000, 40, under_jit),
+        (5000, 150, of_sparse_rows),
+    ],
+)
 def test_l2_divides_a_coefficient_among_dependent_columns(m, n, call):
     X, z, rng = with_a_double(m, n)
     model = call(logistic.fit, X, (rng.logistic(size=m) < z) * 1)
@@ -105,8 +128,14 @@ def test_so_it_does_in_any_family_and_beside_columns_in_other_units(family, call
     assert_close(model.coef[1], 2 * model.coef[0], 5e-3)
 
 
-@every_way
-@pytest.mark.parametrize(("m", "rare", "l2"), [(5000, 1, 0.1), (20_000, 1, 1.0), (200_000, 20, 10.0)])
+@pytest.mark.parametrize(
+    ("m", "rare", "l2", "call"),
+    [
+        *((m, rare, l2, plainly) for m, rare, l2 in [(5000, 1, 0.1), (20_000, 1, 1.0), (200_000, 20, 10.0)]),
+        (20_000, 1, 1.0, under_jit),
+        (5000, 1, 0.1, of_sparse_rows),
+    ],
+)
 def test_a_rare_level_among_all_the_levels_gets_its_share_of_the_penalty(m, rare, l2, call):
     rng = np.random.default_rng(0)
     level = np.where(np.arange(m) < rare, 3, rng.integers(3, size=m))

@@ -116,8 +116,8 @@ def test_cut_damaged_and_foreign_files_are_named(file):
 
 
 def test_a_newer_file_asks_for_an_upgrade(file):
-    rewrite(file, format_version="3")
-    with pytest.raises(ValueError, match=r"model\.safetensors has format version 3.*Upgrade"):
+    rewrite(file, format_version="4")
+    with pytest.raises(ValueError, match=r"model\.safetensors has format version 4.*Upgrade"):
         jaxml.load(file)
 
 
@@ -135,3 +135,14 @@ def test_ids_that_are_objects_take_no_room_in_the_header(file):
     jaxml.save(file, model)
     assert len(metadata(file)["model"]) < 2000
     assert jaxml.load(file).user_ids.tolist() == users
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_a_named_pipe_is_written_to_and_not_replaced(file):
+    os.mkfifo(pipe := file.with_name("pipe"))
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    jaxml.save(pipe, gaussian.fit(X))
+    file.write_bytes(os.read(reader, 2**16))
+    os.close(reader)
+    assert pipe.is_fifo()
+    assert_close(jaxml.load(file).mean, X.mean(axis=0), 1e-5)

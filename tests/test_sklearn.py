@@ -1,9 +1,13 @@
+import copy
 import pickle
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scipy.sparse
+import sklearn.cluster
+import sklearn.svm
 from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -11,8 +15,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import all_estimators
 from sklearn.utils.estimator_checks import check_estimator
 
+import jaxml.sklearn
 import jaxml.sklearn as ours
-from tests.support import assert_close
+from tests.support import assert_close, classification
 
 FRAME, Y = load_wine(return_X_y=True, as_frame=True)
 X = StandardScaler().fit_transform(FRAME)
@@ -81,3 +86,38 @@ def test_a_linear_svc_takes_sparse_rows():
     assert_close(model.decision_function(rows), expected.decision_function(rows), 1e-5)
     with pytest.raises(TypeError, match="dense"):
         ours.SVC().fit(rows, y)
+
+
+@pytest.mark.parametrize("copied", [lambda fitted: fitted, copy.deepcopy])
+def test_a_change_that_no_prediction_would_follow_is_refused(copied):
+    X, y = classification(60, 3)
+    fitted = copied(jaxml.sklearn.LogisticRegression().fit(X, y))
+    with pytest.raises(ValueError, match="read-only"):
+        fitted.coef_[0, 0] = 0
+    with pytest.raises(AttributeError, match=r"intercept_.*with_params"):
+        fitted.intercept_ = np.zeros(1)
+    assert not np.array_equal(fitted.coef_, fitted.fit(X, 1 - y).coef_)
+
+
+def test_a_refit_keeps_no_attribute_of_another_kernel():
+    fitted = jaxml.sklearn.SVC(kernel="linear").fit(*classification(60, 3))
+    assert not hasattr(fitted.set_params(kernel="rbf").fit(*classification(60, 3)), "coef_")
+
+
+def test_an_svc_balances_its_classes_by_count():
+    X, y = classification(60, 3)
+    ours, theirs = (
+        kind(class_weight="balanced", gamma=0.3, tol=1e-5).fit(X, y, sample_weight=1 + 4.0 * y).decision_function(X)
+        for kind in (jaxml.sklearn.SVC, sklearn.svm.SVC)
+    )
+    assert_close(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_kmeans_with_no_tolerance_stops_once_the_labels_do(dtype):
+    X = classification(500, 3)[0].astype(dtype)
+    ours, theirs = (
+        kind(4, init=X[:4], n_init=1, tol=0).fit(X) for kind in (jaxml.sklearn.KMeans, sklearn.cluster.KMeans)
+    )
+    np.testing.assert_array_equal(ours.labels_, theirs.labels_)
+    assert abs(ours.n_iter_ - theirs.n_iter_) <= 2 and jaxml.sklearn.KMeans(4, tol=0).fit(X).n_iter_ < 500

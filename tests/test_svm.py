@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.optimize
+import sklearn.datasets
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_breast_cancer
 from sklearn.svm import SVC
@@ -179,3 +180,8 @@ def test_one_far_row_does_not_spoil_the_kernels_gradient_in_the_others():
     d = np.float64(A)[:, None] - B
     expected = np.sum(-0.6 * d * np.exp(-0.3 * np.sum(d * d, axis=2, keepdims=True)), axis=1)
     assert_close(jax.grad(lambda A: svm.rbf_kernel(A, B, 0.3).sum())(A), expected, 1e-5)
+
+
+def test_a_kernel_that_overflows_is_named():
+    with pytest.raises(ValueError, match="The kernel overflows float32"):
+        svm.fit(*sklearn.datasets.load_iris(return_X_y=True), kernel=lambda a, b: (4000 * a @ b.T) ** 7)

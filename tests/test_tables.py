@@ -1,7 +1,9 @@
 """A table as people and spreadsheets save it gives the result of the clean one, or a message that names the cause."""
 
+import functools
 import io
 import unicodedata
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ import pytest
 import jaxml
 from benchmarks import datasets
 from jaxml import features, linear, logistic, naive_bayes
+from tests.support import assert_close, classification
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -226,3 +229,47 @@ def test_a_table_saved_another_way_gives_the_same_predictions_or_names_a_column(
             assert saved not in ("NA for gaps", "padded numbers"), told
         else:
             np.testing.assert_allclose(found, model.predict_proba(clean), atol=1e-3)
+
+
+@pytest.mark.parametrize("nulls", [150, 300])
+def test_a_column_of_objects_that_starts_with_nulls_holds_numbers(nulls):
+    X, y = classification(300, 2)
+    X[:nulls, 1] = np.nan
+    frame = pd.DataFrame({"a": X[:, 0], "b": pd.Series([None] * nulls + X[nulls:, 1].tolist(), dtype=object)})
+    expected = naive_bayes.fit(X, y).predict_proba(X)
+    assert_close(naive_bayes.fit(frame, y).predict_proba(frame), expected, 1e-6)
+    with pytest.raises(ValueError, match=r"NaN .* in row 0, column 'b'"):
+        logistic.fit(frame, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*is missing in all")
+@pytest.mark.parametrize("dtype", [object, "string", float])
+def test_a_word_in_a_column_that_was_empty_is_an_unseen_level(dtype):
+    encoder = features.encode(pd.DataFrame({"a": [1.0, 2.0], "note": pd.Series([None, None], dtype=dtype)}))
+    assert encoder.transform(pd.DataFrame({"a": [3.0, 4.0], "note": ["new", None]})).tolist() == [[3, 0], [4, 0]]
+
+
+def test_the_baseline_of_a_declared_category_is_its_first():
+    frame = pd.DataFrame({"x": pd.Categorical(list("abcab"), ["c", "a", "b"])})
+    encoder, expected = features.encode(frame, drop_first=True), pd.get_dummies(frame, prefix_sep="=", drop_first=True)
+    assert encoder.output_names == tuple(expected) == ("x=a", "x=b")
+    np.testing.assert_array_equal(encoder.transform(frame), expected)
+
+
+@pytest.mark.parametrize("level", ["east", None])
+def test_a_new_level_that_would_pass_for_the_baseline_is_named(level):
+    frame = pd.DataFrame({"town": ["north", "south", "south", "north", level]})
+    with pytest.warns(UserWarning, match=f"column 'town' holds {level!r}, which the fit never saw.*baseline"):
+        features.encode(frame[:4], drop_first=True).transform(frame)
+    with warnings.catch_warnings(action="error"):
+        features.encode(frame[:4]).transform(frame)
+        jaxml.chain(functools.partial(features.encode, drop_first=True), logistic.fit)(
+            frame, [0, 1, 0, 1, 0], sample_weight=[1, 1, 1, 1, 0]
+        )
+
+
+@pytest.mark.parametrize("dtype", [">i4", ">u2", ">f8"])
+def test_labels_in_big_endian_order_and_a_record_batch(dtype):
+    X, y = classification(60, 2)
+    batch = pa.RecordBatch.from_pydict({"a": X[:, 0], "b": X[:, 1]})
+    np.testing.assert_array_equal(logistic.fit(batch, y.astype(dtype)).predict(batch), logistic.fit(X, y).predict(X))

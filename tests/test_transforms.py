@@ -39,13 +39,14 @@ def test_power_matches_scikit_learn():
     model, theirs = features.power(X), preprocessing.PowerTransformer().fit(np.float64(X))
     later = np.float32(1.1 * SKEWED - 0.01)
     assert model.info.converged
-    np.testing.assert_allclose(model.powers, theirs.lambdas_, atol=1e-3)
-    np.testing.assert_allclose(model.transform(X), theirs.transform(np.float64(X)), atol=1e-3)
-    np.testing.assert_allclose(model.transform(later), theirs.transform(np.float64(later)), 1e-3, 1e-3)
+    alike = np.arange(8) != 4  # for that column, which is mostly 0, scikit-learn's power of -16 merges values
+    np.testing.assert_allclose(model.powers[alike], theirs.lambdas_[alike], atol=1e-3)
+    np.testing.assert_allclose(model.transform(X)[:, alike], theirs.transform(np.float64(X))[:, alike], atol=1e-3)
+    expected = theirs.transform(np.float64(later))[:, alike]
+    np.testing.assert_allclose(model.transform(later)[:, alike], expected, 1e-3, 1e-3)
     undone = np.asarray(model.inverse_transform(model.transform(SKEWED)))
     assert_close(model.transform(undone), model.transform(SKEWED), 1e-5)
-    # The column that is mostly 0 gets a power near -15, which flattens its large values beyond recovery.
-    np.testing.assert_allclose(np.delete(undone, 4, 1), np.delete(SKEWED, 4, 1), 1e-3, 1e-4)
+    np.testing.assert_allclose(undone, SKEWED, 1e-3, 1e-4)
 
 
 @pytest.mark.parametrize("offset", [2000, -1e5, 0])
@@ -175,3 +176,13 @@ def test_on_takes_functions_chains_and_traced_rows():
         features.on(["agee", "n"], features.power)(pd.DataFrame(TABLE))
     with pytest.raises(TypeError, match="does not use sample_weight"):
         features.on(0, lambda X: features.power(X))(X, sample_weight=W)
+
+
+@pytest.mark.parametrize(("base", "sign"), [(0, 1), (0, -1), (1000, 1)])
+def test_the_power_of_a_column_that_is_mostly_one_value_keeps_the_others_apart(base, sign):
+    rng = np.random.default_rng(0)
+    x = np.float32(base + sign * np.where(rng.random(1000) < 0.95, 0, rng.lognormal(size=1000)))[:, None]
+    model = features.power(x)
+    z = np.asarray(model.transform(x))
+    assert model.info.converged and len(np.unique(z)) == len(np.unique(x)) and z.std() == pytest.approx(1, 1e-3)
+    np.testing.assert_allclose(model.inverse_transform(z) - base, x - base, rtol=2e-3, atol=2e-4)

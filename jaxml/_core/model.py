@@ -62,6 +62,19 @@ class Model:
         chosen = jnp.asarray(places)[index] if is_traced(index) else places[index]
         return _at(self, chosen, shape)
 
+    @property
+    def _interchangeable(self) -> int:
+        """How many clusters or components it has that a fit may find in any order."""
+        return 0
+
+    def _signature(self, X: Any, sample_weight: Any) -> Array:
+        """What tells those apart: each row's cluster, or else its coordinates."""
+        return self.predict(self._counted(X, sample_weight))  # type: ignore[attr-defined]
+
+    def _reordered(self, order: Array, signs: Array) -> Self:
+        """One model with those in this `order` and, if they are directions, times `signs`."""
+        raise NotImplementedError
+
     def _sizes(self) -> dict[str, Any]:
         """What `repr` shows."""
         raise NotImplementedError
@@ -209,7 +222,7 @@ class Scorer(TableModel, Parametric):
 
     @method_of_rows
     def predict(self, X: Any) -> Any:
-        """The label of each row that has the highest score."""
+        """The label of each row that has the highest score. A traced row of NaN gets no class: NaN, or -1."""
         z = self.decision_function(X)
         single = z.ndim == len(self.batch_shape) + 1
         return self._labels.decode(_is_positive(z) if single else _argmax(z))
@@ -227,12 +240,17 @@ class Classifier(Scorer):
 
 @compiled
 def _is_positive(z: Array) -> Array:
-    return (z > 0).astype(np.int32)
+    return class_unless_nan(z, z > 0)
 
 
 @compiled
 def _argmax(z: Array) -> Array:
-    return xp.argmax(z, axis=-1)
+    return class_unless_nan(xp.max(z, axis=-1), xp.argmax(z, axis=-1))
+
+
+def class_unless_nan(score: Array, index: Array) -> Array:
+    """-1 for no class."""
+    return xp.where(xp.isnan(score), -1, index.astype(np.int32))
 
 
 @compiled

@@ -19,7 +19,7 @@ from jaxml._core.model import Model
 from jaxml._saving._tree import Tensors, described, rebuilt
 from jaxml.kmeans import Sweep
 
-_VERSION = 2
+_VERSION = 3
 
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
@@ -48,6 +48,9 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
 
 
 def _replace(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # a pipe or a device is written to, and a folder refused
+        path.write_bytes(content)
+        return
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written, since the folder {path.parent} does not exist.")

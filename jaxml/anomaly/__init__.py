@@ -5,6 +5,9 @@ rows that this finds ordinary. A column or a direction that is constant in that 
 by its overall variance. Gradients hold the choice of rows fixed. To flag all the anomalies among the training rows,
 `false_alarm_rate` must be at least their share.
 
+A mixture's component may collapse onto a few outliers, and would make them the most normal rows of all. Such rows are
+left out, and the mixture is fitted again. `info.cost` is then that of the others.
+
 >>> import numpy as np
 >>> from jaxml import anomaly
 >>> model = anomaly.fit(np.random.default_rng(0).normal(size=(1000, 2)))

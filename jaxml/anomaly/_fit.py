@@ -27,6 +27,7 @@ from jaxml.anomaly import _inputs, _robust, _threshold
 from jaxml.gaussian import _fitting
 from jaxml.gaussian._model import as_form
 from jaxml.gaussian._model import log_prob as gaussian_log_prob
+from jaxml.mixture._fit import fit_without_strays
 from jaxml.mixture._objective import Components, log_densities, log_joint, over_blocks, whitened
 
 
@@ -79,6 +80,16 @@ class Detector(TableModel, Parametric):
         scores = self.anomaly_score(X_val)
         labels = _inputs.anomaly_labels(y_val, sample_weight, scores.shape[-1], "X_val")
         return dataclasses.replace(self, threshold=self._apply(_best_threshold, labels, scores))
+
+    @property
+    def _interchangeable(self) -> int:
+        return self.density._interchangeable
+
+    def _signature(self, X: Any, sample_weight: Any) -> Array:
+        return self.density._signature(X, sample_weight)
+
+    def _reordered(self, order: Array, signs: Array) -> Self:
+        return dataclasses.replace(self, density=self.density._reordered(order, signs))
 
     def _check_params(self, params: Any) -> None:
         self.density._check_params(params)
@@ -162,8 +173,7 @@ def fit(
     if components > data.m:
         raise ValueError(f"components is {components:,}, but X has only {data.m:,} rows. Ask for fewer.")
     if components > 1:
-        options = {"key": key, "max_steps": max_steps, "tol": tol, "progress": progress}
-        density = mixture.fit(data, components, covariance=covariance, **options)
+        density = fit_without_strays(data, components, covariance, seed, max_steps, tol, progress)
     elif not robust:
         density = gaussian.fit(data, covariance=covariance, max_steps=max_steps, tol=tol)
     else:

@@ -1,15 +1,17 @@
 """From a table as it comes to columns of numbers. `jaxml.chain` joins these to a model.
 
 `encode` takes a categorical type as declared: each of its values is a level, even `"NA"`. If it is ordered (a pandas or
-Arrow category with `ordered=True`, or a Polars `Enum`), the outputs are in that order. Other levels are sorted. Any
-other type is a guess by the file's reader, so `encode` goes by the values:
+Arrow category with `ordered=True`, or a Polars `Enum`), the outputs are in that order. With `drop_first=True`
+so are those of any pandas category. Other levels are sorted. Any other type is a guess by the file's reader, so
+`encode` goes by the values:
 
 - Null, NaN, empty text, `NA`, `N/A`, `n/a`, `#N/A`, `<NA>`, `NaN`, `nan`, `null` and `NULL` are missing. A category
   with gaps gets an output such as `town is missing`.
 - Numbers or booleans as text, beside one of those words, stray spaces or decimal points, are numbers. Other digits as
   text, such as postcodes, are a category; but if every column is text, one with over 20 distinct integers is numbers.
 - In a later table, `1.0` matches the level `"1"` and the reverse, as do booleans and dates. An unseen level gives
-  zeros, which after `drop_first=True` stand for the first level.
+  zeros, as does a word in a column that was empty in the fit. After `drop_first=True` zeros stand for the first level,
+  so it warns.
 
 It warns of:
 
@@ -24,8 +26,8 @@ It warns of:
 It refuses many numbers as text beside a few stray words, later text where the fit had numbers, dates, durations, and
 more than `max_levels` levels.
 
-For `tfidf`, a word is two or more letters, digits or underscores, in lower case. A null, or a text with no known word,
-is a row of zeros.
+For `tfidf`, a word is two or more letters, digits, underscores or combining marks, in lower case and composed form
+(NFC). A null, or a text with no known word, is a row of zeros.
 
 In a chain, the first step gets `X` as it is given, and later ones a JAX array. A NumPy function there cannot be traced,
 so a search fits in turn and a bootstrap raises. A chain's `log_prob` is that of the transformed rows, so it cannot

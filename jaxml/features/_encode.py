@@ -16,12 +16,14 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.backend.quantiles import moving_quantile
 from jaxml._core.evaluation import evaluate
-from jaxml._core.info import Info, closed_form
+from jaxml._core.info import Info, closed_form, warn
 from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_whole_rows
 from jaxml._core.inputs.categories import Table, opened
 from jaxml._core.inputs.frames import Names, names_or_numbers
 from jaxml._core.inputs.labels import Labels
+from jaxml._core.inputs.results import explain
+from jaxml._core.inputs.text import listed
 from jaxml._core.inputs.validation import InputTags
 from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import TableModel
@@ -39,12 +41,13 @@ _NUMBER, _MISSING, _UNSEEN = -1, -2, -3  # beside the codes of levels
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """For each column, its levels, or `None` for numbers, and whether an output marks its missing values. `pools` are
-    the columns with an output for their rare levels."""
+    the columns with an output for their rare levels, and `blanks` those that had no value, which may be text."""
 
     levels: tuple[Labels | None, ...]
     gaps: tuple[bool, ...]
     drop_first: bool
     pools: tuple[int, ...] = ()
+    blanks: tuple[int, ...] = ()
 
     @functools.cached_property
     def whole(self) -> "Layout":
@@ -105,15 +108,38 @@ class Encoder(TableModel):
         """The columns in their order, each as itself or one-hot. An unseen level gives zeros, or counts as rare."""
         return self._by_row(_transform, X, (self.medians, self._seen), self._layout, results=len(self._layout.outputs))
 
-    def _read(self, X: Any) -> checks.Named:
+    def _read(self, X: Any, sample_weight: Any = None) -> checks.Named:
         if getattr(X, "ndim", 2) == 1:
             raise ValueError("X must be a table, even for one row, such as frame.iloc[[0]] or X[:1].")
-        table = opened(X, self.feature_names)
-        checks.check_columns(table.n, len(self._layout.levels))
-        return checks.Named(_numbered(table, self._layout.levels), table.names)
+        table, layout = opened(X, self.feature_names), self._layout
+        checks.check_columns(table.n, len(layout.levels))
+        codes = _numbered(table, layout.levels, layout.blanks)
+        if layout.drop_first:
+            w = as_weights(sample_weight, len(codes), np.float64, needs_weight=False)
+            explain(functools.partial(_warn_of_baseline, table, layout), codes, w, self._seen)
+        return checks.Named(codes, table.names)
+
+    def _weighted(self, X: Any, sample_weight: Any) -> checks.Checked:
+        return checks.check_rows(self._read(X, sample_weight), sample_weight, tags=_TAGS, dtype=self.info.cost.dtype)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": len(self._layout.levels), "outputs": len(self._layout.outputs)}
+
+
+def _warn_of_baseline(table: Table, layout: Layout, codes: np.ndarray, w: np.ndarray, seen: Array) -> None:
+    """After `drop_first`, a value with no output of its own is all zeros, as the baseline is."""
+    outputs = layout.whole.outputs[np.asarray(seen).reshape(-1, seen.shape[-1]).any(axis=0)]
+    for j in (j for j, levels in enumerate(layout.levels) if levels):
+        known, own = outputs[outputs[:, 0] == j, 1], np.nan_to_num(codes[:, j], nan=_MISSING)
+        is_new = (w > 0) & ~np.isin(own, known) & ((own == _MISSING) | (_UNSEEN not in known))
+        if is_new.any():
+            column = table.categorical(j)
+            new = [column.values[i] if i >= 0 else None for i in np.unique(column.index[is_new])]
+            warn(
+                f"{column.title} holds {listed(new)}, which the fit never saw. With drop_first=True such a row is "
+                "encoded as the baseline level. Drop those rows, pool rare levels with min_count, or keep every level.",
+                UserWarning,
+            )
 
 
 def _marks(x: Array, layout: Layout) -> Array:
@@ -168,7 +194,8 @@ def encode(
 
     Args:
         X: a pandas or Polars frame, or a 2-D array or list of any type.
-        drop_first: leave out each column's first level, as a `summary` without a penalty needs.
+        drop_first: leave out each column's first level, as a `summary` without a penalty needs. Of a pandas
+            categorical that is the first of its categories. A later level that the fit never saw then gets a warning.
         max_levels: a column with more levels, such as one of names or ids, is an error.
         min_count: levels with fewer rows share one output, such as `town is rare`, which unseen ones then join.
         flag_missing: give each numeric column that has gaps an output such as `age is missing`.
@@ -176,21 +203,24 @@ def encode(
     """
     drop_first, max_levels = settings.flag("drop_first", drop_first), settings.count("max_levels", max_levels)
     min_count, flag_missing = settings.count("min_count", min_count), settings.flag("flag_missing", flag_missing)
-    table = opened(X, None)
+    table = opened(X, None, even_unordered=drop_first)
     if table.n == 0:
         raise ValueError("X has no columns.")
     w = as_weights(sample_weight, len(table.column(0)), np.float64 if jax.enable_x64.value else np.float32)
     levels, gaps, pools = zip(*_inputs.levels_in(table, w, min_count, max_levels), strict=True)
     values = checks.Named(_numbered(table, levels), table.names)
     gaps = _inputs.columns_with_gaps(values.values, w) if flag_missing else gaps
-    layout = Layout(levels, gaps, drop_first, tuple(np.flatnonzero(pools).tolist()))
+    layout = Layout(
+        levels, gaps, drop_first, tuple(np.flatnonzero(pools).tolist()), _inputs.blank_columns(values.values, levels)
+    )
     rows = placement.for_one_pass(checks.check_rows(values, sample_weight, tags=_TAGS))
     info, medians, seen = evaluate(_fit, rows, layout, np.float32(min_count * (min_count > 1)))
     return Encoder(info, table.names, layout, medians, seen)
 
 
-def _numbered(table: Table, levels: tuple[Labels | None, ...]) -> Any:
-    """The numbers, and the codes of the levels, with NaN for what is missing."""
+def _numbered(table: Table, levels: tuple[Labels | None, ...], blanks: tuple[int, ...] = ()) -> Any:
+    """The numbers, and the codes of the levels, with NaN for what is missing. A word in one of `blanks` is an unseen
+    level, so 0."""
     if table.numbers is not None and all(known is None for known in levels):
         return table.numbers
     settings.require_concrete(
@@ -198,7 +228,9 @@ def _numbered(table: Table, levels: tuple[Labels | None, ...]) -> Any:
     )
     values = np.empty((len(table.column(0)), table.n), order="F")
     for j, known in enumerate(levels):
-        values[:, j] = _inputs.as_numbers(table, j) if known is None else table.categorical(j).codes(known, _UNSEEN)
+        values[:, j] = (
+            _inputs.as_numbers(table, j, j in blanks) if known is None else table.categorical(j).codes(known, _UNSEEN)
+        )
     return values
 
 

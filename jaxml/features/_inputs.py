@@ -146,10 +146,19 @@ def levels_in(table: Table, w: Any, least: int, most: int) -> list[tuple[Labels 
     return found
 
 
-def as_numbers(table: Table, j: int) -> np.ndarray:
-    """A numeric column, with NaN for what is missing."""
-    values = _numbers(table, j)
-    if len(values) >= _ENOUGH_ROWS and np.isnan(values).all():
+def blank_columns(values: Any, levels: tuple[Labels | None, ...]) -> tuple[int, ...]:
+    """The numeric columns that hold no value at all."""
+    if is_traced(values):
+        return ()
+    return tuple(
+        j for j in np.flatnonzero(np.isnan(values[0])).tolist() if levels[j] is None and np.isnan(values[:, j]).all()
+    )
+
+
+def as_numbers(table: Table, j: int, was_blank: bool = False) -> np.ndarray:
+    """A numeric column, with NaN for what is missing. If it `was_blank` in the fit, a word is 0."""
+    values = _numbers(table, j, was_blank)
+    if not was_blank and len(values) >= _ENOUGH_ROWS and np.isnan(values).all():
         cause = "Check the file's separators, since one too many at the end of each line shifts the columns."
         warn(f"{table.title(j)} is missing in all {len(values):,} rows. {cause}", UserWarning)
     return values
@@ -168,7 +177,7 @@ def read_as_numbers(X: Any, wanted: Names = None) -> Any:
         return X
 
 
-def _numbers(table: Table, j: int) -> np.ndarray:
+def _numbers(table: Table, j: int, was_blank: bool = False) -> np.ndarray:
     title, values = table.title(j), table.column(j)
     if values.dtype.kind in "iu":
         warn_if_wiped_out("X", values, np.float64, names=(table.name(j),))
@@ -176,6 +185,7 @@ def _numbers(table: Table, j: int) -> np.ndarray:
         return values
     column = Categorical.of(title, values)
     numbers = [_number(value) if isinstance(value, str) else value for value in column.values]
+    numbers = [0 if was_blank and isinstance(value, str) else value for value in numbers]
     if strays := [value for value in numbers if isinstance(value, str)]:
         cause = text.likely_cause(table.name(j), strays, len(strays)) or (
             "If that means missing, make it a null. If the column is a category, give it that type in the fit."

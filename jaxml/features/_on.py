@@ -1,10 +1,10 @@
 """A transform of some columns, which passes the others on."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy
 
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import in_numpy, standard_modes, to_device, with_value, xp
@@ -15,6 +15,7 @@ from jaxml._core.inputs.text import listed
 from jaxml._core.model import Model
 from jaxml._core.rows.stream import StandIn
 from jaxml._core.saved import saved_as
+from jaxml.features._partly_sparse import PartlySparse, side_by_side
 from jaxml.features._steps import fitted, through
 
 
@@ -39,7 +40,8 @@ class On(Model):
 
     def transform(self, X: Any) -> Any:
         """The step's outputs, and then the other columns. It is an array if those are numbers, and else a frame or an
-        array of objects, for `encode`. It is sparse if the step's outputs are."""
+        array of objects, for `encode`. It is sparse if the step's outputs or `X` are, and any text then needs an `on`
+        of its own."""
         return self._through(X, None)
 
     @standard_modes()
@@ -48,9 +50,27 @@ class On(Model):
             raise TypeError("Pick one model of the batch, as in model[0].transform(X).")
         table, _ = _opened(X, self.feature_names)
         checks.check_columns(table.shape[1], self._columns)
-        others = [j for j in range(self._columns) if j not in self._places]
+        others = np.setdiff1d(np.arange(self._columns), self._places).tolist()
         Z = through(self.step, _picked(table, self._places), sample_weight)
-        return _joined(Z, table[:, others], self.output_names) if others else Z
+        if not others:
+            return Z
+        if isinstance(table, PartlySparse):
+            return _joined_sparse(Z, *table.split(others))
+        return (
+            _joined_sparse(Z, None, table[:, others])
+            if arrays.is_sparse(Z)
+            else _joined(Z, table[:, others], self.output_names)
+        )
+
+    @property
+    def _interchangeable(self) -> int:
+        return getattr(self.step, "_interchangeable", 0)
+
+    def _signature(self, X: Any, sample_weight: Any) -> Any:
+        return self.step._signature(_picked(_opened(X, self.feature_names)[0], self._places), sample_weight)
+
+    def _reordered(self, order: Any, signs: Any) -> "On":
+        return dataclasses.replace(self, step=self.step._reordered(order, signs))
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self._columns, "step": self.step}
@@ -87,7 +107,8 @@ def on(columns: Any, fit: Callable[..., Any]) -> Callable[..., On]:
             raise ValueError(f"The fit in features.on must give a table, not shape {list(shape)}.")
         outputs = getattr(step, "output_names", own if not isinstance(step, Model) and shape[1] == len(own) else None)
         outputs = outputs or tuple(f"{own[0]}… {i}" for i in range(shape[1]))
-        others = tuple(title for j, title in enumerate(titles) if j not in places)
+        chosen = set(places)
+        others = tuple(title for j, title in enumerate(titles) if j not in chosen)
         if set(outputs) & set(others):  # as when a word is also the name of a column
             outputs = tuple(f"{own[0]}: {name}" for name in outputs)
         info = step.info if isinstance(step, Model) else _no_fit()
@@ -101,11 +122,13 @@ def _no_fit() -> Any:
 
 
 def _opened(X: Any, wanted: Names) -> tuple[Any, Names]:
-    """A narwhals table or an array."""
+    """A narwhals table, an array, or a `PartlySparse`."""
     if frames.is_frame(X):
         return frames.lined_up("X", X, wanted)
-    if arrays.is_sparse(X) or isinstance(X, StandIn):
-        raise TypeError("features.on needs a frame or a dense array in memory.")
+    if isinstance(X, PartlySparse) or arrays.is_sparse(X):
+        return X if isinstance(X, PartlySparse) else PartlySparse(X), None
+    if isinstance(X, StandIn):
+        raise TypeError("features.on needs a frame or an array in memory.")
     X = arrays.as_table(X)
     if X.ndim != 2:
         raise ValueError(f"X must be 2-D, with shape [m, n], not {list(X.shape)}.")
@@ -122,33 +145,36 @@ def _places(columns: list[Any], names: Names, n: int) -> tuple[int, ...]:
 
 
 def _picked(table: Any, places: tuple[int, ...]) -> Any:
-    part = table[:, list(places)]
+    part = table.picked(places) if isinstance(table, PartlySparse) else table[:, list(places)]
     return part.to_native() if hasattr(part, "to_native") else part
 
 
+def _numbers_in(table: Any) -> Any:
+    """An array, or `None` if the table holds anything else."""
+    if hasattr(table, "to_native"):
+        are_numbers = all(frames.holds_numbers(table[:, j]) for j in range(table.shape[1]))
+        return arrays.as_numbers("X", table.to_native())[0] if are_numbers else None
+    has_text = table.dtype.kind in "OUST" and any(isinstance(a, str) for a in table.flat)
+    return None if has_text else arrays.as_numbers("X", table)[0]
+
+
+def _joined_sparse(Z: Any, sparse: Any, rest: Any) -> Any:
+    """Either of the last two may be `None`."""
+    if isinstance(Z, PartlySparse) or not arrays.is_sparse(Z):
+        Z = arrays.as_numbers("The result of features.on", Z)[0]
+    numbers = None if rest is None else _numbers_in(rest)
+    joined = side_by_side(*(part for part in (Z, sparse, numbers) if part is not None))
+    return joined if rest is None or numbers is not None else PartlySparse(joined, rest)
+
+
 def _joined(Z: Any, others: Any, names: tuple[Any, ...]) -> Any:
-    is_frame = hasattr(others, "to_native")
-    if is_frame:
-        import narwhals.stable.v2 as nw
-
-        are_numbers = all(dtype.is_numeric() or dtype == nw.Boolean for dtype in others.schema.values())
-    else:
-        are_numbers = others.dtype.kind not in "OUST" or not any(isinstance(a, str) for a in others.flat)
-    if arrays.is_sparse(Z):
-        if not are_numbers:
-            raise TypeError("Only numbers can join sparse outputs. Encode the other text first, or join it on.")
-        numbers = np.asarray(arrays.as_numbers("X", others.to_native() if is_frame else others)[0])
-        if scipy.sparse.issparse(Z):
-            return scipy.sparse.hstack([Z, scipy.sparse.csr_array(numbers)], "csr")
-        from jax.experimental import sparse
-
-        return sparse.bcoo_concatenate([Z, sparse.BCOO.from_scipy_sparse(scipy.sparse.coo_array(numbers))], dimension=1)
-    Z = arrays.as_numbers("The result of features.on", Z)[0]
-    if are_numbers:
-        numbers = arrays.as_numbers("X", others.to_native() if is_frame else others)[0]
+    Z, is_frame = arrays.as_numbers("The result of features.on", Z)[0], hasattr(others, "to_native")
+    if (numbers := _numbers_in(others)) is not None:
         return in_numpy(lambda *parts: xp.concatenate(parts, axis=1), Z, numbers)
     if not is_frame:
         return np.concatenate([np.asarray(Z).astype(object), others], axis=1)
+    import narwhals.stable.v2 as nw
+
     new = [
         nw.new_series(name, z, backend=others.implementation) for name, z in zip(names, np.asarray(Z).T, strict=False)
     ]

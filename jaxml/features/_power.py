@@ -3,6 +3,9 @@
 With `t = sign(x)·log(1 + |x|)` it is `(exp(a·t) - 1) / a`, where a is the power for x ≥ 0, and the power less 2 below.
 It is standardised afterwards, so it is computed relative to a centre of each column. A large offset or power then
 neither overflows nor loses digits.
+
+For a column that is mostly one value, the likeliest power is so far from 1 that the other values would all round to the
+same result. A penalty holds the power where each training value keeps half of its digits.
 """
 
 import dataclasses
@@ -35,6 +38,7 @@ from jaxml._core.solve.status import Status, first_status
 from jaxml.features._inputs import read_as_numbers
 
 _TAGS = InputTags(missing=True)
+_STIFFNESS = 4  # of the penalty
 _LARGEST_EXPONENT = 36  # whose square can still be summed in float32
 
 
@@ -63,10 +67,7 @@ class Power(TableModel):
 
     @on_each_row
     def inverse_transform(self, Z: Any) -> Float[Array, "m n"]:
-        """The rows whose `transform` is `Z`. A value that the transform never reaches gives infinity.
-
-        So may the largest values of a column that is mostly 0, which a very negative power flattens.
-        """
+        """The rows whose `transform` is `Z`. A value that the transform never reaches gives infinity."""
         Z, n = arrays.as_numbers("Z", Z, self.feature_names)[0], self._columns
         if Z.shape[-1:] != (n,):
             raise ValueError(f"Z must have shape [m, {n}], not {list(Z.shape)}.")
@@ -149,18 +150,25 @@ class _Moments(NamedTuple):
 def _sums(powers: Array, centre: Array, x: Array, w: Array) -> list[Array]:
     value, change, t = _shaped(powers, centre, xp.where(xp.isnan(x), centre, x))
     seen = (~xp.isnan(x)).astype(x.dtype)
-    return [matmul(w, term) for term in (seen, value, value * value, change, value * change, t, t * t)]
+    sums = [matmul(w, term) for term in (seen, value, value * value, change, value * change, t, t * t)]
+    # The log of the transform's slope, beside that at the centre: in x or, if that is greater, in t.
+    near, beyond, _, side = _parts(centre, xp.where(xp.isnan(x), centre, x))
+    log_slope = (powers - 1) * t + xp.maximum(side * (near - beyond), 0)
+    excess, counted = xp.maximum(math.log(eps(x.dtype)) / 2 - log_slope, 0), xp.where(w > 0, xp.maximum(w, 1), 0)
+    return [*sums, matmul(counted, _STIFFNESS * excess**2), matmul(counted, -2 * _STIFFNESS * excess * t)]
 
 
 @compiled
 def _moments(rows: Rows, powers: Array, centre: Array) -> _Moments:
-    count, *sums = rows.sum(_sums, powers, centre, width=16 * rows.n)
+    count, *sums, penalty, of_penalty = rows.sum(_sums, powers, centre, width=16 * rows.n)
     mean, squares, change, product, t, t_squares = (safe_divide(total, count) for total in sums)
     variance, spread = squares - mean**2, t_squares - t**2
     varies = spread > 256 * eps(rows.dtype) * t_squares
     variance = xp.where(varies, variance, 1)
-    slope = varies * ((product - mean * change) / variance - t)
-    return _Moments(mean, variance, slope, varies * (xp.log(variance) / 2 - powers * t), safe_sqrt(spread * varies))
+    slope = varies * ((product - mean * change) / variance - t + of_penalty)
+    return _Moments(
+        mean, variance, slope, varies * (xp.log(variance) / 2 - powers * t + penalty), safe_sqrt(spread * varies)
+    )
 
 
 def _centre_sums(centre: Array, x: Array, w: Array) -> tuple[Array, Array]:
@@ -208,7 +216,8 @@ class _Secant:
 def power(X: Any, *, sample_weight: Any = None) -> Power:
     """Find the Yeo-Johnson power that makes each column most nearly normal, by maximum likelihood.
 
-    `transform` also standardises. NaN cells are left out, and stay NaN.
+    It stops short of a power that would merge distinct values. `transform` also standardises.
+    NaN cells are left out, and stay NaN.
 
     >>> X = np.exp(np.random.default_rng(0).normal(5, 1, (1000, 1)))
     >>> abs(round(float(power(X).powers[0]), 1))  # which is the log

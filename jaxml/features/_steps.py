@@ -38,8 +38,15 @@ def ignores_weights(fit: Callable[..., Any], m: int, model: Any) -> bool:
     return as_numpy(model) is None or all(map(np.array_equal, jax.tree.leaves(model), jax.tree.leaves(other)))
 
 
-def fitted(title: str, prepare: Callable[..., Any], X: Any, names: Names, weights: dict[str, Any]) -> tuple[Any, Any]:
-    """A step, and `X` after it. `title` names it in an error."""
+def fitted(
+    title: str,
+    prepare: Callable[..., Any],
+    X: Any,
+    names: Names,
+    weights: dict[str, Any],
+    adjust: Callable[[Any, Any], Any] | None = None,
+) -> tuple[Any, Any]:
+    """A step, and `X` after it. `title` names it in an error, and `adjust(step, X)` may change it first."""
     if isinstance(prepare, functools.partial) and prepare.func is polynomial:
         step = named(Products.of(X, *prepare.args, **prepare.keywords), names)
         return step, step.transform(X)
@@ -59,6 +66,7 @@ def fitted(title: str, prepare: Callable[..., Any], X: Any, names: Names, weight
             f"{title} does not use sample_weight, so it would learn from rows that are held out. "
             "Give it its settings with functools.partial, as in partial(pca.fit, k=2), or pass sample_weight on."
         )
+    step = step if adjust is None else adjust(step, X)
     return named(step, names), through(step, X, weights.get("sample_weight"))
 
 

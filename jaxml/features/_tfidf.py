@@ -3,7 +3,6 @@
 import array
 import collections
 import itertools
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,8 +22,7 @@ from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.vectors import as_weights
 from jaxml._core.model import Model
 from jaxml._core.saved import saved_as
-
-_WORD = re.compile(r"\b\w\w+\b")
+from jaxml.features._words import LETTERS_AND_DIGITS, as_pattern, as_stop_words, terms_of
 
 
 @saved_as("features.Tfidf")
@@ -37,6 +35,10 @@ class Tfidf(Model):
     ngrams: int = static()
     _terms: Labels = static()
     idf: Array
+    # The defaults are the rule of format versions 1 and 2.
+    _pattern: str | None = static(default=LETTERS_AND_DIGITS)
+    _composes: bool = static(default=False)
+    _stop_words: tuple[str, ...] = static(default=())
 
     _GAINS_FROM_VMAP = False
 
@@ -58,10 +60,8 @@ class Tfidf(Model):
         if self.batch_shape:
             raise TypeError("A sparse matrix has no batch axes. Pick one model, as in model[0].transform(texts).")
         place = self._terms.places
-        known = (
-            (i for i in map(place.get, _terms(text, self.ngrams)) if i is not None)
-            for text in _texts(X, self.feature_names)[0]
-        )
+        terms = terms_of(self._pattern, self._composes, frozenset(self._stop_words), self.ngrams)
+        known = ((i for i in map(place.get, terms(text)) if i is not None) for text in _texts(X, self.feature_names)[0])
         counts = _counts(known, place)
         owners = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
 
@@ -103,11 +103,6 @@ def _texts(X: Any, wanted: Names = None) -> tuple[list[str], Names]:
     return texts, names
 
 
-def _terms(text: str, ngrams: int) -> list[str]:
-    words = _WORD.findall(text.lower())
-    return words + [" ".join(words[i : i + n]) for n in range(2, ngrams + 1) for i in range(len(words) - n + 1)]
-
-
 def _counts(rows: Iterable[Iterable[int]], place: dict[str, int]) -> Any:
     """How often each row holds each index. `place` may grow as they are read."""
     indices, starts = array.array("i"), array.array("q", [0])
@@ -123,15 +118,29 @@ def _counts(rows: Iterable[Iterable[int]], place: dict[str, int]) -> Any:
 
 
 @standard_modes()
-def tfidf(texts: Any, *, ngrams: int = 1, min_count: int = 1, sample_weight: Any = None) -> Tfidf:
+def tfidf(
+    texts: Any,
+    *,
+    ngrams: int = 1,
+    min_count: int = 1,
+    stop_words: Any = (),
+    max_features: int | None = None,
+    pattern: str | None = None,
+    sample_weight: Any = None,
+) -> Tfidf:
     """Learn a vocabulary, and each term's `idf = 1 + log((1 + m) / (1 + the texts that hold it))`.
 
-    A word is a run of two or more letters, digits or underscores, in lower case.
+    A word is a run of two or more letters, digits, underscores or combining marks, in lower case. Composed and
+    decomposed spellings are one word.
 
     Args:
         texts: a list or a column of strings.
         ngrams: the most words in a term; 2 adds each pair of neighbours.
         min_count: the fewest texts that must hold a term.
+        stop_words: words to leave out, before terms of several words are formed.
+        max_features: keep only so many terms, those that occur most often. Of ties, the first in sorted order.
+        pattern: a regular expression for a word in the lower-case text, such as `r"\\w+"` to keep single letters. If it
+            has a group, that is the word.
         sample_weight: `[m]`; a text of weight 0 adds nothing, and an integer weight equals repeating the text.
 
     >>> model = tfidf(["Free prize!", "the prize draw"])
@@ -139,24 +148,34 @@ def tfidf(texts: Any, *, ngrams: int = 1, min_count: int = 1, sample_weight: Any
     (['draw', 'free', 'prize', 'the'], [[0.0, 1.0, 0.0, 0.0]])
     """
     ngrams, min_count = settings.count("ngrams", ngrams, most=10), settings.count("min_count", min_count)
+    most = None if max_features is None else settings.count("max_features", max_features)
+    pattern, stop_words = as_pattern(pattern), as_stop_words(stop_words)
     texts, names = _texts(texts)
     if not texts:
         raise ValueError("X is empty: it has no rows.")
     w = as_weights(sample_weight, len(texts), arrays.float_dtype(np.float64))
     place: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-    counts = _counts((map(place.__getitem__, _terms(text, ngrams)) for text in texts), place)
+    terms_in = terms_of(pattern, True, frozenset(stop_words), ngrams)
+    counts = _counts((map(place.__getitem__, terms_in(text)) for text in texts), place)
     terms = np.fromiter(place, object, len(place))
 
     def weigh(w: Array) -> tuple[Array, Array]:
         each = xp.repeat(w, np.diff(counts.indptr))
         holding, rows = (segment_sum(a, counts.indices, len(terms)) for a in (each, xp.maximum(each, 1) * (each > 0)))
         is_kept = rows >= min_count
+        if most is not None and most < len(terms):
+            uses, by_name = segment_sum(each * counts.data, counts.indices, len(terms)), np.argsort(terms)
+            by_uses = xp.asarray(by_name)[xp.argsort(-(uses * is_kept)[by_name], stable=True)]
+            is_kept &= xp.argsort(by_uses) < most
         return is_kept, nan_unless(xp.all(w >= 0), is_kept * (1 + xp.log((1 + xp.sum(w)) / (1 + holding))))
 
     is_kept, idf = in_numpy(weigh, w)
     kept = np.arange(len(terms)) if as_numpy(is_kept) is None else np.flatnonzero(is_kept)
     if not len(kept):
-        raise ValueError(f"No word of two or more characters is in {min_count:,} or more of the texts.")
+        word = "that matches pattern" if pattern else "of two or more characters"
+        raise ValueError(
+            f"No word {word}{', but for stop_words,' * bool(stop_words)} is in {min_count:,} or more of the texts."
+        )
     kept = np.array(sorted(kept.tolist(), key=terms.__getitem__))
     info = in_numpy(closed_form, 0 * idf.sum(), None)
-    return to_device(Tfidf(info, names, ngrams, Labels(terms[kept]), idf[kept]), w.dtype)
+    return to_device(Tfidf(info, names, ngrams, Labels(terms[kept]), idf[kept], pattern, True, stop_words), w.dtype)

@@ -67,6 +67,13 @@ class KMeans(TableModel, Parametric):
     def _with_params(self, params: Array) -> Self:
         return dataclasses.replace(self, centroids=params)
 
+    @property
+    def _interchangeable(self) -> int:
+        return self.centroids.shape[-2]
+
+    def _reordered(self, order: Array, signs: Array) -> Self:
+        return dataclasses.replace(self, centroids=self.centroids[order])
+
     def _sizes(self) -> dict[str, Any]:
         return {"k": self.centroids.shape[-2], "features": self.centroids.shape[-1], "metric": self.metric}
 

@@ -11,7 +11,18 @@ import optax
 from jax import Array
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import FALSE, Scalar, at_index, for_each, pytree, static, stop_gradient, when
+from jaxml._core.backend.control import (
+    FALSE,
+    Scalar,
+    at_index,
+    for_each,
+    in_stages,
+    placeholder,
+    pytree,
+    static,
+    stop_gradient,
+    when,
+)
 from jaxml._core.backend.derivatives import with_gradient_of
 from jaxml._core.backend.factors import eigh, with_ridge
 from jaxml._core.backend.linalg import eps, set_at
@@ -32,14 +43,16 @@ from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_fixed_point
 from jaxml._core.solve.optimizers import Descent, descend_from_each
 from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
-from jaxml.mixture._floor import moments_and_floor
+from jaxml.mixture._floor import Floor, moments_and_floor
 from jaxml.mixture._model import Mixture
 from jaxml.mixture._objective import FORMS, Components, Params, as_params, by_component, factorised, mean_cost, public
 from jaxml.mixture._squarem import SQUAREM
 from jaxml.mixture._starts import starts
+from jaxml.mixture._strays import SMALL_SHARE, stray_rows
 
 _TOLS = 2e-4, 1e-7
 _PASSES = 32
+_ROUNDS = 16  # of leaving out stray rows
 
 
 @on_any_rows
@@ -86,17 +99,48 @@ def fit(
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
     budget = as_budget(max_steps, tol, history, data.dtype, _TOLS)
     descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
-    numbers = 20 * k * data.n ** (1 + (is_full := form in ("full", "shared")))
-    cure = "Use covariance='diag'." if is_full else "Lower k."
-    platform.require_memory(numbers * data.dtype.itemsize, f"{k:,} {form} covariances of {data.n:,} columns", cure)
+    numbers = _require_memory(data, k, form)
     restarts = settings.restarts(restarts, numbers + 2048, data.dtype) if init is None else 1
     init = None if init is None else as_params("init", init, data, k, form)[0]
 
     job = _Job(key, budget, init, k, restarts, form, progress)
     rows = placement.for_fit(data, job, on_device=descent is not None, propagates_nan=True)
-    model = evaluate(_solve, rows, job, descent)
-    report("mixture.fit", model.info, budget.tol)
-    if is_full:
+    model, least = evaluate(_solve, rows, job, descent)
+    if not isinstance(X, checks.Checked):  # a sweep warns of its best model alone
+        explain(_warn_of_strays, rows, model, least)
+    return _reported("mixture.fit", model, rows, data, budget)
+
+
+def fit_without_strays(
+    data: checks.Checked,
+    k: int,
+    covariance: str,
+    key: Array,
+    max_steps: Scalar,
+    tol: Scalar | None,
+    progress: bool | None,
+) -> Mixture:
+    """For a detector. Rows on which a component has collapsed are left out, and the mixture is fitted again."""
+    form, budget = settings.choice("covariance", covariance, FORMS), as_budget(max_steps, tol, False, data.dtype, _TOLS)
+    _require_memory(data, k, form)
+    job = _Job(key, budget, None, k, 1, form, progress)
+    rows = placement.for_fit(data, job, propagates_nan=True)
+    model, has_strays = evaluate(_solve_without_strays, rows, job)
+    explain(_warn_if_strays_are_left, has_strays)
+    return _reported("anomaly.fit", model, rows, data, budget)
+
+
+def _require_memory(data: checks.Checked, k: int, form: str) -> int:
+    """Returns the numbers that each start holds."""
+    numbers = 20 * k * data.n ** (1 + (is_full := form in ("full", "shared")))
+    cure = "Use covariance='diag'." if is_full else "Lower k."
+    platform.require_memory(numbers * data.dtype.itemsize, f"{k:,} {form} covariances of {data.n:,} columns", cure)
+    return numbers
+
+
+def _reported(name: str, model: Mixture, rows: Rows, data: checks.Checked, budget: driver.Budget) -> Mixture:
+    report(name, model.info, budget.tol)
+    if model.covariance in ("full", "shared"):
         explain(_warn_if_thickened, rows, model)
     return dataclasses.replace(model, feature_names=data.names)
 
@@ -114,8 +158,50 @@ class _Job:
     progress: bool | None = static()
 
 
-def _solve(rows: Any, job: _Job, descent: Descent | None) -> Mixture:
+def _solve(rows: Rows, job: _Job, descent: Descent | None) -> tuple[Mixture, Array]:
+    """The model, and the least variance that it may have in each column."""
     rows = rows.for_many_passes(job.restarts * job.k * rows.n, _PASSES)
+    floor, *ends = _from_each_start(rows, job, descent)
+    return _finish(EM(rows, floor, job.form), *ends, descent is not None and descent.unrolls), floor.least
+
+
+def _solve_without_strays(rows: Rows, job: _Job) -> tuple[Mixture, Array]:
+    """The model, and whether it still has a stray component after the last round."""
+    rows = rows.for_many_passes(job.k * rows.n, _PASSES)
+    fixed = stop_gradient(rows)
+
+    def fit_again(is_kept: Array) -> tuple[Any, ...]:
+        kept = _only(fixed, is_kept)
+        ends = stop_gradient(_from_each_start(kept, job, None))
+        return is_kept, *_after_round(kept, ends[1].mixture, ends[0].least), ends
+
+    def next_round(number: Array, last: tuple[Any, ...]) -> tuple[Any, ...]:
+        return when(last[2], lambda: fit_again(last[1]), last)
+
+    everything = _has_weight(fixed)
+    first: tuple[Any, ...] = everything, everything, np.True_, placeholder(lambda: _from_each_start(fixed, job, None))
+    is_kept, _, has_strays, (floor, *ends) = in_stages(_ROUNDS, next_round, first)
+    return _finish(EM(_only(rows, is_kept), floor, job.form), *ends, False), has_strays
+
+
+@compiled
+def _has_weight(rows: Rows) -> Array:
+    return rows.w > 0
+
+
+def _only(rows: Rows, is_kept: Array) -> Rows:
+    return rows.weighted(rows.w * is_kept)
+
+
+@compiled
+def _after_round(rows: Rows, mixtures: Components, least: Array) -> tuple[Array, Array]:
+    """The rows to fit next, and whether they are fewer."""
+    is_stray, counts = stray_rows(rows, at_index(mixtures, 0), least)
+    return (rows.w > 0) & ~is_stray, xp.any(counts > 0)
+
+
+def _from_each_start(rows: Rows, job: _Job, descent: Descent | None) -> tuple[Floor, Point, Array, Info]:
+    """The floor, where each start ends and at what cost, and the outcome of the best."""
     columns = moments_and_floor(rows, job.form)
     first = (
         _only_start(job.init, job.form) if job.init else starts(rows, columns, job.key, job.k, job.restarts, job.form)
@@ -128,7 +214,7 @@ def _solve(rows: Any, job: _Job, descent: Descent | None) -> Mixture:
         free = Unconstrained(dataclasses.replace(em, copies=len(first.weights)))
         ends, info = descend_from_each(free, rows, _freed(free, first), descent, budget, job.progress)
         points, costs = _measured(free, ends)
-    return _finish(em, points, costs, info, descent is not None and descent.unrolls)
+    return em.floor, points, costs, info
 
 
 _unpacked = compiled(SQUAREM.unpacked)
@@ -204,4 +290,28 @@ def _warn_if_thickened(rows: Rows, model: Mixture) -> None:
             f"mixture.fit: some columns so nearly depend on each other that {rows.dtype} cannot hold a component's "
             "covariance, and it was widened. Replace a column by its difference from the others, or use float64.",
             PrecisionWarning,
+        )
+
+
+def _warn_of_strays(rows: Rows, model: Mixture, least: Array) -> None:
+    weights = np.asarray(model.weights)
+    if not (len(weights) * weights.min() < SMALL_SHARE or weights.min() * rows.m < 2):  # which saves a pass
+        return
+    counts = np.asarray(evaluate(stray_rows, rows, model._components, least)[1])
+    if counts.any():
+        j = int(np.argmax(counts > 0))
+        warn(
+            f"mixture.fit: component {j} has collapsed onto {counts[j]:,} row{'s' * int(counts[j] > 1)}, which may be "
+            "outliers, and gives them a density that means nothing. Drop them, lower k, or raise restarts. "
+            "anomaly.fit finds them.",
+            UserWarning,
+        )
+
+
+def _warn_if_strays_are_left(has_strays: Array) -> None:
+    if has_strays:
+        warn(
+            f"anomaly.fit: after {_ROUNDS} rounds of leaving out outliers, a component still collapses onto a few "
+            "rows, which then look normal. Lower components, or use robust=True.",
+            UserWarning,
         )

@@ -65,7 +65,7 @@ class Mixture(TableModel, Parametric):
     @method_of_rows
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's most probable component; -1 for a traced NaN."""
-        return self._of_components(_predict, X)
+        return self._of_components(likeliest_components, X)
 
     @method_of_rows
     def predict_proba(self, X: Any) -> Float[Array, "m k"]:
@@ -101,6 +101,14 @@ class Mixture(TableModel, Parametric):
         in_cov = {"full": k * n * (n + 1) // 2, "shared": n * (n + 1) // 2, "diag": k * n, "spherical": k}
         return k - 1 + k * n + in_cov[self.covariance]
 
+    @property
+    def _interchangeable(self) -> int:
+        return self.weights.shape[-1]
+
+    def _reordered(self, order: Array, signs: Array) -> "Mixture":
+        own = ["weights", "means", *["cov", "_factors"] * (self.covariance != "shared")]
+        return dataclasses.replace(self, **{name: getattr(self, name)[order] for name in own})
+
     def _check_params(self, params: Any) -> None:
         shape = self._factors.shape[len(self.batch_shape) + 1 :]
         cov = params.cov.reshape(-1, *((1,) if self.covariance == "spherical" else shape))
@@ -123,7 +131,7 @@ def _criterion(rows: Rows, mixture: Components, name: str, parameters: int) -> A
     return nan_unless(rows.valid, 2 * rows.weight * mean_cost(rows, mixture) + penalty)
 
 
-def _predict(rows: Rows, mixture: Components) -> Array:
+def likeliest_components(rows: Rows, mixture: Components) -> Array:
     return over_blocks("map", rows, _likeliest, mixture)
 
 

@@ -1,5 +1,6 @@
 """The fitted PCA."""
 
+import dataclasses
 from typing import Any
 
 from jax import Array
@@ -69,6 +70,18 @@ class PCA(TableModel, Parametric):
             raise ValueError(f"Z must have shape [m, {k}], a column per component, not {list(Z.shape)}.")
         Z = settings.parameter("Z", Z, self.mean.dtype, Z.shape)
         return _inverse_transform(self.params, self.explained_variance, Z, self.whiten)
+
+    @property
+    def _interchangeable(self) -> int:
+        return self.components.shape[-2]
+
+    def _signature(self, X: Any, sample_weight: Any) -> Array:
+        return self.transform(self._counted(X, sample_weight))
+
+    def _reordered(self, order: Array, signs: Array) -> "PCA":
+        sizes = {name: getattr(self, name)[order] for name in ("explained_variance", "explained_ratio")}
+        components = self.components[order] * signs[:, None].astype(self.mean.dtype)
+        return dataclasses.replace(self, components=components, **sizes)
 
     def _sizes(self) -> dict[str, Any]:
         return {"k": self.components.shape[-2], "features": self.components.shape[-1], "whiten": self.whiten}

@@ -23,6 +23,7 @@ from jaxml._core.solve.status import Status
 from jaxml.features import Encoder
 from jaxml.selection._folds import concrete_key
 from jaxml.selection._job import Job, chunks, joined, report
+from jaxml.selection._matching import matched_fit
 from jaxml.selection._scoring import last_of
 
 
@@ -38,6 +39,8 @@ def bootstrap(
     **keywords: Any,
 ) -> Any:
     """Fit many times, each on m rows drawn with replacement, and give the fits as one batched model.
+
+    Clusters and components are in the order, and have the signs, of the fit of all the rows.
 
     Args:
         fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
@@ -70,13 +73,15 @@ def bootstrap(
     total = float(repeats.sum(dtype=np.float64))
     host = None if sample_weight is None else np.random.default_rng(concrete_key(key))
 
+    fit_with = matched_fit(job, like)
+
     def fit_on(places: np.ndarray) -> Any:
         if host is None:
             counts: Any = _counts(key, places, job.m, job.dtype)
         else:
             draws = host.multinomial(round(total), repeats / np.float64(total), len(places))
             counts = (draws * (total / round(total)) * (job.w if are_trials else 1)).astype(job.dtype)
-        models = jax.vmap(lambda w: job(w, {}))(counts)
+        models = jax.vmap(lambda w: fit_with(w)[0])(counts)
         if np.any(as_numpy(models.info._code) == Status.INVALID_INPUT):
             job(sample_weight, {})  # which names the cause
         return models

@@ -12,15 +12,16 @@ from jaxml import glm
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import in_numpy, to_device, xp
 from jaxml._core.backend.programs import compiled
+from jaxml._core.info import warn
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_each_row, on_whole_rows
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.labels import Labels
 from jaxml._core.inputs.text import listed
-from jaxml._core.model import Model
+from jaxml._core.model import Model, class_unless_nan
 from jaxml._core.saved import saved_as
 from jaxml.selection._cross_predict import concrete_job, out_of_fold
-from jaxml.selection._folds import as_folds
+from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import with_groups
 from jaxml.selection._scoring import last_of, strata
 
@@ -126,7 +127,7 @@ def _probabilities(logs: Array) -> Array:
 
 
 def _likeliest(logs: Array) -> Array:
-    return xp.argmax(xp.exp(logs), axis=-1).astype(np.int32)
+    return class_unless_nan(xp.max(logs, axis=-1), xp.argmax(xp.exp(logs), axis=-1))
 
 
 @on_whole_rows
@@ -168,14 +169,34 @@ def calibrate(
                 f"Fold {place} has no rows of the class {listed(last.classes[absent])} to train on, so its scores say "
                 "nothing of that class. Merge or drop a rare class, or use other folds or groups."
             )
-    z = out_of_fold("calibrate", job, like, "decision_function", drawn)
-    scores: Any = in_numpy(_comparable, z[live], z.ndim == 1, hasattr(last, "predict_proba"))
-    targets = [1] if scores.shape[1] == 1 else range(scores.shape[1])
-    each = [(own, labels[live] == k, job.w[live]) for own, k in zip(scores.T, targets, strict=True)]
-    sigmoid: Any = to_device(tuple(np.transpose([_platt(*given) for given in each])), z.dtype)
+    # A strong penalty leaves scores so close together that the folds' own intercepts may outweigh them. The curves are
+    # then learnt again, with those intercepts aligned.
+    for aligned in False, True:
+        z = out_of_fold("calibrate", job, like, "decision_function", drawn, aligned)
+        scores: Any = in_numpy(_comparable, z, z.ndim == 1, hasattr(last, "predict_proba"))
+        targets = [1] if scores.shape[1] == 1 else range(scores.shape[1])
+        each = [(own[live], labels[live] == k, job.w[live]) for own, k in zip(scores.T, targets, strict=True)]
+        curves = np.transpose([_platt(*given) for given in each])
+        if curves[0].all() and not _differ_by_fold(scores, drawn):
+            break
+    if not curves[0].all():
+        flat = listed(last.classes[np.array(targets)[curves[0] == 0]])
+        warn(
+            f"calibrate: out of fold, a higher score does not make the class {flat} more likely, so every row gets the "
+            "same probability of it. Weaken the penalty, or use more rows.",
+            UserWarning,
+        )
+    sigmoid: Any = to_device(tuple(curves), z.dtype)
     points: Any = to_device(tuple(_isotonic(*given) for given in each), z.dtype) if method == "isotonic" else None
     model = like if like.info.converged else job(sample_weight, {})  # again, for its warning
     return Calibrated(model.info, model, method, last._labels, z.ndim == 1, sigmoid, points)
+
+
+def _differ_by_fold(scores: np.ndarray, drawn: list[Fold]) -> bool:
+    """Whether some score varies more between the folds than within them."""
+    parts = [scores[fold.test] for fold in drawn if len(fold.test)]
+    between = np.var([part.mean(axis=0) for part in parts], axis=0)
+    return min(map(len, parts)) > 2 and bool((between > np.mean([part.var(axis=0) for part in parts], axis=0)).any())
 
 
 def _platt(scores: np.ndarray, hits: np.ndarray, w: np.ndarray) -> tuple[float, float]:

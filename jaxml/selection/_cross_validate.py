@@ -20,6 +20,7 @@ from jaxml._core.inputs.results import can_be_read
 from jaxml._core.inputs.text import listed
 from jaxml._core.solve.status import Status, succeeded
 from jaxml._core.tables import Table, Tabular
+from jaxml.features._encode import Encoder
 from jaxml.selection._folds import Fold, as_folds
 from jaxml.selection._job import Job, chunks, models_in, report, trials, with_groups
 from jaxml.selection._path import along_path, is_linear
@@ -183,8 +184,16 @@ def _is_worth_mapping(like: Any, job: Job, fits: int) -> bool:
     last, m = last_of(like), job.m
     if is_linear(like) and platform.current().shares_memory and fits < _MANY_LINEAR_FITS:
         return False
+    # Under `vmap` a level that a fold lacks still gets a column, all zeros, which would inflate a density.
+    if last._ROLE in ("density", "detector") and any(map(_has_levels, models_in(like))):
+        return False
     numbers = fits * (m * last._sizes().get("features", 1) + _OVERHEAD)
     return all(step._GAINS_FROM_VMAP for step in models_in(like)) and fits >= _MANY_FITS and numbers > _MANY_NUMBERS
+
+
+def _has_levels(step: Any) -> bool:
+    inner = [step.step] if hasattr(step, "step") else getattr(step, "steps", ())
+    return any(map(_has_levels, inner)) or (isinstance(step, Encoder) and any(step._layout.levels))
 
 
 def _is_number(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._chain import PREPARE, Chain, Prepared
+from jaxml._chain import PREPARE, Adjust, Chain, Prepared
 from jaxml._core.backend import platform
 from jaxml._core.backend.namespace import with_value, xp
 from jaxml._core.backend.programs import compiled
@@ -83,9 +83,11 @@ class Job(Data):
     def __call__(self, w: Any, setting: dict[str, Any]) -> Any:
         return self.on(w)[0](setting)
 
-    def on(self, w: Any) -> tuple[Callable[[dict[str, Any]], Any], Prepared | None]:
+    def on(self, w: Any, adjust: Adjust | None = None) -> tuple[Callable[[dict[str, Any]], Any], Prepared | None]:
         """The fit with weights `w`, as a function of further keywords. A chain runs its first steps now."""
-        prepared = PREPARE[self.fit](self.X, w) if inspect.isfunction(self.fit) and self.fit in PREPARE else None
+        prepared = (
+            PREPARE[self.fit](self.X, w, adjust) if inspect.isfunction(self.fit) and self.fit in PREPARE else None
+        )
         bound = functools.partial(self.fit, self.X, sample_weight=w) if prepared is None else prepared.fit
 
         def fit(setting: dict[str, Any]) -> Any:

@@ -19,6 +19,8 @@ from jaxml._core.inputs import frames
 from jaxml._core.inputs.labels import complete
 from jaxml._core.inputs.vectors import as_weights
 
+_FREE = {"labels_", "offset_"}  # which may be changed: one is only a result, and predictions do read the other
+
 
 class ConvergenceWarning(info.ConvergenceWarning, exceptions.ConvergenceWarning):
     """A filter on either library's warning catches it."""
@@ -35,6 +37,24 @@ class Estimator(BaseEstimator):
     _SPARSE = False
     _MISSING = False
     _COUNTS = False
+    _copies: tuple[str, ...] = ()  # the attributes that describe `model_`, which predictions do not read
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._copies:
+            raise AttributeError(
+                f"{name} describes the fitted model, and setting it would change no prediction. Change the model "
+                "itself, as in estimator.model_ = estimator.model_.with_params(...)."
+            )
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._freeze()
+
+    def _freeze(self) -> None:
+        for array in jax.tree.leaves([vars(self).get(name) for name in self._copies]):
+            if isinstance(array, np.ndarray):
+                array.setflags(write=False)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -68,7 +88,12 @@ class Estimator(BaseEstimator):
             # NumPy arrays, since JAX's would lose their float64 in a pickle.
             self.model_ = jax.device_get(self._fit(X, *y, sample_weight=sample_weight))
             self.n_iter_ = max(int(self.model_.info.steps), 1)
+            for name in self.__dict__.pop("_copies", ()):
+                self.__dict__.pop(name, None)
+            before = set(vars(self))
             self._describe(self.model_, X, sample_weight)
+        self._copies = tuple(sorted(name for name in vars(self).keys() - before - _FREE if name.endswith("_")))
+        self._freeze()
         return self
 
     def _apply(self, method: str, X: Any) -> np.ndarray:

@@ -107,6 +107,9 @@ class SVC(Scoring):
         return self.kernel == "linear"
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> Any:  # type: ignore[override]
+        class_weight = self._class_weight()
+        if class_weight == "balanced":  # scikit-learn's SVC balances the counts, and its other classifiers the weights
+            class_weight = dict(enumerate(len(y) / (len(self.classes_) * np.bincount(y))))
         return svm.fit(
             X,
             y,
@@ -114,7 +117,7 @@ class SVC(Scoring):
             kernel=self.kernel,
             gamma=1 / X.shape[1] if self.gamma == "auto" else self.gamma,
             sample_weight=sample_weight,
-            class_weight=self._class_weight(),
+            class_weight=class_weight,
             max_steps=None if self.max_iter == -1 else self.max_iter,
             tol=self.tol,
         )

@@ -49,7 +49,7 @@ class KMeans(ClusterMixin, _Transformer):
             sample_weight=sample_weight,
             key=self._seed(),
             max_steps=self.max_iter,
-            tol=self.tol,
+            tol=1e-30 if self.tol == 0 else self.tol,  # here 0 means until no row changes its cluster
         )
 
     def _describe(self, model: Any, X: Any, sample_weight: Any) -> None:

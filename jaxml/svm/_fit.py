@@ -16,7 +16,7 @@ from jaxml._core.evaluation import evaluate
 from jaxml._core.info import Info, report
 from jaxml._core.inputs import placement, settings
 from jaxml._core.inputs.calls import on_any_rows
-from jaxml._core.inputs.results import trimmed
+from jaxml._core.inputs.results import can_be_read, trimmed
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.linear.fitting import on_used_columns
 from jaxml._core.linear.objective import Linear
@@ -133,8 +133,18 @@ def fit(
         params, info = evaluate(_primal.of_landmarks, rows, objective, init, budget, progress, kernel, points, key)
         model = KernelSVM(info, data.names, labels, params, jax.device_put(np.int32(n)), kernel)
     model = dataclasses.replace(model, info=evaluate(_unless_one_class, rows, model.info))
+    if kernel is not None and not kernel.is_gaussian and can_be_read(data[:4], given, kernel):
+        _refuse_overflow(model.info, data.dtype)
     report("svm.fit", model.info, budget.tol)
     return model
+
+
+def _refuse_overflow(info: Info, dtype: np.dtype) -> None:
+    """The other arguments have been checked, so only the kernel can have made the fit invalid."""
+    if info.status == Status.INVALID_INPUT:
+        raise ValueError(
+            f"The kernel overflows {dtype} on these rows, or gives NaN. Scale it down, or standardise the columns."
+        )
 
 
 def _fit_linear(

@@ -50,6 +50,7 @@ _STUDY = jaxml.chain(
     jaxml.svm.fit,
 )
 TEXTS = ["Größe and weight", "weight and height", ""]
+MARKED = ["पानी and cafe\u0301", "ठंडा पानी and café", "किताब"]
 
 # How each model is fitted, and what is asked of it.
 MODELS = {
@@ -88,6 +89,10 @@ MODELS = {
         lambda m: _classified(m, TABLE),
     ),
     "text": (lambda: features.tfidf(TEXTS, ngrams=2), lambda m: (m.transform(TEXTS).toarray(), m.vocabulary)),
+    "words": (
+        lambda: features.tfidf(MARKED, ngrams=2, stop_words=["and"], max_features=5),
+        lambda m: (m.transform(MARKED).toarray(), m.vocabulary),
+    ),
     "gaps": (lambda: jaxml.pca.fit(TABLE.iloc[:, :3], 1, allow_missing=True), lambda m: (m.transform(TABLE),)),
     "batch": (lambda: jax.vmap(lambda l2: jaxml.softmax.fit(X, DAYS, l2=l2))(np.array([1.0, 9.0])), _classified),
 }

@@ -99,7 +99,7 @@ def _of_frame(name: str, frame: Any, wanted: Names) -> tuple[np.ndarray, Names]:
         if column.dtype.kind == "c" and not column.imag.any():
             column = column.real
         try:
-            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown)):
+            if not (dtype in (nw.Object, nw.Unknown) or frames.holds_numbers(table[:, i])):
                 raise TypeError
             values[:, i] = as_numbers(f"{name} column {title!r}", column)[0]
         except (TypeError, ValueError):

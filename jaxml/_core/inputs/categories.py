@@ -40,15 +40,16 @@ class Table(NamedTuple):
         return Categorical.of(self.title(j), self.column(j), self.declared(j))
 
 
-def opened(X: Any, wanted: Names) -> Table:
-    """A frame, or an array or list of any type, in memory. `wanted` picks and orders a frame's columns."""
+def opened(X: Any, wanted: Names, even_unordered: bool = False) -> Table:
+    """A frame, or an array or list of any type, in memory. `wanted` picks and orders a frame's columns, and
+    `even_unordered` is as in `frames.declared_order`."""
     if frames.is_frame(X):
         table, names = frames.lined_up("X", X, wanted)
         return Table(
             lambda j: frames.series_values(table[:, int(j)]),
             names,
             table.shape[1],
-            declared=lambda j: frames.declared_order(table[:, int(j)]),
+            declared=lambda j: frames.declared_order(table[:, int(j)], even_unordered),
         )
     X = np.array(X, dtype=object) if isinstance(X, list | tuple) and not is_traced(X) else frames.plain(X)
     if isinstance(X, np.ndarray) and X.dtype.kind in "OUST" and X.ndim == 2:

@@ -19,6 +19,8 @@ def lined_up(name: str, frame: Any, wanted: Names = None) -> tuple[Any, Names]:
     """The frame as a narwhals table, with its column names. `wanted` picks and orders them."""
     import narwhals.stable.v2 as nw
 
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(frame, arrow.RecordBatch):
+        frame = arrow.Table.from_batches([frame])
     try:
         table = nw.from_native(frame, eager_only=True)
     except TypeError as error:
@@ -91,8 +93,26 @@ def _with_gaps(present: np.ndarray, missing: np.ndarray) -> np.ndarray:
     return values
 
 
-def declared_order(series: Any) -> list[Any] | None:
-    """The categories of an ordered categorical series, `[]` for an unordered one, and `None` for any other type."""
+def holds_numbers(series: Any) -> bool:
+    """Whether its type is numeric, or is a guess that its values do not bear out: pandas' objects pass for text if
+    they start with nulls, and so may a column of nothing else."""
+    import narwhals.stable.v2 as nw
+
+    if series.dtype.is_numeric() or series.dtype == nw.Boolean or series.null_count() == len(series):
+        return True
+    is_guess = series.dtype in (nw.Object, nw.Unknown) or getattr(series.to_native(), "dtype", None) is np.dtype(object)
+    return (
+        is_guess
+        and series.dtype in (nw.Object, nw.Unknown, nw.String)
+        and not any(isinstance(value, str) for value in series.to_list())
+    )
+
+
+def declared_order(series: Any, even_unordered: bool = False) -> list[Any] | None:
+    """The categories of an ordered categorical series, `[]` for an unordered one, and `None` for any other type.
+
+    With `even_unordered`, those of any pandas categorical. The other libraries list theirs as they met them.
+    """
     import narwhals.stable.v2 as nw
 
     if series.dtype not in (nw.Categorical, nw.Enum):
@@ -100,6 +120,8 @@ def declared_order(series: Any) -> list[Any] | None:
     if series.dtype == nw.Enum:
         return list(series.dtype.categories)
     native = series.to_native()
+    if even_unordered and hasattr(getattr(native, "dtype", None), "categories") and series.implementation.is_pandas():
+        return native.dtype.categories.tolist()
     arrow_type = native.type if series.implementation.is_pyarrow() else getattr(native.dtype, "pyarrow_dtype", None)
     if not getattr(arrow_type, "ordered", False):
         return []

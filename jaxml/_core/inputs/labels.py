@@ -27,7 +27,7 @@ class Labels:
     needs, but for the levels of an ordered category in an encoder."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.values = np.array(values)
+        self.values = values = np.array(values, values.dtype if values.dtype.isnative else values.dtype.newbyteorder())
         self.values.setflags(write=False)
         self._identity = values.dtype.str, tuple(values) if values.dtype == object else values.tobytes()
 
@@ -58,15 +58,21 @@ class Labels:
             narrowed = self.values.astype(jax.dtypes.canonicalize_dtype(self.values.dtype))
         return narrowed if np.array_equal(narrowed, self.values) else None
 
-    def decode(self, index: Array, *, gaps: bool = False) -> Any:
+    def decode(self, index: Array, *, blank_float: float = np.nan) -> Any:
         """The values at `index`: a JAX array if JAX can hold them, else a NumPy one.
 
-        With `gaps`, an index of -1 gives a blank: -1 as a number, empty text, NaT or `None`.
+        An index of -1 gives a blank: `blank_float`, empty text, NaT, `None`, or for integers -1. Where -1 is a value or
+        cannot be held, it is the extreme of the type. Booleans have no spare value, and give `False`.
         """
 
         def table(values: np.ndarray) -> np.ndarray:
-            blank = {"U": "", "S": b"", "O": None, "M": "NaT", "m": "NaT"}.get(values.dtype.kind, -1)
-            return np.append(values, np.array([blank]).astype(values.dtype)) if gaps else values
+            kind = values.dtype.kind
+            blank = {"U": "", "S": b"", "O": None, "M": "NaT", "m": "NaT", "b": False, "f": blank_float}.get(kind, -1)
+            if kind == "u" or (kind == "i" and -1 in values):
+                ends = np.iinfo(values.dtype)
+                first, second = (ends.max, ends.min) if kind == "u" else (ends.min, ends.max)
+                blank = second if first in values else first
+            return np.append(values, np.array([blank], values.dtype))
 
         values = self.for_jax()
         if values is not None:

@@ -18,9 +18,11 @@ from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate_solver, is_one_program
 from jaxml._core.info import Info, report
 from jaxml._core.inputs import checks, placement, settings
+from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
 from jaxml._core.linear import least_squares, piecewise, routes, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
+from jaxml._core.linear.differences import warn_of_a_lost_difference
 from jaxml._core.linear.family import Family, largest_exponent
 from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_loss, mean_statistic, pack
 from jaxml._core.linear.problem import Problem
@@ -97,9 +99,15 @@ def fit_and_weigh(
         report(name, fitted.info, 1 if is_direct else budget.tol, lambda status: _blame(status, own, outcome, names))
         return fitted
 
-    if descent is None and not is_direct and penalty.is_uniform:
-        return *on_used_columns(solve, rows, init), local(rows.weight)
-    return *solve(rows, init, None), local(rows.weight)
+    def check_differences(fitted: Fitted, given: Any) -> None:
+        if fitted.info.converged:
+            warn_of_a_lost_difference(data, family, penalty, fitted.params, fit_intercept)
+
+    is_compacted = descent is None and not is_direct and penalty.is_uniform
+    fitted = on_used_columns(solve, rows, init) if is_compacted else solve(rows, init, None)
+    if descent is None and job.route not in (Route.DIRECT, Route.EXACT_NEWTON) and not family.is_user_defined:
+        explain(check_differences, Fitted(*fitted), (data[:4], family, penalty))
+    return *fitted, local(rows.weight)
 
 
 def on_used_columns(

@@ -1,6 +1,7 @@
 """Methods that take gradient steps on an objective: on all its rows, on minibatches, and unrolled."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -67,7 +68,10 @@ class Optax(NamedTuple):
         def value_fn(params: Any, obj_fn: Any = None) -> Array:  # a line search passes on the keywords it does not know
             return function(params)
 
-        extras = {"value": cost, "grad": grad, "value_fn": value_fn, "obj_fn": function} if self.has_extras else {}
+        offered = {"value": cost, "grad": grad, "value_fn": value_fn, "obj_fn": function}
+        named = inspect.signature(self.update).parameters
+        takes_all = self.has_extras and any(each.kind is each.VAR_KEYWORD for each in named.values())
+        extras = {name: value for name, value in offered.items() if takes_all or name in list(named)[3:]}
         updates, state = self.update(grad, state, params, **extras)
         return optax.apply_updates(params, updates), state
 

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 
 from jaxml._core.backend.chunks import Loop
 from jaxml._core.backend.control import at_index, pytree, static
 from jaxml._core.backend.programs import Programs
 from jaxml._core.info import Info
+from jaxml._core.inputs.closures import fingerprint
 from jaxml._core.restarts import BestOf
 from jaxml._core.rows.batches import Batches
 from jaxml._core.rows.rows import Rows
@@ -41,7 +44,7 @@ def descend(
     objective: Objective, rows: Rows, init: Any, descent: Descent, budget: Budget, progress: bool | None
 ) -> tuple[Any, Info]:
     """Minimise the `objective` of `rows`. The results have gradients only if `descent.unrolls`."""
-    job, programs = _job(objective, rows, init, descent, False), _programs(descent.optimizer)
+    job, programs = _job(objective, rows, init, descent, False), _programs(descent.optimizer, init)
     if descent.unrolls:
         return programs.unrolled(job, budget)
     return driver.solve(job, budget, progress, programs.loop)
@@ -51,7 +54,7 @@ def descend_from_each(
     objective: Objective, rows: Rows, inits: Any, descent: Descent, budget: Budget, progress: bool | None
 ) -> tuple[Any, Info]:
     """Descend from a batch of starts at once. Returns where each ended, and the outcome of the best."""
-    job, programs = _job(objective, rows, inits, descent, True), _programs(descent.optimizer)
+    job, programs = _job(objective, rows, inits, descent, True), _programs(descent.optimizer, inits, 1)
     if descent.unrolls:
         return programs.unrolled(job, budget)
     each, info = driver.solve(job, budget, progress, programs.loop)
@@ -102,25 +105,43 @@ def _compile(rule_for: Callable[[Any], Any]) -> _Programs:
 
 
 _OWN_RULE = _compile(lambda objective: objective)
-_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, _Programs]] = weakref.WeakKeyDictionary()
+_CACHE: weakref.WeakKeyDictionary[Any, tuple[Any, Any, _Programs]] = weakref.WeakKeyDictionary()
 
 
-def _programs(optimizer: Any) -> _Programs:
-    """The compiled loops for one optimizer, kept exactly as long as the optimizer is.
+def _programs(optimizer: Any, init: Any, batch_axes: int = 0) -> _Programs:
+    """The compiled loops for one optimizer, kept exactly as long as the optimizer is, or until it computes otherwise.
 
     An optimizer is a pair of closures that may hold tracers. As a static argument it would leak them, and fill
     JAX's cache with programs that can never be used again.
     """
     if optimizer is None:
         return _OWN_RULE
-    if not isinstance(optimizer, tuple):  # an object with the two methods, as `optax.MultiSteps` is
-        if optimizer not in _CACHE:
-            own = weakref.proxy(optimizer)
-            _CACHE[optimizer] = None, _compile(lambda objective: Optax(own.init, own.update, True))
-        return _CACHE[optimizer][1]
-    init, update = optimizer.init, optimizer.update  # type: ignore[attr-defined]
-    if update not in _CACHE or _CACHE[update][0]() is not init:
-        weak: Any = weakref.ref(init), weakref.ref(update)
-        has_extras = isinstance(optimizer, optax.GradientTransformationExtraArgs)
-        _CACHE[update] = weak[0], _compile(lambda objective: Optax(weak[0](), weak[1](), has_extras))
-    return _CACHE[update][1]
+    is_pair = isinstance(optimizer, tuple)  # else an object with the two methods, as `optax.MultiSteps` is
+    key, beside = (optimizer.update, optimizer.init) if is_pair else (optimizer, optimizer)
+    weak: Any = weakref.ref(key), weakref.ref(beside)
+    has_extras = not is_pair or isinstance(optimizer, optax.GradientTransformationExtraArgs)
+
+    def rule(objective: Any) -> Optax:
+        key, beside = weak[0](), weak[1]()
+        return Optax(beside, key, has_extras) if is_pair else Optax(key.init, key.update, has_extras)
+
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[batch_axes:], a.dtype), init)
+    computes = _fingerprint(rule(None), shapes)
+    if key not in _CACHE or _CACHE[key][0]() is not beside:
+        _CACHE[key] = weak[1], {}, _compile(rule)
+    _, known, programs = _CACHE[key]
+    if known.setdefault(form := (jax.tree.structure(shapes), *jax.tree.leaves(shapes)), computes) != computes:
+        _CACHE[key] = weak[1], {form: computes}, (programs := _compile(rule))
+    return programs
+
+
+def _fingerprint(rule: Optax, shapes: Any) -> Any:
+    """What a step computes. A schedule may read a variable, which may have changed since the last fit."""
+
+    def cost(params: Any) -> Array:
+        return sum(jnp.sum(leaf * leaf) for leaf in jax.tree.leaves(params))  # type: ignore[return-value]
+
+    def step(params: Any) -> Any:
+        return rule.apply(params, rule.first_state(params, cost), cost, cost(params), params)
+
+    return fingerprint(jax.make_jaxpr(step)(shapes))
