@@ -191,6 +191,16 @@ class Chain(Model):
             return last._labels.decode(indexed._of_batch(method, X, arguments, keywords))
         return jax.vmap(lambda one: one._of_rows(method, X, *arguments, **keywords))(self)
 
+    @property
+    def _interchangeable(self) -> int:
+        return getattr(self.steps[-1], "_interchangeable", 0)
+
+    def _signature(self, X: Any, sample_weight: Any) -> Any:
+        return self.steps[-1]._signature(self._prepared(X, sample_weight), sample_weight)
+
+    def _reordered(self, order: Any, signs: Any) -> "Chain":
+        return self._ending_in(self.steps[-1]._reordered(order, signs))
+
     def _at(self, model: Model) -> "Chain":
         """With one `model` of the sweep that ends it."""
         return Chain(model.info, (*self.steps[:-1], model))

@@ -29,6 +29,11 @@ def test_and_the_order_of_their_columns(fit, method):
     assert_close(selection.cross_predict(fit, BLOBS, k=3, method=method), expected, 0.02)
 
 
+def test_so_they_do_inside_a_nested_step():
+    fit = features.on([0, 1, 2], jaxml.chain(features.standardize, functools.partial(kmeans.fit, k=3)))
+    assert metrics.adjusted_rand(BLOB, selection.cross_predict(fit, BLOBS, method="transform").argmin(axis=1)) == 1
+
+
 def test_so_they_do_where_each_fold_has_its_own_vocabulary():
     texts = [f"{['red wine', 'green tea', 'black coffee'][j]} word{i}" for i, j in enumerate(BLOB[:60])]
     fit = jaxml.chain(features.tfidf, kmeans.fit)

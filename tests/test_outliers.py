@@ -14,6 +14,7 @@ OUTLIERS = {
     "one": [[999, 999]],
     "three apart": [[999, 999], [-500, 40], [70, -3000]],
     "a few together": [[999, 999], [1000, 999.5], [999.2, 998]],
+    "a stand-in in one column": [[999, value] for value in np.linspace(-2, 2, 11)],
     "a repeated stand-in": [[9999, 9999]] * 9,
 }
 

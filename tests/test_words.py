@@ -32,6 +32,11 @@ def test_composed_and_decomposed_spellings_are_one_word():
     np.testing.assert_allclose(model.transform(both).toarray(), 3**-0.5, 1e-6)
 
 
+def test_characters_that_are_not_written_do_not_count():
+    model = features.tfidf(["İzmir izmir co\u00adoperate cooperate ok\ufe0f ok"])
+    assert model.vocabulary.tolist() == ["cooperate", "izmir", "ok"]
+
+
 def test_a_model_of_an_earlier_format_keeps_its_rule():
     old = jaxml.load(saved.__path__[0] + "/v2/text.safetensors")
     rows = old.transform(["weight\u0301", unicodedata.normalize("NFD", "größe")]).toarray()

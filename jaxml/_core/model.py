@@ -62,6 +62,10 @@ class Model:
         chosen = jnp.asarray(places)[index] if is_traced(index) else places[index]
         return _at(self, chosen, shape)
 
+    def _counted(self, X: Any, sample_weight: Any) -> Any:
+        """`X` for a method, such that a row of weight 0 may hold anything."""
+        return X
+
     @property
     def _interchangeable(self) -> int:
         """How many clusters or components it has that a fit may find in any order."""
@@ -166,7 +170,6 @@ class TableModel(Model):
         return checks.check_rows(self._read(X), sample_weight, tags=self._TAGS, dtype=self.info.cost.dtype)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
-        """`X` for a method, such that a row of weight 0 may hold anything."""
         if sample_weight is None or isinstance(X, StandIn | checks.Checked) or meshes.mesh_of(X):
             return X
         data = self._weighted(X, sample_weight)

@@ -73,9 +73,9 @@ def side_by_side(*tables: Any) -> Any:
         return scipy.sparse.hstack(list(map(scipy.sparse.csr_array, known)), "csr")
     from jax.experimental.sparse import BCOO, bcoo_concatenate
 
-    def of_jax(table: Any, on_host: Any) -> Any:
-        if on_host is not None:
-            return BCOO.from_scipy_sparse(scipy.sparse.coo_array(on_host))
+    def of_jax(table: Any, concrete: Any) -> Any:
+        if concrete is not None:
+            return BCOO.from_scipy_sparse(scipy.sparse.coo_array(concrete))
         return table if arrays.is_sparse(table) else BCOO.fromdense(table, nse=table.size)
 
     return bcoo_concatenate(list(map(of_jax, tables, known)), dimension=1)

@@ -8,6 +8,8 @@ from typing import Any
 
 LETTERS_AND_DIGITS = r"\b\w\w+\b"
 _JOINERS = "\u200c\u200d"  # which stand inside words in Persian, Sinhala and other scripts
+# Soft hyphens, variation selectors, and the second dot that İ leaves on its lower case.
+_UNWRITTEN = re.compile("[\u00ad\ufe00-\ufe0f]|(?<=i)\u0307")
 
 
 @functools.cache
@@ -22,7 +24,7 @@ def _word_with_marks() -> re.Pattern[str]:
 
 def folded(text: str) -> str:
     """In lower case, with one spelling for a letter and its accents."""
-    return unicodedata.normalize("NFC", text.lower())
+    return text.lower() if text.isascii() else unicodedata.normalize("NFC", _UNWRITTEN.sub("", text.lower()))
 
 
 def terms_of(

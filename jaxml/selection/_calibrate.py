@@ -76,7 +76,7 @@ class Calibrated(Model):
         return compiled(_applied)(function, self.model.decision_function(X), self._sigmoid, self._points, *form)
 
     def _counted(self, X: Any, sample_weight: Any) -> Any:
-        return self.model._counted(X, sample_weight) if hasattr(self.model, "_counted") else X
+        return self.model._counted(X, sample_weight)
 
     def _sizes(self) -> dict[str, Any]:
         return {"model": self.model, "method": self.method}

@@ -236,7 +236,9 @@ def _at(values: Any, places: Any) -> Any:
 def _method_at(method: Any, X: Any, places: Array) -> Array:
     """`method(X)[places]`, from those rows alone if they can be picked."""
     if not isinstance(X, checks.Checked) or not isinstance(X.X, np.ndarray | jax.Array):
-        return _at(method(X), places)
+        if arrays.is_sparse(result := method(X)):
+            raise TypeError("Each fold has its own vocabulary, so their rows cannot be joined. End in a model.")
+        return _at(result, places)
     return method(placement.rows_at(X, places))
 
 

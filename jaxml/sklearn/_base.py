@@ -42,8 +42,8 @@ class Estimator(BaseEstimator):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._copies:
             raise AttributeError(
-                f"{name} describes the fitted model, and setting it would change no prediction. Change the model "
-                "itself, as in estimator.model_ = estimator.model_.with_params(...)."
+                f"{name} describes the fitted model, and setting it would change no prediction. For a model with "
+                "other parameters, call estimator.model_.with_params(...)."
             )
         super().__setattr__(name, value)
 

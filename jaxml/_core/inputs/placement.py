@@ -19,7 +19,7 @@ from jaxml._core.inputs import arrays, checks, validation
 from jaxml._core.inputs.checks import Checked, Named
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.sharded import Sharded
-from jaxml._core.inputs.sparse_formats import compacted, from_bcoo
+from jaxml._core.inputs.sparse_formats import as_csr, compacted, from_bcoo
 from jaxml._core.inputs.validation import InputTags
 from jaxml._core.inputs.vectors import on_devices
 from jaxml._core.rows import ladder
@@ -146,6 +146,18 @@ def rows_at(data: Checked, places: Any) -> Checked:
     if is_traced(places) and not is_traced(X):
         X = validation.features(X, data.names, data.w, tags=data.tags)[0]
     return data._replace(X=arrays.rows_at(X, places), w=arrays.rows_at(data.w, places))
+
+
+def some_rows(data: Checked, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The places of about `count` concrete rows that have weight, and their values in float64, to explain a result.
+    `None` if they are not at hand: on an accelerator, on disk, sharded, or sparse and very wide."""
+    X, live = data.X, np.flatnonzero(data.w)
+    places = live[:: -(-len(live) // count)]
+    if arrays.is_sparse(X):
+        x = as_csr(X)[places].toarray() if data.n <= 4096 else None
+    else:
+        x = np.asarray(X)[places] if isinstance(X, np.ndarray | jax.Array) and arrays.is_on_host(X) else None
+    return None if x is None else (places, x.astype(data.dtype).astype(np.float64))
 
 
 def in_memory(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, others: Any = None) -> Rows:

@@ -4,12 +4,11 @@ Least squares and exact Newton whiten the columns, and so keep such a difference
 of columns, in which it is lost to rounding.
 """
 
-import jax
 import numpy as np
 
 from jaxml._core.backend.namespace import in_numpy
 from jaxml._core.info import PrecisionWarning, warn
-from jaxml._core.inputs import arrays, sparse_formats
+from jaxml._core.inputs import placement
 from jaxml._core.inputs.checks import Checked
 from jaxml._core.inputs.frames import names_or_numbers
 from jaxml._core.linear.family import Family
@@ -17,29 +16,15 @@ from jaxml._core.linear.objective import Linear, Penalty, by_class
 
 _FEW_ROWS, _MANY_ROWS = 16, 512  # on which pairs are found, and then tested
 _NEARLY_EQUAL = 1e-3  # the distance between two columns of length 1
-_MOST_PAIRS, _MOST_SPARSE_COLUMNS = 16, 4096
+_MOST_PAIRS = 16
 
 
 def warn_of_a_lost_difference(data: Checked, family: Family, penalty: Penalty, params: Linear, centred: bool) -> None:
     """Of a concrete fit that claims to have converged."""
-    is_sparse = arrays.is_sparse(data.X) and data.n <= _MOST_SPARSE_COLUMNS
-    if (
-        data.dtype != np.float32
-        or not (is_sparse or isinstance(data.X, np.ndarray | jax.Array))
-        or not arrays.is_on_host(data.X)
-    ):
+    few = placement.some_rows(data, _FEW_ROWS) if data.dtype == np.float32 else None
+    if few is None or not len(pairs := _nearly_parallel(few[1], centred)):
         return
-    live = np.flatnonzero(data.w)
-
-    def some(count: int) -> tuple[np.ndarray, np.ndarray]:
-        places = live[:: -(-len(live) // count)]
-        x = sparse_formats.as_csr(data.X)[places].toarray() if is_sparse else np.asarray(data.X)[places]
-        return places, x.astype(np.float32).astype(np.float64)
-
-    pairs = _nearly_parallel(some(_FEW_ROWS)[1], centred)
-    if not len(pairs):
-        return
-    (places, x), (coef, intercept) = some(_MANY_ROWS), in_numpy(by_class, params)
+    (places, x), (coef, intercept) = placement.some_rows(data, _MANY_ROWS) or few, in_numpy(by_class, params)
     z, w = np.float32(coef @ x.T + intercept[:, None]), data.w[places] * (data.w.sum() / data.w[places].sum())
     loss, residual, curvature = in_numpy(lambda family: family.terms(z, data.labels[0][places]), family)
     curvature = np.where(curvature.any(), curvature, np.mean(residual**2) ** 0.5 / np.mean(abs(loss) + 1e-30) / 2)
