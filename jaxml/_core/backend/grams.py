@@ -41,7 +41,7 @@ def column_squares(x: Float[Array, "m n"], w: Float[Array, "m"]) -> Float[Array,
 
 def gram_blocks(n: int) -> dict[str, int]:
     """The sizes for a `Rows.sum` of `gram`: it copies its block, which must be long enough to outweigh the result."""
-    return {"width": n, "at_least": max(min(8 * n, 1024), n), "blas": True}
+    return {"width": n, "at_least": max(min(8 * n, 2048), n), "blas": True}
 
 
 @jax.custom_jvp

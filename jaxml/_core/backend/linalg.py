@@ -189,8 +189,20 @@ def take(table: Any, index: Any) -> Array:
 
 
 def differences(x: Float[Array, "m n"], points: Float[Array, "k n"], index: Any) -> Float[Array, "m n"]:
-    """Each row of `x` less the one of `points` at its `index`."""
-    return x - (points.T.take(index, axis=1).T if is_column_major(x) else take(points, index))
+    """Each row of `x` less the one of `points` at its `index` or, for `None`, less the first.
+
+    NumPy makes at most one new array. With two, the system would take their memory back after each block, and clear it
+    again for the next.
+    """
+    if index is None:
+        return x if xp.on_host and not points[0].any() else x - points[0]
+    own = points.T.take(index, axis=1).T if is_column_major(x) else take(points, index)
+    return xp.subtract(x, own, out=own) if xp.on_host and (own.dtype, own.shape) == (x.dtype, x.shape) else x - own
+
+
+def squared_in_place(d: Array, keep: Array) -> Array:
+    """`d * d`. NumPy overwrites `d`, unless that is `keep`."""
+    return xp.multiply(d, d, out=d) if xp.on_host and not np.may_share_memory(d, keep) else d * d
 
 
 def take_or(table: Any, index: Any, fill: Any) -> Array:

@@ -21,6 +21,7 @@ from jaxml._core.backend.linalg import (
     row_products,
     safe_divide,
     segment_sum,
+    squared_in_place,
     take,
     zero_for_nan,
 )
@@ -76,7 +77,7 @@ def own(values: Array, labels: list[Array]) -> Array:
 
 def less_own(x: Array, points: Array, labels: list[Array]) -> Array:
     """`x - own(points, labels)`."""
-    return differences(x, points, labels[0]) if labels else x - points[0]
+    return differences(x, points, labels[0] if labels else None)
 
 
 class Moments(NamedTuple):
@@ -150,7 +151,7 @@ def _deviations(
     if turn is not None:
         d = turn.of(d if turn.remainders is None else less_own(d, turn.remainders, labels), 0)
     if form == "diag":
-        return class_sums((d, d * d), vectors, len(origins))
+        return class_sums(d, vectors, len(origins)), class_sums(squared_in_place(d, x), vectors, len(origins))
     return class_sums(d, vectors, len(origins)), gram(d, w)[None]
 
 
