@@ -160,7 +160,7 @@ def _numbers_in(table: Any) -> Any:
 
 def _joined_sparse(Z: Any, sparse: Any, rest: Any) -> Any:
     """Either of the last two may be `None`."""
-    if isinstance(Z, PartlySparse) or not arrays.is_sparse(Z):
+    if not arrays.is_sparse(Z):
         Z = arrays.as_numbers("The result of features.on", Z)[0]
     numbers = None if rest is None else _numbers_in(rest)
     joined = side_by_side(*(part for part in (Z, sparse, numbers) if part is not None))

@@ -1,7 +1,7 @@
 """Sparse outputs beside the columns that later steps have yet to transform."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,11 +30,11 @@ class PartlySparse:
             "its own, such as features.on(name, features.tfidf) or features.on(name, features.encode)."
         )
 
-    def split(self, places: Sequence[int]) -> "_Parts":
+    def split(self, places: Sequence[int]) -> tuple[Any, Any]:
         """The columns at `places`, from each side. A side that has none is `None`."""
         count = self.sparse.shape[1]
         first, second = [j for j in places if j < count], [j - count for j in places if j >= count]
-        return _Parts(_columns(self.sparse, first) if first else None, self.rest[:, second] if second else None)
+        return _columns(self.sparse, first) if first else None, self.rest[:, second] if second else None
 
     def picked(self, places: Sequence[int]) -> Any:
         """The columns at `places`, as a step takes them."""
@@ -46,11 +46,6 @@ class PartlySparse:
         rest = np.asarray(rest.to_native() if hasattr(rest, "to_native") else rest, object)
         both = np.concatenate([np.asarray(sparse.todense(), object), rest], axis=1)
         return both[:, np.argsort(np.argsort(np.array(places) >= self.sparse.shape[1], kind="stable"))]
-
-
-class _Parts(NamedTuple):
-    sparse: Any
-    rest: Any
 
 
 def _columns(X: Any, places: list[int]) -> Any:

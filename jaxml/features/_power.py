@@ -5,7 +5,7 @@ It is standardised afterwards, so it is computed relative to a centre of each co
 neither overflows nor loses digits.
 
 For a column that is mostly one value, the likeliest power is so far from 1 that the other values would all round to the
-same result. A penalty holds the power where each training value keeps half of its digits.
+same result. A penalty keeps the slope at each training value above about √ε of that at the centre.
 """
 
 import dataclasses
@@ -103,9 +103,10 @@ def _parts(centre: Array, x: Array) -> tuple[Array, Array, Array, Array]:
     return side * near, -side * xp.log1p(other), side * xp.log1p(size), side
 
 
-def _shaped(powers: Array, centre: Array, x: Array) -> tuple[Array, Array, Array]:
-    """The transform, with 0 at `centre` and a slope in t of 1 there; its derivative in `powers`; and t from there."""
-    near, beyond, start, side = _parts(centre, x)
+def _shaped(powers: Array, parts: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+    """From `_parts`: the transform, with 0 at the centre and a slope in t of 1 there; its derivative in `powers`; and t
+    from there."""
+    near, beyond, start, side = parts
     (first, of_first), (second, of_second) = _rise(powers - 1 + side, near), _rise(powers - 1 - side, beyond)
     factor = xp.exp(xp.minimum(-(powers - 1 + side) * start, _LARGEST_EXPONENT))
     return first + factor * second, of_first + factor * (of_second - start * second), near + beyond
@@ -117,7 +118,7 @@ def _transform(rows: Rows, model: tuple[Array, ...]) -> Array:
 
 @kernel
 def _standardized(powers: Array, centre: Array, mean: Array, scale: Array, x: Array, w: Array) -> Array:
-    shaped = _shaped(powers, centre, xp.where(xp.isnan(x), centre, x))[0]
+    shaped = _shaped(powers, _parts(centre, xp.where(xp.isnan(x), centre, x)))[0]
     return xp.where(xp.isnan(x), np.nan, (shaped - mean) / scale)
 
 
@@ -148,11 +149,11 @@ class _Moments(NamedTuple):
 
 @kernel
 def _sums(powers: Array, centre: Array, x: Array, w: Array) -> list[Array]:
-    value, change, t = _shaped(powers, centre, xp.where(xp.isnan(x), centre, x))
+    near, beyond, _, side = parts = _parts(centre, xp.where(xp.isnan(x), centre, x))
+    value, change, t = _shaped(powers, parts)
     seen = (~xp.isnan(x)).astype(x.dtype)
     sums = [matmul(w, term) for term in (seen, value, value * value, change, value * change, t, t * t)]
     # The log of the transform's slope, beside that at the centre: in x or, if that is greater, in t.
-    near, beyond, _, side = _parts(centre, xp.where(xp.isnan(x), centre, x))
     log_slope = (powers - 1) * t + xp.maximum(side * (near - beyond), 0)
     excess, counted = xp.maximum(math.log(eps(x.dtype)) / 2 - log_slope, 0), xp.where(w > 0, xp.maximum(w, 1), 0)
     return [*sums, matmul(counted, _STIFFNESS * excess**2), matmul(counted, -2 * _STIFFNESS * excess * t)]
@@ -216,8 +217,8 @@ class _Secant:
 def power(X: Any, *, sample_weight: Any = None) -> Power:
     """Find the Yeo-Johnson power that makes each column most nearly normal, by maximum likelihood.
 
-    It stops short of a power that would merge distinct values. `transform` also standardises.
-    NaN cells are left out, and stay NaN.
+    The power is held back where it would flatten the tail of a column that is mostly one value. `transform` also
+    standardises. NaN cells are left out, and stay NaN.
 
     >>> X = np.exp(np.random.default_rng(0).normal(5, 1, (1000, 1)))
     >>> abs(round(float(power(X).powers[0]), 1))  # which is the log

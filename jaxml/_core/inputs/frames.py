@@ -94,18 +94,16 @@ def _with_gaps(present: np.ndarray, missing: np.ndarray) -> np.ndarray:
 
 
 def holds_numbers(series: Any) -> bool:
-    """Whether its type is numeric, or is a guess that its values do not bear out: pandas' objects pass for text if
-    they start with nulls, and so may a column of nothing else."""
+    """Whether it is numeric, all null, or a column of Python objects none of which is text. narwhals reports pandas'
+    objects as text if they start with nulls, so there the values decide."""
     import narwhals.stable.v2 as nw
 
     if series.dtype.is_numeric() or series.dtype == nw.Boolean or series.null_count() == len(series):
         return True
-    is_guess = series.dtype in (nw.Object, nw.Unknown) or getattr(series.to_native(), "dtype", None) is np.dtype(object)
-    return (
-        is_guess
-        and series.dtype in (nw.Object, nw.Unknown, nw.String)
-        and not any(isinstance(value, str) for value in series.to_list())
+    is_guess = series.dtype in (nw.Object, nw.Unknown) or (
+        series.dtype == nw.String and getattr(series.to_native(), "dtype", None) is np.dtype(object)
     )
+    return is_guess and not any(isinstance(value, str) for value in series.to_list())
 
 
 def declared_order(series: Any, even_unordered: bool = False) -> list[Any] | None:

@@ -27,10 +27,13 @@ def warn_of_a_lost_difference(data: Checked, family: Family, penalty: Penalty, p
     (places, x), (coef, intercept) = placement.some_rows(data, _MANY_ROWS) or few, in_numpy(by_class, params)
     z, w = np.float32(coef @ x.T + intercept[:, None]), data.w[places] * (data.w.sum() / data.w[places].sum())
     loss, residual, curvature = in_numpy(lambda family: family.terms(z, data.labels[0][places]), family)
+    # The pinball loss has no curvature, so that of a parabola of about its size stands in.
     curvature = np.where(curvature.any(), curvature, np.mean(residual**2) ** 0.5 / np.mean(abs(loss) + 1e-30) / 2)
     x = x - centred * np.average(x, 0, w)
     l2, l1 = (np.broadcast_to(0 if a is None else np.asarray(a), data.n) for a in penalty[:2])
     for i, j in pairs[:_MOST_PAIRS]:
+        # Newton's step along the difference `d` would lower the cost by `decrease`. Only the part of the slope counts
+        # that exceeds `l1` and five standard errors of the sample.
         ratio = x[:, i] @ x[:, j] / (x[:, i] @ x[:, i])
         d, move = x[:, j] - ratio * x[:, i], np.array([-ratio, 1])
         slope = residual @ (w * d) + coef[:, [i, j]] @ (l2[[i, j]] * move)
