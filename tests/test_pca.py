@@ -100,3 +100,28 @@ def test_bad_sizes_name_their_cause():
         pca.fit(X, retain=99)
     with pytest.raises(ValueError, match=r"Z must have shape \[m, 2\]"):
         pca.fit(X, 2).inverse_transform(X)
+
+
+def long_table(kind):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((8000, 600), np.float32)
+    if kind != "noise":
+        X = X / np.arange(1, 601, dtype=np.float32) ** 0.7
+    if kind == "one far row":  # its column has no other value, so only that row shows the first axis
+        X[:, 599], X[4321] = 0, 0
+        X[4321, 599] = 120
+    return X + np.float32(1e4 if kind == "offset" else 0.01 if kind == "sorted" else 0)
+
+
+@pytest.mark.parametrize("kind", ["sorted", "offset", "one far row", "noise"])
+def test_a_start_from_a_sample_ends_at_the_axes_of_all_the_rows(kind):
+    X = long_table(kind)
+    X = X[np.argsort(X[:, 0])] if kind == "sorted" else X
+    values, vectors = np.linalg.eigh(np.cov(X.astype(float).T, bias=True))
+    k = 10 if kind == "noise" else 2  # nearly equal variances, for which the direct method takes over
+    for model in pca.fit(X, k), *[jax.jit(lambda X: pca.fit(X, k))(X) for _ in range(kind == "noise")]:
+        assert model.info.converged and 0 < model.info.steps < 10
+        np.testing.assert_allclose(model.explained_variance, values[::-1][:k], rtol=1e-5)
+        np.testing.assert_allclose(abs(np.diag(np.asarray(model.components) @ vectors[:, ::-1][:, :k])), 1, atol=1e-5)
+        np.testing.assert_allclose(model.mean, X.mean(axis=0, dtype=float), rtol=1e-6, atol=1e-6)
+        assert model.info.cost == pytest.approx(values[:-k].sum(), rel=1e-5)

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import FALSE, Scalar, pytree, static, stop_gradient, when
 from jaxml._core.backend.derivatives import with_gradient_of, with_rule
-from jaxml._core.backend.linalg import eps, safe_divide
+from jaxml._core.backend.linalg import eps, optimization_barrier, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate
@@ -24,11 +25,12 @@ from jaxml._core.solve.status import Status, first_status
 from jaxml.pca import _gaps
 from jaxml.pca._direct import Spectrum, count_to_keep, decompose, least_variance
 from jaxml.pca._gradient import eigenpairs
-from jaxml.pca._iterative import LOBPCG, block_size
+from jaxml.pca._iterative import LOBPCG, block_size, sample_size
 from jaxml.pca._model import PCA, WITH_GAPS
 from jaxml.pca._objective import Params, centred_moments, origin_of, reconstruction_error
 
 _TOLS, _TOLS_WITH_GAPS = (1e-4, 1e-9), (1e-3, 1e-5)
+_NEAR_ZERO = 6
 
 
 @on_any_rows
@@ -96,13 +98,20 @@ def fit(
     return model if share is None else trimmed(lambda model: _trimmed(model, model.n_components), model)
 
 
+def _steps_of_direct(m: int, n: int, k: int) -> float:
+    """How many steps of LOBPCG take as long as finding all the axes."""
+    direct, size = m * n * n + 30 * n**3 if n <= m else 12 * n * m * m + 30 * m**3, block_size(k)
+    return direct / (5 * m * n * size + 200 * n * size**2)
+
+
 def _few_of_many(m: int, n: int, k: int, is_sparse: bool) -> bool:
-    """Whether some 30 steps of LOBPCG take fewer operations than finding all the axes."""
+    """Whether to iterate. From a sample's axes that takes some 10 steps, and from none some 30."""
     size = block_size(k)
     if is_sparse:
         return n > 256 and 3 * size <= n and 2 * k < m
-    direct = m * n * n + 30 * n**3 if n <= m else 12 * n * m * m + 30 * m**3
-    return 6 * size <= min(m, n) and min(m, n) >= 512 and 30 * (5 * m * n * size + 200 * n * size**2) < direct
+    return (
+        6 * size <= min(m, n) and min(m, n) >= 512 and _steps_of_direct(m, n, k) > (10 if sample_size(m, n, k) else 30)
+    )
 
 
 @pytree
@@ -123,16 +132,39 @@ class _Job:
 
 def _fit_iteratively(rows: Rows, job: _Job) -> PCA:
     rows = job.centred(rows)
-    if job.center:  # products lose digits to what rounding has left of a large mean, so that is taken off too
-        rows = rows.with_origin(_corrected_origin(rows))
-    rows = rows.for_many_passes(0)
-    spectrum, info = driver.solve(LOBPCG(rows, job.key, job.k), job.budget.given(rows.valid), job.progress)
+    origin, mean, variances = _moments(stop_gradient(rows))
+    rows = rows.with_origin(origin)
+    # Variances that are nearly equal take a hundred steps or more. Then the direct method takes over, if it is quicker.
+    patience = np.inf if rows.is_sparse or rows.n > rows.m else _steps_of_direct(rows.m, rows.n, job.k)
+    method = LOBPCG(rows, mean, variances, job.key, job.k, patience if patience < 100 else None)
+    spectrum, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
+    if method.patience is not None:
+        spectrum, info = _directly_if_stalled(rows, spectrum, info, job)
     return _finish(rows, spectrum, job.retain, info, job.whiten)
 
 
 @compiled
-def _corrected_origin(rows: Rows) -> Array:
-    return xp.add(origin_of(rows), rows.origin)
+def _directly_if_stalled(rows: Rows, spectrum: Spectrum, info: Info, job: _Job) -> tuple[Spectrum, Info]:
+    rows, retain = stop_gradient((rows, job.retain))
+
+    def directly() -> Spectrum:
+        found = decompose(rows if rows.origin is None else rows.with_origin(rows.origin + spectrum.mean), job.k, retain)
+        return found._replace(mean=spectrum.mean)
+
+    is_stalled = info._code == Status.STALLED.value
+    status = first_status((is_stalled, Status.CONVERGED), otherwise=info._code)
+    return when(is_stalled, directly, spectrum), dataclasses.replace(info, _code=status)
+
+
+@compiled
+def _moments(rows: Rows) -> tuple[Array | None, Array, Array]:
+    """The origin for the products, the mean as seen from there, and the variances. Subtracting takes as long as a
+    product, so a column whose mean is within a few deviations of 0 has the origin 0."""
+    shift, variances = centred_moments(rows)
+    if rows.origin is None:
+        return None, shift, variances
+    origin = xp.where(rows.origin**2 <= _NEAR_ZERO**2 * variances, 0, rows.origin + shift)
+    return origin, optimization_barrier(rows.origin - optimization_barrier(origin)) + shift, variances
 
 
 @compiled

@@ -95,13 +95,15 @@ def _sparse_sums(x: Operator, w: Array) -> tuple[Array, Array]:
 
 
 def times_covariance(vectors: Float[Array, "k n"], rows: Rows, mean: Array) -> Float[Array, "k n"]:
-    return rows.sum(_product, vectors, mean, width=len(vectors), at_least=4 * len(vectors), blas=True) / rows.weight
+    sizes = {"width": len(vectors), "at_least": max(4 * len(vectors), min(2**21 // rows.n, 1024)), "blas": True}
+    images, total = rows.sum(_product, vectors, mean, **sizes)
+    return (images - total[:, None] * mean) / rows.weight
 
 
-def _product(vectors: Array, mean: Array, x: Array, w: Array) -> Array:
+def _product(vectors: Array, mean: Array, x: Array, w: Array) -> tuple[Array, Array]:
     if isinstance(x, Operator):
         z = x.centred_products(vectors, mean) * w
-        return matmul(z, x) - xp.sum(z, axis=1, keepdims=True) * mean
+        return matmul(z, x), xp.sum(z, axis=1)
     # This saves a copy of `x`. `mean` is close to the rows' origin, so few digits cancel.
     z = (optimization_barrier(row_products(x, vectors)) - matvec(vectors, mean)) * w[:, None]
-    return matmul(z.T, x) - xp.sum(z, axis=0)[:, None] * mean
+    return optimization_barrier(matmul(z.T, x)), xp.sum(z, axis=0)
