@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 
 from benchmarks import datasets, objectives
 from jaxml import kmeans
+from jaxml._core.backend import nearest, platform, programs
 from jaxml.kmeans import _bounds
 from tests.support import assert_close
 
@@ -43,10 +44,30 @@ def test_the_steps_are_those_of_plain_lloyd(n, k, apart):
         assert model.info.cost == pytest.approx(cost, rel=1e-5)
 
 
+@pytest.mark.parametrize("data", ["blobs", "one wide column", "far groups", "twins"])
+def test_bfloat16_changes_no_assignment(monkeypatch, data):
+    monkeypatch.setattr(platform, "has_bfloat16", lambda: True)
+    X = datasets.blobs(4000, 70, 40, 0.5)["X"]
+    X[:, 0] *= 300 if data == "one wide column" else 1
+    X[::2] += 200 if data == "far groups" else 0
+    start = X[:150].copy()
+    if data == "twins":  # closer than bfloat16 can tell apart
+        start[75:] = start[:75] + 1e-3 * X[150:225]
+    distances = cdist(X.astype(float), start.astype(float), "sqeuclidean")
+    search = nearest.Search(start, np.zeros(150, np.float32), X.mean(axis=0))
+    labels, second = programs.dispatch(nearest.two_nearest, search, X)
+    own, least = distances[np.arange(len(X)), labels], np.sort(distances, axis=1)
+    assert (own <= least[:, 0] * (1 + 1e-6)).all() and (second <= least[:, 1] * (1 + 1e-6)).all()
+    fit = functools.partial(kmeans.fit, k=150, init=X[:150], refine=False, max_steps=8, tol=0)
+    np.testing.assert_allclose(
+        jax.jit(fit)(X).centroids, plain_lloyd(X, np.ones(len(X)), X[:150], 8)[0], atol=1e-4, rtol=1e-5
+    )
+
+
 @pytest.mark.cpu
 def test_most_rows_are_skipped(monkeypatch):
-    search, searched = _bounds.two_nearest, []
-    monkeypatch.setattr(_bounds, "two_nearest", lambda among, x: searched.append(len(x)) or search(among, x))
+    search, searched = nearest._in_full, []
+    monkeypatch.setattr(nearest, "_in_full", lambda among, x, real: searched.append(len(x)) or search(among, x, real))
     X = datasets.blobs(20_000, 2, 50, 10)["X"]
     model = kmeans.fit(X, 50, init=X[:50], refine=False)
     assert model.info.converged and 0 < sum(searched) < 0.25 * int(model.info.steps) * len(X)

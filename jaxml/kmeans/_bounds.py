@@ -1,8 +1,8 @@
 """The pass of a Lloyd step. With many clusters, it skips the rows whose nearest centroid cannot have changed.
 
-Each row keeps its distance from its own centroid, and a lower bound on that from all the others (Hamerly, 2010). When
-centroids move, both loosen by as much, and only rows for which they cross are searched again. The few centroids that
-moved most would loosen every bound, so their distances are computed instead. The assignments are those of plain Lloyd.
+Each row keeps a lower bound on its distance from all the centroids but its own (Hamerly, 2010). When they move, the
+bound falls by as much, and the row is searched again only if its own centroid is no longer within it. The centroids
+that moved most would loosen every bound, so their distances are computed instead. The assignments are plain Lloyd's.
 """
 
 import dataclasses
@@ -14,15 +14,14 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxml._core.backend import platform
-from jaxml._core.backend.control import at_index, vmap_where, when
+from jaxml._core.backend.control import any_lane, at_index, vmap_where, while_loop
 from jaxml._core.backend.linalg import Operator, eps, set_at, squared_norms, take, top_k
 from jaxml._core.backend.namespace import xp
-from jaxml._core.backend.nearest import Search, least_distance_excluding, two_nearest
-from jaxml._core.backend.subsets import Subset
+from jaxml._core.backend.nearest import Search, least_distance_excluding, two_nearest_again
 from jaxml.kmeans._points import Assignment, Points, SufficientStats, assigned, projected, summed
 
 _FEWEST_CLUSTERS, _FEWEST_DISTANCES = 48, 2**19  # below which a search costs little beside the sums
-_CENTROIDS_PER_MOVER = 4  # for so many centroids, one has its distances computed and not bounded
+_PROBES = 512  # rows from which the work of a step is estimated
 
 
 class Bounds(NamedTuple):
@@ -43,12 +42,12 @@ class Measured(NamedTuple):
 
 
 class _Moves(NamedTuple):
-    """How far each centroid has moved, those that moved most, and the farthest that any of the others has. `places`
-    has each centroid's place among the `movers`, or -1."""
+    """The centroids that moved most, how many chunks of those have their distances computed, and the farthest that any
+    other has moved. `places` has each centroid's place among the `movers`, or -1."""
 
-    drifts: Float[Array, "k"]
-    movers: Int[Array, "few"]
+    movers: Int[Array, "chunks size"]
     places: Int[Array, "k"]
+    count: Array  # type: ignore[assignment]
     rest: Array
 
 
@@ -74,8 +73,9 @@ def measure(points: Points, centroids: Array, active: Array, last: Measured | No
             ),
             None,
         )
-    given, sizes = (search, _moves(centroids, active, last.bounds, resets)), points.sizes(k // _CENTROIDS_PER_MOVER)
-    rows = rows.with_vectors(last.gaps, last.bounds.labels, last.bounds.second, rows.w)
+    given = search, _moves(centroids, active, last.bounds, last.gaps, resets)
+    rows = rows.with_vectors(last.bounds.labels, last.bounds.second, rows.w)
+    sizes = {"width": k + rows.n, "at_least": _block_rows(k, rows.n)}
     stats, (labels, gaps, second) = rows.sum_and_map(projected, _within_bounds, points.cosine, given, **sizes)
     return Measured(stats, gaps, Bounds(centroids, active, labels, second))
 
@@ -106,26 +106,36 @@ def _full_search_of_each(search: Search, live: Array, x: Array, w: Array) -> tup
     return stats, gaps.T
 
 
-def _moves(centroids: Array, active: Array, last: Bounds, resets: Array) -> _Moves:
+def _moves(centroids: Array, active: Array, last: Bounds, gaps: Array, resets: Array) -> _Moves:
+    k = len(active)
+    size = max(platform.power_of_two(k // 16), min(k // 4, 128))  # of a chunk, which is long enough for a product
     drifts = xp.sqrt(squared_norms(centroids - last.centroids)) * (1 + 8 * eps(centroids.dtype))
-    drifts = xp.where((active == last.active) & ~xp.asarray(resets), drifts, np.inf)
-    largest, movers = top_k(xp.where(active, drifts, 0), len(active) // _CENTROIDS_PER_MOVER + 1)
-    places = set_at(xp.full(len(active), -1, np.int32), movers[:-1], xp.arange(len(movers) - 1, dtype=np.int32))
-    return _Moves(drifts, movers[:-1], places, largest[-1])
+    drifts = xp.where(last.active & ~xp.asarray(resets), drifts, np.inf)
+    largest, movers = top_k(xp.where(active, drifts, 0), k // (2 * size) * size + 1)
+    places = set_at(xp.full(k, -1, np.int32), movers[:-1], xp.arange(len(movers) - 1, dtype=np.int32))
+
+    # Take as many movers as leave the fewest distances to compute: theirs, and those of the rows that stay unsettled.
+    rests, probes = largest[::size], slice(None, None, len(gaps) // _PROBES + 1)
+    room = xp.sqrt(last.second[probes]) - xp.sqrt(gaps[probes])
+    count = xp.argmin(xp.mean(room <= rests[:, None], axis=1) + np.arange(len(rests), dtype=np.float32) * size / k)
+    return _Moves(movers[:-1].reshape(-1, size), places, count.astype(np.int32), rests[count])
+
+
+def _block_rows(k: int, n: int) -> int:
+    """Long, since the unsettled rows of each block are searched in chunks, of which the last is partly empty."""
+    return 2 * platform.block_rows(k // 64 + n // 4 + 1)
 
 
 def _within_bounds(search: Search, moves: _Moves, x: Array, *vectors: Array) -> tuple[SufficientStats, Assignment]:
-    first, labels, second, w = vectors
-    movers = Search(take(search.points, moves.movers), take(search.mask, moves.movers), search.centre)
-    second = xp.maximum(xp.sqrt(second) - moves.rest, 0) ** 2
-    second = when(
-        moves.rest < np.inf,
-        lambda: xp.minimum(second, least_distance_excluding(movers, x, take(moves.places, labels))),
-        second,
-    )
-    is_settled = (xp.sqrt(first) + take(moves.drifts, labels)) ** 2 * (1 + 32 * eps(w.dtype)) < second
-    size = min(max(len(x) // 8, 256), platform.block_rows(len(search.mask)) * 2)
-    labels, second = Subset.of(~is_settled).replace(
-        size, lambda places: two_nearest(search, take(x, places)), (labels, second)
-    )
+    (labels, second, w), each = vectors, moves.movers.shape[1]
+
+    def with_movers(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        done, second = state
+        movers, own = moves.movers[done], take(moves.places, labels) - done * each
+        among = Search(take(search.points, movers), take(search.mask, movers), search.centre)
+        return done + 1, xp.minimum(second, least_distance_excluding(among, x, xp.where(own < each, own, -1)))
+
+    second = xp.where(moves.rest < np.inf, xp.maximum(xp.sqrt(second) - moves.rest, 0) ** 2, 0)
+    second = while_loop(lambda state: any_lane(state[0] < moves.count), with_movers, (np.int32(0), second))[1]
+    labels, second = two_nearest_again(search, x, (labels, second), w > 0)
     return summed(search.points, labels, second, x, w)

@@ -83,7 +83,7 @@ def fit(
     X: Any,
     k: int,
     *,
-    restarts: int = 4,
+    restarts: int | None = None,
     init: Any = "kmeans++",
     refine: bool = True,
     metric: str = "euclidean",
@@ -102,7 +102,7 @@ def fit(
     Args:
         X: `[m, n]`, an array, a data frame or a sparse matrix.
         k: the number of clusters.
-        restarts: how many starts to draw.
+        restarts: how many starts to draw; by default 4, and 1 from 1,000 clusters up, where all end about alike.
         init: `"kmeans++"`, `"random"` (rows), or the starts themselves, `[k, n]` or `[restarts, k, n]`.
         refine: move centroids out of local minima afterwards. `False` gives plain Lloyd.
         metric: `"euclidean"`, or `"cosine"` to cluster by direction.
@@ -118,7 +118,8 @@ def fit(
             refinement, and `tol` is 0.02 by default.
         unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
-    k, restarts, key = settings.count("k", k), settings.count("restarts", restarts), settings.as_seed(key)
+    k, key = settings.count("k", k), settings.as_seed(key)
+    restarts = default_restarts(k) if restarts is None else settings.count("restarts", restarts)
     cosine = _verbs.is_cosine(metric)
     data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
     if k > data.m:
@@ -145,6 +146,10 @@ def fit(
     report("kmeans.fit", info, budget.tol)
     explain(_warn_if_empty, counts, info)
     return KMeans(info, data.names, metric, centroids, restart_costs)
+
+
+def default_restarts(k: int) -> int:
+    return 4 if k < 1000 else 1
 
 
 def _warn_if_empty(counts: Array, info: Info) -> None:

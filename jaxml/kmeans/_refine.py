@@ -21,6 +21,7 @@ from jaxml.kmeans._points import Points
 
 ROUGH_TOL = 1e-2  # enough to tell a better minimum from a worse one
 MANY_CLUSTERS = 256
+_ROUGH_TOL_OF_MANY = 3e-2  # among which a round splits so many that it gains more
 _LEAST_GAIN = 1e-4
 
 
@@ -66,10 +67,11 @@ class Refine:
 
         # Half of the steps are kept for the last descent.
         is_late = (breadth > 0) & ((2 * context.now >= context.max_steps) | (cost <= points.least_cost))
-        is_settled = (breadth > 0) & step.is_settled(xp.maximum(context.tol, ROUGH_TOL))
+        is_many = k >= MANY_CLUSTERS
+        rough = xp.where(is_many, _ROUGH_TOL_OF_MANY, ROUGH_TOL).astype(cost.dtype)
+        is_settled = (breadth > 0) & step.is_settled(xp.maximum(context.tol, rough))
         ends_round = is_late | (is_settled & (extra == 0))
         # Among hundreds of clusters some round nearly always gains a little, so more is asked of one.
-        is_many = k >= MANY_CLUSTERS
         failed = ends_round & ~(cost < record * (1 - xp.maximum(_LEAST_GAIN, is_many * breadth / (16 * k))))
         fewer = xp.where(is_many, breadth // 8, xp.minimum(breadth - 1, breadth * 4 // 5))
         breadth = ~is_late * xp.where(failed, fewer, breadth)

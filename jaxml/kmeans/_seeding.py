@@ -92,7 +92,7 @@ class _Pool(NamedTuple):
             # Each draws from a stratum of its own, so that two seldom choose the same row.
             index = _candidates(least, w, ((position + xp.arange(each, dtype=x.dtype)[:, None]) / each).ravel())
             rough = squared_differences(x[index], x) if is_exact else matmul(left[index], right)
-            costs = matvec(xp.minimum(least, rough), w).reshape(each, trials)
+            costs = (matvec if is_exact else matmul)(xp.minimum(least, rough), w).reshape(each, trials)
             best = trials * xp.arange(each) + xp.argmin(costs, axis=1)
             chosen = x[index[best]]
             nearest = xp.min(rough[best], axis=0) if is_exact else self._distances(chosen, rough[best], least)

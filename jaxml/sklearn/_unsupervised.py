@@ -44,7 +44,7 @@ class KMeans(ClusterMixin, _Transformer):
             X,
             self.n_clusters,
             init=self.init.replace("k-means", "kmeans") if named else self.init,
-            restarts=4 if self.n_init == "auto" else self.n_init,
+            restarts=None if self.n_init == "auto" else self.n_init,
             refine=named,  # from given centres, plain Lloyd is expected
             sample_weight=sample_weight,
             key=self._seed(),

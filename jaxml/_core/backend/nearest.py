@@ -1,16 +1,18 @@
 """Which of some points is nearest to each row of a block.
 
 A matrix product finds it many times faster than differences do, but its rounding grows with the rows' distance from
-the origin. So the product goes first, and differences settle the rows for which it cannot tell two points apart.
+the origin. So the product goes first, and differences settle the rows for which it cannot tell two points apart. A
+large product is taken in bfloat16 before that, in the same way. So the result is always that of the differences.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core.backend import platform
@@ -30,6 +32,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.subsets import Subset
 
 _GROUP = 16  # points, whose least distance is found first
+_MANY_COLUMNS = 64  # from which a product takes longer than reading its result
 
 
 class Search(NamedTuple):
@@ -40,18 +43,69 @@ class Search(NamedTuple):
     centre: Float[Array, "n"]
 
 
+Method = Callable[[Search, Array, Any], tuple[Array, Array]]  # `two_nearest`, of the rows that are wanted
+
+
 def two_nearest(search: Search, x: Float[Array, "m n"]) -> tuple[Int[Array, "m"], Float[Array, "m"]]:
     """Each row's nearest point, the first if tied, and a tight lower bound on its squared distance from the next."""
     search, x = stop_gradient((search, x))
     if isinstance(x, Operator) or _suits_differences(search, x):
         return _two_least(_by_difference(search, x))[::2]
+    first, *later = _methods(search, x)
+    return _settled(later, search, x, first(search, x, np.True_), np.True_)
+
+
+def two_nearest_again(
+    search: Search, x: Float[Array, "m n"], guess: tuple[Array, Array], is_wanted: Array
+) -> tuple[Int[Array, "m"], Float[Array, "m"]]:
+    """`two_nearest` of the rows that are wanted, from a `guess` of each one's point and a lower bound for the others.
+    Only the rows whose point is not within that bound are searched."""
+    return _settled(_methods(search, x), search, x, guess, is_wanted)
+
+
+def _methods(search: Search, x: Array) -> list[Method]:
+    """From the quickest to the surest."""
+    is_large = _has_groups(len(search.mask)) and x.shape[1] >= _MANY_COLUMNS and len(x) >= 512
+    return [_in_bfloat16] * (is_large and x.dtype == np.float32 and platform.has_bfloat16()) + [_in_full]
+
+
+def _settled(methods: list[Method], search: Search, x: Array, found: tuple[Array, Array], is_wanted: Any) -> Any:
+    """`found`, improved by each method in turn for the rows whose point is not within their bound."""
+
+    def improved(method: Method, index: Array, second: Array) -> tuple[Array, Array]:
+        first = squared_norms(differences(x, search.points, index)) + take(search.mask, index)
+        rows = Subset.of(is_wanted & ~(first * (1 + _rounding(x.dtype, x.shape[1])) < second))
+        size = max(len(x) // 8, 256)
+        if method is _in_bfloat16:  # its chunks are long, so a last one that is mostly empty is left to the next method
+            rows = rows._replace(count=xp.minimum(rows.count, (rows.count + size * 2 // 3) // size * size))
+        elif platform.current().has_caches:
+            size = min(size, 512)
+        return rows.replace(size, lambda places, real: method(search, take(x, places), real), (index, second))
+
+    for method in methods:
+        found = improved(method, *found)
+    return found
+
+
+def _in_bfloat16(search: Search, x: Array, is_wanted: Any) -> tuple[Array, Array]:
+    """The distances are those of the rounded rows and points. By the triangle inequality, a true one differs by no
+    more than the rounding has moved its two ends."""
+    exact = search.points - search.centre, x - search.centre
+    points, x = (lax.reduce_precision(a, exponent_bits=8, mantissa_bits=7) for a in exact)
+    moved = jnp.max(jnp.where(search.mask == 0, squared_norms(points - exact[0]), 0)), squared_norms(x - exact[1])
+    index, _, second = _two_least(_partial_distances(points, search.mask, x, jnp.bfloat16))
+    reach = jnp.sqrt(_at_least(second, squared_norms(x), x.shape[1])) - jnp.sqrt(moved[0]) - jnp.sqrt(moved[1])
+    return index, jnp.maximum(reach, 0) ** 2
+
+
+def _in_full(search: Search, x: Array, is_wanted: Any) -> tuple[Array, Array]:
     partial, norms = _by_product(search, x)
     index, first, second = _two_least(partial)
     second = _at_least(second, norms, x.shape[1])
-    is_open = second <= first + norms * (1 + _rounding(x.dtype, x.shape[1]))
+    is_open = is_wanted & (second <= first + norms * (1 + _rounding(x.dtype, x.shape[1])))
     size = 8 if platform.current().has_caches and not xp.on_host else max(len(x) // 16, 64)
     return Subset.of(is_open).replace(
-        size, lambda places: _two_least(_by_difference(search, take(x, places)))[::2], (index, second)
+        size, lambda places, real: _two_least(_by_difference(search, take(x, places)))[::2], (index, second)
     )
 
 
@@ -120,11 +174,24 @@ def squared_differences(points: Float[Array, "k n"], x: Float[Array, "m n"]) -> 
 
 def _by_product(search: Search, x: Array) -> tuple[Float[Array, "k m"], Float[Array, "m"]]:
     """Two terms whose sum is the squared distance. The first may have further points, which are not in use."""
-    points, x = search.points - search.centre, x - search.centre
-    table = appended(-2 * points, squared_norms(points) + search.mask)
-    if _has_groups(len(table)) and (extra := -len(table) % _GROUP):
-        table = jnp.concatenate([table, appended(jnp.zeros((extra, x.shape[1]), x.dtype), np.inf)])
-    return optimization_barrier(row_products(table, appended(x, 1))), squared_norms(x)
+    x = x - search.centre
+    return _partial_distances(search.points - search.centre, search.mask, x, x.dtype), squared_norms(x)
+
+
+def _partial_distances(points: Array, mask: Array, x: Array, dtype: Any) -> Float[Array, "k m"]:
+    """`‖point‖² - 2·point·x`, with the factors of the product in `dtype`."""
+    if _has_groups(len(points)) and (extra := -len(points) % _GROUP):
+        points, mask = jnp.pad(points, [(0, extra), (0, 0)]), jnp.pad(mask, (0, extra), constant_values=np.inf)
+    norms = squared_norms(points) + mask
+    if x.shape[1] < _MANY_COLUMNS:  # as one more column, the norms need no pass over the result
+        return optimization_barrier(row_products(appended(-2 * points, norms), appended(x, 1)))
+    if dtype == x.dtype:
+        products = row_products(-2 * points, x)
+    else:
+        products = jnp.einsum("kn,mn->km", (-2 * points).astype(dtype), x.astype(dtype), preferred_element_type=x.dtype)
+    products = optimization_barrier(products)
+    products += norms[:, None]
+    return products
 
 
 def _rounding(dtype: np.dtype, n: int) -> float:

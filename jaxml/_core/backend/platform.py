@@ -115,6 +115,18 @@ def current() -> Platform:
     return CPU if is_cpu(device()) else ACCELERATOR
 
 
+def has_bfloat16() -> bool:
+    """Whether the device multiplies in bfloat16 with instructions of its own, at twice the rate of float32 or more."""
+    if is_cpu(device()):
+        return _cpu_has_bfloat16()
+    return device().platform == "tpu" or not getattr(device(), "compute_capability", "7").startswith(("5", "6", "7"))
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    return sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def per_platform(function: Callable[[], T]) -> T:
     """`function()`, with the constants of the device that it is compiled for. Under `jit` that is not yet known, and on
     a host with an accelerator it may be the CPU. So there it is traced for both, and XLA gets only one."""

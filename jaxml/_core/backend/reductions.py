@@ -44,7 +44,7 @@ def running_sum(vector: Array, reverse: bool = False) -> Array:
         return running_sum(vector[::-1])[::-1]
     if xp.on_host:
         return np.cumsum(vector, dtype=np.float64 if dtype.kind == "f" else dtype).astype(dtype)  # type: ignore[return-value]
-    if m <= 1024:
+    if m <= 1024 and (reverse or m <= _TILE or m % _TILE):  # whole tiles are the chunks of a long loop
         places = jnp.arange(m, dtype=np.int32)
         return jnp.sum(
             jnp.where(places >= places[:, None] if reverse else places <= places[:, None], vector, 0), 1, dtype

@@ -64,8 +64,8 @@ class Subset(NamedTuple):
             zero = zeros_from(function, self.places[:size], self.places[:size] > 0)
         return self.fold(size, lambda total, *chunk: jax.tree.map(xp.add, total, function(*chunk)), zero)
 
-    def replace(self, size: int, function: Callable[[Array], T], vectors: T) -> T:
-        """`vectors`, with `function(places)` at those places."""
+    def replace(self, size: int, function: Callable[[Array, Array], T], vectors: T) -> T:
+        """`vectors`, with `function(places, real)` at those places."""
 
         def put(vector: Any, places: Array, real: Array, values: Array) -> Array:
             if not xp.on_host:
@@ -74,6 +74,8 @@ class Subset(NamedTuple):
             return vector
 
         def chunk(vectors: T, places: Array, real: Array) -> T:
-            return jax.tree.map(lambda vector, values: put(vector, places, real, values), vectors, function(places))
+            return jax.tree.map(
+                lambda vector, values: put(vector, places, real, values), vectors, function(places, real)
+            )
 
         return self.fold(size, chunk, jax.tree.map(xp.array, vectors))
