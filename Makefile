@@ -4,13 +4,13 @@ VENV ?= .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info
 DEVICE ?= cpu
 BIN = $(VENV)/bin
 comma = ,
-ACCELERATOR_gpu = $(comma)cuda$(comma)torch
+ACCELERATOR_gpu = $(comma)cuda
 ACCELERATOR_tpu = $(comma)tpu
 # With LOWEST=1, what users install is held to the oldest versions that pyproject.toml allows.
 PINS = $(if $(LOWEST),$(shell $(PYTHON) -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	e = p["optional-dependencies"]; print(*(d.replace(">=", "==") for d in p["dependencies"] + e["plot"] + e["sklearn"]))'))
 
-.PHONY: test lint demo notebooks docs examples bench bench-short
+.PHONY: test lint demo notebooks docs examples bench bench-short gpu-check
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -q $(ARGS)
@@ -37,6 +37,11 @@ bench: $(VENV)/installed-bench$(ACCELERATOR_$(DEVICE))
 
 bench-short: $(VENV)/installed-bench$(ACCELERATOR_$(DEVICE))
 	$(BIN)/python -m benchmarks --short --device $(DEVICE)
+
+# On a GPU it installs nothing, and uses the packages of $(PYTHON).
+gpu-check: CHECKED = $(if $(filter file,$(origin DEVICE)),gpu,$(DEVICE))
+gpu-check: $(if $(filter file,$(origin DEVICE))$(filter gpu,$(DEVICE)),,$(VENV)/installed-dev)
+	$(if $(filter gpu,$(CHECKED)),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check --device $(CHECKED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

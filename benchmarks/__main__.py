@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import on_device, report
+from benchmarks import report
 from benchmarks.datasets import MissingData
 from benchmarks.race import race
 from benchmarks.worker import Failed
@@ -18,6 +18,7 @@ from benchmarks.workloads import WORKLOADS
 DOCS = Path(__file__).parents[1] / "docs"
 # The tables beside the workloads, each with the module whose `table()` measures it.
 TABLES = {"scripts": "first_call", "shapes": "shapes", "growth": "growth", "largest": "scale", "choice": "choice"}
+LARGE = [name for name, workload in WORKLOADS.items() if workload.floor]
 SHORT = ["logistic", "bootstrap", "search", "lloyd", "gda", "mixture", "pca", "ridge", "lasso", "poisson", "implicit"]
 
 
@@ -29,19 +30,16 @@ def _processor():
 
 def _arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join([*WORKLOADS, *TABLES])}; by default all")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join([*WORKLOADS, *TABLES])}, or large; by default all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu", "tpu"], help="where jaxml runs")
     parser.add_argument("--short", action="store_true", help="print a few workloads, and write nothing")
-    parser.add_argument("--also", action="append", default=[], metavar="PYTHON", help="time another jax beside it")
-    parser.add_argument("--rows", type=int, help="multiply the made-up rows; by default 1 on a CPU, else 10")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--keep-settings", action="store_true", help="reuse the peers' settings from the last run")
-    parser.add_argument("--alone", action="store_true", help="time the large jobs on the device, with no peer")
     args = parser.parse_args()
+    args.names = [own for name in args.names for own in (LARGE if name == "large" else [name])]
     if unknown := set(args.names) - {*WORKLOADS, *TABLES}:
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join([*WORKLOADS, *TABLES])}")
     args.names = args.names or (SHORT if args.short else [*WORKLOADS, *(TABLES if args.device == "cpu" else ())])
-    args.rows = args.rows or (1 if args.device == "cpu" or args.short else 10)
     return args
 
 
@@ -52,12 +50,9 @@ def _read(device):
 
 def main():
     args = _arguments()
-    if args.alone:
-        table = "\n".join(on_device.table(args.device, args.repeats))
-        return report.write_block(DOCS, f"{args.device} alone", table)
     earlier = _read("cpu" if args.short else args.device)
     settings = {name: row["peers"] for name, row in earlier["workloads"].items() if args.keep_settings or args.short}
-    pythons, results = [sys.executable, *map(os.path.abspath, args.also)], {"workloads": {}} if args.short else earlier
+    results = {"workloads": {}} if args.short else earlier
     for name in args.names:
         print(name, file=sys.stderr)
         try:
@@ -65,7 +60,7 @@ def main():
                 table = "\n".join(importlib.import_module(f"benchmarks.{TABLES[name]}").table())
                 print(table) if args.short else report.write_block(DOCS, f"{args.device} {name}", table)
                 continue
-            row = race(name, args.device, pythons, args.repeats, settings.get(name), args.rows)
+            row = race(name, args.device, args.repeats, settings.get(name))
         except MissingData as reason:
             print(f"  skipped: it {reason}", file=sys.stderr)
             continue
@@ -82,7 +77,7 @@ def main():
                 f"  {call['title']}: {first} at first, {warm} warm; the target is {row['target']:g}×", file=sys.stderr
             )
     if args.short and results["workloads"]:
-        print(report.speeds(results))
+        print(report.others(results))
 
 
 if __name__ == "__main__":

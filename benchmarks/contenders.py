@@ -7,6 +7,7 @@ import functools
 import importlib
 
 import numpy as np
+import scipy.sparse
 
 
 def _module(library, name):
@@ -22,27 +23,47 @@ class Result(tuple):
         return result
 
 
-def of_jaxml(fit, X, y, jit, **settings):
-    fit = functools.partial(fit, **settings)
-    if jit:
+class Call:
+    """`fit(*data)` of jaxml's, to time. `pick` takes the arrays of the result."""
+
+    def __init__(self, fit, *data, jit=False, pick=lambda model: model.params, **settings):
         import jax
 
-        fit, (X, y) = jax.jit(fit), jax.block_until_ready(jax.device_put((X, y)))
-    return lambda: Result(fit(X, y))
+        self.fit, self.data, self.pick, self.jit = functools.partial(fit, **settings), data, pick, jit
+        if jit:
+            from jax.experimental.sparse import BCOO
+
+            data = [BCOO.from_scipy_sparse(a) if scipy.sparse.issparse(a) else a for a in data]
+            self.data = jax.block_until_ready(jax.device_put(data))
+
+    def compile(self):
+        import jax
+
+        if self.jit:
+            self.fit, self.jit = jax.jit(self.fit).lower(*self.data).compile(), False
+
+    def __call__(self):
+        self.compile()
+        return Result(self.fit(*self.data), self.pick)
+
+
+def _centroids(model):
+    return [model.centroids]
 
 
 def linear(library, data, solver=None, tol=None, jit=False):
-    X, y = data["X"], data["y"]
+    X, y, l2, l1 = data["X"], data["y"], float(data.get("l2", 1)), float(data.get("l1", 0))
     if library == "jaxml":
         import jaxml
 
         classes = int(y.max()) + 1
-        return of_jaxml((jaxml.logistic if classes == 2 else jaxml.softmax).fit, X, y, jit, l2=1.0, classes=classes)
-    fit = _peer_linear(library, solver, tol)
+        fit = (jaxml.logistic if classes == 2 else jaxml.softmax).fit
+        return Call(fit, X, y, jit=jit, l2=l2, l1=l1 or None, classes=classes)
+    fit = _peer_linear(library, solver, tol, l2, l1)
     return lambda: fit(X, y, None)
 
 
-def _peer_linear(library, solver, tol):
+def _peer_linear(library, solver, tol, l2=1.0, l1=0.0):
     if library == "glum":
         from glum import GeneralizedLinearRegressor
 
@@ -58,7 +79,9 @@ def _peer_linear(library, solver, tol):
         options = {"solver": "liblinear", "dual": "dual" in solver, "intercept_scaling": float(solver.split("×")[1])}
 
     def fit(X, y, w):
-        model = estimator(C=1.0, tol=tol, max_iter=1000, random_state=0, **options).fit(X, y, sample_weight=w)
+        model = estimator(
+            C=1 / (l1 + l2), l1_ratio=l1 / (l1 + l2), tol=tol, max_iter=1000, random_state=0, **options
+        ).fit(X, y, sample_weight=w)
         return model.coef_.T.squeeze(), model.intercept_.squeeze()
 
     return fit
@@ -110,7 +133,7 @@ def search(library, data, solver=None, tol=None):
     return grid if kind == "GridSearchCV" else path
 
 
-def lloyd(library, data, solver=None, tol=None):
+def lloyd(library, data, solver=None, tol=None, jit=False):
     """For 20 steps or, if the data says that it `converges`, until no row changes. A peer's
     number of steps stands in for its `tol`."""
     X, starts, converges = data["X"], data["starts"], "converges" in data
@@ -120,7 +143,7 @@ def lloyd(library, data, solver=None, tol=None):
         from jaxml import kmeans
 
         options = {"init": starts, "refine": False, "max_steps": steps, "tol": None if converges else 0}
-        return lambda: Result(kmeans.fit(X, k, **options), lambda model: [model.centroids])
+        return Call(kmeans.fit, X, k=k, jit=jit, pick=_centroids, **options)
     if library == "faiss":
         import faiss
 
@@ -142,17 +165,17 @@ def kmeans_defaults(library, data, solver=None):
     if library == "jaxml":
         from jaxml import kmeans
 
-        return lambda: Result(kmeans.fit(X, k), lambda model: [model.centroids])
+        return Call(kmeans.fit, X, k=k, pick=_centroids)
     estimator = _module(library, "cluster").KMeans
     return lambda: (estimator(k, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
 
 
-def many_clusters(library, data, solver=None):
+def many_clusters(library, data, solver=None, jit=False):
     X, k = data["X"], 2000
     if library == "jaxml":
         from jaxml import kmeans
 
-        return lambda: Result(kmeans.fit(X, k), lambda model: [model.centroids])
+        return Call(kmeans.fit, X, k=k, jit=jit, pick=_centroids)
     import faiss
 
     def fit():
@@ -193,7 +216,7 @@ def topics(library, data, solver=None):
     if library == "jaxml":
         from jaxml import kmeans
 
-        return lambda: Result(kmeans.fit(X, 20, metric="cosine"), lambda model: [model.centroids])
+        return Call(kmeans.fit, X, k=20, metric="cosine", pick=_centroids)
     estimator = _module(library, "cluster").KMeans
     return lambda: (estimator(20, n_init=10, random_state=0, algorithm=solver).fit(X).cluster_centers_,)
 
@@ -241,12 +264,12 @@ def em(library, data, solver=None):
     return fit
 
 
-def principal_axes(library, data, solver=None):
+def principal_axes(library, data, solver=None, jit=False):
     X, k = data["X"], 32
     if library == "jaxml":
         from jaxml import pca
 
-        return lambda: Result(pca.fit(X, k))
+        return Call(pca.fit, X, k=k, jit=jit)
     estimator = _module(library, "decomposition").PCA
 
     def fit():
@@ -287,7 +310,7 @@ def regression(library, data, solver=None, tol=None, jit=False):
     if library == "jaxml":
         from jaxml import linear
 
-        return of_jaxml(linear.fit, X, y, jit, l2=l2, l1=l1 or None)
+        return Call(linear.fit, X, y, jit=jit, l2=l2, l1=l1 or None)
     if library == "glum":
         from glum import GeneralizedLinearRegressor
 

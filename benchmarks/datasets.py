@@ -2,9 +2,11 @@
 
 import gzip
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
+import scipy.ndimage
 import scipy.sparse
 
 # The sums of squares that Lloyd's algorithm reaches from the true centres, with k.
@@ -58,10 +60,23 @@ def mnist():
     return {"X": pixels.astype(np.float32) / 255, "y": read("labels-idx1", 8).astype(np.int64)}
 
 
+def _digits():
+    """MNIST or, on a machine without the public data, ten made-up patterns with noise."""
+    try:
+        return mnist().values()
+    except MissingData:
+        warnings.warn("MNIST was not found, so the embeddings are of made-up images.", stacklevel=1)
+        rng, digits = np.random.default_rng(0), np.arange(10_000) % 10
+        images = scipy.ndimage.gaussian_filter(
+            rng.normal(size=(10, 28, 28))[digits] + rng.normal(size=(10_000, 28, 28)), (0, 2, 2)
+        )
+        return np.float32(images > 0.15), digits
+
+
 def embeddings(m, n):
     """Random ReLU features of MNIST digits, each shifted by up to two pixels. The class is the digit and its shift
     along a row, so there are 50."""
-    (images, digits), rng = mnist().values(), np.random.default_rng(0)
+    (images, digits), rng = _digits(), np.random.default_rng(0)
     chosen, (down, right) = rng.integers(len(digits), size=m), rng.integers(5, size=(2, m))
     padded = np.pad(images.reshape(-1, 28, 28), [(0, 0), (2, 2), (2, 2)])
     shifted = np.lib.stride_tricks.sliding_window_view(padded, (28, 28), (1, 2))[chosen, down, right].reshape(m, -1)
@@ -74,6 +89,10 @@ def lasso_of_embeddings(m, n):
     X, y = embeddings(m, n).values()
     y = np.float32(y // 5)
     return {"X": X, "y": y, "l2": np.float64(0), "l1": np.float64(np.abs((y - y.mean()) @ X).max() / 100)}
+
+
+def with_starts(X, k):
+    return {"X": X, "starts": X[np.random.default_rng(0).choice(len(X), (1, k), replace=False)]}
 
 
 def clustering(name):

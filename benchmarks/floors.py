@@ -1,7 +1,7 @@
-"""The least time that each workload's arithmetic and reading could take, at the machine's measured ceilings.
+"""The least time that a large job's arithmetic and reading could take, at the machine's measured ceilings.
 
-A count takes the data, jaxml's result and its number of steps, and gives what is counted, its flops and its bytes. It
-leaves out all but the main products: checks, preconditioners, exponentials, searches and factorisations.
+A count takes the data, jaxml's result and its number of steps, and gives its flops and its bytes. It leaves out all but
+the main products: checks, preconditioners, exponentials, searches and factorisations.
 """
 
 import functools
@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import machines, recommenders
 from benchmarks.worker import environment
 
 
@@ -22,91 +21,28 @@ def _entries(X):
     return (X.nnz, 8 * X.nnz) if hasattr(X, "nnz") else (X.size, 4 * X.size)
 
 
-def _gradients(data, result, steps, fits=1):
-    (values, size), classes = _entries(data["X"]), int(data["y"].max()) + 1
-    scores = fits * (classes if classes > 2 else 1)
-    return (
-        f"{steps + 1} gradients" + f" of {fits:,} fits" * (fits > 1),
-        4 * values * scores * (steps + 1),
-        size * (steps + 1),
-    )
+def gradients(data, result, steps):
+    (values, size), scores = _entries(data["X"]), np.size(result[1])
+    return 4 * values * scores * (steps + 1), size * (steps + 1)
 
 
-def _slopes(data, result, steps):
-    return _gradients(data | {"y": np.zeros(1)}, result, steps)
+def distances(data, result, steps):
+    values, size = _entries(data["X"])
+    return 2 * values * len(result[0]) * steps, size * steps
 
 
-def _one_pass(data, result, steps):
-    values, size = _entries(data["X"] if "X" in data else data["x"])
-    return "one pass", 2 * values, size
+def axes(data, result, steps):
+    return gradients(data, [None, result[0][:, 0]], steps)
 
 
-def _gram(data, result, steps):
-    m, n = data["X"].shape
-    return "one symmetric product", m * n * n, 4 * m * n
-
-
-def _distances(data, result, steps):
-    (values, size), starts = _entries(data["X"]), len(data.get("starts", ())) or 1
-    return f"the distances of {starts * steps} steps", 2 * values * len(result[0]) * starts * steps, size * steps
-
-
-def _densities(data, result, steps):
-    (m, n), k = data["X"].shape, result[-1].size // data["X"].shape[1] ** 2
-    return f"{steps} triangular and symmetric products for each Gaussian", 2 * m * n * n * k * steps, 4 * m * n * steps
-
-
-def _kernel(data, result, steps):
-    m, (support, n) = machines.TRAINING_ROWS, result[0].shape
-    return "the kernel of the rows and the support vectors", 2 * m * support * n, 4 * m * n
-
-
-def _kernel_scores(data, result, steps):
-    m, n = len(result[0]), data["X"].shape[1]
-    return "the kernel of the rows and the support vectors", 2 * m * len(result[1]) * n, 4 * m * n
-
-
-def _sweeps(data, result, steps):
+def sweeps(data, result, steps):
     ratings = len(data["values"])
-    return f"{2 * steps} gradients", 8 * ratings * recommenders.RANK * steps, 16 * ratings * steps
+    return 8 * ratings * result[0].shape[1] * steps, 16 * ratings * steps
 
 
-def _all_scores(data, result, steps):
-    users, items = data["user_factors"], data["item_factors"]
-    return "every user's score for every item", 2 * len(users) * items.size, 4 * (users.size + items.size)
-
-
-def _scores_in_turn(data, result, steps):
-    users, size = len(result[0]), data["item_factors"].size
-    return "each new user's score for every item", 2 * users * size, 4 * users * size
-
-
-COUNTS = {
-    **dict.fromkeys(["large-logistic", "large-softmax"], _gradients),
-    **dict.fromkeys(["large-lasso", "large-quantile"], _slopes),
-    **dict.fromkeys(["logistic", "logistic-raw", "letter", "mnist", "svm", "sms", "documents", "sms-svm"], _gradients),
-    **dict.fromkeys(["search", "search-path", "search-small"], functools.partial(_gradients, fits=100)),
-    **dict.fromkeys(["poisson", "poisson-sklearn", "tweedie", "quantile"], _slopes),
-    "bootstrap": functools.partial(_gradients, fits=1000),
-    **dict.fromkeys(["lloyd", "lloyd-mnist", "lloyd-letter", "kmeans", "kmeans-2000", "sms-kmeans"], _distances),
-    **dict.fromkeys(["gda", "pca"], _gram),
-    **dict.fromkeys(["mixture", "robust"], _densities),
-    **dict.fromkeys(
-        ["naive-bayes", "ridge", "lasso", "lasso-path", "codebook", "documents-bayes", "sms-pca"], _one_pass
-    ),
-    **dict.fromkeys(["rbf", "rbf-intelex"], _kernel),
-    **dict.fromkeys(["rbf-scores", "rbf-scores-intelex"], _kernel_scores),
-    **dict.fromkeys(["ratings", "ratings-converged", "implicit", "posterior"], _sweeps),
-    "recommend": _all_scores,
-    "new-users": _scores_in_turn,
-}
-
-
-def floor(name, data, result, steps, device):
-    what, flops, size = COUNTS[name](data, result, steps)
-    rates = ceilings(device)
-    seconds = max(flops / rates["flops"], size / rates["bytes"])
-    return {"counted": what, "flops": int(flops), "bytes": int(size), "ceilings": rates, "seconds": seconds}
+def seconds(count, rates, *job):
+    flops, size = count(*job)
+    return max(flops / rates["flops"], size / rates["bytes"])
 
 
 @functools.cache

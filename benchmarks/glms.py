@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special
 
-from benchmarks.contenders import Result, of_jaxml
+from benchmarks.contenders import Call, Result
 
 LEVEL = 0.9
 
@@ -47,7 +47,7 @@ def quantile(library, data, solver=None, tol=None, jit=False):
     if library == "jaxml":
         from jaxml import glm
 
-        return of_jaxml(glm.fit, X, y, jit, family=glm.quantile(LEVEL))
+        return Call(glm.fit, X, y, jit=jit, family=glm.quantile(LEVEL))
     if library == "statsmodels":
         import statsmodels.api as sm
 

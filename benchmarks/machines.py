@@ -4,18 +4,18 @@ import importlib
 
 import numpy as np
 
-from benchmarks.contenders import Result
+from benchmarks.contenders import Call, Result
 
 GAMMA, TRAINING_ROWS = 0.05, 16_000
 _fitted = {}
 
 
-def linear(library, data, solver=None, tol=None):
+def linear(library, data, solver=None, tol=None, jit=False):
     X, y = data["X"], data["y"]
     if library == "jaxml":
         from jaxml import svm
 
-        return lambda: Result(svm.fit(X, y))
+        return Call(svm.fit, X, y, jit=jit)
     from sklearn.svm import LinearSVC
 
     # LIBLINEAR penalises the intercept. Scaling it up weakens that penalty, and slows the solver.

@@ -3,21 +3,30 @@
 import numpy as np
 import scipy.special
 import scipy.stats
-from scipy.spatial.distance import cdist
 
 
-def linear(coef, intercept, X, y, l2=1.0, w=None):
+def linear(coef, intercept, X, y, l2=1.0, w=None, l1=0.0):
     """The cost of logistic regression if `coef` is a vector, else of softmax regression."""
     coef, w = np.asarray(coef, float), np.ones(len(y)) if w is None else np.asarray(w, float)
     z = X.astype(float) @ coef + np.asarray(intercept, float)
     z = np.stack([np.zeros_like(z), z], axis=1) if z.ndim == 1 else z
     losses = -scipy.special.log_softmax(z, axis=1)[np.arange(len(z)), y]
-    return (w @ losses + l2 / 2 * np.sum(coef**2)) / w.sum()
+    return (w @ losses + l2 / 2 * np.sum(coef**2) + l1 * np.abs(coef).sum()) / w.sum()
+
+
+def _mean_by_parts(of_rows, X):
+    return sum(of_rows(np.asarray(X[i : i + 10_000], float)).sum() for i in range(0, len(X), 10_000)) / len(X)
 
 
 def distortion(centroids, X):
-    parts = np.array_split(np.asarray(X, float), len(X) // 10_000 + 1)
-    return sum(cdist(part, np.asarray(centroids, float), "sqeuclidean").min(axis=1).sum() for part in parts) / len(X)
+    centroids = np.asarray(centroids, float)
+    points = centroids - centroids[0]
+
+    def errors(x):
+        nearest = np.argmin(np.sum(points**2, axis=1) - 2 * (x - centroids[0]) @ points.T, axis=1)
+        return (x - centroids[nearest]) ** 2
+
+    return _mean_by_parts(errors, X)
 
 
 def shared_gaussians(priors, means, cov, X, y):
@@ -34,8 +43,8 @@ def mixture(weights, means, cov, X):
 
 
 def reconstruction(components, mean, X):
-    d, components = np.asarray(X, float) - mean, np.asarray(components, float)
-    return np.sum((d - d @ components.T @ components) ** 2) / len(X)
+    components = np.asarray(components, float)
+    return _mean_by_parts(lambda x: (x - mean - (x - mean) @ components.T @ components) ** 2, X)
 
 
 def independent_gaussians(priors, means, variances, X, y):
@@ -84,7 +93,9 @@ def held_out_rmse(result, data):
 
 def implicit_feedback(x, theta, users, items, values, l2):
     x, theta = np.asarray(x, float), np.asarray(theta, float)
-    scores = np.einsum("mr,mr->m", x[items], theta[users])
+    scores = np.concatenate(
+        [np.vecdot(x[i], theta[u]) for i, u in zip(*(np.array_split(a, 64) for a in (items, users)), strict=True)]
+    )
     rated = np.sum((1 + values) * (1 - scores) ** 2 - scores**2)
     return (np.sum((x.T @ x) * (theta.T @ theta)) + rated + l2 * (np.sum(x**2) + np.sum(theta**2))) / 2
 

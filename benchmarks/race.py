@@ -1,7 +1,6 @@
 """One workload: find each peer's best setting, then time all contenders in turn."""
 
 import contextlib
-import importlib.util
 import os
 import statistics
 import sys
@@ -13,48 +12,46 @@ import numpy as np
 
 from benchmarks import datasets, floors
 from benchmarks.worker import Failed, Worker
-from benchmarks.workloads import WORKLOADS, Synthetic
+from benchmarks.workloads import WORKLOADS
 
 _SETTLE_SECONDS = 0.3  # for the last contender's threads to stop spinning
+_LONG = 2  # seconds, from which a peer that reaches the objective in float32 on all threads is not tuned further
 _HOPELESS = 3  # a setting this many times slower than the best peer so far is not tuned further
 
 
-def race(name, device, pythons, repeats, peers=None, factor=1):
-    """`peers` are the settings from an earlier race, to skip the search for them. `factor` multiplies made-up rows."""
+def race(name, device, repeats, peers=None):
+    """`peers` are the settings from an earlier race, to skip the search for them."""
     workload = WORKLOADS[name]
-    factor = factor if isinstance(workload.data, Synthetic) else 1
-    data = workload.data(factor) if factor > 1 else workload.data()
+    data = workload.data()
     with tempfile.TemporaryDirectory() as folder:
         datasets.save(Path(folder) / "data.npz", data)
 
-        def start(library, python=sys.executable):
-            return Worker(name, library, folder, device, python)
+        def start(library):
+            return Worker(name, library, folder, device)
 
         reference = workload.reference
-        if isinstance(reference, dict):
-            judged = importlib.util.find_spec("sklearn") or not workload.in_torch
-            with start(workload.judge if judged else "torch") as worker:
-                reference = workload.objective(worker.run(reference | {"dtype": "float64"})[1], data)
+        if reference is None or isinstance(reference, dict):
+            with start("jaxml" if reference is None else workload.judge) as worker:
+                setting = {} if reference is None else reference | {"dtype": "float64"}
+                reference = workload.objective(worker.run(setting)[1], data)
 
         def gap(result):
             return float(np.max((workload.objective(result, data) - reference) / np.abs(reference)))
 
-        peers = peers or _search(workload, start, gap, device)
+        peers = peers or _search(workload, start, gap)
         fastest = min((peer["searched"] for peer in peers if "searched" in peer), default=0)
-        finalists = [peer for peer in peers if peer.get("searched", np.inf) <= 2 * fastest]
-        ours = [{"library": "jaxml", "setting": {}} for _ in pythons]
-        jitted = [{"library": "jaxml", "setting": {"jit": True}}] if workload.jit else []
+        finalists = [
+            peer for peer in peers if peer.get("searched", np.inf) <= (1.3 if fastest > _LONG else 2) * fastest
+        ]
+        ours = [{"library": "jaxml", "setting": setting} for setting in [{}, {"jit": True}][: 1 + bool(workload.floor)]]
         with contextlib.ExitStack() as stack:
-            workers = [start("jaxml", python) for python in pythons] + [start(e["library"]) for e in jitted + finalists]
-            entries = list(zip(map(stack.enter_context, workers), ours + jitted + finalists, strict=True))
-            result = _time_in_turn(entries, repeats, gap)
-    row = {
-        "title": workload.title + f", at {factor}× the rows" * (factor > 1),
-        "target": workload.target,
-        "within": workload.within,
-        "floor": floors.floor(name, data, result, ours[0].get("steps"), device),
-    }
-    return row | {"jaxml": ours, "peers": peers} | ({"jit": jitted[0]} if jitted else {})
+            entries = [(stack.enter_context(start(entry["library"])), entry) for entry in ours + finalists]
+            result = _time_in_turn(entries, 1 if fastest > 5 * _LONG else repeats, gap)
+    row = {"title": workload.title, "target": workload.target, "within": workload.within, "jaxml": ours[:1]}
+    if workload.floor:
+        floor = floors.seconds(workload.floor, floors.ceilings(device), data, result, ours[0].get("steps", 1))
+        row |= {"jit": ours[1], "floor": floor}
+    return row | {"peers": peers}
 
 
 def _time_in_turn(entries, repeats, gap):
@@ -72,14 +69,13 @@ def _time_in_turn(entries, repeats, gap):
     return results[0]
 
 
-def _search(workload, start, gap, device):
-    """PyTorch joins the peers on a GPU, where they do not run, and stands in for them if none is installed."""
+def _search(workload, start, gap):
     peers = []
-    for library, solver in *workload.peers, ("torch", None):
-        if library == "torch" and not (workload.in_torch and (device == "gpu" or not any("gap" in p for p in peers))):
-            break
+    for library, solver in workload.peers:
         found = []
-        for dtype in "float64", "float32":
+        for dtype in "float32", "float64":
+            if found and found[0].get("searched", 0) > _LONG:
+                break
             best = min((peer.get("searched", np.inf) for peer in peers + found), default=np.inf)
             found.append(_tune(workload, start, gap, library, solver, dtype, best))
         peers.append(min(found, key=lambda peer: (peer.get("searched", np.inf), peer.get("gap", np.inf))))
@@ -103,9 +99,7 @@ def _tune(workload, start, gap, library, solver, dtype, best):
             else:
                 return peer | {"note": "misses the objective"}
             peer["searched"] = reply["seconds"]
-            for threads in (
-                [1, os.cpu_count()] * (1 + (reply["seconds"] < 2)) if reply["seconds"] < _HOPELESS * best else []
-            ):
+            for threads in [1, os.cpu_count()] * 2 if reply["seconds"] < min(_HOPELESS * best, _LONG) else []:
                 seconds = worker.run(setting | {"threads": threads})[0]["seconds"]
                 if seconds < peer["searched"]:
                     peer |= {"searched": seconds, "setting": setting | {"threads": threads}}

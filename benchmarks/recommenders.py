@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse
 
-from benchmarks.contenders import Result
+from benchmarks.contenders import Call, Result
 
 RANK, L2, SWEEPS = 32, 10.0, 10
 
@@ -42,31 +42,31 @@ def _confidences(data):
     return scipy.sparse.csr_matrix((1 + data["values"], (data["users"], data["items"])))
 
 
-def _peer(data, solver):
+def _peer(data, solver, rank=RANK):
     from implicit.cpu.als import AlternatingLeastSquares
 
-    return AlternatingLeastSquares(RANK, L2, dtype=data["values"].dtype, use_cg=solver == "cg", iterations=SWEEPS)
+    return AlternatingLeastSquares(rank, L2, dtype=data["values"].dtype, use_cg=solver == "cg", iterations=SWEEPS)
 
 
-def implicit(library, data, solver=None):
+def implicit(library, data, solver=None, jit=False, rank=RANK):
     """Output the factors of the items and of the users."""
     if library == "jaxml":
         from jaxml import cofi
 
-        def fit():
+        def call():
+            settings = {"rank": rank, "l2": L2, "implicit": True, "max_steps": SWEEPS, "tol": 0}
             ratings = cofi.Ratings.from_triples(*_columns(data))
-            model = cofi.fit(ratings, RANK, l2=L2, implicit=True, max_steps=SWEEPS, tol=0)
-            return Result(model, lambda model: model.params[:2])
+            return Call(cofi.fit, ratings, jit=jit, pick=lambda model: model.params[:2], **settings)
 
-        return fit
+        return call() if jit else lambda: call()()
     from threadpoolctl import threadpool_limits
 
     def fit():
         # As its manual asks, BLAS gets one thread. The start is its usual one, made the same in both dtypes.
         with threadpool_limits(1, "blas"):
-            model, table, rng = _peer(data, solver), _confidences(data), np.random.default_rng(0)
+            model, table, rng = _peer(data, solver, rank), _confidences(data), np.random.default_rng(0)
             model.user_factors, model.item_factors = (
-                rng.random((n, RANK)).astype(model.dtype) / 100 for n in table.shape
+                rng.random((n, rank)).astype(model.dtype) / 100 for n in table.shape
             )
             model.fit(table, show_progress=False)
         return model.item_factors, model.user_factors

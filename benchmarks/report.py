@@ -43,57 +43,74 @@ def _peer(peer):
     return " ".join(filter(None, [peer["library"], peer["setting"]["solver"]]))
 
 
-def speeds(results):
-    rows = []
-    for row in each_call(results["workloads"].values()):
+def _seconds(value):
+    return f"{value:.2g}" if value < 10 else f"{value:.0f}"
+
+
+def _rows(results, is_large):
+    return [row for row in results["workloads"].values() if ("jit" in row) == is_large]
+
+
+def _with_machine(results, rows, table):
+    entries = [e for row in rows for e in [row["jaxml"][0], *row["peers"]] if "version" in e]
+    versions = sorted({f"{e['library'].replace('jaxml', 'jax')} {e['version']}" for e in entries})
+    return "\n".join([f"{results['machine']}; {', '.join(versions)}.", "", *table])
+
+
+def _verdict(row, calls):
+    return f"{row['target']:g}×, {'met' if all(speedup(call) >= row['target'] for call in calls) else 'missed'}"
+
+
+def large(results):
+    def cells(row):
+        peer, calls = fastest(row), list(each_call([row]))
+        ours = [call["jaxml"][0] for call in calls]
+        times = [f"{_seconds(e['median'])} s, {marked(speedup(call))}" for e, call in zip(ours, calls, strict=True)]
+        compiling = " / ".join(f"{max(e['first'] - e['median'], 0):.1f}" for e in ours) + " s"
+        beside = f"{peer['library']}, {_seconds(peer['median'])} s" if peer else "none"
+        return [row["title"], beside, *times, compiling, _verdict(row, calls)]
+
+    header = ["job", "fastest peer", "plain", "under jax.jit", "compiling, plain / jit", "target"]
+    return _with_machine(results, rows := _rows(results, True), lines(header, map(cells, rows)))
+
+
+def others(results):
+    def cells(row):
         ours, peers = row["jaxml"][0], {of: fastest(row, of) for of in ("first", "median")}
         times = [
-            " / ".join(f"{e[of]:.2g}" if e[of] < 10 else f"{e[of]:.0f}" for e in (ours, peer) if e)
-            + f" s, {marked(speedup(row, of=of))}"
+            " / ".join(_seconds(e[of]) for e in (ours, peer) if e) + f" s, {marked(speedup(row, of=of))}"
             for of, peer in peers.items()
         ]
         libraries = " and ".join(dict.fromkeys(peer["library"] if peer else "none" for peer in peers.values()))
-        verdict = f"{row['target']:g}×, {'met' if speedup(row) >= row['target'] else 'missed'}"
-        rows.append([row["title"], libraries, *times, verdict])
-    entries = [e for row in results["workloads"].values() for e in [row["jaxml"][0], *row["peers"]] if "version" in e]
-    versions = sorted({f"{e['library'].replace('jaxml', 'jax')} {e['version']}" for e in entries})
+        return [row["title"], libraries, *times, _verdict(row, [row])]
+
     header = ["workload", "fastest peer", "first call, jaxml / peer", "warm, jaxml / peer", "warm target"]
-    return "\n".join([f"{results['machine']}; {', '.join(versions)}.", "", *lines(header, rows)])
+    return _with_machine(results, rows := _rows(results, False), lines(header, map(cells, rows)))
 
 
 def headline(results):
-    rows = list(each_call(results["workloads"].values()))
-    first, warm = (np.array([speedup(row, of=of) for row in rows]) for of in ("first", "median"))
+    if not (rows := _rows(results, True)):
+        return ""
+    calls = list(each_call(rows))
+    plain, jitted = (np.array([speedup(call) for call in calls[place::2]]) for place in range(2))
+    waits = [np.median([max(c["jaxml"][0]["first"] - c["jaxml"][0]["median"], 0) for c in calls[i::2]]) for i in (0, 1)]
     return (
-        f"Of {len(rows)} workloads on an {results['machine']}, jaxml beats the fastest peer in {np.sum(first >= 1)} on "
-        f"its first call, compiling included, and in {np.sum(warm >= 1)} when warm. The median speedups are "
-        f"{as_multiple(np.nanmedian(first))} and {as_multiple(np.nanmedian(warm))}."
+        f"On {len(rows)} large jobs on an {results['machine']}, the median speedup over the fastest peer is "
+        f"{as_multiple(np.nanmedian(plain))} for a plain call and {as_multiple(np.nanmedian(jitted))} under `jax.jit`. "
+        f"It is slower in {np.sum(~(plain >= 1))} and {np.sum(~(jitted >= 1))} of them. The first call also compiles, "
+        f"for a median of {waits[0]:.1f} s and {waits[1]:.1f} s."
     )
 
 
 def details(results):
-    costs, peers, rates = [], [], [row["floor"]["ceilings"] for row in results["workloads"].values()]
-    for row in results["workloads"].values():
-        (ours, *older), peer, floor = row["jaxml"], fastest(row), row["floor"]
-        pairs = (
-            " / ".join(format(e[k], f) for e in (ours, peer) if e) for k, f in [("peak_mb", ".0f"), ("gap", ".0e")]
-        )
-        beside = "; ".join(f"{e['version']}: {e['first']:.2g} and {e['median']:.2g} s" for e in older)
-        spread = f"{min(ours['times']):.2g} to {max(ours['times']):.2g} s"
-        costs.append([row["title"], spread, beside, *pairs, f"{floor['seconds']:.2g} s for {floor['counted']}"])
-        outcomes = [f"{p['median']:.2g} s" if "median" in p else "did not race" for p in row["peers"]]
-        peers.append([row["title"], "; ".join(f"{_peer(p)}: {o}" for p, o in zip(row["peers"], outcomes, strict=True))])
-    flops, read = (max(rate[kind] for rate in rates) / 1e9 for kind in ("flops", "bytes"))
-    header = ["workload", "warm range", "older jax, first and warm", "peak MB", "above the objective", "floor"]
-    return "\n".join(
-        [
-            f"Pairs are jaxml / the fastest peer. Floors are at the measured {flops:.0f} GFLOP/s and {read:.0f} GB/s.",
-            "",
-            *lines(header, costs),
-            "",
-            *lines(["workload", "each peer at its best setting, warm"], peers),
-        ]
-    )
+    def cells(row):
+        entries = [e for e in (row["jaxml"][0], row.get("jit"), fastest(row)) if e]
+        pairs = (" / ".join(format(e[k], f) for e in entries) for k, f in [("peak_mb", ".0f"), ("gap", ".0e")])
+        peers = (f"{_peer(p)}: " + (f"{p['median']:.2g} s" if "median" in p else "did not race") for p in row["peers"])
+        return [row["title"], *pairs, f"{row['floor']:.2g} s" if "jit" in row else "", "; ".join(peers)]
+
+    header = ["workload", "peak MB", "above the objective", "floor", "each peer at its best setting, warm"]
+    return "\n".join(lines(header, map(cells, results["workloads"].values())))
 
 
 def write_block(docs, name, text):
@@ -111,7 +128,7 @@ def write_block(docs, name, text):
 def write(results, docs):
     file = docs / f"speed-{results['device']}.json"
     file.write_text(json.dumps(results, indent=1) + "\n")
-    for table in headline, speeds, details:
+    for table in headline, large, others, details:
         write_block(docs, f"{results['device']} {table.__name__}", table(results))
     write_chart(results, file.with_suffix(".png"))
 
@@ -119,17 +136,21 @@ def write(results, docs):
 def write_chart(results, file):
     from matplotlib.figure import Figure
 
-    rows = [row for row in each_call(results["workloads"].values()) if fastest(row)]
-    figure, places = Figure(figsize=(10, 1 + 0.19 * len(rows)), layout="constrained"), np.arange(len(rows))
-    axes = figure.subplots(1, 2, sharex=True, sharey=True)
-    for ax, of, title in zip(axes, ("first", "median"), ("first call, compiling included", "warm"), strict=True):
-        ratios = np.array([speedup(row, of=of) for row in rows])
-        bars = ax.barh(places, ratios - 1, left=1, color=np.where(ratios >= 1, "#1f6fb2", "#d9822b"))
-        ax.bar_label(bars, list(map(as_multiple, ratios)), padding=2, fontsize=8)
-        ax.set(xscale="log", title=title, xlim=(0.01, 400), ylim=(len(rows) - 0.5, -0.5))
-        ax.set_xticks([0.1, 1, 10, 100], ["0.1×", "1×", "10×", "100×"])
-        ax.axvline(1, color="0.3", linewidth=0.8)
+    rows = [row for row in _rows(results, True) if fastest(row)]
+    figure, places = Figure(figsize=(10, 1.2 + 0.36 * len(rows)), layout="constrained"), np.arange(len(rows))
+    speed, wait = figure.subplots(1, 2, sharey=True, width_ratios=[3, 1])
+    for place, (label, color) in enumerate([("plain", "#1f6fb2"), ("under jax.jit", "#d9822b")]):
+        calls, at = list(each_call(rows))[place::2], places + 0.4 * place - 0.2
+        ratios = np.array([speedup(call) for call in calls])
+        bars = speed.barh(at, ratios - 1, 0.4, left=1, color=color, label=label)
+        speed.bar_label(bars, list(map(as_multiple, ratios)), padding=2, fontsize=8)
+        wait.barh(at, [max(c["jaxml"][0]["first"] - c["jaxml"][0]["median"], 0) for c in calls], 0.4, color=color)
+    speed.set(xscale="log", title="speedup over the fastest peer", xlim=(0.12, 60), ylim=(len(rows) - 0.4, -0.6))
+    speed.set_xticks([0.25, 1, 4, 16], ["0.25×", "1×", "4×", "16×"])
+    speed.set_yticks(places, [row["title"] for row in rows], fontsize=9)
+    speed.axvline(1, color="0.3", linewidth=0.8)
+    wait.set_title("compiling, once (s)")
+    for ax in speed, wait:
         ax.spines[["top", "right"]].set_visible(False)
-    axes[0].set_yticks(places, [row["title"] for row in rows], fontsize=8)
-    figure.supxlabel(f"speedup over the fastest peer ({results['machine']})", fontsize=10)
+    figure.legend(loc="outside lower right", ncols=2, frameon=False, title=results["machine"])
     figure.savefig(file, dpi=100)

@@ -9,15 +9,9 @@ import numpy as np
 import jaxml
 from benchmarks import datasets
 from benchmarks.worker import alone
-from jaxml import cofi, svm
+from jaxml import svm
 
 ON_DISK = 4_000_000, 256
-
-
-def _recommender(users, items, values):
-    model = cofi.fit(cofi.Ratings.from_triples(users, items, values), 64, max_steps=10, tol=0)
-    model.recommend(model.user_ids, 10)[1].block_until_ready()
-    return model
 
 
 @functools.cache
@@ -36,23 +30,11 @@ def _streamed(fit):
     return _file, lambda path, y: fit(jaxml.stream(np.load(str(path), mmap_mode="r")), y)
 
 
-def _of_documents(fit):
-    return lambda folder: datasets.documents(100_000, 1_000_000), fit
-
-
 JOBS = {
-    "20 million ratings by 140,000 users of 27,000 items: rank 64, 10 sweeps, then the top 10 for all": (
-        lambda folder: datasets.plays(140_000, 27_000, 20_000_000),
-        _recommender,
-    ),
     "a Gaussian-kernel SVM of 500,000 × 20, with 1,000 landmarks": (
         lambda folder: datasets.ripples(500_000, 20),
         lambda X, y: svm.fit(X, y, kernel="rbf", landmarks=1000),
     ),
-    "sparse, 100,000 × 1,000,000, 5.8 million entries: logistic": _of_documents(jaxml.logistic.fit),
-    "sparse: logistic, l1=1": _of_documents(functools.partial(jaxml.logistic.fit, l2=0.0, l1=1.0)),
-    "sparse: ridge, l2=1": _of_documents(functools.partial(jaxml.linear.fit, l2=1.0)),
-    "sparse: linear SVM": _of_documents(svm.fit),
     "a 4.1 GB file, 4,000,000 × 256: logistic": _streamed(jaxml.logistic.fit),
     "the file: GDA": _streamed(jaxml.gda.fit),
     "the file: PCA, k=8": _streamed(lambda X, y: jaxml.pca.fit(X, 8)),

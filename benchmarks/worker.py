@@ -44,10 +44,10 @@ def environment(device):
 class Worker(contextlib.AbstractContextManager):
     """The parent's end. `folder` holds the workload's data, and receives each result."""
 
-    def __init__(self, workload, library, folder, device, python=sys.executable):
+    def __init__(self, workload, library, folder, device):
         self.folder = Path(folder)
         self.process = subprocess.Popen(
-            [python, "-m", "benchmarks.worker", workload, library, str(folder)],
+            [sys.executable, "-m", "benchmarks.worker", workload, library, str(folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -98,10 +98,8 @@ def _serve(name, library, folder):
 
 def _prepare(workload, library, folder, dtype="float32", threads=None, **options):
     data = datasets.load(folder / "data.npz", dtype)
-    fit = workload.in_torch(data, **options) if library == "torch" else workload.contender(library, data, **options)
-    if threads and library == "torch":
-        sys.modules["torch"].set_num_threads(threads)
-    elif threads:
+    fit = workload.contender(library, data, **options)
+    if threads:
         from threadpoolctl import threadpool_limits
 
         threadpool_limits(threads)

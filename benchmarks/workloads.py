@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import contenders, datasets, glms, machines, objectives, plain_torch, recommenders
+from benchmarks import contenders, datasets, floors, glms, machines, objectives, recommenders
 
 # A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
@@ -19,7 +19,7 @@ class Synthetic:
         self.make, self.rows = lambda rows: make(rows, *arguments, **options), rows
 
     def __call__(self, factor=1):
-        return self.make(factor * self.rows)
+        return self.make(int(factor * self.rows))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +30,16 @@ class Workload:
     objective: Callable  # of (result, data); one value, or one for each fit
     peers: tuple  # pairs of library and solver
     target: float
-    reference: dict | float  # the options of `judge` for the float64 answer, or the answer itself
+    reference: dict | float | None  # the options of `judge` for the float64 answer, the answer, or None for jaxml's
     within: float = 1e-5
     tolerances: tuple = ()
     any_peer_counts: bool = False  # whether a peer that misses the objective may still race
-    sparse: bool = False
     judge: str = "scikit-learn"
-    jit: bool = False  # whether jaxml also races under `jax.jit`
-
-    @property
-    def in_torch(self):
-        """The same contender in plain PyTorch, if there is one and the rows are dense."""
-        shared = getattr(self.contender, "__module__", None) == contenders.__name__ and not self.sparse
-        return getattr(plain_torch, self.contender.__name__, None) if shared else None
+    floor: Callable | None = None  # of a large job, which also races under `jax.jit`
 
 
 def _linear(result, data):
-    return objectives.linear(*result, data["X"], data["y"])
+    return objectives.linear(*result, **data)
 
 
 def _each_resample(result, data):
@@ -60,6 +53,26 @@ def _distortion(result, data):
 
 def _squares(result, data):
     return objectives.least_squares(*result, **data)
+
+
+def _hinge(result, data):
+    return objectives.hinge(*result, **data)
+
+
+def _reconstruction(result, data):
+    return objectives.reconstruction(*result, data["X"])
+
+
+def _implicit_loss(result, data):
+    return objectives.implicit_feedback(*result, **data, l2=recommenders.L2)
+
+
+def _of_documents(title, contender, objective, solvers, target=1.5, shape=(100_000, 1_000_000), **penalties):
+    data = Synthetic(
+        lambda m: datasets.documents(m, shape[1]) | {k: np.float64(v) for k, v in penalties.items()}, shape[0]
+    )
+    peers, tolerances = tuple(("scikit-learn", solver) for solver in solvers), (1, 0.1, 1e-2, 1e-3, *TOLERANCES[3:])
+    return Workload(title, data, contender, objective, peers, target, None, 1e-5, tolerances, floor=floors.gradients)
 
 
 def _along_path(result, data):
@@ -162,7 +175,8 @@ _SPARSE = tuple(
         "lbfgs",
     )
 )
-_OF_WORDS = {"sparse": True, "exact": "newton-cg", "tolerances": (1, 0.3, 0.1, 0.03, *TOLERANCES)}
+_DUAL = "LIBLINEAR dual, intercept ×3", "newton-cg"
+_OF_WORDS = {"exact": "newton-cg", "tolerances": (1, 0.3, 0.1, 0.03, *TOLERANCES)}
 _DOCUMENTS = Synthetic(datasets.documents, 100_000, 1_000_000)
 _LLOYD = (("intelex", "lloyd"), ("scikit-learn", "lloyd"), ("scikit-learn", "elkan"))
 
@@ -172,7 +186,7 @@ WORKLOADS = {
         Synthetic(datasets.correlated, 1_000_000, 128),
         (*_FIRST_ORDER[::-1], *_CHOLESKY),
         8,
-        jit=True,
+        floor=floors.gradients,
     ),
     "large-softmax": _regression(
         "softmax probe, embeddings 50,000 × 512, 50 classes",
@@ -180,7 +194,7 @@ WORKLOADS = {
         _FIRST_ORDER[:2],
         10,
         exact="newton-cg",
-        jit=True,
+        floor=floors.gradients,
     ),
     "large-lasso": Workload(
         "lasso, embeddings 10,000 × 3,000",
@@ -191,7 +205,7 @@ WORKLOADS = {
         3,
         {"solver": "gram", "tol": 1e-9},
         tolerances=TOLERANCES,
-        jit=True,
+        floor=floors.gradients,
     ),
     "large-quantile": Workload(
         "the 0.9 quantile, 400,000 × 20",
@@ -203,7 +217,70 @@ WORKLOADS = {
         {"tol": 1e-8},
         tolerances=TOLERANCES,
         judge="statsmodels",
-        jit=True,
+        floor=floors.gradients,
+    ),
+    "large-sparse": _of_documents(
+        "sparse logistic, 200,000 × 500,000, l2=0.1", contenders.linear, _linear, _DUAL, 6, (200_000, 500_000), l2=0.1
+    ),
+    "large-sparse-l1": _of_documents(
+        "sparse logistic, 100,000 × 1,000,000, l1=1",
+        contenders.linear,
+        _linear,
+        ["LIBLINEAR, intercept ×10"],
+        l2=0,
+        l1=1,
+    ),
+    "large-sparse-ridge": _of_documents(
+        "sparse ridge of the same rows", contenders.regression, _squares, ["lsqr", "sparse_cg"], l2=1, l1=0
+    ),
+    "large-sparse-svm": _of_documents(
+        "sparse linear SVM of the same rows", machines.linear, _hinge, ["LIBLINEAR, intercept ×3"]
+    ),
+    "large-lloyd": Workload(
+        "k-means, embeddings 250,000 × 128, k=1,024, 20 steps",
+        Synthetic(lambda m: datasets.with_starts(datasets.embeddings(m, 128)["X"], 1024), 250_000),
+        contenders.lloyd,
+        _distortion,
+        (("scikit-learn", "lloyd"), ("intelex", "lloyd"), ("faiss", None)),
+        2,
+        None,
+        within=1e-4,
+        floor=floors.distances,
+    ),
+    "large-k": Workload(
+        "k-means defaults, 100,000 × 32, k=2,000",
+        Synthetic(datasets.blobs, 100_000, 32, 500, spread=1),
+        contenders.many_clusters,
+        _distortion,
+        (("faiss", None),),
+        1,
+        {},
+        within=0,
+        any_peer_counts=True,
+        judge="faiss",
+        floor=floors.distances,
+    ),
+    "large-pca": Workload(
+        "PCA, embeddings 100,000 × 2,048, k=32",
+        Synthetic(datasets.embeddings, 100_000, 2048),
+        contenders.principal_axes,
+        _reconstruction,
+        (("scikit-learn", "covariance_eigh"), ("intelex", "covariance_eigh"), ("scikit-learn", "randomized")),
+        1.5,
+        None,
+        floor=floors.axes,
+    ),
+    "large-als": Workload(
+        "implicit ALS, 20 million ratings, rank 64, 10 sweeps",
+        lambda: datasets.plays(140_000, 27_000, 20_000_000),
+        functools.partial(recommenders.implicit, rank=64),
+        _implicit_loss,
+        (("implicit", "cg"),),
+        2,
+        None,
+        within=1e-3,
+        any_peer_counts=True,
+        floor=floors.sweeps,
     ),
     "logistic": _regression(
         "logistic, 200,000 × 100, correlated", Synthetic(datasets.correlated, 200_000, 100), _BINARY, 5
@@ -253,18 +330,6 @@ WORKLOADS = {
     ),
     "lloyd-mnist": _to_convergence("Lloyd to convergence from given starts, MNIST, k=64", datasets.mnist, 64),
     "lloyd-letter": _to_convergence("the same, letter, k=100", datasets.letter, 100),
-    "kmeans-2000": Workload(
-        "k-means defaults, 100,000 × 32, k=2,000",
-        Synthetic(datasets.blobs, 100_000, 32, 500, spread=1),
-        contenders.many_clusters,
-        _distortion,
-        (("faiss", None),),
-        1,
-        {},
-        within=0,
-        any_peer_counts=True,
-        judge="faiss",
-    ),
     "gda": Workload(
         "GDA, 200,000 × 256, 10 classes, shared",
         Synthetic(datasets.blobs, 200_000, 256, 10, spread=0.1),
@@ -287,7 +352,7 @@ WORKLOADS = {
         "PCA, 200,000 × 256, k=32",
         Synthetic(datasets.correlated, 200_000, 256),
         contenders.principal_axes,
-        lambda result, data: objectives.reconstruction(*result, data["X"]),
+        _reconstruction,
         (("scikit-learn", "covariance_eigh"), ("intelex", "covariance_eigh"), ("scikit-learn", "randomized")),
         1.2,
         {"solver": "covariance_eigh"},
@@ -363,7 +428,7 @@ WORKLOADS = {
         "linear SVM, a9a",
         datasets.a9a,
         machines.linear,
-        lambda result, data: objectives.hinge(*result, **data),
+        _hinge,
         tuple(("scikit-learn", f"LIBLINEAR, intercept ×{scaling}") for scaling in (1, 2, 4)),
         1.2,
         {"solver": "×10", "tol": 1e-4},
@@ -379,18 +444,16 @@ WORKLOADS = {
         (("scikit-learn", None),),
         1,
         {},
-        sparse=True,
     ),
     "sms-svm": Workload(
         "sparse linear SVM, SMS spam",
         datasets.sms,
         machines.linear,
-        lambda result, data: objectives.hinge(*result, **data),
+        _hinge,
         tuple(("scikit-learn", f"LIBLINEAR, intercept ×{scaling}") for scaling in (10, 30)),
         1.2,
         {"solver": "×30", "tol": 1e-7},
         tolerances=TOLERANCES,
-        sparse=True,
     ),
     "sms-pca": Workload(
         "sparse PCA, SMS TF-IDF, k=100",
@@ -400,7 +463,6 @@ WORKLOADS = {
         (("scikit-learn", "arpack"),),
         1,
         {"solver": "arpack"},
-        sparse=True,
     ),
     "sms-kmeans": Workload(
         "cosine k-means of the same rows, k=20",
@@ -412,7 +474,6 @@ WORKLOADS = {
         {"solver": "lloyd"},
         within=1e-3,
         any_peer_counts=True,
-        sparse=True,
     ),
     "rbf": _kernel_fit("Gaussian-kernel SVM, 16,000 rows of a9a, beside LIBSVM", "scikit-learn", 10),
     "rbf-intelex": _kernel_fit("the same, beside intelex", "intelex", 2),
@@ -434,7 +495,7 @@ WORKLOADS = {
         "implicit ALS, 20,000 × 5,000, 1.8M, rank 32, 10 sweeps",
         _plays,
         recommenders.implicit,
-        lambda result, data: objectives.implicit_feedback(*result, **data, l2=recommenders.L2),
+        _implicit_loss,
         (("implicit", "cg"), ("implicit", "cholesky")),
         1.5,
         {"solver": "cg"},

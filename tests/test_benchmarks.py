@@ -4,37 +4,31 @@ import numpy as np
 import pytest
 
 import jaxml
-from benchmarks import datasets, floors, growth, on_device, race, report, workloads
+from benchmarks import datasets, floors, gpu_check, growth, race, report, workloads
 from benchmarks.worker import Failed, Worker, alone
 
 
 def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
-    small = workloads._regression("small", lambda: datasets.correlated(300, 4), (("scikit-learn", "lbfgs"),), 3)
+    small = workloads._regression(
+        "small", lambda: datasets.correlated(300, 4), (("scikit-learn", "lbfgs"),), 3, floor=floors.gradients
+    )
     monkeypatch.setitem(workloads.WORKLOADS, "logistic", small)
     monkeypatch.setattr(race, "_SETTLE_SECONDS", 0)
-    row = json.loads(json.dumps(race.race("logistic", "cpu", [race.sys.executable], repeats=2)))
-    for entry in row["jaxml"][0], report.fastest(row):
+    monkeypatch.setattr(floors, "ceilings", lambda device: {"flops": 1e9, "bytes": 100})
+    row = json.loads(json.dumps(race.race("logistic", "cpu", repeats=2)))
+    for entry in row["jaxml"][0], row["jit"], report.fastest(row):
         assert abs(entry["gap"]) <= 1e-5
         assert len(entry["times"]) == 2
-    assert row["floor"]["bytes"] == 300 * 4 * 4 * (row["jaxml"][0]["steps"] + 1) > 0
+    assert row["floor"] == 300 * 4 * 4 * (row["jaxml"][0]["steps"] + 1) / 100 > 0
 
     results, page = ({"device": "cpu", "machine": "a machine", "workloads": {"logistic": row}}, tmp_path / "speed.md")
     page.write_text("# Speed\n")
     for _ in range(2):
         report.write(results, tmp_path)
-    assert page.read_text(encoding="utf-8").count("| small |") == 3
+    assert page.read_text(encoding="utf-8").count("| small |") == 2
     assert (tmp_path / "speed-cpu.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
     assert np.isnan(report.speedup(row))
-
-
-def test_a_job_is_timed_alone_both_plain_and_under_jit(monkeypatch):
-    small = workloads._regression("small", lambda: datasets.correlated(300, 4), (), 3, jit=True)
-    monkeypatch.setattr(on_device, "WORKLOADS", {"logistic": small, "gda": workloads.WORKLOADS["gda"]})
-    title, plain, jitted, objective = on_device.table("cpu", 1)[-1].strip("| ").split(" | ")
-    assert title == "small" and plain.endswith("ms") and jitted.endswith("ms")
-    data = small.data()
-    assert float(objective) == pytest.approx(float(jaxml.logistic.fit(data["X"], data["y"]).info.cost), rel=1e-5)
 
 
 def test_a_speedup_is_over_whichever_peer_that_raced_is_quickest_by_that_measure():
@@ -48,17 +42,13 @@ def test_a_speedup_is_over_whichever_peer_that_raced_is_quickest_by_that_measure
     assert np.isnan(report.speedup(row | {"peers": peers[2:]}))
 
 
-@pytest.mark.parametrize("name", ["logistic", "lloyd", "gda", "mixture", "pca", "naive-bayes", "ridge", "lasso"])
-def test_plain_pytorch_reaches_the_objective_of_scikit_learn(name):
+@pytest.mark.parametrize("name", gpu_check.IN_TORCH)
+def test_plain_pytorch_reaches_the_objective_of_jaxml(name):
     pytest.importorskip("torch")
     workload = workloads.WORKLOADS[name]
-    data = {key: a.astype(float) if a.dtype.kind == "f" else a for key, a in workload.data.make(3000).items()}
-    expected = workload.objective(workload.contender("scikit-learn", data, **workload.reference)(), data)
-    assert workload.objective(workload.in_torch(data)(), data) == pytest.approx(expected, rel=workload.within)
-
-
-def test_every_workload_has_a_floor():
-    assert floors.COUNTS.keys() == workloads.WORKLOADS.keys()
+    data = workload.data.make(3000)
+    expected = workload.objective(workload.contender("jaxml", data)(), data)
+    assert workload.objective(gpu_check.in_torch(name, data, "cpu")(), data) == pytest.approx(expected, rel=1e-3)
 
 
 def test_growth_covers_every_model_and_measures_one():

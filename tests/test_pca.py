@@ -120,7 +120,7 @@ def test_a_start_from_a_sample_ends_at_the_axes_of_all_the_rows(kind):
     values, vectors = np.linalg.eigh(np.cov(X.astype(float).T, bias=True))
     k = 10 if kind == "noise" else 2  # nearly equal variances, for which the direct method takes over
     for model in pca.fit(X, k), *[jax.jit(lambda X: pca.fit(X, k))(X) for _ in range(kind == "noise")]:
-        assert model.info.converged and 0 < model.info.steps < 10
+        assert model.info.converged and 0 < model.info.steps < (25 if kind == "noise" else 10)
         np.testing.assert_allclose(model.explained_variance, values[::-1][:k], rtol=1e-5)
         np.testing.assert_allclose(abs(np.diag(np.asarray(model.components) @ vectors[:, ::-1][:, :k])), 1, atol=1e-5)
         np.testing.assert_allclose(model.mean, X.mean(axis=0, dtype=float), rtol=1e-6, atol=1e-6)

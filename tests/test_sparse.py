@@ -13,8 +13,13 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from benchmarks import datasets, objectives
 from jaxml import kmeans, linear, logistic, naive_bayes, pca, softmax, svm
-from jaxml._core.backend.linalg import matmul, row_products
+from jaxml._core.backend import platform
+from jaxml._core.backend.linalg import matmul, row_products, unit
+from jaxml._core.backend.namespace import in_numpy
+from jaxml._core.backend.programs import dispatch
+from jaxml._core.backend.sparse import entrywise
 from jaxml._core.inputs import validation
+from jaxml._core.rows import sparse_layout
 from tests.support import assert_close, classification, device_rows
 
 
@@ -51,6 +56,50 @@ def test_every_format_gives_the_same_rows(words):
         assert_close(results(X), expected, 1e-6)
     assert halves.nnz == 2 * csr.nnz
     assert_close(jax.jit(results)(bcoo_with_repeats(dense)), expected, 1e-6)
+
+
+@pytest.mark.parametrize("filled", [0, 3, 40])
+@pytest.mark.parametrize("form", ["chunked", "concrete", "traced", "shuffled"])
+def test_the_products_of_a_matrix_that_holds_its_transpose(monkeypatch, form, filled):
+    monkeypatch.setattr(sparse_layout, "_MANY_ENTRIES", 0)
+    rng = np.random.default_rng(0)
+    dense = np.float32(rng.integers(1, 9, (61, 900)) * (rng.random((61, 900)) < 0.03))
+    dense[:, 100 : 100 + filled], dense[5] = rng.normal(size=(61, filled)), 0
+    a, b = rng.random((5, 61), np.float32), rng.random((5, 900), np.float32)
+
+    def products(x):
+        found = matmul(a, x), matmul(a[0], x), row_products(b, x), row_products(b[:1], x), matmul(a, unit(x))
+        return *found, matmul(a, entrywise(lambda x, scale: x * x * scale, x, b[0]))
+
+    expected, csr = in_numpy(products, dense.astype(float)), scipy.sparse.csr_array(dense)
+    if form == "chunked":
+        found = in_numpy(lambda: products(sparse_layout.Chunked(csr.astype(float), dense.dtype)))
+    elif form == "concrete":
+        found = dispatch(products, sparse_layout.from_csr(csr, 61, part_dense=True, is_reused=True))
+    else:
+        X = BCOO.fromdense(dense) if form == "traced" else bcoo_with_repeats(dense)
+        found = dispatch(lambda X: products(sparse_layout.from_bcoo(X, dense.dtype, True, True)), X)
+    assert_close(found, expected, 1e-6)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("model", ["ridge", "lasso", "softmax", "svm", "kmeans", "pca"])
+def test_the_layout_of_a_large_matrix_changes_no_fit(monkeypatch, model, traced):
+    X, y = datasets.documents(301, 700, 14).values()
+    start = np.random.default_rng(0).random((3, 700))
+    fit = {
+        "ridge": lambda X: linear.fit(X, y, l2=1.0),
+        "lasso": lambda X: linear.fit(X, y, l1=2.0),
+        "softmax": lambda X: softmax.fit(X, y + np.arange(301) % 2),
+        "svm": lambda X: svm.fit(X, y, C=0.05),
+        "kmeans": lambda X: kmeans.fit(X, 3, init=start, metric="cosine", refine=False, max_steps=3, tol=0),
+        "pca": lambda X: pca.fit(X, 3),
+    }[model]
+    expected = float(fit(X.toarray()).info.cost)
+    monkeypatch.setattr(sparse_layout, "_MANY_ENTRIES", 0)
+    monkeypatch.setattr(platform, "repays_compiling", lambda numbers: True)
+    found = jax.jit(fit)(BCOO.from_scipy_sparse(X)) if traced else fit(X)
+    assert found.info.cost == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_sum_of_millions_of_entries_keeps_its_digits():

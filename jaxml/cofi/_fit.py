@@ -128,7 +128,7 @@ def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
         lists = on_each_device(rows, *padded, job.rank)
     else:
         by_user = by_user._replace(counts=in_numpy(ladder.padded, by_user.counts, padded[0]))
-        lists = of_both_sides(by_user, Grouping.of(rows.columns[1], padded[1]), rows.columns, job.rank)
+        lists = of_both_sides(by_user, by_user.regrouped(rows.columns[1], padded[1]), rows.columns, job.rank)
     method = Alternation(problem, lists[0], lists[1], _resized(_first(rows, job), *padded))
     params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
     return _finish(problem, _resized(params, *sizes), info, info.cost)

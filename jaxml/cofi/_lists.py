@@ -143,8 +143,9 @@ def _shape(grouping: Grouping, rank: int) -> tuple[int, int, int]:
     count = grouping.most_chunks(length)
     if not platform.repays_compiling(total):
         return 1, count, length
-    # Blocks an eighth of the usual size stay in one core's cache, which on a CPU beats sharing them among cores.
-    size = min(platform.block_rows(8 * length * (rank + 2)), ladder.round_up(count, 64))
+    # On a CPU, blocks that stay in one core's first cache beat those that are shared among cores.
+    size = platform.block_rows(8 * length * (rank + 2)) // (4 if platform.current().has_caches else 1)
+    size = min(size, ladder.round_up(count, 64))
     return ladder.for_reuse(-(-count // size), total, 0), size, length
 
 
@@ -157,6 +158,9 @@ def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape:
     places = (take(origins, owners) + length * xp.arange(len(owners), dtype=np.int32))[:, None] + xp.arange(
         length, dtype=np.int32
     )
+    if blocks > 1:  # chunks that read the same part of the other side's table then follow one another
+        near = xp.argsort(take(others, take(order, xp.minimum(places[:, 0], len(order) - 1))))
+        owners, places = take(owners, near), take(places, near)
     index = optimization_barrier(take(order, xp.minimum(places, len(order) - 1)))
     columns = take(others, index), take(values, index), take(w, index) * (places < take(ends, owners)[:, None])
     return Chunks(owners.reshape(blocks, size), *(for_kernels(column.reshape(shape)) for column in columns))

@@ -168,7 +168,7 @@ class CoFi(Parametric):
         return self._apply(function, asked, model, n, *options)
 
     def _decoded(self, places: Array, scores: Array) -> tuple[Any, Array]:
-        return self._items.decode(places, blank_float=-1), jax.device_put(scores)
+        return self._items.decode(places, blank_float=-1), scores
 
     @on_whole_rows
     def fold_in(self, ratings: Ratings, *, sample_weight: Any = None) -> Self:

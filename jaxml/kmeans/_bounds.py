@@ -129,7 +129,7 @@ def _block_rows(k: int, n: int) -> int:
 def _within_bounds(search: Search, moves: _Moves, x: Array, *vectors: Array) -> tuple[SufficientStats, Assignment]:
     (labels, second, w), each = vectors, moves.movers.shape[1]
 
-    def with_movers(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def with_movers(state: tuple[Any, Array]) -> tuple[Any, Array]:
         done, second = state
         movers, own = moves.movers[done], take(moves.places, labels) - done * each
         among = Search(take(search.points, movers), take(search.mask, movers), search.centre)

@@ -134,6 +134,7 @@ def _fit_iteratively(rows: Rows, job: _Job) -> PCA:
     rows = job.centred(rows)
     origin, mean, variances = _moments(stop_gradient(rows))
     rows = rows.with_origin(origin)
+    rows = rows.for_many_passes(0, 4 * block_size(job.k)) if rows.is_sparse else rows
     # Variances that are nearly equal take a hundred steps or more. Then the direct method takes over, if it is quicker.
     patience = np.inf if rows.is_sparse or rows.n > rows.m else _steps_of_direct(rows.m, rows.n, job.k)
     method = LOBPCG(rows, mean, variances, job.key, job.k, patience if patience < 100 else None)

@@ -117,7 +117,7 @@ class Kernel:
     def among(self, take: Callable[[Array], Array], targets: Subset, sources: Subset, coef: Float[Array, "m"]) -> Array:
         """`K @ coef` for the rows that `take` gives, at `targets` alone, and with `coef` read at `sources` alone."""
 
-        def of_targets(places: Array) -> Array:
+        def of_targets(places: Array, _: Array) -> Array:
             x = optimization_barrier(take(places))
             return sources.sum(
                 _SOURCES, lambda at, real: matmul(coef[at] * real, optimization_barrier(self(take(at), x)))

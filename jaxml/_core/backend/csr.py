@@ -114,7 +114,7 @@ class CSR(Operator):
             return self.counts / len(w)
         return np.bincount(self.matrix.indices, w[self._owners], self.shape[1]) / w.sum(dtype=np.float64)
 
-    def has_offsets(self, w: Any) -> bool:
+    def has_offsets(self, w: Any, ratio: float = 1000) -> bool:
         """Whether a column, such as a date, is so far from 0 for its spread that squares lose their digits unless the
         rows are centred. A constant column is compared with the smaller entries. A sample of the rows tells."""
         live = np.flatnonzero(w)
@@ -124,7 +124,7 @@ class CSR(Operator):
             return False
         low, high = np.quantile(sample[:, columns[is_full]].toarray(), [0.25, 0.75], axis=0)
         spread = np.where(high > low, high - low, np.quantile(abs(sample.data[sample.data != 0]), 0.05, method="lower"))
-        return bool((abs(low) > 1000 * spread).any())
+        return bool((abs(low) > ratio * spread).any())
 
     def with_rows(self, index: Any) -> "CSR":
         return CSR(self.matrix[index], self.dtype)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxml._core.backend.control import stop_gradient
-from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.namespace import aligned, xp
 
 T = TypeVar("T")
 _RUN = 1024  # terms of a product, which BLAS adds in sequence
@@ -218,7 +218,8 @@ def take_from_both(first: Array, second: Array, index: Array) -> Array:
     """`take` from the rows of `first`, followed by those of `second`."""
     if not xp.on_host:
         return jnp.concatenate([first, second])[index]
-    rows, is_second = np.take(first, index, axis=0, mode="clip"), index >= len(first)  # one copy, not two
+    rows, is_second = aligned((len(index), *first.shape[1:]), first.dtype), index >= len(first)  # one copy in all
+    np.take(first, index, axis=0, mode="clip", out=rows)
     rows[is_second] = second[index[is_second] - len(first)]
     return rows  # type: ignore[return-value]
 

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 
 from jaxml._core.backend import loops
 from jaxml._core.backend.control import any_lane
-from jaxml._core.backend.linalg import segment_sum
-from jaxml._core.backend.namespace import is_traced, xp
+from jaxml._core.backend.linalg import segment_sum, take
+from jaxml._core.backend.namespace import aligned, is_traced, xp
 from jaxml._core.backend.reductions import count_below, running_sum
 
 _ENTRIES_AT_ONCE = 32  # for each row of a table
@@ -35,6 +35,12 @@ class Grouping(NamedTuple):
         table = scipy.sparse.csc_array(columns, (count, m)).tocsr()
         return cls(table.indices.astype(np.int32, copy=False), np.diff(table.indptr).astype(np.int32))  # type: ignore
 
+    def regrouped(self, owners: Any, count: int) -> "Grouping":
+        """The grouping by other `owners`, each of whose entries are in this order."""
+        as_array: Any = jnp.asarray if is_traced(owners, self) else np.asarray
+        own = Grouping.of(as_array(owners)[order := as_array(self.order)], count)
+        return own._replace(order=order[own.order])
+
     def most_chunks(self, length: int) -> int:
         """How many chunks of `length` the lists fill or, if they are traced, at most."""
         if is_traced(self):
@@ -54,6 +60,19 @@ def entries(starts: Any, counts: Any) -> tuple[np.ndarray, np.ndarray]:
     """In NumPy, the list of each entry, and its place."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, (starts - (np.cumsum(counts) - counts))[owners] + np.arange(len(owners))
+
+
+def runs(vectors: tuple[Any, ...], starts: Int[Array, "r"], counts: Int[Array, "r"], length: int) -> list[Array]:
+    """Each vector as `[r, length]`: up to `counts` entries from each of `starts`, then zeros. The runs are in order,
+    and have each entry once."""
+    real = np.arange(length, dtype=np.int32) < counts[:, None]
+    if not xp.on_host:
+        places = (starts[:, None] + np.arange(length, dtype=np.int32)) * real
+        return [jnp.where(real, take(vector, places), 0) for vector in vectors]
+    tables: list[Any] = [aligned(real.shape, vector.dtype, zeros=True) for vector in vectors]
+    for table, vector in zip(tables, vectors, strict=True):
+        table.ravel()[real.ravel()] = vector
+    return tables
 
 
 def masked(table: Float[Array, "b n"], columns: Array, starts: Int[Array, "b"], counts: Int[Array, "b"]) -> Array:

@@ -1,8 +1,8 @@
 """A sparse matrix on the device, in the layout that XLA multiplies fastest.
 
-Each row's entries are cut into chunks of one length, so that a product gathers a chunk as a vector. Columns that are
-mostly filled are kept apart as a dense array. They are the only ones that can have an offset, and there it can be
-subtracted.
+Each row's entries are cut into chunks of one length, so that a product gathers a chunk as a vector. A large matrix
+holds its transpose in the same way, since a scatter takes three times as long. Columns that are mostly filled are kept
+apart as a dense array. They are the only ones that can have an offset, and there it can be subtracted.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxml._core.backend import loops, platform
-from jaxml._core.backend.control import pytree, static
+from jaxml._core.backend.control import any_lane, cond, pytree, static
 from jaxml._core.backend.csr import CSR
 from jaxml._core.backend.linalg import (
     Operator,
@@ -32,13 +32,15 @@ from jaxml._core.backend.linalg import (
 from jaxml._core.backend.namespace import xp
 
 FILLED = 0.25  # of the rows, from which a column is faster dense
+_FEW_FILLED = 16
 _WINDOW = 2**14  # entries that are added up on their own, which keeps a long sum's digits
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 @pytree
 class Sparse(Operator):
-    """Row i owns the chunks from `starts[i]` to `starts[i + 1]`. Padding has the value 0."""
+    """Row i owns the chunks from `starts[i]` to `starts[i + 1]`. Padding has the value 0, and is n among the
+    `dense_columns`. The `transposed` matrix lacks those columns."""
 
     dense: Float[Array, "m d"]
     dense_columns: Int[Array, "d"]
@@ -47,6 +49,7 @@ class Sparse(Operator):
     values: Float[Array, "chunks length"]
     starts: Int[Array, "m+1"]
     shape: tuple[int, int] = static()
+    transposed: "Sparse | None" = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -61,31 +64,71 @@ class Sparse(Operator):
         return self.values.size + self.dense.size
 
     def by_row(self, terms: Float[Array, "chunks length"]) -> Float[Array, "m"]:
-        # Added by hand, since XLA's CPU backend would store the terms before a reduction.
-        sums = optimization_barrier(functools.reduce(jnp.add, [terms[:, j] for j in range(terms.shape[1])]))
-        return jnp.zeros(len(self), self.dtype).at[self.owners].add(sums, **_IN_BOUNDS)
+        return self._row_sums(_entries, terms)
+
+    def _row_sums(self, terms_of: Callable[..., list[Array]], *chunks: Array, width: tuple[int, ...] = ()) -> Array:
+        """Each row's sum of the `terms_of` its `chunks`. There is one of shape `width` for each entry of a chunk."""
+        # A long row is added up in several lanes, which keeps its digits.
+        size, lanes = len(self.owners), platform.power_of_two(len(self.owners) // (64 * max(len(self), 1)))
+        places = self.owners if lanes == 1 else self.owners * lanes + jnp.arange(size, dtype=np.int32) % lanes
+
+        def add(total: Array, window: tuple[Array, ...]) -> tuple[Array, None]:
+            # Added by hand, since XLA's CPU backend would store the terms before a reduction.
+            sums = optimization_barrier(functools.reduce(jnp.add, terms_of(*window[1:])))
+            return total.at[window[0]].add(sums, **_IN_BOUNDS), None
+
+        total = jnp.zeros((len(self) * lanes, *width), self.dtype)
+        count = _windows(size, size * width[0] // platform.current().block) if width else 1
+        windows = tuple(a.reshape(count, -1, *a.shape[1:]) for a in (places, *chunks))
+        total = add(total, (places, *chunks))[0] if count == 1 else loops.scan(add, total, windows)[0]
+        return total if lanes == 1 else total.reshape(len(self), lanes, *width).sum(axis=1)
+
+    def _products_of_chunks(self, b: Float[Array, "c n"]) -> Float[Array, "c m"]:
+        if len(b) <= 2:
+            return _for_each(lambda v: self.by_row(self.values * take(v, self.indices)), b)
+        columns = optimization_barrier(jnp.asarray(b).T)  # each entry then gathers one run of memory
+
+        def terms_of(indices: Array, values: Array) -> list[Array]:
+            return [
+                value[:, None] * take(columns, index)
+                for index, value in zip(*map(_entries, (indices, values)), strict=True)
+            ]
+
+        return self._row_sums(terms_of, self.indices, self.values, width=(len(b),)).T
+
+    def _with_dense(self, function: Callable[[Array, Array], Array]) -> Array:
+        """`function(dense, dense_columns)`. A traced matrix has room for many such columns, and mostly only a few."""
+
+        def of_first(count: int | None) -> Array:
+            return function(self.dense[:, :count], self.dense_columns[:count])
+
+        if len(self.dense_columns) <= 2 * _FEW_FILLED:
+            return of_first(None)
+        has_more = any_lane(self.dense_columns[_FEW_FILLED] < self.shape[1])
+        return cond(has_more, lambda: of_first(None), lambda: of_first(_FEW_FILLED))
 
     def products(self, b: Float[Array, "c n"]) -> Float[Array, "c m"]:
-        def of_vector(v: Array) -> Array:
-            return self.by_row(self.values * take(v, self.indices))
-
-        return _for_each(of_vector, b) + row_products(jnp.asarray(b)[:, self.dense_columns], self.dense)
+        return self._products_of_chunks(b) + self._with_dense(lambda dense, at: row_products(_at(b, at), dense))
 
     def combined(self, a: Float[Array, "c m"]) -> Float[Array, "c n"]:
-        def of_vector(v: Array) -> Array:
-            return self._scattered(v, self.shape[1], lambda owners, indices: indices)
-
-        return _for_each(of_vector, a).at[:, self.dense_columns].add(_combined(a, self.dense))
+        if self.transposed is None:
+            sums = _for_each(lambda v: self._scattered(v, self.shape[1], lambda owners, indices: indices), a)
+        else:
+            sums = self.transposed._products_of_chunks(a)
+        spare = len(self.dense_columns)
+        own = self._with_dense(lambda dense, at: jnp.pad(_combined(a, dense), [(0, 0), (0, spare - len(at))]))
+        return sums.at[:, self.dense_columns].add(own, mode="drop")
 
     @property
     def unit(self) -> "Sparse":
         scale = safe_divide(1, safe_sqrt(row_sums(squared(self))))
-        values = self.values * take(scale, self.owners)[:, None]
-        return dataclasses.replace(self, dense=self.dense * scale[:, None], values=values)
+        values, other = self.values * take(scale, self.owners)[:, None], self.transposed
+        other = None if other is None else dataclasses.replace(other, values=other.values * take(scale, other.indices))
+        return dataclasses.replace(self, dense=self.dense * scale[:, None], values=values, transposed=other)
 
     def _in_chunks(self, points: Array) -> Array:
         """`points` with 0 in the dense columns. Those may have an offset, so they are subtracted directly."""
-        return jnp.asarray(points).at[..., self.dense_columns].set(0)
+        return jnp.asarray(points).at[..., self.dense_columns].set(0, mode="drop")
 
     def centred_products(self, b: Float[Array, "c n"], point: Float[Array, "n"]) -> Float[Array, "c m"]:
         return (self - jnp.asarray(point)).products(b) - matmul(b, self._in_chunks(point))[:, None]
@@ -93,13 +136,16 @@ class Sparse(Operator):
     def squared_distances(self, points: Float[Array, "k n"]) -> Float[Array, "k m"]:
         rest = self._in_chunks(points)
         sizes = self.by_row(self.values**2) + jnp.sum(rest**2, axis=1)[:, None]
-        distances = sizes - 2 * self.products(rest)
+        distances = sizes - 2 * self._products_of_chunks(rest)
         distances = jnp.where(distances > 4 * eps(self.dtype) * sizes, distances, 0)
-        own = jnp.asarray(points)[:, self.dense_columns]
-        return distances + _for_each(lambda point: jnp.sum((self.dense - point) ** 2, axis=1), own)
+
+        def of_dense(dense: Array, at: Array) -> Array:
+            return _for_each(lambda point: jnp.sum((dense - point) ** 2, axis=1), _at(points, at))
+
+        return distances + self._with_dense(of_dense)
 
     def residual_sums(self, points: Float[Array, "k n"], index: Array, w: Array) -> Float[Array, "k n"]:
-        residuals = dataclasses.replace(self, dense=self.dense - take(points[:, self.dense_columns], index))
+        residuals = dataclasses.replace(self, dense=self.dense - take(_at(points, self.dense_columns), index))
         counts = segment_sum(w, index, len(points))
         return residuals.by_label(index, w, len(points)) - counts[:, None] * self._in_chunks(points)
 
@@ -113,7 +159,7 @@ class Sparse(Operator):
 
         sums = self._scattered(w, classes * n, place).reshape(classes, n)
         own = jnp.where(labels == jnp.arange(classes)[:, None], w, 0) if self.dense.size else None
-        return sums if own is None else sums.at[:, self.dense_columns].add(_combined(own, self.dense))
+        return sums if own is None else sums.at[:, self.dense_columns].add(_combined(own, self.dense), mode="drop")
 
     def _scattered(self, w: Array, size: int, place: Callable[[Array, Array], Array]) -> Array:
         def of_window(owners: Array, indices: Array, values: Array) -> Array:
@@ -165,7 +211,7 @@ class Sparse(Operator):
 
     def __sub__(self, origin: Float[Array, "n"]) -> "Sparse":
         """The rows seen from `origin`, which is 0 outside the dense columns."""
-        return dataclasses.replace(self, dense=self.dense - origin[self.dense_columns])
+        return dataclasses.replace(self, dense=self.dense - _at(origin, self.dense_columns))
 
 
 @pytree
@@ -191,9 +237,12 @@ def entrywise(function: Callable[..., Array], x: Any, *of_columns: Float[Array, 
         return x.entrywise(function, *of_columns)
     if not isinstance(x, Sparse):
         return function(x, *of_columns)
-    dense = function(x.dense, *(a[x.dense_columns] for a in of_columns))
+    dense = function(x.dense, *(jnp.asarray(a)[x.dense_columns] for a in of_columns))
     values = function(x.values, *(take(a, x.indices) for a in of_columns))
-    return dataclasses.replace(x, dense=dense, values=values)
+    if (other := x.transposed) is not None:
+        of_owners = (take(a, other.owners)[:, None] for a in of_columns)
+        other = dataclasses.replace(other, values=function(other.values, *of_owners))
+    return dataclasses.replace(x, dense=dense, values=values, transposed=other)
 
 
 def least_entry(x: Any) -> Array:
@@ -212,6 +261,14 @@ def row_sums(x: Any) -> Float[Array, "m"]:
     if not isinstance(x, Sparse):
         return x.sum(axis=1)
     return x.by_row(x.values) + jnp.sum(x.dense, axis=1)
+
+
+def _entries(chunks: Array) -> list[Array]:
+    return [chunks[:, j] for j in range(chunks.shape[1])]
+
+
+def _at(a: Float[Array, "... n"], columns: Int[Array, "d"]) -> Float[Array, "... d"]:
+    return jnp.asarray(a).at[..., columns].get(mode="fill", fill_value=0)
 
 
 def _for_each(function: Callable[[Array], Array], vectors: Array) -> Array:

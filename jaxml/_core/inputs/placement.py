@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxml._core.backend import platform
+from jaxml._core.backend.csr import CSR
 from jaxml._core.backend.linalg import largest_value, nan_unless, set_at
 from jaxml._core.backend.namespace import in_numpy, is_concrete, is_traced, xp
 from jaxml._core.backend.programs import compiled, kernel, suits_the_host
@@ -19,12 +20,13 @@ from jaxml._core.inputs import arrays, checks, validation
 from jaxml._core.inputs.checks import Checked, Named
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.sharded import Sharded
-from jaxml._core.inputs.sparse_formats import as_csr, compacted, from_bcoo
+from jaxml._core.inputs.sparse_formats import as_csr, compacted
 from jaxml._core.inputs.validation import InputTags
 from jaxml._core.inputs.vectors import on_devices
 from jaxml._core.rows import ladder
 from jaxml._core.rows.rows import Rows
 from jaxml._core.rows.shards import Shards, is_shared
+from jaxml._core.rows.sparse_layout import Chunked, from_bcoo
 from jaxml._core.rows.stream import Reader
 from jaxml._core.solve.status import Status
 
@@ -75,7 +77,7 @@ def for_prediction(X: Any, names: Names, dtype: np.dtype, tags: InputTags, *othe
     if shards := checks.shards_of(X):
         return Rows.of(X._array.astype(dtype), shards.real().astype(dtype), shards=shards)
     w: Any = np.ones(X.shape[0], dtype)
-    X = from_bcoo(X, dtype, tags.centred) if arrays.is_sparse(X) else X.astype(dtype)
+    X = from_bcoo(X, dtype, tags.centred, False) if arrays.is_sparse(X) else X.astype(dtype)
     return Rows((X, w), w.sum(), None, (0,))
 
 
@@ -124,6 +126,15 @@ def _on_host(data: Checked, others: Any, fitting: bool) -> Rows | None:
     else:
         return None
     return Rows((X, *data.labels, data.w), data.w.sum(dtype=np.float64).astype(data.dtype))
+
+
+def is_large_without_offsets(data: Checked) -> bool:
+    """Whether `X` is a concrete sparse matrix that a fit would take as `Chunked`."""
+    if not arrays.is_sparse(data.X) or is_traced(data.X, data.w):
+        return False
+    return platform.repays_compiling(16 * getattr(data.X, "nnz", 0)) and Chunked.suits(
+        CSR(as_csr(data.X), data.dtype), data.w
+    )
 
 
 def _on_device(data: Checked, others: Any, fitting: bool, round_up: Callable[[int], int] = ladder.round_up) -> Rows:

@@ -19,7 +19,7 @@ from jaxml._core.inputs import arrays, sparse_formats
 from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.inputs.sharded import Sharded
-from jaxml._core.rows import ladder
+from jaxml._core.rows import ladder, sparse_layout
 from jaxml._core.rows.stream import CheckedStream, Reader
 
 
@@ -81,7 +81,7 @@ def features(X: Any, names: Names, w: Any, fitting: bool = False, tags: InputTag
     if isinstance(X, Sharded):
         return _of_shards(X, names, w, tags)
     if arrays.is_sparse(X):
-        return _of_sparse(X, w, fitting or tags.centred, tags)
+        return _of_sparse(X, w, fitting, tags)
     if is_traced(X):
         return _cleaned(X, w.dtype, len(X), tags.missing, tags.zero_rows, None)
     if not arrays.is_on_host(X):
@@ -279,11 +279,12 @@ def _of_shards(X: Sharded, names: Names, w: Any, tags: InputTags) -> tuple[Any, 
 
 
 def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any]:
+    part_dense, is_reused = fitting or tags.centred, fitting and tags.counts is None
     if is_traced(X):
-        return _cleaned_sparse(sparse_formats.from_bcoo(X, w.dtype, fitting), tags.missing)
+        return _cleaned_sparse(sparse_layout.from_bcoo(X, w.dtype, part_dense, is_reused), tags.missing)
     given, values, unusable = _checked_csr(X, w, tags)
-    shape = len(w), X.shape[1]
-    return sparse_formats.from_csr(values, given.indices, given.indptr, shape, part_dense=fitting), unusable
+    given = scipy.sparse.csr_array((values, given.indices, given.indptr), X.shape)
+    return sparse_layout.from_csr(given, len(w), part_dense=part_dense, is_reused=is_reused), unusable
 
 
 def as_csr(X: Any, w: np.ndarray, tags: InputTags) -> CSR:

@@ -79,7 +79,7 @@ def fit_and_weigh(
     budget = as_budget(options.max_steps, options.tol, options.history, data.dtype, _TOLS)
     descent = as_descent(options.optimizer, options.batch_size, options.key, options.unroll, budget, data.X)
     init = None if options.init is None else as_linear("init", options.init, data, classes)
-    data = data._replace(tags=data.tags._replace(csr=penalty.l1 is None and not family.is_of_residuals))
+    data = data._replace(tags=data.tags._replace(csr=_suits_csr(family, penalty, data)))
     rows = placement.for_fit(data, family, penalty, init, budget, on_device=descent is not None, propagates_nan=True)
     platform.require_memory(
         (40 * rows.n + 8 * rows.m * rows.is_sparse) * max(classes, default=1) * rows.dtype.itemsize,
@@ -108,6 +108,14 @@ def fit_and_weigh(
     if descent is None and job.route not in (Route.DIRECT, Route.EXACT_NEWTON) and not family.is_user_defined:
         explain(check_differences, Fitted(*fitted), (data[:4], family, penalty))
     return *fitted, local(rows.weight)
+
+
+def _suits_csr(family: Family, penalty: Penalty, data: checks.Checked) -> bool:
+    """A `CSR` cannot be centred, which least squares and `l1` need at any offset. So they take only a large one that
+    has none, for which compiling the whole solver would take longer than the fit."""
+    if penalty.l1 is None and not family.is_of_residuals:
+        return True
+    return family.slopes is None and placement.is_large_without_offsets(data)
 
 
 def on_used_columns(

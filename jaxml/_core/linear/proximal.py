@@ -18,6 +18,7 @@ from jaxml._core.backend.linalg import (
     diagonal_matrix,
     eps,
     matmul,
+    row_inner,
     safe_divide,
     safe_rsqrt,
     set_at,
@@ -215,19 +216,35 @@ def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, 
     x, y, w = problem.rows.sum(lambda *block: block)  # sparse rows are one block
     _, residual, curvature = family.terms(scores_at(theta, x), y)
     free = pack(xp.ones(problem.rows.n, theta.dtype), problem.fit_intercept)
+    # Rare columns of one row are nearly dependent, which shortens every step, so those that would stay at 0 are held.
+    free = free * ((theta != 0) | (abs(point.grad) >= 0.9 * problem.l1))
     h = weighted(w / weight, curvature)
-    scale = safe_rsqrt(free * (residual_sum(h, squared(x)) + problem.l2)).ravel()
+    # In terms of the score at the columns' mean. Otherwise the intercept would be nearly a sum of the common columns.
+    sums = residual_sum(h, x)
+    mean = safe_divide(sums[:, :-1], sums[:, -1:]) * problem.fit_intercept
+    squares = residual_sum(h, squared(x))
+    scale = safe_rsqrt(free * (xp.maximum(squares - pack(mean * sums[:, :-1], 0), 1e-3 * squares) + problem.l2)).ravel()
 
-    def times(v: Array) -> Array:
-        step = (scale * v).reshape(theta.shape)
-        change = weighted(w / weight, family.hessian_times(residual, curvature, y, scores_at(step, x)))
-        return xp.where(scale > 0, scale * (residual_sum(change, x) + problem.l2 * step).ravel(), v)
+    def uncentred(step: Array) -> Array:
+        return pack(step[:, :-1], step[:, -1] - row_inner(mean, step[:, :-1]))
+
+    def centred(grad: Array) -> Array:
+        return pack(grad[:, :-1] - mean * grad[:, -1:], grad[:, -1])
+
+    def times(vectors: Array) -> Array:
+        steps = (scale * vectors).reshape(-1, *theta.shape)
+        return xp.where(scale > 0, scale * for_each(of_step, steps).reshape(vectors.shape), vectors)
+
+    def of_step(step: Array) -> Array:
+        change = weighted(w / weight, family.hessian_times(residual, curvature, y, scores_at(uncentred(step), x)))
+        return centred(residual_sum(change, x)) + problem.l2 * step
 
     own = tuple(
-        xp.broadcast_to(a, theta.shape).ravel() for a in (theta, point.grad, problem.l1, *(problem.bounds or ()))
+        xp.broadcast_to(a, theta.shape).ravel()
+        for a in (theta, centred(point.grad), problem.l1, *(problem.bounds or ()))
     )
-    step, decrement = _minimise_model(Product(lambda vectors: for_each(times, vectors)), scale, own, enough)
-    return step.reshape(theta.shape), decrement
+    step, decrement = _minimise_model(Product(times), scale, own, enough)
+    return uncentred(step.reshape(theta.shape)), decrement
 
 
 def _minimise_model(

@@ -164,7 +164,7 @@ def _by_newton(job: Job, in_row_space: bool = False) -> Outcome:
     problem = job.problem(found)
     if is_exact:
         problem = dataclasses.replace(problem, rows=problem.rows.densified())
-    elif job.route is Route.LBFGS and not problem.has_sample:
+    elif job.rows.is_sparse or (job.route is Route.LBFGS and not problem.has_sample):
         problem = dataclasses.replace(problem, rows=_for_many_passes(problem.rows, sizes_for(job.scores)["width"]))
     start = _start(problem, job.init, job.scores)
     subproblem: Subproblem = (

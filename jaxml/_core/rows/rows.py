@@ -19,6 +19,7 @@ from jaxml._core.backend.programs import dispatch, kernel
 from jaxml._core.backend.sparse import FILLED, Densified, Sparse
 from jaxml._core.rows import ladder, sampling, scan
 from jaxml._core.rows.shards import WHOLE, Shards
+from jaxml._core.rows.sparse_layout import Chunked
 from jaxml._core.rows.stream import CheckedStream, Paged
 
 T = TypeVar("T")
@@ -111,7 +112,9 @@ class Rows:
         and placed where compiled passes read it as it is."""
         self = dataclasses.replace(self, passes=passes)
         X = self.columns[0]
-        if self.is_in_parts or not isinstance(X, np.ndarray | jax.Array):
+        if isinstance(X, CSR) and platform.repays_compiling(passes * X.entries) and Chunked.suits(X, self.w):
+            return dataclasses.replace(self, columns=(Chunked(X.matrix, X.dtype), *self.vectors))
+        if self.is_in_parts or not isinstance(X, np.ndarray | jax.Array | Sparse):
             return self
         if xp.on_host and self.is_on_host and self.repays_compiling(width):
             if self._subtracts_origin or not is_aligned(X):

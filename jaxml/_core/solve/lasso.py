@@ -20,7 +20,7 @@ from jaxml._core.solve.conjugate import conjugate_steps
 _ROUNDS = 9
 _CHEAP = 256
 _GRADIENT_STEPS, _FIRST_GRADIENT_STEPS = 60, 8
-_CONJUGATE_STEPS, _DAMPING = 40, 1e-5
+_PRODUCT_GRADIENT_STEPS, _CONJUGATE_STEPS, _DAMPING = 20, 80, 1e-5  # where each step is two passes over the rows
 
 
 class Product(NamedTuple):
@@ -58,7 +58,7 @@ def solve_lasso(
             return x, xp.sum(x * b)
         return solve_among(hessian, free, b)
 
-    rate = 1 / _largest_eigenvalue(times, start)
+    rate = 1 / _largest_eigenvalue(times, start, 16 if held else 10)
 
     def limited(d: Array) -> Array:
         return d if limits is None else xp.clip(d, *limits)
@@ -88,7 +88,9 @@ def solve_lasso(
         if limits is not None:
             room = xp.where(step == 0, xp.inf, (xp.where(step > 0, limits[1], limits[0]) - d) / step)
             first = xp.minimum(first, xp.min(room) * (1 + 4 * eps(d.dtype)))
-        lengths = xp.append(first ** xp.linspace(0, 1, 15, dtype=d.dtype)[:-1], xp.stack([first, 0 * first]))[:, None]
+        lengths = xp.append(
+            first ** xp.linspace(0, 1, 15 if held else 5, dtype=d.dtype)[:-1], xp.stack([first, 0 * first])
+        )[:, None]
         ends = limited(xp.where(lengths >= reach, -start, d + lengths * step))
         best = xp.argmin(xp.nan_to_num(change(d, g, ends - d), nan=xp.inf))
         return ends[best], xp.where((first == 1) & held, 0, descent)
@@ -96,7 +98,7 @@ def solve_lasso(
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, d, _, going = state
         d, _, _ = repeat(
-            select(cheap & (count <= 1), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS),
+            select(cheap & (count <= 1), _FIRST_GRADIENT_STEPS, _GRADIENT_STEPS if held else _PRODUCT_GRADIENT_STEPS),
             accelerate,
             (d, d, xp.zeros((), d.dtype)),
         )
@@ -116,11 +118,11 @@ def l1_change(before: Array, move: Array) -> Array:
     return xp.where(before * after > 0, xp.sign(before) * move, abs(after) - abs(before))
 
 
-def _largest_eigenvalue(times: Callable[[Array], Array], like: Array) -> Array:
+def _largest_eigenvalue(times: Callable[[Array], Array], like: Array, steps: int) -> Array:
     """An estimate from above, by the power method, for a matrix with a unit diagonal."""
 
     def power(v: Array) -> Array:
         return times(v / xp.maximum(xp.sqrt((v * v).sum()), 1e-30))
 
-    v = repeat(16, power, xp.cos(xp.arange(len(like), dtype=like.dtype) ** 2))
+    v = repeat(steps, power, xp.cos(xp.arange(len(like), dtype=like.dtype) ** 2))
     return 1.2 * xp.maximum(xp.linalg.norm(v), 1)
