@@ -3,8 +3,9 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
+import jax
 import numpy as np
 
 from jaxml import (
@@ -168,6 +169,25 @@ def _cofi():
     return Case("cofi", cofi, values[:, None], pairs, output, data, (2,), ("l2", 1.0, 2.0), **rest)
 
 
+def _vector_quantizer(kind):
+    """It has no `cost` of its own, so that is the error of its decoded rows."""
+    rng, fit = np.random.default_rng(0), getattr(quantize, kind)
+    X = (6 * rng.standard_normal((2, 5))[np.arange(M) % 2] + 2 * (np.arange(M)[:, None] % 3 > 0)).astype(np.float32)
+    X += 0.2 * rng.standard_normal((M, 5), np.float32)
+    model = fit(X, 2, levels=2)
+
+    def output(model, X):
+        codes = model.encode(X)
+        return jax.vmap(type(model).decode)(model, codes) if model.batch_shape else model.decode(codes)
+
+    def cost(codebooks, X, sample_weight):
+        errors = np.sum((X - np.asarray(output(model.with_params(codebooks), X))) ** 2, axis=1)
+        return np.average(errors, weights=sample_weight)
+
+    options = {"size": (2,), "options": {"levels": 2, "init": 1.05 * np.asarray(model.codebooks)}}
+    return _unsupervised(kind, SimpleNamespace(fit=fit, cost=cost), X, output, **options)
+
+
 def _svm(kernel, classes, **rest):
     case = _classifier(f"svm-{kernel}", svm, classes, ("C", 0.5, 1.0), objective={"kernel": kernel}, descends=False)
     return dataclasses.replace(case, output=lambda m, X: m.decision_function(X), **rest)
@@ -194,6 +214,8 @@ CASES = [
     _anomaly(),
     _unsupervised("pca", pca, classification(M, 5)[0], lambda m, X: m.transform(X), size=(2,), iterative=False),
     _unsupervised("quantize", quantize, classification(M, 1)[0], lambda m, X: m.codebook, size=(4,), table=False),
+    _vector_quantizer("product"),
+    _vector_quantizer("residual"),
     _svm("linear", 3),
     _svm("rbf", 2, options={"tol": 1e-4}),
 ]

@@ -260,6 +260,8 @@ OTHER_BUDGETS = {
     "anomaly": 1150,
     "pca": 1100,
     "quantize": 850,
+    "product": 1200,
+    "residual": 1200,
     "svm-linear": 1600,
     "svm-rbf": 1100,
 }

@@ -10,7 +10,7 @@ from jaxml import anomaly, cofi
 from tests.cases import CASES, M
 from tests.support import assert_close
 
-WITH_A_LOSS = [case for case in CASES if case.module is not anomaly]
+WITH_A_LOSS = [case for case in CASES if hasattr(case.module, "grad") and case.module is not anomaly]
 each_case = pytest.mark.parametrize("case", WITH_A_LOSS, ids=lambda case: case.name)
 
 

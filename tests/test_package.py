@@ -61,6 +61,7 @@ def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
 
 def test_imports_point_down():
     built_on = {"gda": {"gaussian"}, "mixture": {"gaussian", "kmeans"}, "anomaly": {"gaussian", "mixture"}}
+    built_on |= {"quantize": {"kmeans"}}
     models = {name for name in jaxml.__all__ if hasattr(getattr(jaxml, name), "fit")}
     tools = ["metrics", "features", "_chain", "selection", "_saving", "plot", "sklearn"]
     built_on |= {tool: {*models, *tools[:place]} for place, tool in enumerate(tools)}

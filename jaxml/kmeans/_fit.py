@@ -165,7 +165,7 @@ def numbers_per_start(data: checks.Checked, k: int) -> int:
 
 @pytree
 class Job:
-    """The checked settings of a fit."""
+    """The checked settings of a fit. `sample` is the rows of the first steps; by default only refinement has any."""
 
     key: Array
     budget: driver.Budget
@@ -175,6 +175,7 @@ class Job:
     refine: bool = static()
     cosine: bool = static(default=False)
     progress: bool | None = static(default=None)
+    sample: int | None = static(default=None)
 
     def points(self, rows: Rows) -> Points:
         points = Points(rows.for_many_passes(self.k + rows.n, _PASSES), self.cosine)
@@ -193,8 +194,14 @@ class Solution(NamedTuple):
 def solve(rows: Any, job: Job, starts: Array | None = None, descent: Descent | None = None) -> Solution:
     rows = _verbs.with_directions(rows, job.cosine)
     points = job.points(rows)
-    size = max(_SAMPLED_PER_CLUSTER * job.k, 2**13)
-    if starts is None and descent is None and job.refine and not rows.is_sparse and rows.m >= 4 * size:
+    size = job.sample or max(_SAMPLED_PER_CLUSTER * job.k, 2**13)
+    if (
+        starts is None
+        and descent is None
+        and (job.refine or job.sample)
+        and not rows.is_sparse
+        and rows.m >= (2 if job.sample else 4) * size
+    ):
         return _from_a_sample(points, size, job)
     if starts is None:
         starts = _seeding.seeds(points, job.key, job.k, job.restarts, job.init)
@@ -235,7 +242,8 @@ def _from_a_sample(points: Points, size: int, job: Job) -> Solution:
     starts = _seeding.seeds(sample, job.key, job.k, job.restarts, job.init)
     rough = dataclasses.replace(job.budget, tol=_at_least_rough(job.budget.tol), history=None)
     each, best, _ = _explore(sample, starts, np.int32(job.k), dataclasses.replace(job, budget=rough, progress=False))
-    first, costs = _cheapest(points, each.params, best)
+    is_one = job.restarts == 1 and not job.refine
+    first, costs = (each.params.centroids, each.cost) if is_one else _cheapest(points, each.params, best)
     method = Lloyd(points, active, np.zeros((), points.rows.dtype))  # type: ignore[arg-type]
     last, info = best_of(method, first, job.budget.given(points.rows.valid), job.progress)
     return _finish(points, _best(last.params, last.cost), each.params.centroids, costs, info, active)

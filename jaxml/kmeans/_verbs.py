@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.linalg import safe_sqrt
+from jaxml._core.backend.linalg import largest_value, safe_sqrt
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.nearest import Search, squared_distances, two_nearest
 from jaxml._core.backend.programs import compiled
@@ -17,10 +17,14 @@ from jaxml._core.backend.sparse import row_sums, squared
 from jaxml._core.evaluation import evaluate, evaluate_cost, evaluate_gradient
 from jaxml._core.inputs import arrays, checks, placement, settings
 from jaxml._core.inputs.calls import on_batches, on_each_row, reshaped
+from jaxml._core.inputs.labels import as_vector
 from jaxml._core.inputs.precision import warn_if_wiped_out
-from jaxml._core.inputs.sharded import on_mesh
+from jaxml._core.inputs.results import as_numpy
+from jaxml._core.inputs.sharded import Sharded, on_mesh
 from jaxml._core.inputs.validation import CENTRED, DENSE, InputTags
+from jaxml._core.inputs.vectors import check_length
 from jaxml._core.rows.rows import Rows
+from jaxml._core.rows.stream import StandIn
 from jaxml.kmeans._online import Online, updated
 from jaxml.kmeans._points import Points
 
@@ -39,7 +43,7 @@ def grad(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: An
 
 @on_each_row
 def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "..."]:
-    """The index of the nearest centroid for `X [..., n]`: the first if tied, and -1 for a traced NaN."""
+    """The index of the nearest centroid for `X [..., n]`: the first if tied, and -1 for a row that is not finite."""
     X, _ = arrays.as_numbers("X", X)
     if X.ndim == 0:
         raise ValueError("X must have shape [..., n], not be one number.")
@@ -48,18 +52,20 @@ def assign(centroids: Any, X: Any, *, metric: str = "euclidean") -> Int[Array, "
     if any(map(jax.export.is_symbolic_dim, X.shape[:-1])):  # blocks need a number of rows, and `vmap` does not
         return jax.vmap(lambda x: assign(centroids, x, metric=metric))(X)
     table = reshaped(X, (math.prod(X.shape[:-1]), X.shape[-1]))
+    is_usable = _is_usable(table, dtype)
+    table = table if _is_known_true(is_usable) else _zero_unless(is_usable, table)
     if X.size:
         warn_if_wiped_out("X", table, dtype)
     rows = placement.for_prediction(on_mesh(table), None, dtype, DENSE, centroids, on_device=False)
-    return _in_shape(evaluate(labels, rows, centroids, is_cosine(metric)), X.shape[:-1])
+    return _in_shape(evaluate(labels, rows, centroids, is_cosine(metric)), is_usable, X.shape[:-1])
 
 
 @on_batches
 def step(centroids: Any, X: Any, *, metric: str = "euclidean", sample_weight: Any = None) -> Float[Array, "k n"]:
     """One Lloyd step on `X [..., n]`: each centroid moves to the mean of its rows, or stays if it has none."""
-    data, centroids = _checked(centroids, X, sample_weight)
-    online = Online(np.zeros(len(centroids), data.dtype), 1.0)
-    return evaluate(updated, placement.for_one_pass(data, centroids), centroids, is_cosine(metric), online)[0]
+    data, own = _checked(centroids, X, sample_weight)
+    online = Online(np.zeros(len(own), data.dtype), 1.0)
+    return _like(centroids, evaluate(updated, placement.for_one_pass(data, own), own, is_cosine(metric), online)[0])
 
 
 @on_batches
@@ -80,19 +86,24 @@ def update(
     Each centroid becomes the mean of its rows in the batch and of itself, at weight `decay·counts`. Start
     `counts [k]` at zeros. `decay=1` gives running means, and a smaller one forgets old batches.
 
+    A dense row that is not finite is left out. Both results keep their float types, and the sums are in float32 at
+    least. bfloat16 cannot count past 256, so keep `counts` in float32.
+
     Args:
         axis_name: of an enclosing `shard_map` or `vmap`, along which each has a part of the batch. All get one result.
         min_count: a centroid whose new count is below this restarts at a row of the batch, with this count.
         key: a JAX key or an integer seed, for those rows.
     """
-    data, centroids = _checked(centroids, X, sample_weight)
+    given = centroids, counts
+    data, centroids = _checked(centroids, *_without_unusable_rows(X, sample_weight))
     counts = settings.parameter("counts", counts, centroids.dtype, (len(centroids),))
     settings.refuse(lambda counts: counts < 0, "counts must not be negative.", counts)
     decay = settings.number("decay", decay, data.dtype, high=1)
     least = settings.unless_zero(settings.number("min_count", min_count, data.dtype))
     online = Online(counts, decay, least, settings.as_seed(key), axis_name)
     rows = placement.for_one_pass(data, centroids, online, on_device=axis_name is not None)
-    return evaluate(updated, rows, centroids, is_cosine(metric), online)
+    centroids, counts = map(_like, given, evaluate(updated, rows, centroids, is_cosine(metric), online))
+    return centroids, counts
 
 
 def is_cosine(metric: str) -> bool:
@@ -131,8 +142,50 @@ def _cost(rows: Rows, centroids: Array, cosine: bool) -> Array:
 
 
 @compiled
-def _in_shape(labels: Array, shape: tuple[int, ...]) -> Array:
-    return labels[: math.prod(shape)].reshape(shape)
+def _in_shape(labels: Array, is_usable: Array, shape: tuple[int, ...]) -> Array:
+    return xp.where(is_usable, labels[: math.prod(shape)], -1).reshape(shape)
+
+
+@compiled
+def _is_usable(X: Array, dtype: np.dtype) -> Array:
+    """Whether each row is finite, and small enough to square."""
+    return xp.all(abs(X.astype(dtype)) <= largest_value(dtype), axis=1)
+
+
+def _is_known_true(flags: Array) -> bool:
+    return (known := as_numpy(flags)) is not None and known.all()
+
+
+@compiled
+def _zero_unless(is_usable: Array, values: Array) -> Array:
+    return xp.where(is_usable.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
+
+
+def _without_unusable_rows(X: Any, sample_weight: Any) -> tuple[Any, Any]:
+    """A dense batch, and its weights with 0 for each row that is not finite."""
+    if arrays.is_sparse(X) or isinstance(X, StandIn | Sharded) or (X := arrays.as_numbers("X", X)[0]).ndim != 2:
+        return X, sample_weight
+    dtype = arrays.float_dtype(X.dtype)
+    if _is_known_true(is_usable := _is_usable(X, dtype)):
+        return X, sample_weight
+    if sample_weight is None:
+        return X, _as_type(is_usable, dtype)
+    w = as_vector("sample_weight", arrays.as_numbers("sample_weight", sample_weight)[0])
+    check_length("sample_weight", w, len(X), "X")
+    return X, _zero_unless(is_usable, w)
+
+
+def _like(given: Any, result: Array) -> Array:
+    """`result` in the float type of an array that was `given`, so that it can take its place in a loop."""
+    if not isinstance(given, jax.Array | np.ndarray) or not jax.dtypes.issubdtype(given.dtype, np.floating):
+        return result
+    dtype = jax.dtypes.canonicalize_dtype(given.dtype)
+    return result if dtype == result.dtype else _as_type(result, dtype)
+
+
+@compiled
+def _as_type(array: Array, dtype: np.dtype) -> Array:
+    return array.astype(dtype)
 
 
 @compiled

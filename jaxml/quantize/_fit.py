@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -31,6 +30,7 @@ from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.optimizers import descend
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
+from jaxml.quantize._inputs import as_codes
 from jaxml.quantize._partition import partition
 
 _TOLS = 1e-3, 1e-6
@@ -98,12 +98,7 @@ class Quantizer(Parametric):
     @on_each_value
     def decode(self, codes: Any) -> Array:
         """The levels at `codes`; NaN for a traced code that is out of range."""
-        codes, levels = arrays.as_numbers("codes", codes)[0], self.codebook.shape[-1]
-        if not jnp.issubdtype(codes.dtype, xp.integer):
-            raise TypeError(f"codes must be integers, as from encode, not {codes.dtype}.")
-        message = f"codes must be from 0 to {levels - 1:,}, since the codebook has {levels:,} levels."
-        settings.refuse(lambda codes: codes.size and not 0 <= codes.min() <= codes.max() < levels, message, codes)
-        return self._apply(_decode, codes, self.codebook)
+        return self._apply(_decode, as_codes(codes, self.codebook.shape[-1]), self.codebook)
 
     def _sizes(self) -> dict[str, Any]:
         return {"levels": self.codebook.shape[-1]}

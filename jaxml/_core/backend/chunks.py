@@ -6,14 +6,15 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from jaxml._core.backend import compat, platform
+from jaxml._core.backend import compat, loops, platform
 from jaxml._core.backend.namespace import is_traced, xp
 
+T = TypeVar("T")
 FOREVER = 2**31 - 2
 _CHUNK_SECONDS = 0.5
 _QUIET_SECONDS = 2.0
@@ -39,35 +40,54 @@ def run_in_chunks(loop: Loop, method: Any, budget: Any, progress: bool | None) -
         for leaf in jax.tree.leaves(method)
     )
     until, chunk, more = 0, 1, True
-    with contextlib.closing(_Bar(progress, budget)) as bar:
+    with contextlib.closing(_Bar(progress, "step")) as bar:
         while more:
             before, until = time.perf_counter(), until + chunk
             run, info, live = loop.advance(method, budget, run, np.int32(min(until, FOREVER)))
             more, seconds = bool(live), time.perf_counter() - before
-            bar.update(info, more)
+            if not is_traced(info, budget) and not budget.is_quiet:
+                bar.update(info.steps, budget.max_steps, more, info.cost)
             chunk = min(2 * chunk, 16) if is_shared else int(min(max(chunk * _CHUNK_SECONDS / seconds, 1), 64 * chunk))
     return run, info
+
+
+def in_parts(function: Callable[[Any, Any], tuple[Any, T]], carry: Any, count: int, progress: bool | None) -> T:
+    """The results of a `scan` of whole fits, numbered up to `count`. Outside `jit` the loop is Python's, and draws one
+    bar for all. Inside, an accelerator runs fits that need no `carry` at once."""
+    places = np.arange(count, dtype=np.int32)
+    if not xp.on_host and compat.is_staging():
+        if carry is None and not platform.current().has_caches:
+            return jax.vmap(lambda place: function(None, place)[1])(places)
+        return loops.scan(function, carry, places)[1]
+    results = []
+    with contextlib.closing(_Bar(progress, "codebook")) as bar:
+        for place in places:
+            carry, result = function(carry, place)
+            results.append(result)
+            bar.update(place + 1, count, bool(place + 1 < count))
+    return jax.tree.map(lambda *parts: xp.stack(parts), *results)
 
 
 class _Bar:
     """A progress bar, which appears if it is asked for, or once a fit that someone is watching has run for a while."""
 
-    def __init__(self, wanted: bool | None, budget: Any) -> None:
-        self.wanted, self.budget, self.began = wanted, budget, math.nan
+    def __init__(self, wanted: bool | None, unit: str) -> None:
+        self.wanted, self.unit, self.began = wanted, unit, math.nan
         self.bar: Any = None
 
-    def update(self, info: Any, more: bool) -> None:
+    def update(self, done: Any, total: Any, more: bool, cost: Any = None) -> None:
         if math.isnan(self.began):  # the first steps compile, which is no sign of a long fit
             self.began = time.perf_counter()
         watched = self.wanted is None and more and _watched(time.perf_counter() - self.began)
-        if not (self.bar is not None or self.wanted or watched) or is_traced(info, self.budget) or self.budget.is_quiet:
+        if not (self.bar is not None or self.wanted or watched):
             return
         if self.bar is None:
             from tqdm.auto import tqdm
 
-            self.bar = tqdm(total=int(self.budget.max_steps), unit="step")
-        self.bar.set_postfix(cost=f"{float(info.cost):.6g}", refresh=False)
-        self.bar.update(int(info.steps) - self.bar.n)
+            self.bar = tqdm(total=int(total), unit=self.unit)
+        if cost is not None:
+            self.bar.set_postfix(cost=f"{float(cost):.6g}", refresh=False)
+        self.bar.update(int(done) - self.bar.n)
 
     def close(self) -> None:
         if self.bar is not None:
