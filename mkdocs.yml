@@ -50,6 +50,7 @@ nav:
       - glm.md
       - gaussians.md
       - clustering.md
+      - quantization.md
       - pca.md
       - anomalies.md
       - recommenders.md
@@ -60,6 +61,7 @@ nav:
   - Going further:
       - conventions.md
       - jax.md
+      - recipes.md
       - scale.md
       - scikit-learn.md
   - Notebooks: []

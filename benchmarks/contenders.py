@@ -24,12 +24,13 @@ class Result(tuple):
 
 
 class Call:
-    """`fit(*data)` of jaxml's, to time. `pick` takes the arrays of the result."""
+    """`fit(*data)` of jaxml's, to time. `pick` takes the arrays of a model, or `finish` those of another result."""
 
-    def __init__(self, fit, *data, jit=False, pick=lambda model: model.params, **settings):
+    def __init__(self, fit, *data, jit=False, pick=lambda model: model.params, finish=None, **settings):
         import jax
 
-        self.fit, self.data, self.pick, self.jit = functools.partial(fit, **settings), data, pick, jit
+        self.fit, self.data, self.jit = functools.partial(fit, **settings), data, jit
+        self.finish = finish or functools.partial(Result, pick=pick)
         if jit:
             from jax.experimental.sparse import BCOO
 
@@ -44,7 +45,7 @@ class Call:
 
     def __call__(self):
         self.compile()
-        return Result(self.fit(*self.data), self.pick)
+        return self.finish(self.fit(*self.data))
 
 
 def _centroids(model):
@@ -100,20 +101,20 @@ def bootstrap(library, data, solver=None, tol=None):
     return lambda: tuple(map(np.array, zip(*(fit(X[w > 0], y[w > 0], w[w > 0]) for w in counts), strict=True)))
 
 
-def search(library, data, solver=None, tol=None):
+def search(library, data, solver=None, tol=None, jit=False, leaves_out=False):
     """The held-out log-loss of 20 penalties in 5 folds, and then the fit at the best. `solver` starts with a class."""
     X, y, penalties = data["X"], data["y"], np.logspace(4, -2, 20)
     folds = [(np.flatnonzero(np.arange(len(y)) % 5 != i), np.arange(i, len(y), 5)) for i in range(5)]
     if library == "jaxml":
         from jaxml import logistic, selection
 
-        def run():
-            result = selection.cross_validate(
-                logistic.fit, X, y, grid={"l2": penalties}, folds=folds, metric="log_loss"
-            )
+        def finish(result):
             return Result(result.model, lambda model: [result.scores, *model.params])
 
-        return run
+        settings = {"grid": {"l2": penalties}, "folds": "loo" if leaves_out else folds, "metric": "log_loss"}
+        return Call(
+            functools.partial(selection.cross_validate, logistic.fit, y=y, **settings), X, jit=jit, finish=finish
+        )
     from sklearn.linear_model import LogisticRegressionCV
     from sklearn.model_selection import GridSearchCV
 
@@ -128,7 +129,7 @@ def search(library, data, solver=None, tol=None):
 
     def path():
         model = LogisticRegressionCV(Cs=1 / penalties, l1_ratios=[0], use_legacy_attributes=False, **options, **shared)
-        return (-model.fit(X, y).scores_[:, 0].T,)
+        return -model.fit(X, y).scores_[:, 0].T, model.coef_[0], model.intercept_[0]
 
     return grid if kind == "GridSearchCV" else path
 

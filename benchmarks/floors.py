@@ -35,6 +35,19 @@ def axes(data, result, steps):
     return gradients(data, [None, result[0][:, 0]], steps)
 
 
+def searches(data, result, steps):
+    """One gradient of each fit."""
+    return gradients(data, [None, 0], result[0].size)
+
+
+def encodings(data, result, steps):
+    return 2 * len(data["X"]) * result[1].size * (steps + 1), 4 * data["X"].size * (steps + 1)
+
+
+def look_ups(data, result, steps):
+    return data["codes"].size * len(data["queries"]), data["codes"].nbytes
+
+
 def sweeps(data, result, steps):
     ratings = len(data["values"])
     return 8 * ratings * result[0].shape[1] * steps, 16 * ratings * steps

@@ -60,8 +60,9 @@ def measure(name, factor, device, rates, turn):
     with turn:
         calls += [in_torch(name, data, device)] if name in IN_TORCH and importlib.util.find_spec("torch") else []
         results, times = [call() for call in calls], [min(timeit.repeat(call, number=1, repeat=2)) for call in calls]
+    results = [result() if callable(result) else result for result in results]
     costs = [float(np.max(workload.objective(result, data))) for result in results]
-    floor = floors.seconds(workload.floor, rates, data, results[0], int(results[0].steps))
+    floor = floors.seconds(workload.floor, rates, data, results[0], int(getattr(results[0], "steps", 1)))
     cells = [f"{1000 * seconds:,.0f} ms" for seconds in times]
     beside = f"{cells[1]}, {report.marked(times[1] / times[0])}" if len(calls) > 1 else ""
     row = [workload.title, f"{compiling:.0f} s", cells[0], beside, f"{1000 * floor:,.1f} ms"]

@@ -32,7 +32,7 @@ def race(name, device, repeats, peers=None):
         reference = workload.reference
         if reference is None or isinstance(reference, dict):
             with start("jaxml" if reference is None else workload.judge) as worker:
-                setting = {} if reference is None else reference | {"dtype": "float64"}
+                setting = {} if reference is None else {"dtype": "float64"} | reference
                 reference = workload.objective(worker.run(setting)[1], data)
 
         def gap(result):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import contenders, datasets, floors, glms, machines, objectives, recommenders
+from benchmarks import contenders, datasets, floors, glms, machines, objectives, quantizers, recommenders
 
 # A peer is timed at the loosest of these that reaches the objective. jaxml keeps its defaults.
 TOLERANCES = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6, 1e-8)
@@ -73,6 +73,40 @@ def _of_documents(title, contender, objective, solvers, target=1.5, shape=(100_0
     )
     peers, tolerances = tuple(("scikit-learn", solver) for solver in solvers), (1, 0.1, 1e-2, 1e-3, *TOLERANCES[3:])
     return Workload(title, data, contender, objective, peers, target, None, 1e-5, tolerances, floor=floors.gradients)
+
+
+def _of_probes(title, target, leaves_out=False):
+    """Whether a digit is odd. Each search is judged by its final model's log-loss on 40,000 further rows."""
+
+    def data():
+        X, y = datasets.embeddings(80_000, 256).values()
+        return {"X": X[:40_000], "y": y[:40_000] // 5 % 2, "X_new": X[40_000:], "y_new": y[40_000:] // 5 % 2}
+
+    def held_out(result, data):
+        return objectives.linear(*result[1:], data["X_new"], data["y_new"], l2=0)
+
+    contender = functools.partial(contenders.search, leaves_out=leaves_out)
+    peers = tuple(("scikit-learn", f"LogisticRegressionCV, {solver}") for solver in ("newton-cholesky", "lbfgs"))
+    return Workload(title, data, contender, held_out, peers, target, None, 1e-4, TOLERANCES[::2], floor=floors.searches)
+
+
+def _of_codes(title, kind, solvers, target):
+    data, peers = Synthetic(datasets.embeddings, 100_000, 128), tuple(("faiss", solver) for solver in solvers)
+    contender, rest = (
+        functools.partial(quantizers.train_and_encode, kind=kind),
+        {"judge": "faiss", "floor": floors.encodings},
+    )
+    return Workload(
+        title,
+        data,
+        contender,
+        quantizers.error,
+        peers,
+        target,
+        {"solver": solvers[0], "dtype": "float32"},
+        0.01,
+        **rest,
+    )
 
 
 def _along_path(result, data):
@@ -282,6 +316,20 @@ WORKLOADS = {
         any_peer_counts=True,
         floor=floors.sweeps,
     ),
+    "large-search": _of_probes("20 penalties × 5 folds, embeddings 40,000 × 256", 4),
+    "large-loo": _of_probes('the same with folds="loo"', 15, leaves_out=True),
+    "large-product": _of_codes("product quantizer, 100,000 × 128, 16 parts: train and encode", "product", [None], 1.5),
+    "large-look-up": Workload(
+        "search of 1,000,000 such codes, 100 queries, top 10",
+        lambda: quantizers.codes_and_queries(1_000_000),
+        quantizers.search,
+        quantizers.distance,
+        (("faiss", None),),
+        1,
+        None,
+        floor=floors.look_ups,
+    ),
+    "large-residual": _of_codes("residual quantizer of the same rows, 4 stages", "residual", ["beam 1"], 1),
     "logistic": _regression(
         "logistic, 200,000 × 100, correlated", Synthetic(datasets.correlated, 200_000, 100), _BINARY, 5
     ),

@@ -23,7 +23,7 @@ from jaxml.kmeans import Sweep
 
 # The methods of models whose first argument is `X`.
 _OF_ROWS = {"predict", "predict_proba", "decision_function", "transform", "log_prob", "mahalanobis"}
-_OF_ROWS |= {"anomaly_score", "explain", "aic", "bic", "summary", "calibrate"}
+_OF_ROWS |= {"anomaly_score", "explain", "aic", "bic", "summary", "calibrate", "leave_one_out", "encode", "search"}
 
 
 Adjust = Callable[[int, Any, Any], Any]  # from a step's place, its model and its input, the model to use instead

@@ -26,6 +26,7 @@ reference sets.
 import math
 from typing import Any
 
+import numpy as np
 import optax
 from jax import Array
 from jaxtyping import Float
@@ -34,9 +35,10 @@ from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches, on_whole_rows
 from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear import fitting, targets, verbs
+from jaxml._core.linear import leave_one_out as loo
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import SQUARED_ERROR
 from jaxml._core.linear.model import linear_scores
@@ -48,6 +50,14 @@ from jaxml._core.saved import saved_as
 __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
 Params = Linear
+_LIKELIHOOD = Likelihood(
+    lambda z, y: (y - z, 1 + 0 * z, 1 + 0 * z),
+    lambda z, y: (y - z) ** 2,
+    lambda y, precision, variance: -np.log(2 * np.pi * variance / precision) / 2,
+    has_dispersion=True,
+    is_student=True,
+    is_gaussian=True,
+)
 
 
 @on_batches
@@ -145,8 +155,28 @@ class LinearRegression(TableModel, Parametric):
         """
         if self.intercept.ndim > len(self.batch_shape):
             raise TypeError("summary is of one target, and this model has several. Fit the one that you want.")
-        likelihood = Likelihood(lambda z, y: (y - z, 1 + 0 * z, 1 + 0 * z), has_dispersion=True, is_student=True)
-        return summarise(self, likelihood, X, y, Request(sample_weight, level, robust, groups, weight_kind))
+        return summarise(self, _LIKELIHOOD, X, y, Request(sample_weight, level, robust, groups, weight_kind))
+
+    @on_whole_rows
+    def leave_one_out(self, X: Any, y: Any, sample_weight: Any = None, *, offset: None = None) -> Float[Array, "m"]:
+        """The prediction that each row of the fit would get from a fit without it, at about the cost of one fit.
+
+        It is exact for least squares and ridge regression. Under `l1` or bounds, the coefficients that are held stay
+        so. It has gradients in the model and the data, so a penalty can be tuned by descent.
+
+        Pass the rows and the weights of the fit. Others are refused or, in a traced call, give NaN. A row is left out
+        with all its weight, and one whose score the others leave open gets NaN. The limit is 8,192 parameters, or as
+        many rows if there are fewer. Only a `glm` takes an `offset`.
+
+        >>> X, y = [[0.0], [1.0], [2.0]], [0.0, 1.0, 4.0]
+        >>> [round(float(score), 3) for score in fit(X, y).leave_one_out(X, y)]
+        [-2.0, 2.0, 2.0]
+        """
+        loo.refuse_offset(offset)
+        data = checks.check_values(self._read(X), y, sample_weight, tags=loo.TAGS, several=True)
+        if targets.count(data) != (fitted := self.intercept.shape[len(self.batch_shape) :]):
+            raise ValueError(f"y must have shape {[data.m, *fitted]}, as in the fit, not {list(data.labels[0].shape)}.")
+        return loo.leave_one_out(self, SQUARED_ERROR, data)
 
     def _sizes(self) -> dict[str, Any]:
         return {"features": self.coef.shape[len(self.batch_shape)]}

@@ -30,9 +30,10 @@ from jaxml._core.backend.control import Scalar, pytree
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches, on_whole_rows
 from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear import leave_one_out as loo
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.family import Family, Terms, log_loss, recession_of_log_loss, sigmoid
 from jaxml._core.linear.model import LinearClassifier
@@ -147,7 +148,19 @@ class Logistic(LinearClassifier):
         They are classical with `l2=0`, and Bayesian with a penalty. After `class_weight` the default is a sandwich.
         The other arguments are those of `linear`'s `summary`.
         """
-        return summarise(self, Likelihood(_terms), X, y, Request(sample_weight, level, robust, groups, weight_kind))
+        likelihood = Likelihood(_terms, lambda z, y: 2 * in_numpy(_log_loss, z, y)[0], lambda y, *_: 0 * y)
+        return summarise(self, likelihood, X, y, Request(sample_weight, level, robust, groups, weight_kind))
+
+    @on_whole_rows
+    def leave_one_out(self, X: Any, y: Any, sample_weight: Any = None, *, offset: None = None) -> Float[Array, "m"]:
+        """The score that each row of the fit would get from a fit without it. That is the log odds, by one Newton step.
+
+        Pass the rows and the weights of the fit. See `linear`'s `leave_one_out`.
+        """
+        loo.refuse_offset(offset)
+        weights = sample_weight, self._recipe.class_weight_of(self.classes)
+        data, _ = checks.check_labelled(self._read(X), y, *weights, self.classes, tags=loo.TAGS)
+        return loo.leave_one_out(self, _FAMILY, data)
 
 
 def _terms(z: Any, y: Any) -> tuple[Any, Any, Any]:

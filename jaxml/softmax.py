@@ -19,13 +19,15 @@ from jaxml._core.backend.control import Scalar, pytree, stop_gradient
 from jaxml._core.backend.linalg import optimization_barrier
 from jaxml._core.backend.namespace import xp
 from jaxml._core.inputs import checks, settings
-from jaxml._core.inputs.calls import on_any_rows, on_batches
-from jaxml._core.inputs.labels import as_classes
+from jaxml._core.inputs.calls import on_any_rows, on_batches, on_whole_rows
+from jaxml._core.inputs.labels import Labels, as_classes
 from jaxml._core.inputs.validation import SPARSE, InputTags
 from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear import leave_one_out as loo
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
+from jaxml._core.linear.summary import Recipe
 from jaxml._core.saved import saved_as
 from jaxml._core.solve.status import Status
 
@@ -163,6 +165,33 @@ def log_likelihood(
 class Softmax(LinearClassifier):
     """A fitted softmax regression, with `coef [n, K]` and an `intercept [K]` that sums to 0."""
 
+    _recipe: Recipe | None = None  # which a file of format version 1 or 2 lacks
+
+    @on_whole_rows
+    def leave_one_out(self, X: Any, y: Any, sample_weight: Any = None, *, offset: None = None) -> Float[Array, "m K"]:
+        """The score that each row of the fit would get from a fit without it. It is found by one Newton step.
+
+        Pass the rows and the weights of the fit. See `linear`'s `leave_one_out`.
+        """
+        loo.refuse_offset(offset)
+        if self._recipe is None:
+            raise ValueError("leave_one_out needs the penalty, which jaxml 0.2.0 did not save. Fit the model again.")
+        weights = sample_weight, self._recipe.class_weight_of(self.classes)
+        family, data, _ = _checked(self._read(X), y, *weights, self.classes, loo.TAGS)
+        return loo.leave_one_out(self, family, data)
+
+
+def _checked(
+    X: Any, y: Any, sample_weight: Any, class_weight: Any, classes: Any, tags: InputTags
+) -> tuple[Family, checks.Checked, Labels]:
+    if not _is_soft(y):
+        return _FAMILY, *checks.check_labelled(X, y, sample_weight, class_weight, classes, tags=tags)
+    data = _check_soft(X, y, sample_weight, class_weight, tags)
+    labels = as_classes(data.labels[0].shape[1] if classes is None else classes, in_order=True)
+    if len(labels) != data.labels[0].shape[1]:
+        raise ValueError(f"y has {data.labels[0].shape[1]} columns of probabilities, but classes is {labels}.")
+    return _SOFT, data, labels
+
 
 @on_any_rows
 def fit(
@@ -192,16 +221,10 @@ def fit(
 
     `y` may also be soft labels: `[m, K]` probabilities of the sorted `classes`, which are 0..K-1 by default.
     """
-    if _is_soft(y):
-        family, data = _SOFT, _check_soft(X, y, sample_weight, class_weight, SPARSE)
-        labels = as_classes(data.labels[0].shape[1] if classes is None else classes, in_order=True)
-        if len(labels) != data.labels[0].shape[1]:
-            raise ValueError(f"y has {data.labels[0].shape[1]} columns of probabilities, but classes is {labels}.")
-    else:
-        family, (data, labels) = _FAMILY, checks.check_labelled(X, y, sample_weight, class_weight, classes, tags=SPARSE)
+    family, data, labels = _checked(X, y, sample_weight, class_weight, classes, SPARSE)
     penalty = verbs.as_penalty(l2, l1, data)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
     )
     params, info, _ = fitting.fit("softmax.fit", family, data, penalty, options, (len(labels),))
-    return Softmax(info, data.names, labels, *params)
+    return Softmax(info, data.names, labels, *params, Recipe.of(penalty, fit_intercept, class_weight, labels.values))

@@ -88,3 +88,12 @@ def test_a_code_for_a_missing_value_never_gives_false_convergence():
         spoilt[np.argmax(y == label), 1] = 1e7
         model = softmax.fit(spoilt, y)
         assert not model.info.converged or excess_cost(model, spoilt, y) < 1e-5
+
+
+def test_the_gradient_of_one_class_alone(x64):
+    X, y = classification(40, 4, 3)
+
+    def loss(l2):
+        return softmax.fit(X.astype(float), y, l2=l2, tol=1e-11).decision_function(X[:5])[:, 0].sum()
+
+    assert float(jax.grad(loss)(2.0)) == pytest.approx(float(loss(2.0001) - loss(1.9999)) / 2e-4, rel=1e-4)

@@ -199,11 +199,11 @@ class TableModel(Model):
         result = function(rows, params, *options) if of_batch else self._each(function, rows, params, *options)
         if rows.shards is not None:
             return rows.shards.unpadded(result, depth)
-        return result if rows.m == m else _first_rows(result, m, depth)
+        return result if rows.m == m else first_rows(result, m, depth)
 
 
 @compiled
-def _first_rows(result: Array, m: int, axis: int) -> Array:
+def first_rows(result: Array, m: int, axis: int) -> Array:
     return result[(*[slice(None)] * axis, slice(m))]
 
 

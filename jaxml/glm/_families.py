@@ -79,9 +79,17 @@ def tweedie(power: Scalar) -> Named:
     return Named("tweedie", settings.own_number("power", power, low=1, high=3))
 
 
-def negative_binomial(alpha: Scalar) -> Named:
-    """The log link, and the variance `μ + alpha·μ²`, for counts that vary more than Poisson's do."""
-    return Named("negative_binomial", settings.own_number("alpha", alpha, low=1e-12))
+def negative_binomial(alpha: Scalar | None = None) -> Named:
+    """The log link, and the variance `μ + alpha·μ²`, for counts that vary more than Poisson's do.
+
+    Without `alpha`, `fit` finds it by maximum likelihood, and it stands in `model.alpha`. For counts that vary no more
+    than Poisson's, that is about 0.
+    """
+    return Named("negative_binomial", None if alpha is None else settings.own_number("alpha", alpha, low=1e-12))
+
+
+def lacks_alpha(family: Any) -> bool:
+    return isinstance(family, Named) and family.name == "negative_binomial" and family.number is None
 
 
 def huber(delta: Scalar) -> Named:

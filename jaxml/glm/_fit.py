@@ -10,15 +10,21 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxml._core.backend.control import Scalar
-from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.namespace import with_value, xp
 from jaxml._core.backend.programs import compiled
-from jaxml._core.inputs import checks, settings
+from jaxml._core.evaluation import evaluate
+from jaxml._core.info import IS_TRIAL, report
+from jaxml._core.inputs import checks, placement, settings
 from jaxml._core.inputs.calls import on_any_rows, on_batches
-from jaxml._core.inputs.validation import SPARSE, InputTags
+from jaxml._core.inputs.validation import SPARSE
 from jaxml._core.linear import family as solver
 from jaxml._core.linear import fitting, verbs
+from jaxml._core.linear.objective import Linear, Penalty, by_class, scores
 from jaxml._core.linear.summary import Recipe
-from jaxml.glm._families import Named, Own, as_family
+from jaxml._core.rows.rows import Rows
+from jaxml.glm import _alpha
+from jaxml.glm._families import Named, lacks_alpha
+from jaxml.glm._inputs import checked
 from jaxml.glm._model import GLM
 
 
@@ -60,32 +66,10 @@ def grad(
 def _arguments(
     params: Any, X: Any, y: Any, family: Any, offset: Any, l2: Any, l1: Any, sample_weight: Any
 ) -> tuple[solver.Family, verbs.Arguments]:
-    data, _, loss = _checked(X, y, family, offset, sample_weight, SPARSE.of_batch)
+    if lacks_alpha(family):
+        raise ValueError("The cost needs a value of alpha. Pass family=glm.negative_binomial(alpha), or model.family.")
+    data, _, loss = checked(X, y, family, offset, sample_weight, SPARSE.of_batch)
     return loss, verbs.Arguments(verbs.as_linear("params", params, data, ()), data, verbs.as_penalty(l2, l1, data))
-
-
-def _checked(
-    X: Any, y: Any, family: Any, offset: Any, sample_weight: Any, tags: InputTags
-) -> tuple[checks.Checked, Named | Own, solver.Family]:
-    """The rows, whose labels take in the offset, the family, and its loss of those labels."""
-    data = checks.check_values(X, y, sample_weight, tags=tags)
-    family, (y,) = as_family(family, data.dtype), data.labels
-    outside, allowed = family.outside(checks.beside(data, y, family))
-    data = checks.require(
-        data, outside, lambda row: f"y holds {y[row]:g} in row {row}, and the {family} family takes {allowed}."
-    )
-    offset, unusable = (None, None) if offset is None else checks.check_numbers("offset", offset, data)
-    loss = family.solver
-    labels = checks.of_vectors(_labels, data, y, outside, offset, loss.is_of_residuals)
-    loss = dataclasses.replace(loss, has_offset=labels.ndim == 2)
-    return data._replace(labels=(labels,), flagged=(*data.flagged, unusable)), family, loss
-
-
-def _labels(y: Array, outside: Array, offset: Array | None, is_of_residuals: bool) -> Array:
-    y = xp.where(outside, 1, y)  # at weight 0
-    if offset is None:
-        return y
-    return y - offset if is_of_residuals else xp.stack([y, offset], axis=1)
 
 
 @on_any_rows
@@ -121,16 +105,47 @@ def fit(
 
     The other arguments are those of `logistic.fit`.
     """
-    data, family, loss = _checked(X, y, family, offset, sample_weight, SPARSE)
+    data, family, loss = checked(X, y, family, offset, sample_weight, SPARSE)
     penalty = verbs.as_penalty(l2, l1, data, bounds)
     options = fitting.Options(
         fit_intercept, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll
     )
-    link = {"binomial": "logit", "own": None}.get(family.name, "log")
-    params, info, statistic, weight = fitting.fit_and_weigh("glm.fit", loss, data, penalty, options._replace(link=link))
+    options = options._replace(link={"binomial": "logit", "own": None}.get(family.name, "log"))
+    recipe = Recipe.of(penalty, fit_intercept)
+    if lacks_alpha(family):
+        return _with_alpha(data, loss, penalty, options, dataclasses.replace(recipe, fits_alpha=True))
+    params, info, statistic, weight = fitting.fit_and_weigh("glm.fit", loss, data, penalty, options)
     dispersion = _dispersion(family.has_dispersion, loss.is_quadratic, statistic, weight, params.coef, fit_intercept)
-    family = jax.device_put(family)
-    return GLM(info, data.names, *params, dispersion, family, Recipe.of(penalty, fit_intercept))
+    return GLM(info, data.names, *params, dispersion, jax.device_put(family), recipe)
+
+
+def _with_alpha(
+    data: checks.Checked, loss: solver.Family, penalty: Penalty, options: fitting.Options, recipe: Recipe
+) -> GLM:
+    if options.unroll or checks.shards_of(data.X) is not None:
+        raise ValueError("With unroll=True or sharded rows alpha cannot be fitted. Pass glm.negative_binomial(alpha).")
+    (labels,), one = data.labels, jax.device_put(np.ones((), data.dtype))
+    y, offset = (labels[:, 0], labels[:, 1]) if loss.has_offset else (labels, np.zeros(data.m, data.dtype))
+
+    def fit_at(alpha: Array, init: Linear | None) -> Any:
+        family = dataclasses.replace(loss, numbers=(alpha,))
+        with with_value(IS_TRIAL, True):  # which does not warn
+            return fitting.fit("glm.fit", family, data, penalty, options._replace(init=init))[:2]
+
+    def means(params: Linear) -> Array:
+        rows = placement.for_one_pass(data, params)
+        return evaluate(_means, rows, params, offset)
+
+    first = verbs.as_linear("init", options.init or (np.zeros(data.n), 0.0), data, ())
+    params, info, alpha = _alpha.fit_both(fit_at, means, y, data.w, first, (data[:4], penalty, first, options.tol))
+    report("glm.fit", info, 1 if options.tol is None else options.tol)
+    return GLM(info, data.names, *params, one, Named("negative_binomial", alpha), recipe)
+
+
+@compiled
+def _means(rows: Rows, params: Linear, offset: Array) -> Array:
+    z = rows.map(lambda x, y, w: scores(by_class(params), x)[0], blas=True)
+    return xp.exp(xp.minimum(z[: len(offset)] + offset, solver.largest_exponent(z.dtype)))
 
 
 @compiled

@@ -1,5 +1,6 @@
 """The fitted generalised linear model."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,17 +11,19 @@ from jaxtyping import Float
 from jaxml._core.backend.control import pytree
 from jaxml._core.backend.namespace import in_numpy
 from jaxml._core.backend.programs import compiled
-from jaxml._core.inputs import vectors
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row
+from jaxml._core.inputs import checks, vectors
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row, on_whole_rows
 from jaxml._core.inputs.validation import SPARSE
+from jaxml._core.linear import leave_one_out as loo
 from jaxml._core.linear.errors import Likelihood
 from jaxml._core.linear.model import linear_scores
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
-from jaxml.glm import _losses
+from jaxml.glm import _likelihoods, _losses
 from jaxml.glm._families import Named, Own
+from jaxml.glm._inputs import checked
 
 
 @saved_as("glm.GLM")
@@ -76,9 +79,35 @@ class GLM(TableModel, Parametric):
         """
         if self.family.name == "quantile":
             raise ValueError("The pinball loss has no curvature to take errors from. Use selection.bootstrap.")
-        has_likelihood = self.family.name not in ("huber", "own")
-        likelihood = Likelihood(self._terms, self.family.has_dispersion, False, has_likelihood)
+        name, number = self.family.name, getattr(self.family, "number", None)
+        likelihood = Likelihood(
+            self._terms,
+            lambda z, y: 2 * self._in_float64(z, y)[0],
+            functools.partial(_likelihoods.saturated, name, number),
+            has_dispersion=self.family.has_dispersion,
+            is_true=name not in ("huber", "own"),
+            is_gaussian=name == "gaussian",
+        )
         return summarise(self, likelihood, X, y, Request(sample_weight, level, robust, groups, weight_kind, offset))
+
+    @on_whole_rows
+    def leave_one_out(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> Float[Array, "m"]:
+        """The score, with its offset, that each row of the fit would get from a fit without it, by one Newton step.
+
+        Pass the rows, the weights and the offset of the fit. The family's own number stays as it is, and Huber's loss
+        and quantiles are refused. See `linear`'s `leave_one_out`.
+        """
+        first = jax.tree.map(lambda number: number[(0,) * len(self.batch_shape)], self.family)
+        data, _, loss = checked(self._read(X), y, first, offset, sample_weight, loo.TAGS)
+        z = loo.leave_one_out(self, loss, data)
+        return z if offset is None else _added(z, checks.check_numbers("offset", offset, data)[0])
+
+    @property
+    def alpha(self) -> Array:
+        """That of a negative binomial, given or fitted."""
+        if not isinstance(self.family, Named) or self.family.name != "negative_binomial":
+            raise AttributeError(f"Only a negative binomial has an alpha, and this family is {self.family}.")
+        return self.family.number
 
     @method_of_rows
     def _scores(self, X: Any) -> Array:
@@ -97,14 +126,17 @@ class GLM(TableModel, Parametric):
         """Twice each row's loss."""
         return _deviances(self.family, z, y)
 
+    def _in_float64(self, z: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+        """The loss and its two derivatives. Your own loss keeps the dtype of any arrays that it closes over."""
+        family = jax.device_get(self.family)
+        with jax.enable_x64(not getattr(family, "of_loss", ()) or self.coef.dtype == np.float64):
+            return [np.asarray(a, np.float64) for a in in_numpy(family.solver.terms, z[None], y)]
+
     def _terms(self, z: np.ndarray, y: np.ndarray) -> tuple[Any, Any, Any]:
         """For `Likelihood`."""
-        family = jax.device_get(self.family)
+        family, (_, (residual,), (curvature,)) = jax.device_get(self.family), self._in_float64(z, y)
         if isinstance(family, Own):
-            with jax.enable_x64(not family.of_loss or self.coef.dtype == np.float64):
-                _, residual, curvature = in_numpy(family.solver.terms, z[None], y)
-            return -np.float64(residual[0]), np.float64(curvature[0]), np.float64(curvature[0])
-        _, (residual,), (curvature,) = in_numpy(family.solver.terms, z[None], y)
+            return -residual, curvature, curvature
         information = (
             curvature if family.name == "huber" else in_numpy(_losses.information, family.name, z, family.number)
         )

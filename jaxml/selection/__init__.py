@@ -3,7 +3,8 @@
 A small search fits one model after another, which compiles little or nothing, and runs a chain's first steps once for
 each fold. A linear model goes along its penalty, as in `path`. From 32 fits that add up to about 4 million numbers, or
 2,000 such linear fits on a CPU, the numeric settings run together under `vmap`, in chunks of about 1 GB on a CPU and
-4 GB on an accelerator. Kernel SVMs, texts and `cofi` always go in turn.
+4 GB on an accelerator. Kernel SVMs, texts and `cofi` always go in turn. Under `jit`, `vmap` or `grad` the same fits run
+in a compiled loop.
 
 - `"f1"` and its kin are of the last class or, among more than two, macro averages. For a detector, `y` is 1 for an
   anomaly.
@@ -25,9 +26,10 @@ each fold. A linear model goes along its penalty, as in `path`. From 32 fits tha
 from jaxml.selection._bootstrap import bootstrap
 from jaxml.selection._calibrate import Calibrated, calibrate
 from jaxml.selection._cross_predict import cross_predict
-from jaxml.selection._cross_validate import CrossValidation, cross_validate
+from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._importance import Importances, permutation_importance
 from jaxml.selection._path import path
+from jaxml.selection._search_result import CrossValidation
 
 __all__ = [
     "Calibrated",

@@ -57,6 +57,7 @@ def bootstrap(
     ((200, 1), True)
     """
     resamples, key = settings.count("resamples", resamples), settings.as_seed(key)
+    settings.require_concrete("sample_weight decides which rows are drawn, so it cannot be traced.", sample_weight)
     job = Job(fit, X, y, sample_weight, keywords)
     total = float(job.w.sum(dtype=np.float64))
     if total < 2:

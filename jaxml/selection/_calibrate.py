@@ -20,9 +20,9 @@ from jaxml._core.inputs.labels import Labels
 from jaxml._core.inputs.text import listed
 from jaxml._core.model import Model, class_unless_nan
 from jaxml._core.saved import saved_as
-from jaxml.selection._cross_predict import concrete_job, out_of_fold
-from jaxml.selection._folds import Fold, as_folds
-from jaxml.selection._job import with_groups
+from jaxml.selection._cross_predict import out_of_fold
+from jaxml.selection._folds import Fold, as_folds, is_leave_one_out
+from jaxml.selection._job import Job, with_groups
 from jaxml.selection._scoring import last_of, strata
 
 _LARGEST_SCORE = 1e6  # a class with no weight has a score of minus infinity
@@ -157,7 +157,11 @@ def calibrate(
     (['high'], True)
     """
     settings.choice("method", method, ["sigmoid", "isotonic"])
-    job = concrete_job("calibrate", fit, X, y, sample_weight, with_groups(fit, keywords, groups))
+    message = "calibrate works through its folds on the host. Call it outside jit, vmap and grad."
+    settings.require_concrete(message, X, y, sample_weight, keywords)
+    if is_leave_one_out(folds):
+        raise ValueError("calibrate takes a count or (train, test) pairs as folds, not 'loo'.")
+    job = Job(fit, X, y, sample_weight, with_groups(fit, keywords, groups))
     like = job.first_fit({})
     if (last := last_of(like))._ROLE != "classifier":
         raise TypeError(f"calibrate is for a classifier, not for a {type(last).__name__}.")

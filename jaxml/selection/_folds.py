@@ -22,24 +22,39 @@ class Fold(NamedTuple):
     train: np.ndarray | None
     test: np.ndarray
 
-    def weights(self, w: np.ndarray) -> np.ndarray:
+    def weights(self, w: Any) -> Any:
         """Those of the fit."""
         if self.train is None:
-            return np.where(np.bincount(self.test, minlength=len(w)), 0, w)
+            return w * (np.bincount(self.test, minlength=len(w)) == 0)
         return w * np.bincount(self.train, minlength=len(w)).astype(w.dtype)
 
-    def held_out(self, w: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def held_out(self, w: Any, size: int) -> tuple[np.ndarray, Any]:
         """The places of the test rows and their weights, padded to `size`."""
-        extra = 0, size - len(self.test)
-        return np.pad(self.test, extra, "edge").astype(np.int32), np.pad(w[self.test], extra)
+        places = np.pad(self.test, (0, size - len(self.test)), "edge").astype(np.int32)
+        return places, w[places] * (np.arange(size) < len(self.test))
+
+
+def is_leave_one_out(folds: Any) -> bool:
+    return isinstance(folds, str) and folds == "loo"
 
 
 def as_folds(folds: Any, w: np.ndarray, strata: np.ndarray | None, key: Array, groups: Any = None) -> list[Fold]:
     """From a count or from pairs of indices. No test holds a row of weight 0."""
-    if hasattr(folds, "split") and not isinstance(folds, str):
+    if is_leave_one_out(folds):  # one fit of all the rows, which then scores them all
+        if groups is not None:
+            raise ValueError("folds='loo' leaves out one row, and groups asks for more. Pass a count as folds.")
+        return [Fold(np.arange(len(w)), np.flatnonzero(w))]
+    if isinstance(folds, str):
+        raise ValueError(f"folds must be a count, 'loo' or (train, test) pairs, not {folds!r}.")
+    settings.require_concrete(
+        "Folds are drawn on the host, so folds and groups cannot be traced.",
+        folds if isinstance(folds, list | tuple) else None,
+        groups,
+    )
+    if hasattr(folds, "split"):
         raise TypeError("folds must be a count or (train, test) pairs. For a splitter, pass splitter.split(X, y).")
     groups = None if groups is None else as_groups(groups, w)
-    if not np.iterable(folds) or isinstance(folds, str):
+    if not np.iterable(folds):
         count = settings.count("folds", folds, least=2)
         return _stratified(count, w, strata, key) if groups is None else _grouped(count, w, strata, key, groups)
     found = [_given(place, pair, w) for place, pair in enumerate(folds)]

@@ -80,6 +80,7 @@ def permutation_importance(
     if arrays.is_sparse(X) or isinstance(X, StandIn) or last_of(model)._ROLE == "recommender":
         raise TypeError("permutation_importance shuffles the columns of a frame or of a dense array in memory.")
     table, names = _opened(X, getattr(model, "feature_names", None))
+    settings.require_concrete("sample_weight decides which rows are drawn, so it cannot be traced.", sample_weight)
     data = Data(X, y, sample_weight, {"offset": offset})
     scoring, live = as_scoring(metric, data, model), np.flatnonzero(data.w)
     baseline, is_undefined = scoring(model, None, live, data.w[live])

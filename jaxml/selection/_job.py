@@ -5,13 +5,16 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxml._chain import PREPARE, Adjust, Chain, Prepared
 from jaxml._core.backend import platform
+from jaxml._core.backend.control import stacked
 from jaxml._core.backend.namespace import with_value, xp
 from jaxml._core.backend.programs import compiled
 from jaxml._core.info import IS_TRIAL, ConvergenceWarning, Info, warn
@@ -24,6 +27,7 @@ from jaxml._core.solve.status import Status, succeeded
 from jaxml.features._steps import ignores_weights
 from jaxml.kmeans import Sweep
 
+T = TypeVar("T")
 _SIZES = "k", "rank", "levels"
 
 
@@ -33,8 +37,6 @@ class Data:
     def __init__(self, X: Any, y: Any, sample_weight: Any, keywords: dict[str, Any]) -> None:
         if isinstance(X, Sharded) or getattr(X, "_shards", None) is not None:
             raise TypeError("Folds and resamples are drawn on one host, so X must not be sharded.")
-        message = "sample_weight decides the folds and the resamples, so it cannot be traced."
-        settings.require_concrete(message, sample_weight)
         if frames.is_frame(X):
             frames.lined_up("X", X)
         self.X, self.y, self.keywords = X, y, keywords
@@ -44,6 +46,11 @@ class Data:
         self.sample_weight = sample_weight
         self.dtype = jax.dtypes.canonicalize_dtype(np.float64)
         self.w = as_weights(sample_weight, self.m, self.dtype)
+
+    @property
+    def known_w(self) -> np.ndarray:
+        """The weights that folds are drawn by. Traced ones count as 1."""
+        return np.ones(self.m, self.dtype) if as_numpy(self.w) is None else self.w
 
     def keyword(self, name: str) -> Any:
         return self.keywords.get(name)
@@ -107,6 +114,10 @@ class Job(Data):
                 raise TypeError("fit takes sample_weight and does not use it, so it would see every row. Pass it on.")
         return model
 
+    def folds_at_once(self, model: Any) -> int:
+        """In a traced call. A CPU is quickest with one at a time."""
+        return 1 if platform.current().has_caches else self.most_at_once(model)
+
     def most_at_once(self, model: Any) -> int:
         """How many fits like `model` the memory for one `vmap` holds."""
         steps = models_in(model)
@@ -120,6 +131,15 @@ class Job(Data):
         blocks = 4 * min(m * max(n, 32), platform.current().block)
         numbers = m * per_row + blocks + 8 * min(m, n) ** 2 + 16 * sum(leaf.size for leaf in jax.tree.leaves(model))
         return max(int(platform.current().lanes // (numbers * model.info.cost.dtype.itemsize)), 1)
+
+
+def each_of(function: Callable[[Any], T], items: list[Any], can_read: bool, at_once: int = 1) -> T:
+    """The results of `function`, stacked. If they can be read, Python makes each call, so that it is concrete.
+    Otherwise the items have one shape, and a compiled loop takes them, unless all fit `at_once`."""
+    if can_read:
+        return stacked([jax.device_get(function(item)) for item in items])
+    batch = jax.tree.map(lambda *parts: jnp.stack(parts), *items)
+    return jax.vmap(function)(batch) if at_once >= len(items) else lax.map(function, batch)
 
 
 def models_in(model: Any) -> list[Any]:

@@ -1,13 +1,17 @@
 """Fits along a penalty, each of which starts from the optimum of the last."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxml._chain import PREPARE
-from jaxml._core.backend.control import stacked
+from jaxml._core.backend.control import at_index, stacked, stop_gradient, zeros_from
+from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.inputs import arrays
 from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.inputs.results import can_be_read
@@ -15,7 +19,8 @@ from jaxml._core.linear.objective import Linear
 from jaxml.selection._job import Job, report, trials
 from jaxml.selection._scoring import last_of
 
-_PENALTIES = "l1", "l2"
+T = TypeVar("T")
+_PENALTIES = {"l1": -1, "l2": -1, "C": 1}  # and the sign that sorts the strongest first
 
 
 @on_whole_rows
@@ -23,7 +28,7 @@ def path(fit: Callable[..., Any], X: Any, y: Any = None, *, grid: Mapping[str, A
     """A batch of models, one for each value of a penalty, in the order given.
 
     They are solved from the strongest penalty down, and a linear model starts from the last optimum. That compiles no
-    more than one fit does. Under `jit`, `vmap` or `grad` they are the lanes of a `vmap`.
+    more than one fit does, also under `jit`, `vmap` or `grad`.
 
     Args:
         fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
@@ -39,32 +44,54 @@ def path(fit: Callable[..., Any], X: Any, y: Any = None, *, grid: Mapping[str, A
     job, values = Job(fit, X, y, w, keywords, grid), arrays.as_array(values)
     if values.ndim != 1 or not len(values) or values.dtype.kind not in "iuf":
         raise ValueError(f"grid[{name!r}] must be a list of numbers, with at least one.")
-    one, _ = job.on(w)
-    if not can_be_read(X, y, w, values, keywords):
-        return jax.vmap(lambda value: one({name: value}))(values)
-    found = dict(along_path(job, one, [{name: value} for value in values.tolist()]))
-    models = jax.device_put(stacked(jax.device_get([found[place] for place in range(len(values))])))
+    (one, _), can_read = job.on(w), can_be_read(X, y, w, values, keywords)
+    models = jax.device_put(along_path(job, one, {name: values}, {}, lambda model: model, can_read))
     report("path", models.info._code, job.keyword("tol"))
     return models
 
 
 def along_path(
-    job: Job, fit: Callable[[dict[str, Any]], Any], settings: list[dict[str, Any]]
-) -> Iterator[tuple[int, Any]]:
-    """The place of each of the `settings`, and its concrete fit, which does not warn."""
-    varied = [name for name in _PENALTIES if all(isinstance(each.get(name), int | float) for each in settings)][:1]
-    paths: dict[Any, list[int]] = {}
-    for place, setting in enumerate(settings):
-        paths.setdefault(tuple(id(value) for name, value in setting.items() if name not in varied), []).append(place)
-    for places in paths.values():
-        start: dict[str, Any] = {}
-        for place in sorted(places, key=lambda place: [-settings[place][name] for name in varied]):
-            with trials():
-                # With no penalty there may be many solutions, and the start would pick one.
-                model = fit((start if all(settings[place][name] for name in varied) else {}) | settings[place])
-            is_useful = varied and _starts_warm(job, model, settings[place]) and model.info.converged
-            start = {"init": last_of(model).params} if is_useful else {}
-            yield place, model
+    job: Job,
+    fit: Callable[[dict[str, Any]], Any],
+    numbers: dict[str, Any],
+    others: dict[str, Any],
+    use: Callable[[Any], T],
+    can_read: bool,
+) -> T:
+    """`use(model)`, stacked, for the fit at each place of the vectors in `numbers`, with the `others` as they are. The
+    fits do not warn. If the results can be read, Python makes each call, so that it is concrete."""
+    penalty = next((name for name in _PENALTIES if name in numbers), None)
+    count = max(map(len, numbers.values()), default=1)
+
+    def step(start: Linear | None, setting: dict[str, Any]) -> tuple[Linear | None, T]:
+        with trials():
+            # With no penalty there may be many solutions, and the start would pick one.
+            init = {} if start is None else {"init": in_numpy(_zero_unless, setting[penalty] > 0, start)}  # type: ignore[index]
+            model = fit(init | setting | others)
+        result = use(model)
+        if penalty is None or not _starts_warm(job, model, setting | others):
+            return None, result
+        return in_numpy(_zero_unless, model.info.converged, stop_gradient(last_of(model).params)), result
+
+    # Each path in turn, from its strongest penalty.
+    keys = (
+        []
+        if penalty is None
+        else [_PENALTIES[penalty] * numbers[penalty], *(a for name, a in numbers.items() if name != penalty)]
+    )
+    order = in_numpy(lambda keys: xp.lexsort(keys) if keys else np.arange(count), keys)
+    if can_read:
+        start, results = None, {}
+        for place in order.tolist():
+            start, results[place] = step(start, {name: values[place].item() for name, values in numbers.items()})
+        return stacked(jax.device_get([results[place] for place in range(count)]))
+    ordered = {name: jnp.asarray(values)[order] for name, values in numbers.items()}
+    first = zeros_from(lambda setting: step(None, setting)[0], at_index(ordered, 0)) if penalty else None
+    return at_index(lax.scan(step, first, ordered, count)[1], jnp.argsort(order))
+
+
+def _zero_unless(is_useful: Any, params: Linear) -> Linear:
+    return jax.tree.map(lambda a: xp.where(is_useful, a, 0), params)
 
 
 def is_linear(model: Any) -> bool:

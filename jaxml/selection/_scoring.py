@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,16 +12,17 @@ from jax import Array
 
 from jaxml import cofi, metrics
 from jaxml._chain import Chain, Prepared
-from jaxml._core.backend.linalg import eps
+from jaxml._core.backend.linalg import eps, segment_sum
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.info import warn
 from jaxml._core.inputs import arrays, checks, placement, settings
+from jaxml._core.inputs.calls import reshaped
 from jaxml._core.inputs.labels import Labels, as_vector
 from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.vectors import check_length, check_vector, label_indices
 from jaxml._core.model import Classifier
 from jaxml.metrics import _undefined
-from jaxml.selection._job import Data
+from jaxml.selection._job import Data, trials
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
 _OF_SCORES = "roc_auc", "average_precision"
@@ -36,9 +37,13 @@ def last_of(model: Any) -> Any:
 
 
 def strata(job: Data, like: Any) -> np.ndarray | None:
-    """The index of each row's class, if `y` holds the labels of a classifier or of anomalies."""
+    """The index of each row's class, if `y` holds the labels of a classifier or of anomalies, and is not traced."""
     known = _classes_of(last_of(like))
-    return None if job.y is None or known is None else _indexed(job, known)[1]
+    return None if job.y is None or known is None or is_unread(job.y) else _indexed(job, known)[1]
+
+
+def is_unread(values: Any) -> bool:
+    return isinstance(values, jax.Array) and as_numpy(values) is None
 
 
 def _classes_of(model: Any) -> Labels | None:
@@ -50,7 +55,7 @@ def _classes_of(model: Any) -> Labels | None:
 def _indexed(job: Data, known: Labels | None) -> tuple[Labels, np.ndarray]:
     y = _likeliest(job, known) if _is_soft(job.y) and known is not None else as_vector("y", job.y)
     check_length("y", y, job.m, "X")
-    return label_indices(y, known, job.w)[:2]
+    return label_indices(y, known, job.known_w)[:2]
 
 
 def _is_soft(y: Any) -> bool:
@@ -59,13 +64,14 @@ def _is_soft(y: Any) -> bool:
 
 
 def _likeliest(job: Data, known: Labels) -> np.ndarray:
-    return known.values[np.argmax(_counted("y", job.y, job, 0), axis=1)]
+    index = _counted("y", job.y, job, 0).argmax(axis=1)
+    return known.decode(index) if is_unread(index) else known.values[index]
 
 
 def _counted(name: str, values: Any, job: Data, elsewhere: float) -> np.ndarray:
     """Numbers for each row, which at weight 0 may have been anything."""
-    values = np.asarray(check_vector(name, values, job.m, "X", None, numbers=True, several=True))
-    return np.where(np.isfinite(values), values, elsewhere)
+    values = check_vector(name, values, job.m, "X", None, numbers=True, several=True)
+    return in_numpy(lambda values: xp.where(xp.isfinite(values), values, elsewhere), values)
 
 
 class Scoring:
@@ -89,6 +95,8 @@ class Scoring:
         )
         if unsuited or (name == "deviance" and last._ROLE != "glm") or not hasattr(last, self.method):
             raise ValueError(f"metric={name!r} does not suit a {type(last).__name__}.")
+        # A larger alpha would lower any deviance, so fits that find their own are all scored at one.
+        self.judge = last if last._ROLE == "glm" and last._recipe.fits_alpha else None
         self.truth: Any = None
         self.has_warned = False
         self.causes: dict[str, None] = {}  # of undefined scores
@@ -129,7 +137,7 @@ class Scoring:
             X = seen_by_last(self.job, model, prepared)
             output = output_at(self.job, last, X, self.method, places)
         if name == "deviance":
-            output = last._deviances(output, _at(self.truth, places))
+            output = (self.judge or last)._deviances(output, _at(self.truth, places))
         if name in ("log_prob", "deviance"):
             return in_numpy(_weighted_mean, output, w)
         if name in _OF_PROBABILITIES and self.truth.ndim == 2:
@@ -169,8 +177,39 @@ class Scoring:
         return in_numpy(lambda truth, score: xp.where(xp.any(xp.ptp(truth, axis=0) == 0), np.nan, score), truth, score)
 
 
-def seen_by_last(job: Data, model: Any, prepared: Prepared | None) -> Any:
+class LeftOut(NamedTuple):
+    """Each row's leave-one-out scores, `[m, K]`. They stand in for the rows of a model that passes them through."""
+
+    scores: Array
+    is_lost: Array  # whether they are NaN, and so stand there as 0
+
+
+def left_out(job: Data, model: Any, prepared: Prepared | None) -> tuple[Any, LeftOut]:
+    """A model and rows whose results are those that each row would get from a fit without it."""
+    last, offset = last_of(model), job.keyword("offset")
+    with trials():
+        z = last.leave_one_out(seen_by_last(job, model, prepared), job.y, job.w, offset=offset)
+    z = (
+        z
+        if offset is None
+        else in_numpy(lambda z, offset: z - offset.astype(z.dtype), z, _counted("offset", offset, job, 0))
+    )
+    count, zeros = last.intercept.size, np.zeros(last.intercept.shape, z.dtype)
+    coef = np.eye(count, dtype=z.dtype).reshape(count, *zeros.shape)
+    z, is_lost = in_numpy(lambda z: (xp.nan_to_num(z), xp.isnan(z).any(axis=1)), reshaped(z, (job.m, count)))
+    return dataclasses.replace(last, coef=coef, intercept=zeros, feature_names=None), LeftOut(z, is_lost)
+
+
+def require_leave_one_out(like: Any) -> None:
+    if not hasattr(last := last_of(like), "leave_one_out"):
+        models = "linear, logistic, softmax and glm"
+        raise ValueError(f"folds='loo' is for {models}, not a {type(last).__name__}. Pass a count as folds.")
+
+
+def seen_by_last(job: Data, model: Any, prepared: Any) -> Any:
     """`X` after the first steps of a chain."""
+    if isinstance(prepared, LeftOut):
+        return prepared.scores
     if not isinstance(model, Chain):
         return job.X
     is_prepared = prepared is not None and len(prepared.steps) + 1 == len(model.steps)
@@ -190,7 +229,7 @@ def output_at(job: Data, last: Any, X: Any, method: str, places: Any) -> Any:
 
 
 class OwnScoring:
-    """The user's `metric(model, X, y, sample_weight)`, for which higher is better. It is never traced."""
+    """The user's `metric(model, X, y, sample_weight)`, for which higher is better. A concrete call never traces it."""
 
     lower_is_better, causes = False, ()
 
@@ -199,7 +238,7 @@ class OwnScoring:
 
     def __call__(self, model: Any, prepared: Any, places: Any, w: Any) -> tuple[Any, bool]:
         job = self.job
-        score = self.metric(model, job.X, job.y, np.bincount(places, w, job.m).astype(job.dtype))
+        score = self.metric(model, job.X, job.y, in_numpy(lambda w, places: segment_sum(w, places, job.m), w, places))
         if np.ndim(score):
             raise ValueError(f"metric must give one number, not shape {list(np.shape(score))}.")
         return score, False

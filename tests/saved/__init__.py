@@ -34,6 +34,10 @@ def _summarised(y):
     return lambda model: (model.predict(X), model.summary(X, y).std_error, model.summary(X, y).names)
 
 
+def _quantized(model):
+    return model.decode(model.encode(X)), model.search(X, model.encode(X), 2)[1], model.feature_names
+
+
 def _recommended(model):
     newer = model.fold_in(cofi.Ratings.from_triples(["new"], ITEMS[:1], [5]))
     return model.predict(USERS, ITEMS), *model.recommend(["u", "z"], 2), newer.predict("new", ITEMS)
@@ -75,6 +79,12 @@ MODELS = {
     "sweep": (lambda: jaxml.kmeans.sweep(X, [2, 3]), lambda s: (s.scores, s.best, s.models[1].transform(X))),
     "pca": (lambda: jaxml.pca.fit(X, 2, whiten=True), lambda m: (m.transform(X), m.explained_ratio)),
     "quantize": (lambda: jaxml.quantize.fit(X.a, 3), lambda m: (m.decode(m.encode(X.a)),)),
+    "product": (lambda: jaxml.quantize.product(X, 2, levels=3), _quantized),
+    "residual": (lambda: jaxml.quantize.residual(X, 2, levels=3), _quantized),
+    "alpha": (
+        lambda: jaxml.glm.fit(X, _ROWS**2 % 17, family=jaxml.glm.negative_binomial(), bounds=(-9, 9)),
+        lambda m: (m.alpha, m.leave_one_out(X, _ROWS**2 % 17)),
+    ),
     "anomaly": (lambda: jaxml.anomaly.fit(X, components=2), lambda m: (m.explain(X), m.threshold)),
     "cofi": (lambda: cofi.fit(_ratings(), 2, l2=1.0), _recommended),
     "cofi-implicit": (lambda: cofi.fit(_ratings(), 2, l2=1.0, implicit=True), _recommended),

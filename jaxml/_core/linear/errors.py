@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
+
+from jaxml._core.backend.namespace import in_numpy
+from jaxml._core.linear.inverse_root import inverse_root
 
 
 class Likelihood(NamedTuple):
@@ -12,15 +16,20 @@ class Likelihood(NamedTuple):
     Attributes:
         terms: from scores and labels, each row's residual (minus the slope of the loss), its Fisher information, and
             its observed curvature.
+        deviances: from scores and labels, twice each row's loss.
+        saturated: from labels, their precisions and the dispersion, each one's log density at a mean of itself.
         has_dispersion: whether the information is to be divided by an estimate of the noise.
         is_student: whether classical intervals come from the t distribution.
         is_true: whether the loss is a negative log likelihood. If not, the default errors are a sandwich.
     """
 
     terms: Callable[[np.ndarray, np.ndarray], tuple[Any, Any, Any]]
+    deviances: Callable[[np.ndarray, np.ndarray], Any]
+    saturated: Callable[[np.ndarray, np.ndarray, float], Any]
     has_dispersion: bool = False
     is_student: bool = False
     is_true: bool = True
+    is_gaussian: bool = False
 
 
 class Block(NamedTuple):
@@ -52,10 +61,7 @@ def spread(
     sandwich: str | None,
     epsilon: float,
 ) -> Spread:
-    """From a QR factorisation of the centred, weighted rows. The Hessian would square their condition number.
-
-    `sandwich` is `None`, `"HC0"`, `"HC3"` or `"cluster"`.
-    """
+    """`sandwich` is `None`, `"HC0"`, `"HC3"` or `"cluster"`."""
     p, m, sums, last_group = len(estimate), 0.0, 0.0, 0
     for block in blocks():
         m, sums, last_group = m + block.w.sum(), sums + block.w @ block.x, block.groups.max(initial=last_group)
@@ -71,13 +77,24 @@ def spread(
         residual, information, observed = likelihood.terms(z, block.y)
         return a, z, residual, information, observed if sandwich else information
 
-    factor, rhs, squares, raw, sizes = np.diag(ridge), -(ridge**2) * centred, 0.0, np.zeros(p), 0.0
+    def hessian_in(basis: Any) -> Any:
+        total = (basis * ridge**2) @ basis.T
+        for block in blocks():
+            a, *_, curvature = terms(block)
+            rooted = np.sqrt(block.w * block.c * np.maximum(curvature, 0))[:, None] * (a @ basis.T)
+            total += rooted.T @ rooted
+        return total
+
+    basis = in_numpy(lambda basis: inverse_root(hessian_in, basis, hessian_in(basis)), np.eye(p))
+    values, axes = np.linalg.eigh(hessian_in(basis))  # about 1, or 0 where the columns cancel exactly
+    factor = scipy.linalg.solve_triangular(basis, axes * np.sqrt(np.maximum(values, 0)), lower=True).T
+
+    rhs, squares, raw, sizes = -(ridge**2) * centred, 0.0, np.zeros(p), 0.0
     concave = np.zeros((p, p))  # the part of the Hessian that has no square root
     for block in blocks():
         (a, z, residual, information, curvature), weight = terms(block), block.w * block.c
         if (below := curvature < 0).any():
             concave, curvature = concave + (a[below].T * (weight * curvature)[below]) @ a[below], curvature * ~below
-        factor = np.asarray(np.linalg.qr(np.vstack([factor, np.sqrt(weight * curvature)[:, None] * a]), "r"))
         pearson = residual**2 / np.maximum(information, 1e-300) if likelihood.is_true else residual**2
         rhs, squares = rhs + (weight * residual) @ a, squares + weight @ pearson
         raw, sizes = raw + (weight * curvature) @ (a + centre) ** 2, sizes + (weight * curvature) @ z**2

@@ -55,7 +55,7 @@ class ExactNewton:
         classes, size = theta.shape
         basis = first_basis(problem.rows.origin, _rounding(problem).squares, problem.fit_intercept)
         if classes > 1:
-            basis = (_contrasts(classes, theta.dtype)[:, None, :, None] * basis[None, :, None, :]).reshape(
+            basis = (contrasts(classes, theta.dtype)[:, None, :, None] * basis[None, :, None, :]).reshape(
                 -1, classes * size
             )
         return unevaluated(theta)._replace(
@@ -106,7 +106,7 @@ def _rounding(problem: Problem) -> Rounding:
     return Rounding.of(problem.columns.ordinary_square * rows.weight, rows.origin, rows.weight, rows.m, ulps=4)
 
 
-def _contrasts(classes: int, dtype: np.dtype) -> Float[np.ndarray, "classes-1 classes"]:
+def contrasts(classes: int, dtype: np.dtype) -> Float[np.ndarray, "classes-1 classes"]:
     """Helmert's: an orthonormal basis of the vectors that sum to 0."""
     rows = (np.tri(classes) - np.diag(np.arange(1, classes + 1)))[1:]
     return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(dtype)

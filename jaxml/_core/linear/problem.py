@@ -283,7 +283,8 @@ class Problem:
         """About the inverse of the Hessian, in which a `ridge` can stand for the penalty."""
         at = curvature.Curvature(self.family, theta, self.columns, self.l2 if ridge is None else ridge, FALSE)
         form: Any = curvature.precondition(self.rows, at, self.fit_intercept)
-        form = Centred(form) if self.family.is_shift_invariant and ridge is None else form
+        if self.family.is_shift_invariant and ridge is None:  # unlike the cost's gradient, a user's may not sum to 0
+            return lambda grad: zero_mean(form.matvec(form.rmatvec(zero_mean(grad))))
         return lambda grad: form.matvec(form.rmatvec(grad))
 
 

@@ -32,13 +32,23 @@ _MOST_COLUMNS = 10_000
 @saved_as("linear.Recipe")
 @pytree
 class Recipe:
-    """The settings of a fit that its summary depends on. `class_weight` has a factor for each class."""
+    """What `summary` and `leave_one_out` need of a fit's settings. `class_weight` has a factor for each class."""
 
     l2: Array
     l1: Array | None
     class_weight: tuple[Array, ...] | None
     balanced: bool = static()
     fit_intercept: bool = static()
+    bounds: tuple[Array, Array] | None = None
+    fits_alpha: bool = static(default=False)
+
+    def class_weight_of(self, classes: np.ndarray) -> Any:
+        """As a fit takes it. The models of a batch must share it."""
+        if self.class_weight is None:
+            return "balanced" if self.balanced else None
+        if np.ndim(self.class_weight[0]):
+            raise TypeError("A batch of models with class_weight has no one set of weights. Use jax.vmap over it.")
+        return dict(zip(classes.tolist(), self.class_weight, strict=True))
 
     @property
     def weighs_classes(self) -> bool:
@@ -52,7 +62,8 @@ class Recipe:
                 settings.number("class_weight", class_weight.get(label, 1), penalty.l2.dtype)
                 for label in classes.tolist()
             )
-        return cls(*jax.device_put((penalty.l2, penalty.l1, factors)), balanced, bool(fit_intercept))  # type: ignore[call-arg]
+        l2, l1, bounds, factors = jax.device_put((*penalty, factors))
+        return cls(l2, l1, factors, balanced, bool(fit_intercept), bounds)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -65,6 +76,10 @@ class Summary(Tabular):
         p_value: two-sided, for a true value of 0.
         lower, upper: the ends of the interval at `level`.
         notes: how the errors were found, and any reason to doubt them.
+        deviance: twice the sum of the losses; for least squares, the sum of the squared residuals.
+        aic, bic: `-2·log likelihood + k·2`, and with `log(rows)` for the 2. As in statsmodels' `GLM`, k counts the
+            coefficients and not the dispersion. It counts a fitted `alpha`, and under `l2` it is the effective number.
+            They are NaN for a loss that is no likelihood, and for a Tweedie power of 1 or between 2 and 3.
 
     It is computed on the host in float64, for up to 10,000 columns. `l1`, or a coefficient at a bound, needs the
     bootstrap instead. The sandwich is the default after `class_weight`, and has normal intervals. Clustered errors have
@@ -80,6 +95,17 @@ class Summary(Tabular):
     upper: np.ndarray
     level: float
     notes: tuple[str, ...]
+    deviance: float
+    aic: float
+    bic: float
+
+    def exp(self) -> "Summary":
+        """The same as odds ratios, for a logistic or binomial model, or as rate ratios, for one with a log link."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            estimate, lower, upper = np.exp([self.estimate, self.lower, self.upper])
+            changed = {"estimate": estimate, "std_error": estimate * self.std_error, "lower": lower, "upper": upper}
+        note = "These are ratios, exp(coefficient), with errors by the delta method. The p value is for a ratio of 1."
+        return dataclasses.replace(self, **changed, notes=(note, *self.notes))
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The table's columns, as `pd.DataFrame` and `pl.DataFrame` take them."""
@@ -89,7 +115,8 @@ class Summary(Tabular):
     def _table(self) -> Table:
         headings = "", "estimate", "std error", "p value", *(f"{50 * (1 + side * self.level):g}%" for side in (-1, 1))
         columns = dict(zip(headings, self.to_dict().values(), strict=True))
-        return Table(columns, ("", ".5g", ".4g", ".2g", ".5g", ".5g"), self.notes)
+        fit = f"Deviance {self.deviance:.6g}" + f", AIC {self.aic:.6g}, BIC {self.bic:.6g}" * (self.aic == self.aic)
+        return Table(columns, ("", ".5g", ".4g", ".2g", ".5g", ".5g"), (f"{fit}.", *self.notes))
 
 
 class Request(NamedTuple):
@@ -117,6 +144,7 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
     if not np.isfinite(model.info.cost):
         raise ValueError(f"The model has no summary. {model.info.message}")
 
+    own = likelihood
     if request.weight_kind == "precision":  # which has no scale, so the noise has to give it one
         likelihood = likelihood._replace(has_dispersion=True)
     rows, ones, l2 = _rows(model, X, y, request), int(recipe.fit_intercept), np.asarray(recipe.l2, np.float64)
@@ -162,7 +190,24 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
     with np.errstate(divide="ignore"):
         p_value = 2 * distribution.sf(np.abs(estimate) / np.where(estimate == 0, 1, error))
     reach = error * distribution.isf((1 - level) / 2)
-    return Summary(names, estimate, error, p_value, estimate - reach, estimate + reach, level, tuple(notes))
+    criteria = _criteria(rows, own, found, np.append([0] * (1 - ones), estimate), recipe.fits_alpha)
+    return Summary(names, estimate, error, p_value, estimate - reach, estimate + reach, level, tuple(notes), *criteria)
+
+
+def _criteria(
+    rows: "_Rows", likelihood: Likelihood, found: Spread, estimate: np.ndarray, fits_alpha: bool
+) -> tuple[float, float, float]:
+    """The deviance, AIC and BIC. The Gaussian's dispersion is that of most likelihood, and others' Pearson's."""
+    deviance = rows.unit * sum(
+        (block.w * block.c) @ likelihood.deviances(block.x @ estimate[1:] + estimate[0] + block.offset, block.y)
+        for block in rows.blocks()
+    )
+    with np.errstate(all="ignore"):
+        pearson = rows.unit * found.squares / np.float64(found.m - found.parameters)
+        dispersion = deviance / found.m if likelihood.is_gaussian else pearson if likelihood.has_dispersion else 1
+        best = sum(block.w @ likelihood.saturated(block.y, rows.unit * block.c, dispersion) for block in rows.blocks())
+        misfit, count = deviance / dispersion - 2 * best, found.parameters + fits_alpha
+    return float(deviance), float(misfit + 2 * count), float(misfit + np.log(found.m) * count)
 
 
 def _kind_of_errors(request: Request, recipe: Recipe, likelihood: Likelihood) -> str | None:
