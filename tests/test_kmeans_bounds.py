@@ -47,6 +47,8 @@ def test_the_steps_are_those_of_plain_lloyd(n, k, apart):
 @pytest.mark.parametrize("data", ["blobs", "one wide column", "far groups", "twins"])
 def test_bfloat16_changes_no_assignment(monkeypatch, data):
     monkeypatch.setattr(platform, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(nearest, "_MANY_POINTS", 128)
+    monkeypatch.setattr(nearest, "_MANY_COLUMNS", 64)
     X = datasets.blobs(4000, 70, 40, 0.5)["X"]
     X[:, 0] *= 300 if data == "one wide column" else 1
     X[::2] += 200 if data == "far groups" else 0

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxml import anomaly, cofi
+from jaxml import cofi
 from tests.cases import CASES, M
 from tests.support import assert_close
 
-WITH_A_LOSS = [case for case in CASES if hasattr(case.module, "grad") and case.module is not anomaly]
+WITH_A_LOSS = [case for case in CASES if hasattr(case.module, "grad")]
 each_case = pytest.mark.parametrize("case", WITH_A_LOSS, ids=lambda case: case.name)
 
 

@@ -20,7 +20,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.nearest import Search, least_distance_excluding, two_nearest_again
 from jaxml.kmeans._points import Assignment, Points, SufficientStats, assigned, projected, summed
 
-_FEWEST_CLUSTERS, _FEWEST_DISTANCES = 48, 2**19  # below which a search costs little beside the sums
+_FEWEST_CLUSTERS, _FEWEST_DISTANCES = 48, 2**22  # below which a search costs little beside the sums
 _PROBES = 512  # rows from which the work of a step is estimated
 
 
@@ -56,7 +56,7 @@ def before_any_pass(points: Points, centroids: Array) -> Measured | None:
     lanes of a larger batch gain more from sharing one product."""
     rows, (*lanes, k, n) = points.rows, centroids.shape
     is_costly = k >= max(_FEWEST_CLUSTERS, n / 2) and rows.m * k >= _FEWEST_DISTANCES
-    if rows.is_sparse or rows.is_in_parts or math.prod(lanes) > 1 or not is_costly:
+    if rows.is_sparse or rows.is_in_parts or math.prod(lanes) > 1 or points.is_rough or not is_costly:
         return None
     zeros = xp.zeros((*lanes, rows.m), rows.dtype)
     stats = SufficientStats(0 * centroids, xp.zeros((*lanes, k, 3), rows.dtype), zeros[..., 0])

@@ -165,7 +165,7 @@ def numbers_per_start(data: checks.Checked, k: int) -> int:
 
 @pytree
 class Job:
-    """The checked settings of a fit. `sample` is the rows of the first steps; by default only refinement has any."""
+    """The checked settings of a fit. A rough one gives the size of the `sample` that it starts on."""
 
     key: Array
     budget: driver.Budget
@@ -178,7 +178,7 @@ class Job:
     sample: int | None = static(default=None)
 
     def points(self, rows: Rows) -> Points:
-        points = Points(rows.for_many_passes(self.k + rows.n, _PASSES), self.cosine)
+        points = Points(rows.for_many_passes(self.k + rows.n, _PASSES), self.cosine, is_rough=self.sample is not None)
         return dataclasses.replace(points, centre=_seeding.centre(points))
 
 
@@ -239,7 +239,7 @@ def _explore(points: Points, starts: Array, k: Any, job: Job) -> tuple[Iterate, 
 def _from_a_sample(points: Points, size: int, job: Job) -> Solution:
     """The restarts and the refinement see only a sample of the rows, and Lloyd takes their best on with all of them."""
     sample, active = _seeding.coreset(stop_gradient(points), size, fold_in(job.key, 2**20)), np.ones(job.k, bool)
-    starts = _seeding.seeds(sample, job.key, job.k, job.restarts, job.init)
+    starts = _seeding.seeds(sample, job.key, job.k, job.restarts, job.init, 32 if points.is_rough else _seeding.ROUNDS)
     rough = dataclasses.replace(job.budget, tol=_at_least_rough(job.budget.tol), history=None)
     each, best, _ = _explore(sample, starts, np.int32(job.k), dataclasses.replace(job, budget=rough, progress=False))
     is_one = job.restarts == 1 and not job.refine

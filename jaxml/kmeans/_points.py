@@ -68,12 +68,14 @@ class Points:
     Attributes:
         centre: a point amid the rows, for the search; by default the mean of the centroids.
         copies: how many sets of centroids share a block under `vmap`.
+        is_rough: whether the fit stops while most centroids still move, so that bounds would skip no rows.
     """
 
     rows: Rows
     cosine: bool = static()
     centre: Array | None = None
     copies: int = static(default=1)
+    is_rough: bool = static(default=False)
 
     @property
     def least_cost(self) -> float:

@@ -18,7 +18,7 @@ from jaxml._core.rows import ladder
 from jaxml._core.rows.sampling import draw, fold_in, uniform
 from jaxml.kmeans._points import Points, projected
 
-_ROUNDS = 128
+ROUNDS = 128
 _FEW_NUMBERS = 2**14  # in a pool whose distances are all taken from differences
 
 
@@ -45,7 +45,9 @@ def coreset(points: Points, size: int, key: Array) -> Points:
 
 
 @compiled
-def seeds(points: Points, key: Array, k: int, restarts: int, init: str) -> Float[Array, "restarts k n"]:
+def seeds(
+    points: Points, key: Array, k: int, restarts: int, init: str, rounds: int = ROUNDS
+) -> Float[Array, "restarts k n"]:
     points = stop_gradient(points)
     if init == "random":
 
@@ -53,17 +55,17 @@ def seeds(points: Points, key: Array, k: int, restarts: int, init: str) -> Float
             return points.project(points.rows.sample(k, key=key).whole()[0])
 
         return for_each(rows, fold_in(key, xp.arange(restarts)))
-    trials = 2 + int(math.log(k)) if k <= 2 * _ROUNDS else 3
+    trials = 2 + int(math.log(k)) if k <= 2 * rounds else 3
     positions = uniform(fold_in(key, 1), (restarts, k, trials), points.rows.dtype)
-    positions = xp.where(xp.arange(k)[:, None] < -(-k // _ROUNDS), positions[..., :1], positions)  # the first: once
+    positions = xp.where(xp.arange(k)[:, None] < -(-k // rounds), positions[..., :1], positions)  # the first: once
     if points.rows.is_sparse:  # a sample of them would be dense
         return for_each(functools.partial(_greedy_of_sparse, points), positions)
 
     # k-means++ passes over its rows k times, so it gets a sample.
     pool = coreset(points, max(4096, min(64 * k, 8192), 8 * k), fold_in(key, 0)).rows
     x, w = pool.whole()
-    greedy = _Pool.of(points.project(x), w, points.centre).greedy
-    return for_each(greedy, positions, at_once=min(restarts, 16 if k <= _ROUNDS else 1))
+    greedy = functools.partial(_Pool.of(points.project(x), w, points.centre).greedy, rounds)
+    return for_each(greedy, positions, at_once=min(restarts, 16 if k <= rounds else 1))
 
 
 class _Pool(NamedTuple):
@@ -80,13 +82,13 @@ class _Pool(NamedTuple):
         norms = squared_norms(centred)
         return cls(x, w, xp.column_stack([-2 * centred, norms, ones]), xp.column_stack([centred, ones, norms]).T)
 
-    def greedy(self, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
+    def greedy(self, rounds: int, positions: Float[Array, "k trials"]) -> Float[Array, "k n"]:
         """Greedy k-means++: draw a few rows by their squared distance, and keep the one that lowers the cost most.
 
-        Past `_ROUNDS` clusters, each round chooses several in that way.
+        Past `rounds` clusters, each round chooses several in that way.
         """
         (x, w, left, right), (k, trials) = self, positions.shape
-        each, is_exact = -(-k // _ROUNDS), x.size <= _FEW_NUMBERS
+        each, is_exact = -(-k // rounds), x.size <= _FEW_NUMBERS
 
         def add(least: Array, position: Array) -> tuple[Array, Array]:
             # Each draws from a stratum of its own, so that two seldom choose the same row.
@@ -98,8 +100,8 @@ class _Pool(NamedTuple):
             nearest = xp.min(rough[best], axis=0) if is_exact else self._distances(chosen, rough[best], least)
             return xp.minimum(least, nearest), chosen
 
-        rounds = ladder.padded(positions, k + -k % each).reshape(-1, each, trials)
-        return scan(add, xp.full_like(w, np.inf), rounds)[1].reshape(-1, x.shape[1])[:k]
+        draws = ladder.padded(positions, k + -k % each).reshape(-1, each, trials)
+        return scan(add, xp.full_like(w, np.inf), draws)[1].reshape(-1, x.shape[1])[:k]
 
     def _distances(self, chosen: Array, rough: Float[Array, "each m"], least: Array) -> Float[Array, "m"]:
         """From the nearest of the `chosen` rows. Rounding in the `rough` ones matters only where they are small beside

@@ -113,7 +113,9 @@ def thin_matmul(a: Float[Array, "p q"], b: Float[Array, "q n"]) -> Float[Array, 
 
 
 def squared_norms(x: Float[Array, "... n"]) -> Float[Array, "..."]:
-    """NumPy sums along a short axis slowly, and multiplies by a vector quickly."""
+    """NumPy and XLA both sum along a short axis slowly. So one multiplies by a vector, and the other adds columns."""
+    if not xp.on_host and 0 < x.shape[-1] <= 16 and x.ndim == 2 and isinstance(x.size, int) and x.size >= 2**13:
+        return functools.reduce(jnp.add, [x[:, j] * x[:, j] for j in range(x.shape[1])])
     if xp.on_host and x.shape[-1] >= 64:
         return xp.vecdot(x, x)
     return xp.matmul(x * x, xp.ones(x.shape[-1], x.dtype)) if xp.on_host else jnp.sum(x * x, axis=-1)

@@ -32,7 +32,7 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.subsets import Subset
 
 _GROUP = 16  # points, whose least distance is found first
-_MANY_COLUMNS = 64  # from which a product takes longer than reading its result
+_MANY_POINTS, _MANY_COLUMNS = 512, 128  # from which bfloat16 saves more time than checking its result takes
 
 
 class Search(NamedTuple):
@@ -65,7 +65,7 @@ def two_nearest_again(
 
 def _methods(search: Search, x: Array) -> list[Method]:
     """From the quickest to the surest."""
-    is_large = _has_groups(len(search.mask)) and x.shape[1] >= _MANY_COLUMNS and len(x) >= 512
+    is_large = not xp.on_host and len(search.mask) >= _MANY_POINTS and x.shape[1] >= _MANY_COLUMNS and len(x) >= 512
     return [_in_bfloat16] * (is_large and x.dtype == np.float32 and platform.has_bfloat16()) + [_in_full]
 
 
@@ -91,7 +91,7 @@ def _in_bfloat16(search: Search, x: Array, is_wanted: Any) -> tuple[Array, Array
     """The distances are those of the rounded rows and points. By the triangle inequality, a true one differs by no
     more than the rounding has moved its two ends."""
     exact = search.points - search.centre, x - search.centre
-    points, x = (lax.reduce_precision(a, exponent_bits=8, mantissa_bits=7) for a in exact)
+    points, x = map(_to_bfloat16, exact)
     moved = jnp.max(jnp.where(search.mask == 0, squared_norms(points - exact[0]), 0)), squared_norms(x - exact[1])
     index, _, second = _two_least(_partial_distances(points, search.mask, x, jnp.bfloat16))
     reach = jnp.sqrt(_at_least(second, squared_norms(x), x.shape[1])) - jnp.sqrt(moved[0]) - jnp.sqrt(moved[1])
@@ -182,16 +182,22 @@ def _partial_distances(points: Array, mask: Array, x: Array, dtype: Any) -> Floa
     """`‖point‖² - 2·point·x`, with the factors of the product in `dtype`."""
     if _has_groups(len(points)) and (extra := -len(points) % _GROUP):
         points, mask = jnp.pad(points, [(0, extra), (0, 0)]), jnp.pad(mask, (0, extra), constant_values=np.inf)
-    norms = squared_norms(points) + mask
-    if x.shape[1] < _MANY_COLUMNS:  # as one more column, the norms need no pass over the result
-        return optimization_barrier(row_products(appended(-2 * points, norms), appended(x, 1)))
+    # As further columns, the norms need no pass over the result.
     if dtype == x.dtype:
-        products = row_products(-2 * points, x)
-    else:
-        products = jnp.einsum("kn,mn->km", (-2 * points).astype(dtype), x.astype(dtype), preferred_element_type=x.dtype)
-    products = optimization_barrier(products)
-    products += norms[:, None]
-    return products
+        return optimization_barrier(row_products(appended(-2 * points, squared_norms(points) + mask), appended(x, 1)))
+    terms, rest = [mask], squared_norms(points)
+    for _ in range(3):  # which have the digits of one float32
+        terms.append(_to_bfloat16(rest))
+        rest -= terms[-1]
+    table, x = jnp.column_stack([-2 * points, *terms]), jnp.pad(x, [(0, 0), (0, len(terms))], constant_values=1)
+    return optimization_barrier(
+        jnp.einsum("kn,mn->km", table.astype(dtype), x.astype(dtype), preferred_element_type=np.float32)
+    )
+
+
+def _to_bfloat16(a: Array) -> Array:
+    """Rounded, but still in float32. XLA would drop a cast there and back."""
+    return lax.reduce_precision(a, exponent_bits=8, mantissa_bits=7)
 
 
 def _rounding(dtype: np.dtype, n: int) -> float:
@@ -205,7 +211,7 @@ def _at_least(partial: Array, norms: Array, n: int) -> Array:
 
 
 def _has_groups(k: int) -> bool:
-    return not xp.on_host and k >= 8 * _GROUP
+    return not xp.on_host and k >= 4 * _GROUP
 
 
 def _two_least(d: Any) -> tuple[Int[Array, "m"], Float[Array, "m"], Float[Array, "m"]]:
