@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from jaxml import glm, linear, logistic, selection
+from jaxml import ConvergenceWarning, Status, glm, linear, logistic, selection
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -99,3 +99,11 @@ def test_a_search_does_not_reward_a_larger_alpha():
     assert result.best == {"l2": 1.0}
     with pytest.raises(ValueError, match=r"model\.family"):
         glm.cost(result.model.params, X, y, family=glm.negative_binomial())
+
+
+def test_alpha_is_fitted_beside_a_group_with_no_events():
+    is_in, y = np.arange(300) < 40, counts(0.5) * (np.arange(300) >= 40)
+    with pytest.warns(ConvergenceWarning):
+        model = glm.fit(np.column_stack([X, is_in]), y, family=glm.negative_binomial())
+    assert model.info.status is Status.UNBOUNDED
+    assert float(model.alpha) == pytest.approx(sm.NegativeBinomial(y[40:], A[40:]).fit(disp=0).params[-1], rel=1e-2)

@@ -143,3 +143,11 @@ def test_a_bfloat16_codebook_goes_through_a_scan():
     codebook, counts = run(jnp.asarray(first[0], jnp.bfloat16), jnp.asarray(batches, jnp.bfloat16))
     assert (codebook.dtype, counts.dtype) == (jnp.bfloat16, np.float32)
     assert_close(np.float32(codebook), run(first[0], batches)[0], 0.02)
+
+
+def test_a_bfloat16_codebook_follows_a_slow_average():
+    batches = np.random.default_rng(0).normal(1.3, 0.05, (1500, 10, 3)).astype(np.float32)
+    first = jnp.ones((1, 3), jnp.bfloat16), np.full(1, 1000, np.float32)
+    codebook, _ = jax.lax.scan(lambda state, x: (kmeans.update(*state, x, 0.99), None), first, batches)[0]
+    np.testing.assert_allclose(np.float32(codebook), 1.3, atol=0.03)
+    assert kmeans.update(*first, batches[0], 0.99)[0].dtype == jnp.bfloat16

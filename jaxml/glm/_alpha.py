@@ -39,17 +39,17 @@ def fit_both(
     tol, is_readable = 30 * eps(w.dtype) ** 0.75, can_be_read(inputs)
 
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, _, _, log_alpha, params, _ = state
-        params, info = stop_gradient(fit(_exp(log_alpha), params))
+        count, _, _, log_alpha, start, _ = state
+        params, info = stop_gradient(fit(_exp(log_alpha), start))
         better, is_going = _next(log_alpha, *stop_gradient((means(params), y, w)), info, tol)
-        return count + 1, is_going, log_alpha, better, params, info
+        return count + 1, is_going, log_alpha, better, _restart(info, params, first), (params, info)
 
     zero: Any = np.zeros((), w.dtype)
     state: Any = np.int32(0), np.True_, zero, zero, first, None
     if is_readable:
         while state[1] and state[0] < _MOST_TURNS:
             state = turn(state)
-        return state[4], _ended(state[5], state[1]), _exp(state[2])
+        return state[5][0], _ended(state[5][1], state[1]), _exp(state[2])
 
     _, is_going, log_alpha, _, start, _ = lax.while_loop(
         lambda state: state[1] & (state[0] < _MOST_TURNS), lambda state: (*turn(state)[:-1], None), state
@@ -65,6 +65,12 @@ def fit_both(
     moved = jax.tree.map(lambda value, change: value + move * stop_gradient(change), found, changes)
     params, cost, alpha = with_gradient_of(found, lambda moved: moved, moved)
     return params, _ended(dataclasses.replace(info, cost=cost), is_going), alpha
+
+
+@compiled
+def _restart(info: Info, params: Linear, first: Linear) -> Linear:
+    """From far along a direction with no minimum, a fit could not tell that there is none."""
+    return stop_gradient(select(succeeded(info._code), params, first))
 
 
 @compiled
@@ -94,7 +100,7 @@ def _next(log_alpha: Array, mean: Array, y: Array, w: Array, info: Info, tol: fl
     # What matters is the change in a variance, `μ·(1 + alpha·μ)`, which is none near Poisson's.
     excess = xp.exp(xp.maximum(best, log_alpha)) * xp.max(xp.where(w > 0, mean, 0))
     is_going = (abs(best - log_alpha) > tol) & (abs(best - log_alpha) * excess > tol / 1000)
-    return best, is_going & (succeeded(info._code) | (info._code == Status.MAX_STEPS.value))
+    return best, is_going & xp.isfinite(info.cost)
 
 
 def _slope(log_alpha: Array, mean: Array, y: Array, w: Array) -> Array:

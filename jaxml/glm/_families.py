@@ -157,5 +157,5 @@ def as_family(family: Any, dtype: np.dtype) -> Named | Own:
         return Named(family)
     raise (ValueError if isinstance(family, str) else TypeError)(
         "family must be 'gaussian', 'binomial', 'poisson' or 'gamma', or come from glm.tweedie(power), "
-        f"glm.negative_binomial(alpha), glm.huber(delta), glm.quantile(level) or glm.Family(loss), not {family!r}."
+        f"glm.negative_binomial(), glm.huber(delta), glm.quantile(level) or glm.Family(loss), not {family!r}."
     )

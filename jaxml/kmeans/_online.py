@@ -50,6 +50,18 @@ def updated(rows: Rows, centroids: Array, cosine: bool, online: Online) -> tuple
     return nan_unless(faults == 0, centroids), counts
 
 
+@compiled
+def rounded_like(old: Array, new: Array, key: Array) -> Array:
+    """`new` in the 16-bit type of `old`. A slow average moves by less than half of its last digit, which rounding to
+    the nearest would undo every time. So such a move takes a whole digit, with a chance in proportion to its size."""
+    nearest, exact = new.astype(old.dtype), stop_gradient(new).astype(np.float32)
+    old, before = stop_gradient((old, old.astype(np.float32)))
+    neighbour = xp.nextafter(old, xp.where(exact > before, np.inf, -np.inf).astype(old.dtype))
+    places = exact.view(np.uint32) + xp.arange(exact.size, dtype=np.uint32).reshape(exact.shape)
+    jumps = sampling.uniform_at(key, places) * abs(neighbour.astype(np.float32) - before) < abs(exact - before)
+    return nearest + xp.where(jumps & (nearest == old), neighbour - old, xp.zeros_like(old))
+
+
 def _candidates(rows: Rows, k: int, online: Online) -> tuple[Float[Array, "p n"], Bool[Array, "p"]]:
     """Up to `k` distinct rows that are drawn by weight, in random order, and which of them have any."""
     axis, key = online.axis_name, online.key

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
@@ -25,7 +26,7 @@ from jaxml._core.inputs.validation import CENTRED, DENSE, InputTags
 from jaxml._core.inputs.vectors import check_length
 from jaxml._core.rows.rows import Rows
 from jaxml._core.rows.stream import StandIn
-from jaxml.kmeans._online import Online, updated
+from jaxml.kmeans._online import Online, rounded_like, updated
 from jaxml.kmeans._points import Points
 
 
@@ -87,12 +88,13 @@ def update(
     `counts [k]` at zeros. `decay=1` gives running means, and a smaller one forgets old batches.
 
     A dense row that is not finite is left out. Both results keep their float types, and the sums are in float32 at
-    least. bfloat16 cannot count past 256, so keep `counts` in float32.
+    least. A move too small for a 16-bit centroid is rounded at random, so that such moves add up. bfloat16 cannot
+    count past 256, so keep `counts` in float32.
 
     Args:
         axis_name: of an enclosing `shard_map` or `vmap`, along which each has a part of the batch. All get one result.
         min_count: a centroid whose new count is below this restarts at a row of the batch, with this count.
-        key: a JAX key or an integer seed, for those rows.
+        key: a JAX key or an integer seed, for those rows and that rounding.
     """
     given = centroids, counts
     data, centroids = _checked(centroids, *_without_unusable_rows(X, sample_weight))
@@ -102,8 +104,10 @@ def update(
     least = settings.unless_zero(settings.number("min_count", min_count, data.dtype))
     online = Online(counts, decay, least, settings.as_seed(key), axis_name)
     rows = placement.for_one_pass(data, centroids, online, on_device=axis_name is not None)
-    centroids, counts = map(_like, given, evaluate(updated, rows, centroids, is_cosine(metric), online))
-    return centroids, counts
+    centroids, counts = evaluate(updated, rows, centroids, is_cosine(metric), online)
+    if getattr(given[0], "dtype", None) in (jnp.bfloat16, np.float16):
+        centroids = rounded_like(given[0], centroids, online.key)
+    return _like(given[0], centroids), _like(given[1], counts)
 
 
 def is_cosine(metric: str) -> bool:

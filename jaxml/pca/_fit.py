@@ -141,7 +141,7 @@ def _fit_iteratively(rows: Rows, job: _Job) -> PCA:
     spectrum, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
     if method.patience is not None:
         spectrum, info = _directly_if_stalled(rows, spectrum, info, job)
-    return _finish(rows, spectrum, job.retain, info, job.whiten)
+    return _finish(rows, spectrum, job.retain, info, job.whiten, True)
 
 
 @compiled
@@ -175,7 +175,7 @@ def _fit_directly(rows: Rows, job: _Job) -> PCA:
         rows = rows.densified().with_origin(centred_moments(rows)[0] if job.center else None)
     spectrum = decompose(stop_gradient(rows), job.k, stop_gradient(job.retain))
     info = closed_form(xp.sum(spectrum.variances), job.budget.history, rows.valid)
-    return _finish(rows, spectrum, job.retain, info, job.whiten)
+    return _finish(rows, spectrum, job.retain, info, job.whiten, False)
 
 
 def _fit_observed(rows: Rows, job: _Job) -> PCA:
@@ -213,7 +213,7 @@ def _checked(info: Info, retain: Array | None) -> Info:
 
 
 @compiled
-def _finish(rows: Rows, spectrum: Spectrum, retain: Array | None, info: Info, whiten: bool) -> PCA:
+def _finish(rows: Rows, spectrum: Spectrum, retain: Array | None, info: Info, whiten: bool, is_iterative: bool) -> PCA:
     values, axes, rest, shift, variances = spectrum
     values = xp.where(values > least_variance(axes, variances, rows.origin), values, 0)
     count = count_to_keep(values, rest, stop_gradient(retain))
@@ -221,7 +221,7 @@ def _finish(rows: Rows, spectrum: Spectrum, retain: Array | None, info: Info, wh
     cost = rest + xp.sum(xp.where(live, 0, values))
     axes = _signed(axes, live)
     # An iterative method knows the cost only as a difference, which may have no digits left.
-    cancelled = (info.steps > 0) & (cost < 1e4 * eps(rows.dtype) * xp.sum(variances))
+    cancelled = is_iterative and cost < 1e4 * eps(rows.dtype) * xp.sum(variances)
     # So does the formula for sparse rows, so blocks of them are made dense if that takes no more than a few seconds.
     dense = stop_gradient(rows.densified() if rows.m * rows.n <= 2**28 else rows)
     cost = when(cancelled, lambda: reconstruction_error(dense, Params(axes, shift)), cost)

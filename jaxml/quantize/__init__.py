@@ -1,4 +1,4 @@
-"""Quantization: stand a value, or a row, in for the nearest of a few levels, the codebook.
+"""Quantization: replace a value, or a row, with the nearest of a few levels, the codebook.
 
 `fit` is for the single values of any array, and `cost` and `grad` are its own:
 

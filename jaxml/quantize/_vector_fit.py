@@ -81,10 +81,9 @@ def residual(
     history: bool = False,
     progress: bool | None = None,
 ) -> VectorQuantizer:
-    """Find a codebook for the rows by k-means, then one for what that leaves of them, and so on for `stages`.
+    """Find a codebook for the rows by k-means, then one for their residuals, and so on for `stages`.
 
-    The first codes of a row are then a coarser encoding of it. The other arguments are those of `product`, and
-    `history` is that of the last stage.
+    The other arguments are those of `product`, and `history` is that of the last stage.
     """
     options = _Options(levels, sample_weight, key, init, max_steps, tol, history, progress)
     return _fit("residual", X, settings.count("stages", stages), options)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any, Self
 
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -22,7 +23,7 @@ from jaxml.quantize._inputs import as_codes
 @saved_as("quantize.VectorQuantizer")
 @pytree
 class VectorQuantizer(TableModel, Parametric):
-    """A row is stood in for by one level of each of the `codebooks [parts, levels, width]`.
+    """A row is replaced by one level of each of the `codebooks [parts, levels, width]`.
 
     In a `"product"` quantizer they lie side by side, and a part that is narrower than the first ends in a column of
     zeros. In a `"residual"` one they are added up.
@@ -62,6 +63,7 @@ class VectorQuantizer(TableModel, Parametric):
         """For each query, the `k` best of the rows that `codes` stand for: `(indices, values)`, best first.
 
         It agrees with an exact search of the decoded rows, and holds neither those nor every query's distances.
+        Of rows that tie, any may be given.
 
         Args:
             queries: `[..., n]`, which are not quantized. The results are `[..., k]`.
@@ -71,10 +73,15 @@ class VectorQuantizer(TableModel, Parametric):
         is_dot = settings.choice("metric", metric, ["euclidean", "dot"]) == "dot"
         k, codes, dtype = settings.count("k", k), self._as_codes(codes), self.codebooks.dtype
         if codes.ndim != 2:
-            raise ValueError(f"codes must have shape [m, {codes.shape[-1]}], not {list(codes.shape)}.")
+            cure = " For each model's own codes, use jax.vmap." * bool(self.batch_shape)
+            raise ValueError(f"codes must have shape [m, {codes.shape[-1]}], not {list(codes.shape)}.{cure}")
         if k > len(codes):
             raise ValueError(f"k is {k:,}, but there are only {len(codes):,} codes. Ask for fewer.")
         platform.require_countable(len(codes), "codes", "Search a part of them at a time.")
+        if hasattr(queries, "keys") and np.ndim(queries) == 1:
+            raise TypeError(
+                "queries is a series, whose names would be lost. For one row of a frame, pass frame.iloc[[i]]."
+            )
         queries, _ = arrays.as_numbers("queries", queries, self.feature_names)
         if queries.shape[-1:] != (self._features,):
             raise ValueError(

@@ -52,7 +52,8 @@ def cross_validate(
     """Score each combination of settings on held-out rows, and fit the best to all of them.
 
     It also runs under `jit`, `vmap` and `grad`, for a grid of numbers that change no shape. The folds are then those of
-    the concrete call, but with a traced `y` they are not stratified. A fault shows in `converged`.
+    the concrete call, but a traced `y` does not stratify them, and traced weights count as 1 for them. A fit that
+    fails, or whose score is NaN, shows in `converged`.
 
     Args:
         fit: a model's `fit`, a chain, or any function like them that takes `sample_weight`.
@@ -119,12 +120,12 @@ def _best_place(merits: Any) -> Any:
 
 def _explain(scorings: list[Any], leaves_out: bool, scores: np.ndarray, undefined: np.ndarray) -> None:
     is_nan, name = np.isnan(scores[0]).reshape(-1, scores.shape[-1]), scorings[0].name
-    lost = "With folds='loo', the other rows leave the score of a row of leverage 1 open. Try a larger l2."
+    lost = "With folds='loo', a row of leverage 1 or separable classes leave the scores open. Try a larger l2."
     if is_nan.any(axis=1).all():
         cause = f" in fold {np.argmax(is_nan.any(axis=0))}, whose rows may all have one y. Use fewer folds, or another."
         raise ValueError(f"The metric {name} is NaN" + (f". {lost}" if leaves_out else cause))
     for scoring, own, flags in zip(scorings, scores, undefined, strict=True):
-        causes = [*scoring.causes, *[lost] * (leaves_out and is_nan.any().item())]
+        causes = [*scoring.causes, lost if leaves_out else "Use fewer folds, or another metric."]
         _warn_of_undefined(scoring.name, np.isnan(own), flags, causes, scoring is scorings[0])
 
 
@@ -166,7 +167,7 @@ def _warn_of_undefined(
         if flags.any():
             folds = listed(np.flatnonzero(flags.reshape(-1, flags.shape[-1]).any(axis=0)))
             scope = f"{flags.sum():,} of {flags.size:,} scores of {name}, in fold {folds}, are {verdict}."
-            warn(" ".join([f"cross_validate: {scope}", *causes, "Use fewer folds, or another metric."]), UserWarning)
+            warn(" ".join([f"cross_validate: {scope}", *causes]), UserWarning)
 
 
 def _combinations(grid: dict[str, list[Any]], names: list[str]) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from jaxml._core.rows import sampling
 
 
 def concrete_key(key: Array) -> Any:
-    settings.require_concrete("These draws are made on the host, so key cannot be traced.", key)
+    settings.require_concrete("These draws are made on the host, so key cannot be traced. Pass an integer seed.", key)
     return np.asarray(key)
 
 

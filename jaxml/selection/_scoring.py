@@ -21,6 +21,7 @@ from jaxml._core.inputs.labels import Labels, as_vector
 from jaxml._core.inputs.results import as_numpy
 from jaxml._core.inputs.vectors import check_length, check_vector, label_indices
 from jaxml._core.model import Classifier
+from jaxml._core.solve.status import Status
 from jaxml.metrics import _undefined
 from jaxml.selection._job import Data, trials
 
@@ -196,7 +197,10 @@ def left_out(job: Data, model: Any, prepared: Prepared | None) -> tuple[Any, Lef
     )
     count, zeros = last.intercept.size, np.zeros(last.intercept.shape, z.dtype)
     coef = np.eye(count, dtype=z.dtype).reshape(count, *zeros.shape)
-    z, is_lost = in_numpy(lambda z: (xp.nan_to_num(z), xp.isnan(z).any(axis=1)), reshaped(z, (job.m, count)))
+    is_separable = last.info._plain_code == Status.SEPARABLE.value  # one step then says nothing of a refit
+    z, is_lost = in_numpy(
+        lambda z, lost: (xp.nan_to_num(z), xp.isnan(z).any(axis=1) | lost), reshaped(z, (job.m, count)), is_separable
+    )
     return dataclasses.replace(last, coef=coef, intercept=zeros, feature_names=None), LeftOut(z, is_lost)
 
 

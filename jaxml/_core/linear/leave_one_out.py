@@ -109,7 +109,7 @@ def _explain(scores: Any, is_of_the_fit: Any, cost: Any, depth: int) -> None:
 
 def warn_of_lost_rows(is_lost: Any) -> None:
     if (rows := np.flatnonzero(is_lost)).size:
-        cause = "Without such a row, the others leave its score open: it has leverage 1. Fit with a larger l2."
+        cause = "The others leave its score open, by a leverage of 1 or separable classes. Fit with a larger l2."
         warn(f"leave_one_out is NaN in row {listed(rows)}. {cause}", UserWarning)
 
 

@@ -105,7 +105,7 @@ class Summary(Tabular):
             estimate, lower, upper = np.exp([self.estimate, self.lower, self.upper])
             changed = {"estimate": estimate, "std_error": estimate * self.std_error, "lower": lower, "upper": upper}
         note = "These are ratios, exp(coefficient), with errors by the delta method. The p value is for a ratio of 1."
-        return dataclasses.replace(self, **changed, notes=(note, *self.notes))
+        return self if note in self.notes else dataclasses.replace(self, **changed, notes=(note, *self.notes))
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The table's columns, as `pd.DataFrame` and `pl.DataFrame` take them."""

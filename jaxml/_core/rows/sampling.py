@@ -107,6 +107,11 @@ def uniform(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return _fraction(random_bits(key, shape)).astype(dtype)
 
 
+def uniform_at(key: Array, places: Array) -> Array:
+    """A number in [0, 1) for each of `places`."""
+    return _fraction(_hashed(key, places))
+
+
 def normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Standard normal numbers."""
     return normal_at(key, xp.arange(math.prod(shape), dtype=np.uint32).reshape(shape), dtype)
