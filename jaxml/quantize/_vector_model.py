@@ -12,7 +12,7 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import pytree, static
 from jaxml._core.backend.namespace import xp
 from jaxml._core.inputs import arrays, settings, validation
-from jaxml._core.inputs.calls import method_of_rows, on_any_rows, reshaped
+from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_each_row, reshaped
 from jaxml._core.inputs.validation import IN_MEMORY
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
@@ -46,7 +46,7 @@ class VectorQuantizer(TableModel, Parametric):
         """The codes of each row, in the smallest unsigned integer type. Those of a traced NaN are arbitrary."""
         return self._by_row(_codes.encode, X, self._coder)
 
-    @on_any_rows
+    @on_each_row
     def decode(self, codes: Any) -> Float[Array, "... n"]:
         """The rows that `codes [..., parts]` stand for; NaN for a traced code that is out of range."""
         codes = self._as_codes(codes)
