@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
+from benchmarks import datasets
 from jaxml import cofi
 from jaxml.cofi import Ratings
 from tests.support import assert_close
@@ -196,3 +197,11 @@ def test_a_penalty_that_leaves_no_factors_is_named():
         cofi.fit(ratings, 2)
     with warnings.catch_warnings(action="error"):
         assert np.abs(cofi.fit(ratings, 2, l2=0.5, bias=False).item_factors).max() > 0.1
+
+
+def test_the_order_of_a_large_tables_chunks_changes_no_fit(monkeypatch, long_table):
+    ratings = cofi.Ratings.from_triples(*datasets.plays(300, 90, 4000).values())
+    expected = cofi.fit(ratings, 4, implicit=True, max_steps=3, tol=0)
+    for module in "_lists", "_fit":
+        monkeypatch.setattr(f"jaxml.cofi.{module}.MANY_RATINGS", 0)
+    assert_close(cofi.fit(ratings, 4, implicit=True, max_steps=3, tol=0).params, expected.params, 1e-4)

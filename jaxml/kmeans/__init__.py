@@ -8,6 +8,8 @@ With `metric="cosine"`, rows and centroids are scaled to length 1 first, so each
   Fritzke's breathing k-means. From 256 clusters up, only the best of the seeded starts is taken further.
 - On a long table, from 512 rows for each cluster, the drawn restarts and the refinement see a sample. Lloyd then takes
   their best on with all the rows, and only those steps count in `info`.
+- With many clusters, a step skips the rows whose centroid cannot have changed, and a large search starts in bfloat16
+  where the device has it. Neither changes an assignment.
 - An empty cluster moves to the row that is farthest from any centroid. With fewer distinct rows than k, the cost is 0
   and the fit warns.
 - Gradients hold the assignments fixed.

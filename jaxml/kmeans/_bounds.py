@@ -20,7 +20,8 @@ from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.nearest import Search, least_distance_excluding, two_nearest_again
 from jaxml.kmeans._points import Assignment, Points, SufficientStats, assigned, projected, summed
 
-_FEWEST_CLUSTERS, _FEWEST_DISTANCES = 48, 2**22  # below which a search costs little beside the sums
+_FEWEST_CLUSTERS = 48  # below which a search costs little beside the sums
+_FEWEST_DISTANCES = 2**19  # for each column up to 8, since bounds skip fewer rows among more columns
 _PROBES = 512  # rows from which the work of a step is estimated
 
 
@@ -55,7 +56,7 @@ def before_any_pass(points: Points, centroids: Array) -> Measured | None:
     """For `centroids [k, n]`, or a batch of one: bounds that rule out nothing, or `None` if they would not pay. The
     lanes of a larger batch gain more from sharing one product."""
     rows, (*lanes, k, n) = points.rows, centroids.shape
-    is_costly = k >= max(_FEWEST_CLUSTERS, n / 2) and rows.m * k >= _FEWEST_DISTANCES
+    is_costly = k >= max(_FEWEST_CLUSTERS, n / 2) and rows.m * k >= _FEWEST_DISTANCES * min(n, 8)
     if rows.is_sparse or rows.is_in_parts or math.prod(lanes) > 1 or points.is_rough or not is_costly:
         return None
     zeros = xp.zeros((*lanes, rows.m), rows.dtype)
@@ -75,7 +76,7 @@ def measure(points: Points, centroids: Array, active: Array, last: Measured | No
         )
     given = search, _moves(centroids, active, last.bounds, last.gaps, resets)
     rows = rows.with_vectors(last.bounds.labels, last.bounds.second, rows.w)
-    sizes = {"width": k + rows.n, "at_least": _block_rows(k, rows.n)}
+    sizes = {"width": k // 4 + rows.n, "at_least": _block_rows(k, rows.n)}
     stats, (labels, gaps, second) = rows.sum_and_map(projected, _within_bounds, points.cosine, given, **sizes)
     return Measured(stats, gaps, Bounds(centroids, active, labels, second))
 

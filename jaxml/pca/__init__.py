@@ -7,7 +7,8 @@ Each component has its largest entry positive. Gradients need only the kept vari
 
 - Tall tables take the eigenvectors of the covariance, which are found again where small variances would be lost beside
   large ones. Wide ones do the same within a basis of the rows, so that nothing is n × n.
-- Tables that are large both ways, with a small `k`, take LOBPCG.
+- Tables that are large both ways, with a small `k`, take LOBPCG, which a long one starts from a sample's axes. If
+  the variances are too close together for that to be quick, the covariance takes over.
 - With `allow_missing`, EM finds a local optimum of probabilistic PCA, in time `m·n·k²` a step. A row with few cells
   stays near the mean, where least squares would give it wild values. `info.cost` is the squared error of the observed
   cells.

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
@@ -50,12 +51,9 @@ class VectorQuantizer(TableModel, Parametric):
     def decode(self, codes: Any) -> Float[Array, "... n"]:
         """The rows that `codes [..., parts]` stand for; NaN for a traced code that is out of range."""
         codes = self._as_codes(codes)
-        size = (
-            3 * math.prod(self.batch_shape) * codes.size // codes.shape[-1] * self._features
-            if isinstance(codes.size, int)
-            else 0
-        )
-        platform.require_memory(size * self.codebooks.dtype.itemsize, "Decoding these codes", "Pass a slice at a time.")
+        if not jax.export.is_symbolic_dim(rows := math.prod((*self.batch_shape, *codes.shape[:-1]))):
+            size = 3 * rows * self._features * self.codebooks.dtype.itemsize
+            platform.require_memory(size, f"Decoding {rows:,} rows", "Pass a slice of the codes at a time.")
         return self._apply(_decode, codes, self._coder)
 
     @on_any_rows

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,14 +15,14 @@ from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.info import warn
 from jaxml._core.inputs import settings
 from jaxml._core.inputs.calls import on_whole_rows
-from jaxml._core.inputs.results import as_numpy, can_be_read, explain
+from jaxml._core.inputs.results import can_be_read, explain
 from jaxml._core.inputs.text import listed
 from jaxml._core.solve.status import succeeded
 from jaxml.features._encode import Encoder
 from jaxml.selection._folds import as_folds, is_leave_one_out
 from jaxml.selection._job import Job, models_in, report, with_groups
 from jaxml.selection._path import is_linear
-from jaxml.selection._scoring import Scoring, as_scoring, last_of, require_leave_one_out, strata
+from jaxml.selection._scoring import Scoring, as_scoring, is_tracer, last_of, require_leave_one_out, strata
 from jaxml.selection._search import Search
 from jaxml.selection._search_result import CrossValidation, is_number, picked
 
@@ -200,14 +199,13 @@ def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, Any]:
             raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r}.")
         if name in keywords or name == "sample_weight":
             raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
-        if getattr(values, "ndim", 0) == 1:
-            found[name] = (
-                values if isinstance(values, jax.Array) and as_numpy(values) is None else np.asarray(values).tolist()
-            )
+        if is_tracer(values):
+            found[name] = values
+        elif getattr(values, "ndim", 0) == 1:
+            found[name] = np.asarray(values).tolist()
         else:
-            found[name] = list(itertools.islice(values, _MOST_FITS + 1))
-            if any(isinstance(value, jax.Array) and as_numpy(value) is None for value in found[name]):
-                found[name] = jnp.asarray(found[name])
+            each = list(itertools.islice(values, _MOST_FITS + 1))
+            found[name] = jnp.asarray(each) if any(map(is_tracer, each)) else each
         if getattr(found[name], "ndim", 1) != 1:
             raise TypeError(f"grid[{name!r}] is traced, so each of its values must be one number.")
         if not len(found[name]):

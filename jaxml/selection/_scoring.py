@@ -40,10 +40,10 @@ def last_of(model: Any) -> Any:
 def strata(job: Data, like: Any) -> np.ndarray | None:
     """The index of each row's class, if `y` holds the labels of a classifier or of anomalies, and is not traced."""
     known = _classes_of(last_of(like))
-    return None if job.y is None or known is None or is_unread(job.y) else _indexed(job, known)[1]
+    return None if job.y is None or known is None or is_tracer(job.y) else _indexed(job, known)[1]
 
 
-def is_unread(values: Any) -> bool:
+def is_tracer(values: Any) -> bool:
     return isinstance(values, jax.Array) and as_numpy(values) is None
 
 
@@ -66,7 +66,7 @@ def _is_soft(y: Any) -> bool:
 
 def _likeliest(job: Data, known: Labels) -> np.ndarray:
     index = _counted("y", job.y, job, 0).argmax(axis=1)
-    return known.decode(index) if is_unread(index) else known.values[index]
+    return known.decode(index) if is_tracer(index) else known.values[index]
 
 
 def _counted(name: str, values: Any, job: Data, elsewhere: float) -> np.ndarray:
