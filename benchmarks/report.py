@@ -97,8 +97,8 @@ def headline(results):
     return (
         f"On {len(rows)} large jobs on an {results['machine']}, the median speedup over the fastest peer is "
         f"{as_multiple(np.nanmedian(plain))} for a plain call and {as_multiple(np.nanmedian(jitted))} under `jax.jit`. "
-        f"It is slower in {np.sum(~(plain >= 1))} and {np.sum(~(jitted >= 1))} of them. The first call also compiles, "
-        f"for a median of {waits[0]:.1f} s and {waits[1]:.1f} s."
+        f"The peer wins {np.sum(~(plain >= 1))} of the plain calls, and {np.sum(~(jitted >= 1))} under `jit`. "
+        f"The first call also compiles, for a median of {waits[0]:.1f} s and {waits[1]:.1f} s."
     )
 
 
@@ -149,7 +149,7 @@ def write_chart(results, file):
     speed.set_xticks([0.25, 1, 4, 16], ["0.25×", "1×", "4×", "16×"])
     speed.set_yticks(places, [row["title"] for row in rows], fontsize=9)
     speed.axvline(1, color="0.3", linewidth=0.8)
-    wait.set_title("compiling, once (s)")
+    wait.set_title("compiling, s")
     for ax in speed, wait:
         ax.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower right", ncols=2, frameon=False, title=results["machine"])
