@@ -18,7 +18,6 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float
 
@@ -35,6 +34,7 @@ from jaxml._core.math.density import Normals
 from jaxml._core.model import Classifier
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.optimizers import Optimizer
 from jaxml.gaussian import _fitting, _objective
 
 __all__ = ["GDA", "Params", "cost", "fit", "grad", "log_likelihood"]
@@ -192,7 +192,7 @@ def fit(
     sample_weight: Any = None,
     class_weight: Any = None,
     classes: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 1000,
     tol: Scalar | None = None,

@@ -27,7 +27,6 @@ import math
 from typing import Any
 
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float
 
@@ -46,6 +45,7 @@ from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.model import Parametric, TableModel
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.optimizers import Optimizer
 
 __all__ = ["LinearRegression", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
 
@@ -192,7 +192,7 @@ def fit(
     bounds: tuple[Any, Any] | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 1000,
     tol: Scalar | None = None,

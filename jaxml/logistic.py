@@ -22,7 +22,6 @@ columns' variance, and are NaN or noise below it. Gradients of predictions and c
 
 from typing import Any
 
-import optax
 from jax import Array
 from jaxtyping import Float
 
@@ -41,6 +40,7 @@ from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe, Request, Summary, summarise
 from jaxml._core.model import class_unless_nan
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.optimizers import Optimizer
 from jaxml._core.solve.status import Status
 
 __all__ = ["Logistic", "Params", "Summary", "cost", "fit", "grad", "log_likelihood"]
@@ -190,7 +190,7 @@ def fit(
     sample_weight: Any = None,
     class_weight: Any = None,
     classes: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 1000,
     tol: Scalar | None = None,

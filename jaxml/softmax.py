@@ -11,7 +11,6 @@
 from typing import Any
 
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -29,6 +28,7 @@ from jaxml._core.linear.model import LinearClassifier
 from jaxml._core.linear.objective import Linear
 from jaxml._core.linear.summary import Recipe
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.optimizers import Optimizer
 from jaxml._core.solve.status import Status
 
 __all__ = ["Params", "Softmax", "cost", "fit", "grad", "log_likelihood"]
@@ -204,7 +204,7 @@ def fit(
     sample_weight: Any = None,
     class_weight: Any = None,
     classes: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 1000,
     tol: Scalar | None = None,

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import pydoc
 from pathlib import Path
 
 import jaxml
@@ -51,3 +52,8 @@ def public_names():
 
 def test_public_signatures_are_the_pinned_ones():
     assert public_names() == PINNED.read_text(encoding="utf-8").splitlines()
+
+
+def test_help_names_a_numeric_setting_by_one_word():
+    text = pydoc.render_doc(jaxml.logistic.fit, renderer=pydoc.plaintext)
+    assert "l2: Scalar = 1.0" in text and "complex" not in text and "_src" not in text

@@ -27,8 +27,8 @@ from jaxml.anomaly import _inputs, _robust, _threshold
 from jaxml.gaussian import _fitting
 from jaxml.gaussian._model import as_form
 from jaxml.gaussian._model import log_prob as gaussian_log_prob
-from jaxml.mixture._fit import fit_without_strays
 from jaxml.mixture._objective import Components, log_densities, log_joint, over_blocks, whitened
+from jaxml.mixture._refit import fit_without_strays
 
 
 @saved_as("anomaly.Detector")

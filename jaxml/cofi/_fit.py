@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 
 from jaxml._core.backend import platform
@@ -24,7 +23,7 @@ from jaxml._core.rows import ladder, sampling
 from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum
-from jaxml._core.solve.optimizers import descend
+from jaxml._core.solve.optimizers import Optimizer, descend
 from jaxml.cofi._als import Alternation
 from jaxml.cofi._lists import MANY_RATINGS, of_both_sides, on_each_device, work
 from jaxml.cofi._model import CoFi, remembered
@@ -46,7 +45,7 @@ def fit(
     confidence: Scalar = 1.0,
     sample_weight: Any = None,
     key: Any = 0,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 2000,
     tol: Scalar | None = None,

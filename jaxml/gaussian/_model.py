@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float
 
@@ -21,6 +20,7 @@ from jaxml._core.model import Parametric, TableModel
 from jaxml._core.rows import sampling
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
+from jaxml._core.solve.optimizers import Optimizer
 from jaxml.gaussian import _fitting, _objective
 
 
@@ -137,7 +137,7 @@ def fit(
     covariance: str = "full",
     shrinkage: Scalar = 0.0,
     sample_weight: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 1000,
     tol: Scalar | None = None,

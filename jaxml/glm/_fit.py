@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float
 
@@ -22,6 +21,7 @@ from jaxml._core.linear import fitting, verbs
 from jaxml._core.linear.objective import Linear, Penalty, by_class, scores
 from jaxml._core.linear.summary import Recipe
 from jaxml._core.rows.rows import Rows
+from jaxml._core.solve.optimizers import Optimizer
 from jaxml.glm import _alpha
 from jaxml.glm._families import Named, lacks_alpha
 from jaxml.glm._inputs import checked
@@ -84,7 +84,7 @@ def fit(
     bounds: tuple[Any, Any] | None = None,
     fit_intercept: bool = True,
     sample_weight: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 1000,
     tol: Scalar | None = None,

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -27,7 +26,7 @@ from jaxml._core.rows.sampling import fold_in
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.driver import Iterate
-from jaxml._core.solve.optimizers import Descent, descend_from_each
+from jaxml._core.solve.optimizers import Descent, Optimizer, descend_from_each
 from jaxml.kmeans import _seeding, _verbs
 from jaxml.kmeans._descent import Distortion, measure_ends
 from jaxml.kmeans._lloyd import Clusters, Lloyd
@@ -89,7 +88,7 @@ def fit(
     metric: str = "euclidean",
     sample_weight: Any = None,
     key: Any = 0,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     max_steps: Scalar = 2000,
     tol: Scalar | None = None,
     history: bool = False,

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jaxml._core.backend import platform
@@ -16,8 +15,6 @@ from jaxml._core.backend.control import (
     Scalar,
     at_index,
     for_each,
-    in_stages,
-    placeholder,
     pytree,
     static,
     stop_gradient,
@@ -41,7 +38,7 @@ from jaxml._core.restarts import best_of
 from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_fixed_point
-from jaxml._core.solve.optimizers import Descent, descend_from_each
+from jaxml._core.solve.optimizers import Descent, Optimizer, descend_from_each
 from jaxml.mixture._em import EM, MARGIN, Point, Unconstrained, at_first
 from jaxml.mixture._floor import Floor, moments_and_floor
 from jaxml.mixture._model import Mixture
@@ -50,9 +47,8 @@ from jaxml.mixture._squarem import SQUAREM
 from jaxml.mixture._starts import starts
 from jaxml.mixture._strays import SMALL_SHARE, stray_rows
 
-_TOLS = 2e-4, 1e-7
-_PASSES = 32
-_ROUNDS = 16  # of leaving out stray rows
+TOLS = 2e-4, 1e-7
+PASSES = 32
 
 
 @on_any_rows
@@ -64,7 +60,7 @@ def fit(
     restarts: int = 1,
     sample_weight: Any = None,
     key: Any = 0,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 5000,
     tol: Scalar | None = None,
@@ -97,40 +93,21 @@ def fit(
     data = checks.check_rows(X, sample_weight)
     if k > data.m:
         raise ValueError(f"k is {k:,}, but X has only {data.m:,} rows. Ask for fewer components.")
-    budget = as_budget(max_steps, tol, history, data.dtype, _TOLS)
+    budget = as_budget(max_steps, tol, history, data.dtype, TOLS)
     descent = as_descent(optimizer, batch_size, key, unroll, budget, data.X)
-    numbers = _require_memory(data, k, form)
+    numbers = require_memory(data, k, form)
     restarts = settings.restarts(restarts, numbers + 2048, data.dtype) if init is None else 1
     init = None if init is None else as_params("init", init, data, k, form)[0]
 
-    job = _Job(key, budget, init, k, restarts, form, progress)
+    job = Job(key, budget, init, k, restarts, form, progress)
     rows = placement.for_fit(data, job, on_device=descent is not None, propagates_nan=True)
     model, least = evaluate(_solve, rows, job, descent)
     if not isinstance(X, checks.Checked):  # a sweep warns of its best model alone
         explain(_warn_of_strays, rows, model, least)
-    return _reported("mixture.fit", model, rows, data, budget)
+    return reported("mixture.fit", model, rows, data, budget)
 
 
-def fit_without_strays(
-    data: checks.Checked,
-    k: int,
-    covariance: str,
-    key: Array,
-    max_steps: Scalar,
-    tol: Scalar | None,
-    progress: bool | None,
-) -> Mixture:
-    """For a detector. Rows on which a component has collapsed are left out, and the mixture is fitted again."""
-    form, budget = settings.choice("covariance", covariance, FORMS), as_budget(max_steps, tol, False, data.dtype, _TOLS)
-    _require_memory(data, k, form)
-    job = _Job(key, budget, None, k, 1, form, progress)
-    rows = placement.for_fit(data, job, propagates_nan=True)
-    model, has_strays = evaluate(_solve_without_strays, rows, job)
-    explain(_warn_if_strays_are_left, has_strays)
-    return _reported("anomaly.fit", model, rows, data, budget)
-
-
-def _require_memory(data: checks.Checked, k: int, form: str) -> int:
+def require_memory(data: checks.Checked, k: int, form: str) -> int:
     """Returns the numbers that each start holds."""
     numbers = 20 * k * data.n ** (1 + (is_full := form in ("full", "shared")))
     cure = "Use covariance='diag'." if is_full else "Lower k."
@@ -138,7 +115,7 @@ def _require_memory(data: checks.Checked, k: int, form: str) -> int:
     return numbers
 
 
-def _reported(name: str, model: Mixture, rows: Rows, data: checks.Checked, budget: driver.Budget) -> Mixture:
+def reported(name: str, model: Mixture, rows: Rows, data: checks.Checked, budget: driver.Budget) -> Mixture:
     report(name, model.info, budget.tol)
     if model.covariance in ("full", "shared"):
         explain(_warn_if_thickened, rows, model)
@@ -146,7 +123,7 @@ def _reported(name: str, model: Mixture, rows: Rows, data: checks.Checked, budge
 
 
 @pytree
-class _Job:
+class Job:
     """The checked settings of a fit."""
 
     key: Array
@@ -158,49 +135,14 @@ class _Job:
     progress: bool | None = static()
 
 
-def _solve(rows: Rows, job: _Job, descent: Descent | None) -> tuple[Mixture, Array]:
+def _solve(rows: Rows, job: Job, descent: Descent | None) -> tuple[Mixture, Array]:
     """The model, and the least variance that it may have in each column."""
-    rows = rows.for_many_passes(job.restarts * job.k * rows.n, _PASSES)
-    floor, *ends = _from_each_start(rows, job, descent)
-    return _finish(EM(rows, floor, job.form), *ends, descent is not None and descent.unrolls), floor.least
+    rows = rows.for_many_passes(job.restarts * job.k * rows.n, PASSES)
+    floor, *ends = from_each_start(rows, job, descent)
+    return finish(EM(rows, floor, job.form), *ends, descent is not None and descent.unrolls), floor.least
 
 
-def _solve_without_strays(rows: Rows, job: _Job) -> tuple[Mixture, Array]:
-    """The model, and whether it still has a stray component after the last round."""
-    rows = rows.for_many_passes(job.k * rows.n, _PASSES)
-    fixed = stop_gradient(rows)
-
-    def fit_again(is_kept: Array) -> tuple[Any, ...]:
-        kept = _only(fixed, is_kept)
-        ends = stop_gradient(_from_each_start(kept, job, None))
-        return is_kept, *_after_round(kept, ends[1].mixture, ends[0].least), ends
-
-    def next_round(number: Array, last: tuple[Any, ...]) -> tuple[Any, ...]:
-        return when(last[2], lambda: fit_again(last[1]), last)
-
-    everything = _has_weight(fixed)
-    first: tuple[Any, ...] = everything, everything, np.True_, placeholder(lambda: _from_each_start(fixed, job, None))
-    is_kept, _, has_strays, (floor, *ends) = in_stages(_ROUNDS, next_round, first)
-    return _finish(EM(_only(rows, is_kept), floor, job.form), *ends, False), has_strays
-
-
-@compiled
-def _has_weight(rows: Rows) -> Array:
-    return rows.w > 0
-
-
-def _only(rows: Rows, is_kept: Array) -> Rows:
-    return rows.weighted(rows.w * is_kept)
-
-
-@compiled
-def _after_round(rows: Rows, mixtures: Components, least: Array) -> tuple[Array, Array]:
-    """The rows to fit next, and whether they are fewer."""
-    is_stray, counts = stray_rows(rows, at_index(mixtures, 0), least)
-    return (rows.w > 0) & ~is_stray, xp.any(counts > 0)
-
-
-def _from_each_start(rows: Rows, job: _Job, descent: Descent | None) -> tuple[Floor, Point, Array, Info]:
+def from_each_start(rows: Rows, job: Job, descent: Descent | None) -> tuple[Floor, Point, Array, Info]:
     """The floor, where each start ends and at what cost, and the outcome of the best."""
     columns = moments_and_floor(rows, job.form)
     first = (
@@ -237,7 +179,7 @@ def _measured(free: Unconstrained, ends: Any) -> tuple[Point, Array]:
 
 
 @compiled
-def _finish(em: EM, points: Point, costs: Array, info: Info, unrolled: bool) -> Mixture:
+def finish(em: EM, points: Point, costs: Array, info: Info, unrolled: bool) -> Mixture:
     """The best of `points` as a model, with the gradients of a fixed point of EM unless they are `unrolled`."""
     best, rows = xp.argmin(xp.nan_to_num(costs, nan=np.inf)), em.rows
     mixture, margin = at_index(points, best)
@@ -304,14 +246,5 @@ def _warn_of_strays(rows: Rows, model: Mixture, least: Array) -> None:
             f"mixture.fit: component {j} has collapsed onto {counts[j]:,} row{'s' * int(counts[j] > 1)}, which may be "
             "outliers, and gives them a density that means nothing. Drop them, lower k, or raise restarts. "
             "anomaly.fit finds them.",
-            UserWarning,
-        )
-
-
-def _warn_if_strays_are_left(has_strays: Array) -> None:
-    if has_strays:
-        warn(
-            f"anomaly.fit: after {_ROUNDS} rounds of leaving out outliers, a component still collapses onto a few "
-            "rows, which then look normal. Lower components, or use robust=True.",
             UserWarning,
         )

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, Self
 
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float
 
@@ -28,7 +27,7 @@ from jaxml._core.rows import ladder
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
-from jaxml._core.solve.optimizers import descend
+from jaxml._core.solve.optimizers import Optimizer, descend
 from jaxml.quantize._cells import Lloyd, Sorted, nearest, stats
 from jaxml.quantize._inputs import as_codes
 from jaxml.quantize._partition import partition
@@ -123,7 +122,7 @@ def fit(
     *,
     method: str = "cluster",
     sample_weight: Any = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar = 5000,
     tol: Scalar | None = None,

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar
@@ -24,7 +23,7 @@ from jaxml._core.linear.verbs import as_linear
 from jaxml._core.rows import ladder
 from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
-from jaxml._core.solve.optimizers import Descent
+from jaxml._core.solve.optimizers import Descent, Optimizer
 from jaxml._core.solve.status import Status, first_status
 from jaxml.svm import _exact, _primal
 from jaxml.svm._inputs import as_landmarks, check_labelled, for_exact_kernel
@@ -52,7 +51,7 @@ def fit(
     class_weight: Any = None,
     classes: Any = None,
     key: Any = 0,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     init: Any = None,
     max_steps: Scalar | None = None,
     tol: Scalar | None = None,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
+from typing_extensions import TypeAliasType
 
 from jaxml._core.backend import compat, loops
 from jaxml._core.backend.namespace import aligned, is_concrete, is_traced, xp
@@ -17,7 +18,7 @@ from jaxml._core.backend.platform import power_of_four
 from jaxml._core.backend.programs import kernel
 
 T = TypeVar("T")
-Scalar: TypeAlias = ArrayLike
+Scalar = TypeAliasType("Scalar", ArrayLike)  # so that `help` prints this name, and not its eight types
 FALSE: Any = np.False_  # unlike Python's, it takes `~` as an array does
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from typing_extensions import TypeAliasType
 
 from jaxml._core.backend.chunks import Loop
 from jaxml._core.backend.control import at_index, pytree, static
@@ -20,6 +21,8 @@ from jaxml._core.rows.rows import Rows
 from jaxml._core.solve import driver
 from jaxml._core.solve.descent import FullBatch, Minibatch, Objective, Optax, Restarts, unrolled
 from jaxml._core.solve.driver import Budget
+
+Optimizer = TypeAliasType("Optimizer", optax.GradientTransformation)  # `help` would print optax's private module
 
 
 class Descent(NamedTuple):
