@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from jaxml._chain import Chain, chain
     from jaxml._saving import load, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Chain",
     "ConvergenceWarning",

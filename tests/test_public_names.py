@@ -1,4 +1,4 @@
-"""A program written against a release must keep working, so the lines of `public.txt` are only ever added to."""
+"""A program written against a release must keep working, so `public.txt` pins every name and signature."""
 
 import dataclasses
 import enum
