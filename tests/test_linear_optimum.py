@@ -9,6 +9,7 @@ import scipy.optimize
 import scipy.sparse
 
 from jaxml import Status, glm, linear, logistic, softmax
+from jaxml._core.rows import sampling
 from tests.support import assert_close, excess_cost, newton
 from tests.test_linear import least_norm
 
@@ -103,7 +104,7 @@ def with_a_double(m, n, scales=100):
 @pytest.mark.parametrize(
     ("m", "n", "call"),
     [
-        *((m, n, plainly) for m, n in [(5000, 2), (5000, 150), (200_000, 40)]),
+        *((m, n, plainly) for m, n in [(5000, 2), (5000, 150), (20_000, 150), (200_000, 40)]),
         (5000, 2, under_jit),
         (200_000, 40, under_jit),
         (5000, 150, of_sparse_rows),
@@ -112,6 +113,14 @@ def with_a_double(m, n, scales=100):
 def test_l2_divides_a_coefficient_among_dependent_columns(m, n, call):
     X, z, rng = with_a_double(m, n)
     model = call(logistic.fit, X, (rng.logistic(size=m) < z) * 1)
+    assert model.info.converged and model.coef[1] == pytest.approx(2 * float(model.coef[0]), rel=2e-3)
+
+
+def test_so_it_does_among_rare_columns_that_a_sample_lacks():
+    X, z, rng = with_a_double(20_000, 150)
+    rare, y = np.setdiff1d(np.arange(20_000), sampling.one_in(8, 20_000))[::400], (rng.logistic(size=20_000) < z) * 1
+    X[:, :2] *= np.isin(np.arange(20_000), rare)[:, None]
+    model = logistic.fit(X, y)
     assert model.info.converged and model.coef[1] == pytest.approx(2 * float(model.coef[0]), rel=2e-3)
 
 

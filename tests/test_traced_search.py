@@ -44,6 +44,15 @@ def test_jit_equals_the_concrete_call(name):
     assert str(found).split()[:2] == str(expected).split()[:2]
 
 
+@pytest.mark.parametrize("fit", [linear.fit, jaxml.chain(features.standardize, linear.fit)])
+def test_leaving_out_one_row_takes_its_model_from_the_search(fit):
+    grid = {"l1": [50.0, 0.5], "l2": [1000.0, 1.0, 100.0]}
+    search = functools.partial(selection.cross_validate, fit, y=TARGET, grid=grid, folds="loo")
+    expected, found = search(X), jax.jit(search)(X)
+    assert found.best == expected.best == {"l1": 0.5, "l2": 1.0} and found.model.batch_shape == ()
+    assert_close(found.model.predict(X), expected.model.predict(X), 1e-3)
+
+
 def test_probes_of_many_layers_are_one_call_and_report_a_faulty_one():
     layers = np.stack([X, np.tanh(X), X**2, X])
     layers[3, 5] = np.nan

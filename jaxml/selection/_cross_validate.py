@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml._chain import UntraceableStepError
 from jaxml._core.backend import platform
+from jaxml._core.backend.control import at_index
 from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.info import warn
 from jaxml._core.inputs import settings
@@ -101,11 +102,16 @@ def cross_validate(
     def by_setting(*parts: Any) -> Any:
         return xp.stack(parts).swapaxes(1, 2).reshape(*shape, len(drawn), -1).transpose(-1, *order, -2)
 
-    scores, undefined, (codes,) = (in_numpy(by_setting, *parts) for parts in zip(*results, strict=True))
+    scores, undefined, (codes,) = (
+        in_numpy(by_setting, *parts) for parts in zip(*(r[:3] for r in results), strict=True)
+    )
     report("cross_validate", codes, job.keyword("tol"))
     explain(lambda *found: _explain(scorings, search.leaves_out, *found), scores, undefined)
     best = in_numpy(_best_place, scores[0] * (-1 if scorings[0].lower_is_better else 1))
-    model = job(sample_weight, picked(grid, int(best) if can_read else best))
+    if results[0].models is None:
+        model = job(sample_weight, picked(grid, int(best) if can_read else best))
+    else:
+        model = at_index(results[0].models, (0, best))
     traced = {name: values for name, values in grid.items() if not isinstance(values, list)}
     fixed = tuple((name, None if name in traced else tuple(values)) for name, values in grid.items())
     is_scored = True if can_read else ~jnp.isnan(scores[0])  # a concrete call has warned

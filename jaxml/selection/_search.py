@@ -16,11 +16,16 @@ from jaxml.selection._scoring import Scoring, left_out
 
 
 class Results(NamedTuple):
-    """Each fit's score, whether that is undefined, and its status: `[folds, combinations, metrics or 1]`."""
+    """Each fit's score, whether that is undefined, and its status: `[folds, combinations, metrics or 1]`.
+
+    A traced search that leaves out one row also keeps its `models`. They have seen all the rows, so no refit has to be
+    compiled.
+    """
 
     scores: Any
     undefined: Any
     codes: Any
+    models: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +60,8 @@ class Search:
             def scored(model: Any) -> Results:
                 own, rows = left_out(job, model, prepared) if self.leaves_out else (model, prepared)
                 each = [scoring(own, rows, *held_out) for scoring in self.scorings]
-                return in_numpy(_results, each, model.info._code, getattr(rows, "is_lost", np.False_))
+                found = in_numpy(_results, each, model.info._code, getattr(rows, "is_lost", np.False_))
+                return found._replace(models=model) if self.leaves_out and not self.can_read else found
 
             return along_path(job, fit, self.numbers, others, scored, self.can_read)
 

@@ -5,6 +5,7 @@ Under a weak penalty that hardly changes the cost, so the test of convergence do
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from jaxml._core.backend.control import when
@@ -14,6 +15,8 @@ from jaxml._core.linear.least_squares import has_gram
 from jaxml._core.linear.objective import scores_at
 from jaxml._core.linear.problem import Problem
 from jaxml._core.rows.rows import Rows
+
+_ROWS_PER_COLUMN = 16  # of a sample
 
 
 def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
@@ -26,7 +29,9 @@ def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
 
     def divided() -> Array:
         if problem.sample is None:
-            return theta - _null_part(problem, rows.densified(), l2, theta)
+            return when(
+                _may_be_dependent(problem, l2), lambda: theta - _null_part(problem, rows.densified(), l2, theta), theta
+            )
         part = _null_part(problem, problem.sample.one_in(8), l2, theta)
 
         def checked() -> Array:
@@ -40,6 +45,17 @@ def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
         return theta - when(xp.any(part != 0), checked, part)
 
     return when(is_wanted & is_weak, divided, theta)
+
+
+def _may_be_dependent(problem: Problem, l2: Array) -> Any:
+    """Not if the columns are independent in a sample, in which each is about as large as in the table."""
+    rows = problem.rows
+    stride = rows.m // (_ROWS_PER_COLUMN * rows.n)
+    if stride < 4 or rows.is_sparse or rows.is_in_parts or rank.is_cheap(sample := rows.one_in(stride)):
+        return np.True_
+    design, factor = rank.start(sample, problem.for_each_parameter(l2), problem.fit_intercept)
+    is_alike = xp.all(8 * design.noise.squares[:-1] >= problem.columns.mean_square * rows.weight)
+    return ~(factor.is_settled & is_alike)
 
 
 def _null_part(problem: Problem, rows: Rows, l2: Array, theta: Array) -> Array:
