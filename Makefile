@@ -27,7 +27,7 @@ notebooks: $(VENV)/installed-notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)
 
 docs: $(VENV)/installed-docs
-	$(BIN)/python -m mkdocs build --strict
+	$(BIN)/python -m docs.build
 
 examples: $(VENV)/installed-dev
 	$(BIN)/python -m docs.examples $(ARGS)
