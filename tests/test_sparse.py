@@ -147,11 +147,14 @@ def test_l1_meets_its_conditions_of_optimality():
     assert_close(slope[coef != 0], -0.5 * np.sign(coef[coef != 0]), 2e-3)
 
 
-def test_a_linear_svm_of_wide_rows():
+@pytest.mark.parametrize(("C", "has_conflicts"), [(1, False), (30, False), (30, True)])
+def test_a_linear_svm_of_wide_rows(C, has_conflicts):
     X, y = datasets.documents(300, 2000, 20).values()
-    peer = sklearn.svm.SVC(kernel="linear", tol=1e-7).fit(X.toarray(), y)
-    best = objectives.hinge(peer.coef_[0], peer.intercept_[0], X, y)
-    assert objectives.hinge(*svm.fit(X, y).params, X, y) == pytest.approx(best, rel=1e-4)
+    if has_conflicts:  # their multipliers are slow to reach the bound, so the width must still narrow
+        X, y = scipy.sparse.vstack([X, X[:100]]), np.append(y, 1 - y[:100])
+    peer = sklearn.svm.SVC(kernel="linear", C=C, tol=1e-7).fit(X.toarray(), y)
+    best = objectives.hinge(peer.coef_[0], peer.intercept_[0], X, y, C)
+    assert objectives.hinge(*svm.fit(X, y, C=C).params, X, y, C) == pytest.approx(best, rel=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "peer"), [("multinomial", "MultinomialNB"), ("bernoulli", "BernoulliNB")])

@@ -5,6 +5,9 @@ The method is that of `_core/solve/multipliers.py`. A row's multiplier is the sh
 
 The curvature is `C·w / width`. Under a large C the width starts large, so that this does not swamp the penalty's; if
 the classes can be separated, the multipliers settle long before it is small.
+
+With many sparse columns, the conjugate gradients take more steps as the width narrows. So there it starts wider, and
+stays as it is while the multipliers converge quickly.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jaxml._core.backend.control import for_each, pytree, select, when
+from jaxml._core.backend.control import FALSE, for_each, pytree, select, when
 from jaxml._core.backend.linalg import eps, safe_divide
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.reductions import sums
@@ -27,13 +30,15 @@ from jaxml.svm._objective import Loss, signs
 
 _NARROWING = 2  # a larger one sends more rows out of the smoothed range than Newton's method quickly brings back
 _WIDE_NARROWING = 8
-_STIFFNESS = 100  # at most, at first: a row's curvature against the penalty's
-_NEAR = 0.2
+_STIFFNESS, _SPARSE_STIFFNESS = 100, 20  # at most, at first: a row's curvature against the penalty's
+_NEAR, _NEAR_IF_QUICK = 0.2, 1
+_QUICK = 0.1  # the share of the squared drift that is left from one renewal to the next
 _PATIENCE = 30
 
 
 class _State(NamedTuple):
-    """Each has a row for each machine. `multipliers` is u₀."""
+    """Each has a row for each machine. `multipliers` is u₀. `drifts` is the squared drift at the last renewal, or
+    `None` if the width narrows at every one."""
 
     shortfall: Float[Array, "machines m"]
     multipliers: Float[Array, "machines m"]
@@ -41,6 +46,7 @@ class _State(NamedTuple):
     status: Array
     progress: Progress
     renewed: Array
+    drifts: Float[Array, "machines 1"] | None
 
 
 @pytree
@@ -56,10 +62,12 @@ class Newton:
     def start(self) -> tuple[Any, _State]:
         rows, machines = self.features.rows, len(self.init)
         zero, each = xp.zeros((machines, len(rows.w)), rows.dtype), xp.ones(machines, rows.dtype)
-        stiffness = self.loss.C * self.features.squared_size() / _STIFFNESS
+        is_sparse = self.features.head is not None and len(self.features.head) < rows.n
+        stiffness = self.loss.C * self.features.squared_size() / (_SPARSE_STIFFNESS if is_sparse else _STIFFNESS)
         width = each[:, None] * xp.clip(stiffness, 0.5 if self.loss.squared else 1, eps(rows.dtype) ** -4)
         status, progress = xp.full(machines, first_status()), Progress.none((machines,), rows.dtype)
-        return (self.init, zero), _State(zero, zero, width, status, progress, xp.zeros(width.shape, bool))
+        drifts = width + np.inf if is_sparse else None
+        return (self.init, zero), _State(zero, zero, width, status, progress, xp.zeros(width.shape, bool), drifts)
 
     def _smoothed(self, state: _State) -> Smoothed:
         return Smoothed(state.multipliers, state.width, 0, None if self.loss.squared else 1, 0.5 * self.loss.squared)
@@ -117,11 +125,14 @@ class Newton:
         stalled = xp.where(progress.idle >= _PATIENCE, Status.STALLED.value, Status.MAX_STEPS.value)
         status = xp.where(wanted, xp.where(proven, Status.CONVERGED.value, stalled), state.status).astype(np.int32)
 
-        near = (decrement >= 0) & (decrement <= _NEAR * drifts / state.width[:, 0])
+        is_quick = FALSE if state.drifts is None else drifts[:, None] < _QUICK * state.drifts
+        near = (decrement >= 0) & (decrement <= drifts * (select(is_quick, _NEAR_IF_QUICK, _NEAR) / state.width)[:, 0])
         renew, narrowest = (wanted & near)[:, None], smoothed.own or xp.clip(10 * tol, eps(w.dtype) ** 0.5, state.width)
         narrower = xp.maximum(state.width / _WIDE_NARROWING, xp.minimum(state.width / _NARROWING, 1))
-        first, width = smoothed.renewed(renew, u, xp.maximum(narrower, narrowest))[:2]
-        return _State(shortfall, first, width, status, progress.restarted((width != state.width)[:, 0]), renew), cost
+        first, width = smoothed.renewed(renew, u, select(is_quick, state.width, xp.maximum(narrower, narrowest)))[:2]
+        progress = progress.restarted((width != state.width)[:, 0])
+        last = None if state.drifts is None else select(renew, drifts[:, None], state.drifts)
+        return _State(shortfall, first, width, status, progress, renew, last), cost
 
     def _directions(self, descent: Array, curvatures: Array, wanted: Array) -> Array:
         def of_machine(item: tuple[Array, Array, Array]) -> Array:
