@@ -30,7 +30,8 @@ class Ratings(Shardable):
     """Ratings, built by `from_triples` or `from_matrix`. A pytree, differentiable in `values`.
 
     Attributes:
-        users, items: for each rating, its index in `user_ids` and in `item_ids`.
+        users: for each rating, its index in `user_ids`.
+        items: likewise, in `item_ids`.
         values: the ratings.
     """
 

@@ -27,7 +27,8 @@ class Importances(Tabular):
     """By how much `metric` gets worse when each of the columns in `names` is shuffled. It prints as a table.
 
     Attributes:
-        mean, std: over the repeats. Higher means more important, whichever way the metric goes.
+        mean: over the repeats. Higher means more important, whichever way the metric goes.
+        std: over the repeats.
     """
 
     names: tuple[Any, ...]

@@ -72,19 +72,17 @@ class Summary(Tabular):
 
     Attributes:
         names: `"intercept"`, then the feature names, or `x0`, `x1`, ...
-        estimate, std_error: the error is infinite for a coefficient that the data does not determine.
+        estimate: the intercept and the coefficients.
+        std_error: infinite for a coefficient that the data does not determine.
         p_value: two-sided, for a true value of 0.
-        lower, upper: the ends of the interval at `level`.
+        lower: the lower end of the interval at `level`.
+        upper: its upper end.
         notes: how the errors were found, and any reason to doubt them.
         deviance: twice the sum of the losses; for least squares, the sum of the squared residuals.
-        aic, bic: `-2·log likelihood + k·2`, and with `log(rows)` for the 2. As in statsmodels' `GLM`, k counts the
-            coefficients and not the dispersion. It counts a fitted `alpha`, and under `l2` it is the effective number.
-            They are NaN for a loss that is no likelihood, and for a Tweedie power of 1 or between 2 and 3.
-
-    It is computed on the host in float64, for up to 10,000 columns. `l1`, or a coefficient at a bound, needs the
-    bootstrap instead. The sandwich is the default after `class_weight`, and has normal intervals. Clustered errors have
-    statsmodels' correction for few groups. `"precision"` weights estimate the dispersion in any family. For `"survey"`
-    weights, pass the sampling units as `groups`; strata are not modelled.
+        aic: `-2·log likelihood + 2·k`. As in statsmodels' `GLM`, k counts the coefficients and not the dispersion. It
+            counts a fitted `alpha`, and under `l2` it is the effective number. It is NaN for a loss that is no
+            likelihood, and for a Tweedie power of 1 or between 2 and 3.
+        bic: the same, with `log(rows)·k`.
     """
 
     names: tuple[Any, ...]
