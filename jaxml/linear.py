@@ -205,7 +205,7 @@ def fit(
     """Minimise `cost`. The columns need no scaling, and collinear ones get the coefficients of least norm.
 
     Args:
-        X: `[m, n]`, an array or a data frame.
+        X: `[m, n]`, an array, a data frame or a sparse matrix.
         y: `[m]` numbers, or `[m, K]` for several targets, which gives `coef [n, K]`.
         l2: λ, which is `alpha` in scikit-learn's `Ridge`. The intercept is not penalised.
         l1: a penalty that gives exact zeros; `m·alpha` in scikit-learn's `Lasso`.

@@ -113,7 +113,7 @@ def _arguments(
 ) -> tuple[Family, verbs.Arguments]:
     if not _is_soft(y):
         return _FAMILY, verbs.of_classifier(params, X, y, l2, l1, sample_weight, class_weight, ("K",))
-    data = _check_soft(X, y, sample_weight, class_weight, SPARSE)
+    data = _check_soft(X, y, sample_weight, class_weight, SPARSE.of_batch)
     params = verbs.as_linear("params", params, data, data.labels[0].shape[1:])
     return _SOFT, verbs.Arguments(params, data, verbs.as_penalty(l2, l1, data))
 

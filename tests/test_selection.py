@@ -245,3 +245,9 @@ def test_a_setting_whose_score_is_nan_is_reported():
     with pytest.warns(UserWarning, match="2 of 4 scores of metric.*NaN"):
         x = np.arange(8.0)
         assert selection.cross_validate(linear.fit, x[:, None], x, grid={"l2": [1e6, 0]}, folds=2, metric=metric).best
+
+
+def test_a_bootstrap_of_a_chain_that_asks_for_a_number_of_steps_is_quiet():
+    rows = np.random.default_rng(0).normal(size=(40, 2))
+    fit = jaxml.chain(features.standardize, functools.partial(logistic.fit, tol=0, max_steps=2))
+    assert selection.bootstrap(fit, rows, rows[:, 0] > 0, resamples=3).info.steps.tolist() == [2, 2, 2]

@@ -97,3 +97,9 @@ def test_the_gradient_of_one_class_alone(x64):
         return softmax.fit(X.astype(float), y, l2=l2, tol=1e-11).decision_function(X[:5])[:, 0].sum()
 
     assert float(jax.grad(loss)(2.0)) == pytest.approx(float(loss(2.0001) - loss(1.9999)) / 2e-4, rel=1e-4)
+
+
+def test_a_batch_of_soft_labels_with_no_weight_gives_zero():
+    given = (np.ones((2, 3)), np.zeros(3)), np.ones((4, 2)), np.full((4, 3), 1 / 3)
+    assert softmax.cost(*given, sample_weight=np.zeros(4)) == 0
+    assert not softmax.grad(*given, sample_weight=np.zeros(4))[0].any()

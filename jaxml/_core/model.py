@@ -33,7 +33,7 @@ class Model:
 
     info: Info
 
-    # What tools may ask of a model: "classifier", "regressor", "density", "detector", "recommender" or nothing.
+    # What tools may ask of a model: "classifier", "regressor", "glm", "density", "detector", "recommender" or nothing.
     _ROLE = ""
     # Whether many fits of it are quicker under `vmap` than one after another.
     _GAINS_FROM_VMAP = True

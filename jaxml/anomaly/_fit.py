@@ -27,7 +27,8 @@ from jaxml.anomaly import _inputs, _robust, _threshold
 from jaxml.gaussian import _fitting
 from jaxml.gaussian._model import as_form
 from jaxml.gaussian._model import log_prob as gaussian_log_prob
-from jaxml.mixture._objective import Components, log_densities, log_joint, over_blocks, whitened
+from jaxml.mixture._model import log_prob as mixture_log_prob
+from jaxml.mixture._objective import Components, log_joint, over_blocks, whitened
 from jaxml.mixture._refit import fit_without_strays
 
 
@@ -191,7 +192,7 @@ def fit(
 @compiled
 def _at_rate(rows: Rows, density: gaussian.Gaussian | mixture.Mixture, rate: Array) -> tuple[Info, Array]:
     if isinstance(density, mixture.Mixture):
-        log_prob = over_blocks("map", rows, log_densities, density._components)
+        log_prob = mixture_log_prob(rows, density._components)
     else:
         log_prob = gaussian_log_prob(rows, (density.mean, density._factor))
     status = first_status((xp.isnan(rate), Status.INVALID_INPUT), otherwise=density.info._code)

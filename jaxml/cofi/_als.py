@@ -180,15 +180,15 @@ class Alternation:
         """The new `params`, the fall in the cost, and `gᵀH⁻¹g`."""
         (users, items, mean), loss = _sides(params, *masses), self.problem.loss
 
-        def half(state: tuple[Any, ...], lists: Lists) -> tuple[tuple[Any, ...], None]:
+        def half(state: tuple[Any, ...], lists: Lists) -> tuple[Any, ...]:
             own, other, mean, totals = state
             own, descent, unseen = improved(own, other, mean, lists, loss, _INNER_STEPS, overshoot)
             own, mean, centring = _centred(own, mean, loss)
-            return (other, own, mean, totals + xp.stack([descent, centring, unseen])), None
+            return other, own, mean, totals + xp.stack([descent, centring, unseen])
 
         first, sides = (users, items, mean, xp.zeros(3, mean.dtype)), [self.by_user, self.by_item]
         is_square = users.factors.shape == items.factors.shape
-        users, items, mean, (descent, centring, unseen) = in_turn(half, first, sides, is_square)[0]
+        users, items, mean, (descent, centring, unseen) = in_turn(half, first, sides, is_square)
         users, items, of_both = _balanced(users, items, loss)
         offsets = params.offsets and Offsets(mean, users.offsets, items.offsets)  # type: ignore[arg-type]
         saving = (overshoot * (2 - overshoot) * descent + centring + of_both) / 2

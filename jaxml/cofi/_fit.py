@@ -95,7 +95,7 @@ def fit(
         problem = Problem(rows, loss)
         first = evaluate(_first, rows, job)
         params, info = descend(problem, problem.rows, first, descent, budget.given(rows.valid), progress)
-        params, info = (params, info) if descent.unrolls else _finish(problem, params, info, info.cost)
+        params, info = (params, info) if descent.unrolls else _finish(problem, params, info)
     report("cofi.fit", info, budget.tol)
     explain(_warn_if_negligible, params, info, loss.l2)
     kept = evaluate(lambda _, *given: remembered(*given), rows, by_user, values, pairs[1], pairs[2], items)
@@ -131,7 +131,7 @@ def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
         lists = of_both_sides(by_user, by_item, rows.columns, job.rank)
     method = Alternation(problem, lists[0], lists[1], _resized(_first(rows, job), *padded))
     params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)
-    return _finish(problem, _resized(params, *sizes), info, info.cost)
+    return _finish(problem, _resized(params, *sizes), info)
 
 
 @compiled
@@ -177,8 +177,8 @@ def _first(rows: Rows, job: _Job) -> Params:
 
 
 @compiled
-def _finish(problem: Problem, params: Params, info: Info, cost: Array) -> tuple[Params, Info]:
-    params, cost = driver.nan_if_invalid(info, (params, cost))
+def _finish(problem: Problem, params: Params, info: Info) -> tuple[Params, Info]:
+    params, cost = driver.nan_if_invalid(info, (params, info.cost))
     # At a minimum the cost's derivative in the factors is 0, so its gradient needs no linear solve.
     cost = with_gradient_of(cost, lambda inputs: inputs[0].cost(inputs[1]), (problem, params))
     return at_minimum(params, problem), info._ended(cost)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxml._core.backend import platform
+from jaxml._core.backend import linalg, platform
 from jaxml._core.backend.control import any_lane, at_index, while_loop
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.linalg import (
@@ -92,11 +92,6 @@ def each_user(new: NewRatings, terms: Callable[..., Any], solve: Callable[[Any],
     return at_index(solved, xp.argsort(order))
 
 
-def with_ones(factors: Array) -> Array:
-    """What a user's factors and offset multiply."""
-    return xp.concatenate([factors, xp.ones_like(factors[..., :1])], axis=-1)
-
-
 def normal_equations(v: Float[Array, "... l d"], weights: Array, amounts: Array) -> tuple[Array, Array]:
     """`Σ weight·v·vᵀ` and `Σ amount·v`."""
     return matmul(v.mT * weights[..., None, :], v), vecmat(amounts, v)
@@ -120,7 +115,7 @@ def least_squares(new: NewRatings, params: Params, loss: Loss, gram: Array | Non
     def terms(items: Array, values: Array, w: Array) -> tuple[Array, Array]:
         v = widened(take(x, items))
         if offsets is not None:
-            v, values = with_ones(v), values - offsets.mean - take(offsets.items, items)
+            v, values = linalg.appended(v, 1), values - offsets.mean - take(offsets.items, items)
         return normal_equations(v, loss.curvature(values, w), -loss.with_slope(0 * w, values, w)[1])
 
     def solve(sums: tuple[Array, Array]) -> Array:

@@ -202,15 +202,11 @@ class Problem:
         total = Problem(batch, self.loss)._of_ratings(params) * (self.rows.weight / batch.weight)
         return total + self._of_all_pairs(params)[0]
 
-    def value_and_grad(self, params: Params) -> tuple[Array, Params]:
-        def terms(values: Array, items: Array, users: Array, w: Array) -> tuple[Array, Params]:
-            losses, slopes = self._terms(params, values, items, users, w)
-            return xp.sum(losses), _spread(params, items, users, slopes)
-
-        return jax.tree.map(xp.add, self._sum_of_gradients(params, terms), self._of_all_pairs(params))
-
     def gradient(self, params: Params) -> Params:
-        return self.value_and_grad(params)[1]
+        def terms(values: Array, items: Array, users: Array, w: Array) -> Params:
+            return _spread(params, items, users, self._terms(params, values, items, users, w)[1])
+
+        return jax.tree.map(xp.add, self._sum_of_gradients(params, terms), self._of_all_pairs(params)[1])
 
     def preconditioner(self, params: Params) -> Callable[[Params], Params]:
         return functools.partial(jax.tree.map, xp.multiply, self._inverse_diagonal(params))

@@ -12,6 +12,7 @@ from jaxml._core.backend import platform
 from jaxml._core.backend.control import for_each, pytree, refuse_gradient, stop_gradient, when
 from jaxml._core.backend.factors import whitener
 from jaxml._core.backend.linalg import (
+    appended,
     eps,
     matmul,
     matvec,
@@ -38,7 +39,7 @@ from jaxml._core.saved import saved_as
 from jaxml._core.solve import driver
 from jaxml._core.solve.status import Status, first_status
 from jaxml.cofi import _gibbs, _sampler
-from jaxml.cofi._fold_in import Added, NewRatings, each_user, normal_equations, solved, stored_at, with_ones
+from jaxml.cofi._fold_in import Added, NewRatings, each_user, normal_equations, solved, stored_at
 from jaxml.cofi._gibbs import as_regressors
 from jaxml.cofi._model import CoFi, predict, remembered
 from jaxml.cofi._objective import Loss, Offsets, Params
@@ -121,7 +122,7 @@ class Posterior(CoFi):
         def terms(items: Array, values: Array, w: Array) -> tuple[Array, Array]:
             w = w / (draws.scale**2 * (xp.mean(draws.noise_variances) + take(draws.item_variances, items)))
             targets = values - offsets.mean - take(offsets.items, items)
-            return normal_equations(widened(with_ones(take(x, items))), w, w * targets)
+            return normal_equations(widened(appended(take(x, items), 1)), w, w * targets)
 
         def solve(sums: tuple[Array, Array]) -> tuple[Array, Array]:
             gram, b = sums[0][:, None], sums[1][:, None]
@@ -255,7 +256,7 @@ def _projected(draws: Draws, params: Params) -> Draws:
     """`draws` with their `projections` and `item_variances`, from regressing each draw of the items on `params`."""
     assert params.offsets is not None
     levels = (params.offsets.items + (params.offsets.mean - draws.centre)) / draws.scale
-    basis, has_ratings = with_ones(params.item_factors), xp.any(draws.items[:, 0] != 0, axis=1)
+    basis, has_ratings = appended(params.item_factors, 1), xp.any(draws.items[:, 0] != 0, axis=1)
     counted = basis * has_ratings[:, None]
     root = solved(matmul(basis.T, counted), basis[0])[1]
     pseudoinverse = matmul(matmul(counted, root.T), root)

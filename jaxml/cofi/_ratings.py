@@ -169,7 +169,7 @@ class Ratings(Shardable):
             for index, own, every in zip((self.users, self.items), (self._users, self._items), ids, strict=True)
         )
         own = Ratings(users, items, self.values, self._present, *ids, shards)
-        return jax.tree.map(lambda a: shards.spread(a if is_traced(a) else np.asarray(a)), own)
+        return jax.tree.map(lambda a: shards.spread(arrays.as_array(a)), own)
 
     def _rows(
         self, sample_weight: Any, *others: Any, counts: bool, on_device: bool = False, is_batch: bool = False
@@ -192,8 +192,8 @@ class Ratings(Shardable):
         else:
             w = as_weights(sample_weight, len(self), dtype, "ratings", shards, needs_weight=needs_weight)
         if self._present is not None:
-            w = w * (self._present if is_traced(self._present) else np.asarray(self._present))
-        values = self.values if is_traced(self.values) else np.asarray(self.values)
+            w = w * arrays.as_array(self._present)
+        values = arrays.as_array(self.values)
         values, unusable = validation.features(values[:, None], None, w, tags=validation.InputTags(warns=False))
         negative = values[:, 0] < 0 if counts else None
         if counts and not is_traced(values) and (row := validation.first_with_weight(negative, w)) is not None:  # type: ignore
@@ -311,7 +311,7 @@ def _as_matrix(name: str, matrix: Any) -> Any:
             )
     else:
         matrix, _ = arrays.as_numbers(name, matrix)
-        matrix = matrix if is_traced(matrix) else np.asarray(matrix)
+        matrix = arrays.as_array(matrix)
     if matrix.ndim != 2:
         raise ValueError(f"{name} must be 2-D, not of shape {list(matrix.shape)}.")
     return matrix

@@ -8,9 +8,10 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxml._core.backend.control import cond, pytree, select, static, write_at
-from jaxml._core.backend.factors import eigh, whitener
-from jaxml._core.backend.linalg import diagonal, matmul, row_products, safe_divide, take
+from jaxml._core.backend.factors import eigh
+from jaxml._core.backend.linalg import matmul, row_products, safe_divide, take
 from jaxml._core.backend.namespace import xp
+from jaxml._core.linear.inverse_root import whitening
 from jaxml._core.rows import sampling
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
@@ -117,9 +118,7 @@ def _merged(old: Params, new: Params, share: Array) -> tuple[Array, Array]:
 
 def _orthonormal(table: Array) -> Array:
     """By Cholesky's factor, which ignores the columns' sizes, so that a weak factor survives beside a strong one."""
-    gram = matmul(table.T, table)
-    (factor,), _ = whitener((gram + xp.diag(diagonal(gram) == 0))[None])
-    return row_products(table, factor)
+    return row_products(table, whitening(matmul(table.T, table)))
 
 
 def _on_axes(params: Params) -> Params:

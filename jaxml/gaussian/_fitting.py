@@ -36,16 +36,16 @@ _TOLS = 1e-4, 1e-9
 class Options(NamedTuple):
     """The keywords of a fit, as the user gave them, but for `init`, which is checked."""
 
-    shrinkage: Scalar = 0.0
-    optimizer: Any = None
-    init: Normals | None = None
-    max_steps: Scalar = 1000
-    tol: Scalar | None = None
-    history: bool = False
-    progress: bool | None = None
-    batch_size: int | None = None
-    key: Any = 0
-    unroll: bool = False
+    shrinkage: Scalar
+    optimizer: Any
+    init: Normals | None
+    max_steps: Scalar
+    tol: Scalar | None
+    history: bool
+    progress: bool | None
+    batch_size: int | None
+    key: Any
+    unroll: bool
 
 
 class Fitted(NamedTuple):

@@ -12,7 +12,6 @@ from jaxml._core.backend.programs import compiled
 from jaxml._core.evaluation import evaluate_cost, evaluate_gradient
 from jaxml._core.inputs import checks, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows, on_batches
-from jaxml._core.inputs.frames import Names
 from jaxml._core.inputs.validation import DENSE
 from jaxml._core.math import density
 from jaxml._core.math.density import Normals
@@ -170,8 +169,5 @@ def fit(
     form, data = as_form(covariance), checks.check_rows(X, sample_weight)
     init = None if init is None else _as_normals("init", init, data, covariance)[0]
     options = _fitting.Options(shrinkage, optimizer, init, max_steps, tol, history, progress, batch_size, key, unroll)
-    return as_model(_fitting.fit("gaussian.fit", data, 1, form, options), data.names)
-
-
-def as_model(fitted: _fitting.Fitted, names: Names) -> Gaussian:
-    return Gaussian(fitted.info, names, *_only((fitted.params.means, fitted.params.cov, fitted.factors)))
+    fitted = _fitting.fit("gaussian.fit", data, 1, form, options)
+    return Gaussian(fitted.info, data.names, *_only((fitted.params.means, fitted.params.cov, fitted.factors)))

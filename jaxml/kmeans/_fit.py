@@ -118,7 +118,7 @@ def fit(
         unroll: with `optimizer` and `tol=0`, gradients go through the steps, also to `init` and the learning rate.
     """
     k, key = settings.count("k", k), settings.as_seed(key)
-    restarts = default_restarts(k) if restarts is None else settings.count("restarts", restarts)
+    restarts = (4 if k < 1000 else 1) if restarts is None else settings.count("restarts", restarts)
     cosine = _verbs.is_cosine(metric)
     data = _verbs.check_rows(X, sample_weight, cosine, CENTRED)
     if k > data.m:
@@ -145,10 +145,6 @@ def fit(
     report("kmeans.fit", info, budget.tol)
     explain(_warn_if_empty, counts, info)
     return KMeans(info, data.names, metric, centroids, restart_costs)
-
-
-def default_restarts(k: int) -> int:
-    return 4 if k < 1000 else 1
 
 
 def _warn_if_empty(counts: Array, info: Info) -> None:

@@ -31,7 +31,7 @@ class SufficientStats(NamedTuple):
     """Weighted sums over each cluster's rows: of their differences from its centroid, and of three numbers.
 
     Attributes:
-        total: the sum of `errors`, with more digits.
+        total: the sum of all the squared distances, with more digits than those in `scalars`.
     """
 
     residual_sums: Float[Array, "k n"]
@@ -41,11 +41,6 @@ class SufficientStats(NamedTuple):
     @property
     def counts(self) -> Float[Array, "k"]:
         return self.scalars[..., 0]
-
-    @property
-    def errors(self) -> Float[Array, "k"]:
-        """The sum of the squared distances in each cluster."""
-        return self.scalars[..., 1]
 
     @property
     def removal_costs(self) -> Float[Array, "k"]:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxml._core.backend import platform
 from jaxml._core.backend.control import Scalar, for_each, pytree, static, stop_gradient
-from jaxml._core.backend.linalg import nan_unless, row_products, safe_divide, safe_sqrt, set_at
+from jaxml._core.backend.linalg import nan_unless, row_products, safe_sqrt, set_at
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.nearest import Search, two_nearest
 from jaxml._core.backend.programs import compiled
@@ -23,7 +23,7 @@ from jaxml._core.inputs.results import as_python, explain
 from jaxml._core.inputs.solver_settings import as_budget
 from jaxml._core.inputs.text import listed
 from jaxml._core.inputs.validation import CENTRED
-from jaxml._core.math.silhouette import silhouette
+from jaxml._core.math.silhouette import of_each_row, silhouette
 from jaxml._core.rows import ladder, sampling
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
@@ -190,13 +190,8 @@ def _sparse_silhouette(points: Points, centroids: Array, active: Array, key: Arr
     totals, size = xp.sum(members, axis=1), max(min(2**22 // max(rows.m, rows.n), 64), 1)
 
     def of_block(index: Array) -> Array:
-        sums, is_own = row_products(safe_sqrt(X.squared_distances(X[index])), members), labels[index, None] == clusters
-        others = totals[labels[index]] - xp.minimum(w[index], 1)
-        within = safe_divide(xp.sum(sums * is_own, axis=1), others)
-        between = xp.min(xp.where(is_own | (totals == 0), np.inf, safe_divide(sums, totals)), axis=1)
-        return xp.where(
-            (others > 0) & (between < np.inf), safe_divide(between - within, xp.maximum(within, between)), 0
-        )
+        sums = row_products(members, safe_sqrt(X.squared_distances(X[index])))
+        return of_each_row(sums, totals, labels[index], w[index])
 
     index, factor = sampling.priority_sample(w, _SPARSE_ROWS, key)
     scores = for_each(of_block, ladder.padded(index, len(index) + -len(index) % size).reshape(-1, size)).ravel()

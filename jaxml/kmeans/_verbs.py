@@ -21,7 +21,7 @@ from jaxml._core.inputs.calls import on_batches, on_each_row, reshaped
 from jaxml._core.inputs.labels import as_vector
 from jaxml._core.inputs.precision import warn_if_wiped_out
 from jaxml._core.inputs.results import as_numpy
-from jaxml._core.inputs.sharded import Sharded, on_mesh
+from jaxml._core.inputs.sharded import on_mesh
 from jaxml._core.inputs.validation import CENTRED, DENSE, InputTags
 from jaxml._core.inputs.vectors import check_length
 from jaxml._core.rows.rows import Rows
@@ -167,7 +167,7 @@ def _zero_unless(is_usable: Array, values: Array) -> Array:
 
 def _without_unusable_rows(X: Any, sample_weight: Any) -> tuple[Any, Any]:
     """A dense batch, and its weights with 0 for each row that is not finite."""
-    if arrays.is_sparse(X) or isinstance(X, StandIn | Sharded) or (X := arrays.as_numbers("X", X)[0]).ndim != 2:
+    if arrays.is_sparse(X) or isinstance(X, StandIn) or (X := arrays.as_numbers("X", X)[0]).ndim != 2:
         return X, sample_weight
     dtype = arrays.float_dtype(X.dtype)
     if _is_known_true(is_usable := _is_usable(X, dtype)):

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -16,7 +15,7 @@ from jaxml._core.evaluation import evaluate
 from jaxml._core.inputs import placement, settings
 from jaxml._core.inputs.calls import method_of_rows, on_any_rows
 from jaxml._core.math import density
-from jaxml._core.model import Parametric, TableModel
+from jaxml._core.model import Parametric, TableModel, class_unless_nan
 from jaxml._core.rows import sampling
 from jaxml._core.rows.rows import Rows
 from jaxml._core.saved import saved_as
@@ -137,7 +136,7 @@ def likeliest_components(rows: Rows, mixture: Components) -> Array:
 
 def _likeliest(mixture: Components, x: Array, w: Array) -> Array:
     joint = log_joint(mixture, whitened(mixture, x))
-    return xp.where(xp.isnan(joint[0]), -1, xp.argmax(joint, axis=0)).astype(np.int32)
+    return class_unless_nan(joint[0], xp.argmax(joint, axis=0))
 
 
 def _predict_proba(rows: Rows, mixture: Components) -> Array:

@@ -38,7 +38,7 @@ class _State(NamedTuple):
 
 @pytree
 class SQUAREM:
-    """The method, for `driver.best_of`. Its `params` are the last point that was kept, packed. With `tol=0` it is
+    """The method, for `restarts.best_of`. Its `params` are the last point that was kept, packed. With `tol=0` it is
     plain EM."""
 
     em: EM

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from jaxml._core.backend.control import pytree, repeat, static, stop_gradient
 from jaxml._core.backend.factors import eigh, orthonormal_rows, whitener
 from jaxml._core.backend.linalg import (
+    appended,
     diagonal,
     eps,
     matmul,
@@ -85,7 +86,7 @@ def _sums(factors: Factors, x: Array, w: Array) -> tuple[Array, ...]:
     """With a 1 after each z, for the mean. The first three are over the rows that observe each column."""
     z, cov, d, seen = _posterior(factors, x)
     residuals, counts = d - seen * matmul(z, factors.loadings), (w[:, None] * seen).T
-    z = xp.concatenate([z, xp.ones_like(z[:, :1])], axis=1)
+    z = appended(z, 1)
     each = _outer(z).reshape(len(z), -1), cov.reshape(len(z), -1)
     of_columns = *(matmul(counts, a) for a in each), matmul(residuals.T * w, z)
     return *of_columns, *(matmul(w, a) for a in each), xp.sum(w * squared_norms(residuals))

@@ -88,7 +88,7 @@ def bootstrap(
         return models
 
     models = joined([fit_on(places) for places in chunks(resamples, job.most_at_once(like))], resamples)
-    report("bootstrap", models.info._code, keywords.get("tol", getattr(fit, "keywords", {}).get("tol")))
+    report("bootstrap", models.info._code, job.keyword("tol"))
     for step in getattr(models, "steps", ()):
         if isinstance(step, Encoder) and as_numpy(step) is not None and (absent := step._absent_in_some()):
             warn(

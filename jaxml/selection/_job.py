@@ -20,7 +20,6 @@ from jaxml._core.backend.programs import compiled
 from jaxml._core.info import IS_TRIAL, ConvergenceWarning, Info, warn
 from jaxml._core.inputs import frames, settings
 from jaxml._core.inputs.results import as_numpy
-from jaxml._core.inputs.sharded import Sharded
 from jaxml._core.inputs.vectors import as_weights, check_length
 from jaxml._core.model import Model
 from jaxml._core.solve.status import Status, succeeded
@@ -35,7 +34,7 @@ class Data:
     """Rows on one host, with the `keywords` of their fit."""
 
     def __init__(self, X: Any, y: Any, sample_weight: Any, keywords: dict[str, Any]) -> None:
-        if isinstance(X, Sharded) or getattr(X, "_shards", None) is not None:
+        if getattr(X, "_shards", None) is not None:
             raise TypeError("Folds and resamples are drawn on one host, so X must not be sharded.")
         if frames.is_frame(X):
             frames.lined_up("X", X)

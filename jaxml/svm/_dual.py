@@ -204,8 +204,6 @@ def _working_size(rows: int) -> int:
 
 def _working_set(old: Int[Array, "working"], box: Box, a: Array, v: Array) -> Int[Array, "working"]:
     """Half of the old set, free rows first and then the newest, and the worst violators on each side."""
-    if len(old) == len(a):
-        return old
     count = len(old) // 4
     chosen = old[xp.argsort(~box.free(a)[old], stable=True)[: len(old) - 2 * count]]
     for side in box.sides(a, v):

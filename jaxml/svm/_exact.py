@@ -1,4 +1,4 @@
-"""The fit of an exact kernel machine: where its dual is solved, and the way from the multipliers to its parameters."""
+"""The fit of an exact kernel machine: its dual, and the way from the multipliers to its parameters."""
 
 from typing import Any
 

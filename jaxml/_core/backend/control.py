@@ -1,6 +1,7 @@
 """Helpers that make code behave the same eagerly and under `jit`, `vmap` and `grad`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, dataclass_transform
 
@@ -186,19 +187,13 @@ def scan(function: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any) -> t
     return carry, stacked(results)
 
 
-def in_turn(
-    function: Callable[[T, Any], tuple[T, Any]], carry: T, items: list[Any], keeps_shapes: bool = True
-) -> tuple[T, list[Any]]:
-    """`scan` over a list. It is compiled once if the items are small and of one shape, and the carry `keeps_shapes`."""
+def in_turn(function: Callable[[T, Any], T], carry: T, items: list[Any], keeps_shapes: bool) -> T:
+    """`reduce`. It is compiled once if the items are small and of one shape, and the carry `keeps_shapes`."""
     shapes = {(jax.tree.structure(item), *map(np.shape, jax.tree.leaves(item))) for item in items}
     if not xp.on_host and keeps_shapes and len(shapes) == 1 and sum(map(np.size, jax.tree.leaves(items))) <= 2**20:
-        carry, results = loops.scan(function, carry, jax.tree.map(lambda *parts: jnp.stack(parts), *items))
-        return carry, [at_index(results, i) for i in range(len(items))]
-    results = []
-    for item in items:
-        carry, result = function(carry, item)
-        results.append(result)
-    return carry, results
+        batch = jax.tree.map(lambda *parts: jnp.stack(parts), *items)
+        return loops.scan(lambda carry, item: (function(carry, item), None), carry, batch)[0]
+    return functools.reduce(function, items, carry)
 
 
 def repeat(count: Any, body: Callable[[T], T], state: T) -> T:

@@ -290,4 +290,4 @@ def _combined(a: Float[Array, "c m"], dense: Float[Array, "m d"]) -> Float[Array
 
 def _windows(chunks: int, most: int) -> int:
     """The largest power of 2 up to `most` that divides `chunks`."""
-    return min(chunks & -chunks, 1 << max(most.bit_length() - 1, 0))
+    return min(chunks & -chunks, platform.power_of_two(most))

@@ -32,6 +32,10 @@ def is_on_host(X: Any) -> bool:
     return not isinstance(X, jax.Array) or all(map(platform.is_cpu, X.devices()))
 
 
+def is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
 def as_array(values: Any) -> Any:
     """A NumPy array, unless `values` are traced."""
     return jnp.asarray(values) if is_traced(values) else np.asarray(values)
@@ -78,7 +82,7 @@ def as_numbers(name: str, data: Any, wanted: Names = None) -> tuple[Any, Names]:
         data = _from_objects(name, data)
     if data.dtype.kind == "m":
         data = _from_durations(name, data)
-    if not any(jnp.issubdtype(data.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+    if not is_real(data.dtype):
         raise TypeError(f"{name} must hold real numbers, not {data.dtype}.")
     return data, names
 

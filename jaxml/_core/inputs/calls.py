@@ -228,7 +228,7 @@ def _staged(function: Callable[..., Any], rows: dict[str, Any], everything: Any)
 
 
 def _in_shards(argument: Any) -> Any:
-    """A plain array becomes shards where it is checked, in `inputs.as_matrix`."""
+    """A plain array becomes shards where it is checked, in `checks.as_matrix`."""
     is_whole = isinstance(argument, Shardable) and argument._shards is None
     shards = is_whole and meshes.shards_for(*_arrays_of(argument))
     return argument._sharded(shards) if shards else argument

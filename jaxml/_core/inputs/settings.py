@@ -15,17 +15,14 @@ from jaxml._core.backend import compat, platform
 from jaxml._core.backend.linalg import nan_unless
 from jaxml._core.backend.namespace import in_numpy, is_traced
 from jaxml._core.backend.programs import compiled, kernel
+from jaxml._core.inputs import arrays
 from jaxml._core.rows import sampling
-
-
-def _is_real(dtype: Any) -> bool:
-    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
 
 
 def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float = math.inf) -> Any:
     """A scalar in `[low, high]` whose value never recompiles anything. A traced one outside becomes NaN."""
     array = value if isinstance(value, compat.Tracer) else np.asarray(value)
-    if not _is_real(array.dtype):
+    if not arrays.is_real(array.dtype):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if array.ndim:
         raise ValueError(f"{name} must be one number, not shape {array.shape}. To try many, use jax.vmap.")
@@ -40,10 +37,10 @@ def number(name: str, value: Any, dtype: Any, *, low: float = 0.0, high: float =
 
 def per_column(name: str, value: Any, n: int, dtype: Any, *, any_size: bool = False) -> Any:
     """A `number`, or `n` of them. With `any_size` they may be negative or infinite."""
-    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    array = arrays.as_array(value)
     if array.ndim == 0 and not any_size:
         return number(name, value, dtype)
-    if not _is_real(array.dtype):
+    if not arrays.is_real(array.dtype):
         raise TypeError(f"{name} must be a number, or one for each column, not {value!r}.")
     if array.shape not in ((), (n,)):
         raise ValueError(
@@ -197,7 +194,7 @@ def parameter(name: str, value: Any, dtype: Any, *shapes: tuple[int | str, ...])
     """A finite array with one of `shapes`, in which a string stands for any size but 0."""
     array = jnp.asarray(value) if is_traced(value) else value
     array = array if isinstance(array, jax.Array) else np.asarray(array)
-    if not _is_real(array.dtype):
+    if not arrays.is_real(array.dtype):
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
 
     def matches(shape: tuple[int | str, ...]) -> bool:

@@ -131,7 +131,7 @@ def _opened(name: str, data: Any) -> tuple[Any, Names]:
             values, names = arrays.as_numbers(name, data)
             if values.ndim != 2:
                 raise ValueError(f"{name} must have shape [m, n] or [m], not {list(values.shape)}.")
-            return values if is_traced(values) else np.asarray(values), names
+            return arrays.as_array(values), names
     except TypeError:
         if not (is_frame(data) or isinstance(data, np.ndarray | list)) or np.shape(data)[1:] != (1,):
             raise

@@ -73,7 +73,7 @@ def check_vector(
         values, padded = values._own(), is_traced(values)
     values = arrays.as_numbers(name, values)[0] if numbers else values
     if several and values.ndim == 2 and values.shape[1] > 1:
-        values = values if is_traced(values) else np.asarray(values)
+        values = arrays.as_array(values)
     else:
         values = as_vector(name, values)
     if not padded:

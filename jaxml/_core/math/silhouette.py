@@ -31,10 +31,14 @@ def _total(rows: Rows, sizes: Array) -> Array:
             return matmul(weights, safe_sqrt(squares * (squares > 4 * eps(x.dtype) * scale)))
 
         totals = rows.sum_by_label(len(sizes), distances, width=_BLOCK)
-        is_own = labels == xp.arange(len(sizes))[:, None]
-        others = sizes[labels] - xp.minimum(w, 1)
-        within = safe_divide(xp.sum(xp.where(is_own, totals, 0), axis=0), others)
-        nearest = xp.min(xp.where(is_own | (sizes[:, None] == 0), np.inf, safe_divide(totals, sizes[:, None])), axis=0)
-        return xp.sum(w * xp.where(others > 0, safe_divide(nearest - within, xp.maximum(nearest, within)), 0))
+        return xp.sum(w * of_each_row(totals, sizes, labels, w))
 
     return rows.sum(of_block, width=_BLOCK + len(sizes))
+
+
+def of_each_row(totals: Array, sizes: Array, labels: Array, w: Array) -> Array:
+    """From the `totals [k, m]` of each row's distances to the rows of each cluster, whose weights are `sizes`."""
+    is_own, others = labels == xp.arange(len(sizes))[:, None], sizes[labels] - xp.minimum(w, 1)
+    within = safe_divide(xp.sum(xp.where(is_own, totals, 0), axis=0), others)
+    nearest = xp.min(xp.where(is_own | (sizes[:, None] == 0), np.inf, safe_divide(totals, sizes[:, None])), axis=0)
+    return xp.where((others > 0) & (nearest < np.inf), safe_divide(nearest - within, xp.maximum(nearest, within)), 0)

@@ -13,7 +13,7 @@ def round_up(count: int, coarse_below: int = 2**12) -> int:
     """The next size: a power of 4 while padding costs little, and past that at most an eighth more than `count`."""
     if count <= coarse_below:
         return power_of_four(max(count, 64))
-    return count + -count % max(power_of_two(count) // 8, 1)
+    return round_count(count, 1)
 
 
 def for_reuse(count: int, work: int, coarse_below: int = 2**12) -> int:

@@ -70,9 +70,9 @@ class Stream(StandIn):
             )
         return rows
 
-    def pages(self, size: int | None = None) -> Iterator[np.ndarray]:
-        """All the rows, `size` at a time. The next page is read while one is in use."""
-        size = size or self.page
+    def pages(self) -> Iterator[np.ndarray]:
+        """All the rows, a page at a time. The next page is read while one is in use."""
+        size = self.page
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             reads = (thread.submit(self.read, i, min(i + size, len(self))) for i in range(0, len(self), size))
             for read, _ in itertools.pairwise(itertools.chain(reads, [None])):

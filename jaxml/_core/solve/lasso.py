@@ -35,8 +35,8 @@ def solve_lasso(
     l1: Float[Array, "s"],
     start: Float[Array, "s"],
     enough: Array,
-    limits: tuple[Array, Array] | None = None,
-    share: float = 1e-7,
+    limits: tuple[Array, Array] | None,
+    share: float,
 ) -> tuple[Float[Array, "s"], Array]:
     """The step d that minimises `slope·d + ½ dᵀ hessian d + Σ l1·|start + d|`, and the descent that is left.
 
