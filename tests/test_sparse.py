@@ -184,6 +184,13 @@ def test_gradients_in_the_entries_and_the_weights():
     assert_close(slopes(X.data, np.ones(40), lambda X: X), slopes(X.data, np.ones(40), BCOO.todense), 1e-3)
 
 
+def test_one_column_with_one_entry():
+    x, y = np.eye(40, 1, -3), np.arange(40.0)
+    model = linear.fit(scipy.sparse.csr_array(x), y)
+    assert_close(np.append(model.coef, model.intercept), np.polyfit(x[:, 0], y, 1), 1e-5)
+    assert_close(pca.fit(scipy.sparse.csr_array(x), 1).transform(scipy.sparse.csr_array(x)), x - x.mean(), 1e-5)
+
+
 def test_bad_entries():
     X, y = datasets.documents(30, 50, 5).values()
     X.data[X.indptr[7]], column = np.nan, X.indices[X.indptr[7]]

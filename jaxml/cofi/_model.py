@@ -215,7 +215,7 @@ class CoFi(Parametric):
     def _item_gram(self) -> np.ndarray | None:
         """`None` for a traced model. It takes longer than all the rest of adding a user, so it is kept."""
         x = as_numpy(self.params.item_factors)
-        return None if x is None else np.float64(x).mT @ np.float64(x)
+        return None if x is None else x.astype(np.float64).mT @ x.astype(np.float64)
 
     def _new_users(self, new: NewRatings, gram: Array | None) -> tuple[Array, Array | None]:
         """For one model: each user's factors and offset, and a posterior's draws of them."""

@@ -69,7 +69,7 @@ def bootstrap(
     platform.require_memory(size, f"Keeping {resamples:,} models", "Use fewer resamples.")
     last = last_of(like)
     is_known = last._ROLE == "glm" and as_numpy(y := as_vector("y", y)) is not None
-    are_trials = is_known and last._has_trials(np.float64(y[job.w > 0]))
+    are_trials = is_known and last._has_trials(np.asarray(y[job.w > 0], np.float64))
     repeats = (job.w > 0).astype(job.dtype) if are_trials else job.w
     total = float(repeats.sum(dtype=np.float64))
     host = None if sample_weight is None else np.random.default_rng(concrete_key(key))

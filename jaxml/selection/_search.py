@@ -67,7 +67,7 @@ class Search:
 
         folds = self.folds if self.can_read else [self._arrays_of(fold, True) for fold in self.folds]
         results = each_of(of_fold, folds, self.can_read, folds_at_once)
-        return results._replace(scores=np.float64(results.scores)) if self.can_read else results
+        return results._replace(scores=np.asarray(results.scores, np.float64)) if self.can_read else results
 
     def at_once(self, others: dict[str, Any]) -> Results:
         """The same for a concrete call, in chunks under `vmap`.

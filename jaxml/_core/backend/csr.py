@@ -71,7 +71,7 @@ class CSR(Operator):
         return (self._transposed @ a.T).T.astype(self.dtype, order="C")
 
     def centred_products(self, b: Any, point: Any) -> Any:
-        return (self.matrix @ b.T - b @ np.float64(point)).T.astype(self.dtype)
+        return (self.matrix @ b.T - b @ np.asarray(point, np.float64)).T.astype(self.dtype)
 
     def squared_distances(self, points: Any) -> Any:
         columns = np.array(points.T, np.float64, order="C")

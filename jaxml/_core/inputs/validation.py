@@ -289,7 +289,7 @@ def _of_sparse(X: Any, w: Any, fitting: bool, tags: InputTags) -> tuple[Any, Any
 
 def as_csr(X: Any, w: np.ndarray, tags: InputTags) -> CSR:
     given, values, _ = _checked_csr(X, w, tags)
-    return CSR(scipy.sparse.csr_array((np.float64(values), given.indices, given.indptr), X.shape), w.dtype)
+    return CSR(scipy.sparse.csr_array((values.astype(np.float64), given.indices, given.indptr), X.shape), w.dtype)
 
 
 def _checked_csr(X: Any, w: Any, tags: InputTags) -> tuple[Any, Any, Any]:

@@ -146,7 +146,7 @@ def summarise(model: Any, likelihood: Likelihood, X: Any, y: Any, request: Reque
     if request.weight_kind == "precision":  # which has no scale, so the noise has to give it one
         likelihood = likelihood._replace(has_dispersion=True)
     rows, ones, l2 = _rows(model, X, y, request), int(recipe.fit_intercept), np.asarray(recipe.l2, np.float64)
-    estimate = np.append(np.float64(model.intercept), np.asarray(model.coef, np.float64))[1 - ones :]
+    estimate = np.append(model.intercept, np.asarray(model.coef, np.float64))[1 - ones :]
     sandwich = "HC0" if kind == "HC1" else kind
     found = spread(rows.blocks, likelihood, estimate, ones, l2 / rows.unit, sandwich, eps(model.coef.dtype))
     names = ("intercept",) * ones + names_or_numbers(model.feature_names, len(model.coef))
