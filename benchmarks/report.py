@@ -32,6 +32,8 @@ def as_multiple(ratio):
 
 def marked(ratio):
     """A loss is in bold."""
+    if np.isnan(ratio):
+        return "**short of the objective**"
     return as_multiple(ratio) if ratio >= 1 else f"**{as_multiple(ratio)}**"
 
 

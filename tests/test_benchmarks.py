@@ -28,7 +28,7 @@ def test_a_race_reports_equal_work_and_writes_its_table(tmp_path, monkeypatch):
     assert page.read_text(encoding="utf-8").count("| small |") == 2
     assert (tmp_path / "speed-cpu.png").read_bytes().startswith(b"\x89PNG")
     row["jaxml"][0]["gap"] = 1.0
-    assert np.isnan(report.speedup(row))
+    assert report.marked(report.speedup(row)) == "**short of the objective**"
 
 
 def test_a_speedup_is_over_whichever_peer_that_raced_is_quickest_by_that_measure():
