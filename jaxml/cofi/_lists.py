@@ -160,7 +160,8 @@ def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape:
     places = (take(origins, owners) + length * xp.arange(len(owners), dtype=np.int32))[:, None] + xp.arange(
         length, dtype=np.int32
     )
-    if blocks > 1 and len(order) >= MANY_RATINGS:  # so that chunks in a row read the same part of the other table
+    if blocks > 1 and len(order) >= MANY_RATINGS:
+        # Sort the chunks, so that consecutive ones read nearby rows of the other side's factors.
         near = xp.argsort(take(others, take(order, xp.minimum(places[:, 0], len(order) - 1))))
         owners, places = take(owners, near), take(places, near)
     index = optimization_barrier(take(order, xp.minimum(places, len(order) - 1)))

@@ -214,8 +214,10 @@ class CoFi(Parametric):
     @functools.cached_property
     def _item_gram(self) -> np.ndarray | None:
         """`None` for a traced model. It takes longer than all the rest of adding a user, so it is kept."""
-        x = as_numpy(self.params.item_factors)
-        return None if x is None else x.astype(np.float64).mT @ x.astype(np.float64)
+        if (x := as_numpy(self.params.item_factors)) is None:
+            return None
+        x = x.astype(np.float64)
+        return x.mT @ x
 
     def _new_users(self, new: NewRatings, gram: Array | None) -> tuple[Array, Array | None]:
         """For one model: each user's factors and offset, and a posterior's draws of them."""

@@ -21,7 +21,8 @@ from jaxml._core.backend.nearest import Search, least_distance_excluding, two_ne
 from jaxml.kmeans._points import Assignment, Points, SufficientStats, assigned, projected, summed
 
 _FEWEST_CLUSTERS = 48  # below which a search costs little beside the sums
-_FEWEST_DISTANCES = 2**19  # for each column up to 8, since bounds skip fewer rows among more columns
+# Bounds pay from `m·k` of this many times `min(n, 8)`: the more columns, the fewer rows they skip.
+_FEWEST_DISTANCES = 2**19
 _PROBES = 512  # rows from which the work of a step is estimated
 
 

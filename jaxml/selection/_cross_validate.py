@@ -102,16 +102,15 @@ def cross_validate(
     def by_setting(*parts: Any) -> Any:
         return xp.stack(parts).swapaxes(1, 2).reshape(*shape, len(drawn), -1).transpose(-1, *order, -2)
 
-    scores, undefined, (codes,) = (
-        in_numpy(by_setting, *parts) for parts in zip(*(r[:3] for r in results), strict=True)
-    )
+    *tables, models = zip(*results, strict=True)
+    scores, undefined, (codes,) = (in_numpy(by_setting, *parts) for parts in tables)
     report("cross_validate", codes, job.keyword("tol"))
     explain(lambda *found: _explain(scorings, search.leaves_out, *found), scores, undefined)
     best = in_numpy(_best_place, scores[0] * (-1 if scorings[0].lower_is_better else 1))
-    if results[0].models is None:
+    if models[0] is None:
         model = job(sample_weight, picked(grid, int(best) if can_read else best))
     else:
-        model = at_index(results[0].models, (0, best))
+        model = at_index(models[0], (0, best))
     traced = {name: values for name, values in grid.items() if not isinstance(values, list)}
     fixed = tuple((name, None if name in traced else tuple(values)) for name, values in grid.items())
     is_scored = True if can_read else ~jnp.isnan(scores[0])  # a concrete call has warned

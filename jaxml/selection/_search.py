@@ -18,7 +18,7 @@ from jaxml.selection._scoring import Scoring, left_out
 class Results(NamedTuple):
     """Each fit's score, whether that is undefined, and its status: `[folds, combinations, metrics or 1]`.
 
-    A traced search that leaves out one row also keeps its `models`. They have seen all the rows, so no refit has to be
+    A traced search with `folds="loo"` also keeps its `models`. They were fitted on all the rows, so no refit has to be
     compiled.
     """
 

@@ -62,7 +62,7 @@ class Newton:
     def start(self) -> tuple[Any, _State]:
         rows, machines = self.features.rows, len(self.init)
         zero, each = xp.zeros((machines, len(rows.w)), rows.dtype), xp.ones(machines, rows.dtype)
-        is_sparse = self.features.head is not None and len(self.features.head) < rows.n
+        is_sparse = self.features.head is not None and len(self.features.head) < rows.n  # and has many columns
         stiffness = self.loss.C * self.features.squared_size() / (_SPARSE_STIFFNESS if is_sparse else _STIFFNESS)
         width = each[:, None] * xp.clip(stiffness, 0.5 if self.loss.squared else 1, eps(rows.dtype) ** -4)
         status, progress = xp.full(machines, first_status()), Progress.none((machines,), rows.dtype)

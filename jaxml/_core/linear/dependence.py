@@ -48,7 +48,7 @@ def with_least_penalty(problem: Problem, theta: Array, is_wanted: Any) -> Array:
 
 
 def _may_be_dependent(problem: Problem, l2: Array) -> Any:
-    """Not if the columns are independent in a sample, in which each is about as large as in the table."""
+    """False if a sample of the rows has full rank, and each column is about as large there as in the whole table."""
     rows = problem.rows
     stride = rows.m // (_ROWS_PER_COLUMN * rows.n)
     if stride < 4 or rows.is_sparse or rows.is_in_parts or rank.is_cheap(sample := rows.one_in(stride)):

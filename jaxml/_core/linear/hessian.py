@@ -69,8 +69,8 @@ class ExactNewton:
         # keeps a step to some multiple of the row's loss, and which fades as the fit converges.
         floor = xp.minimum(xp.sqrt(last.decrement / last.point.scale), 1 / 16)
         given = problem.family, xp.concatenate([theta, basis.reshape(-1, size)]), classes, floor, last.point.scale
-        # A block makes six arrays with a row for each direction. If they are too large, the allocator returns their
-        # memory to the system after each block, and NumPy's pass takes three times as long.
+        # `_evaluate` makes several arrays with a row for each direction. With blocks twice as long, their page faults
+        # can triple the time of a pass.
         sizes = {"width": 6 * classes * count, "at_least": 1024, "blas": classes == 1}
         loss, scale, variation, grad, products = problem.sum(_evaluate, *given, **sizes)
 
