@@ -223,7 +223,7 @@ KERNELS = {
     "softmax of 5": (lambda X, y, l2: softmax.fit(X, y, l2=l2, classes=5), 130),
     "ridge": (lambda X, y, l2: linear.fit(X, y, l2=l2), 90),
     "gradient of ridge": (jax.grad(lambda X, y, l2: linear.fit(X, y, l2=l2).coef[0], 2), 120),
-    "lasso": (lambda X, y, l1: linear.fit(X, y, l1=l1), 190),
+    "lasso": (lambda X, y, l1: linear.fit(X, y, l1=l1), 230),
     "poisson": (lambda X, y, l2: glm.fit(X, y, family="poisson", l2=l2), 135),
     "kmeans": (lambda X, y, _: kmeans.fit(X, 5), 160),
     "pca": (lambda X, y, _: pca.fit(X, 5), 50),

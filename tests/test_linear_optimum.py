@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
+from sklearn.linear_model import QuantileRegressor
 
-from jaxml import Status, glm, linear, logistic, softmax
+from jaxml import ConvergenceWarning, Status, glm, linear, logistic, softmax
 from jaxml._core.rows import sampling
 from tests.support import assert_close, excess_cost, newton
 from tests.test_linear import least_norm
@@ -67,6 +68,18 @@ def test_so_it_is_under_hubers_loss(fit_intercept, call):
     assert model.info.converged and model.coef[1] == pytest.approx(1 / 60, rel=2e-3)
 
 
+@every_way
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize("longest", [6000, 86_400])
+def test_so_it_is_at_a_quantile(longest, fit_intercept, call):
+    X, minutes = timestamps(500, longest)
+    y = minutes / longest * 600 + np.random.default_rng(1).laplace(size=500)
+    model = call(glm.fit, X, y, family=glm.quantile(0.5), fit_intercept=fit_intercept)
+    steady = np.column_stack([minutes, np.float64(X[:, 0]) / 1e9])
+    best = QuantileRegressor(alpha=0, fit_intercept=fit_intercept).fit(steady, y)
+    assert model.info.converged and model.coef[1] == pytest.approx(best.coef_[0] / 60, rel=2e-3)
+
+
 @pytest.mark.filterwarnings("ignore::jaxml.ConvergenceWarning")
 @every_way
 @pytest.mark.parametrize("kind", ["lasso", "many columns"])
@@ -80,18 +93,50 @@ def test_with_an_intercept_the_other_solvers_find_it_or_do_not_claim_to(kind, ca
     assert not model.info.converged or model.coef[1] == pytest.approx(1 / 600, rel=0.02)
 
 
-@pytest.mark.parametrize("call", [plainly, of_sparse_rows])
-@pytest.mark.parametrize("fit_intercept", [False, True])
-@pytest.mark.parametrize("kind", ["quantile", "l1"])
-def test_a_solver_that_cannot_find_it_says_so(kind, fit_intercept, call):
+LOSES_IT = {
+    "l1": lambda X, y: logistic.fit(X, y > 5, l1=1.0, fit_intercept=False),
+    "huber with l1": lambda X, y: glm.fit(X, y, family=glm.huber(1), l1=1.0, fit_intercept=False),
+    "quantile with l1": lambda X, y: glm.fit(X, y, family=glm.quantile(0.5), l1=1.0, fit_intercept=False),
+}
+
+
+@pytest.mark.parametrize("fit", LOSES_IT.values(), ids=LOSES_IT)
+def test_a_solver_that_cannot_find_it_says_so(fit):
     X, y = timestamps(1000)
-    with warnings.catch_warnings(record=True, action="always") as told:
-        if kind == "quantile":
-            model = call(glm.fit, X, y, family=glm.quantile(0.5), fit_intercept=fit_intercept)
-        else:
-            model = call(logistic.fit, X, y > 5, l1=1.0, fit_intercept=fit_intercept)
-    is_found = model.coef[1] == pytest.approx(1 / 60, rel=0.02) if kind == "quantile" else model.info.cost < 0.3
-    assert is_found or not model.info.converged or "loses their difference" in str(told[0].message)
+    X = np.column_stack([np.random.default_rng(1).standard_normal((1000, 3), np.float32), X])
+    for table in X, scipy.sparse.csr_array(X):
+        with pytest.warns(ConvergenceWarning, match="columns 3 and 4 are so nearly equal"):
+            assert not fit(table, y).info.converged
+    as_difference = np.column_stack([X[:, :3], X[:, 3] / 1e9, y])
+    lanes = jax.jit(jax.vmap(lambda X: fit(X, y + np.cos(np.arange(1000)))))(np.stack([X, as_difference]))
+    assert list(lanes.info.converged) == [False, True]
+
+
+@dense
+def test_nor_is_a_difference_as_small_as_the_rounding_dropped_in_silence(call):
+    start = np.float32(np.random.default_rng(0).uniform(7e8, 1.7e9, 3000))
+    X = np.float32(np.column_stack([start, start + np.random.default_rng(1).uniform(0, 600, 3000)]))
+    with warnings.catch_warnings(action="ignore"):
+        model = call(glm.fit, X, (X[:, 1] - X[:, 0]) / 60, family=glm.quantile(0.5))
+    assert not model.info.converged or model.coef[1] == pytest.approx(1 / 60, rel=0.02)
+
+
+@pytest.mark.parametrize("m", [12, 40, 3000])
+@pytest.mark.parametrize("options", [{"l1": 0.01}, {"family": glm.quantile(0.3)}], ids=["l1", "quantile"])
+def test_columns_that_differ_by_rounding_alone_are_no_fault(options, m):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        celsius = rng.normal(15, 8, m)
+        X, y = np.float32(np.column_stack([celsius, 1.8 * celsius + 32])), celsius + rng.normal(size=m)
+        assert glm.fit(X, y, **{"family": "gaussian"} | options).info.converged
+
+
+def test_nor_is_a_difference_that_a_bound_or_a_penalty_holds_back():
+    rng = np.random.default_rng(0)
+    first, gap = rng.normal(size=(2, 5000))
+    X = np.float32(np.column_stack([first, first + 5e-4 * gap]))
+    for options in {"bounds": (0, None)}, {"l1": 5.0}, {"l1": 1e-3, "l2": 10.0}:
+        assert linear.fit(X, first + gap, **options).info.converged
 
 
 def with_a_double(m, n, scales=100):

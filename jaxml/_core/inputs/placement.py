@@ -159,18 +159,6 @@ def rows_at(data: Checked, places: Any) -> Checked:
     return data._replace(X=arrays.rows_at(X, places), w=arrays.rows_at(data.w, places))
 
 
-def some_rows(data: Checked, count: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The places of about `count` concrete rows that have weight, and their values in float64, to explain a result.
-    `None` if they are not at hand: on an accelerator, on disk, sharded, or sparse and very wide."""
-    X, live = data.X, np.flatnonzero(data.w)
-    places = live[:: -(-len(live) // count)]
-    if arrays.is_sparse(X):
-        x = as_csr(X)[places].toarray() if data.n <= 4096 else None
-    else:
-        x = np.asarray(X)[places] if isinstance(X, np.ndarray | jax.Array) and arrays.is_on_host(X) else None
-    return None if x is None else (places, x.astype(data.dtype).astype(np.float64))
-
-
 def in_memory(X: Any, labels: tuple[Any, ...], w: Any, *flagged: Any, others: Any = None) -> Rows:
     """`assemble`, but columns that suit the host stay there. `others` are as in `for_fit`."""
     if not suits_the_host((X, labels, w, others)):

@@ -18,11 +18,9 @@ from jaxml._core.backend.programs import compiled, kernel
 from jaxml._core.evaluation import evaluate_solver, is_one_program
 from jaxml._core.info import Info, report
 from jaxml._core.inputs import checks, placement, settings
-from jaxml._core.inputs.results import explain
 from jaxml._core.inputs.solver_settings import as_budget, as_descent
-from jaxml._core.linear import least_squares, piecewise, routes, separation
+from jaxml._core.linear import differences, least_squares, piecewise, routes, separation
 from jaxml._core.linear.descent import PublicCost, as_solution
-from jaxml._core.linear.differences import warn_of_a_lost_difference
 from jaxml._core.linear.family import Family, largest_exponent
 from jaxml._core.linear.objective import Linear, Penalty, as_public, by_class, mean_loss, mean_statistic, pack
 from jaxml._core.linear.problem import Problem
@@ -99,14 +97,8 @@ def fit_and_weigh(
         report(name, fitted.info, 1 if is_direct else budget.tol, lambda status: _blame(status, own, outcome, names))
         return fitted
 
-    def check_differences(fitted: Fitted, given: Any) -> None:
-        if fitted.info.converged:
-            warn_of_a_lost_difference(data, family, penalty, fitted.params, fit_intercept)
-
     is_compacted = descent is None and not is_direct and penalty.is_uniform
     fitted = on_used_columns(solve, rows, init) if is_compacted else solve(rows, init, None)
-    if descent is None and job.route not in (Route.DIRECT, Route.EXACT_NEWTON) and not family.is_user_defined:
-        explain(check_differences, Fitted(*fitted), (data[:4], family, penalty))
     return *fitted, local(rows.weight)
 
 
@@ -147,7 +139,14 @@ def _fit(job: Job, descent: Descent | None) -> tuple[Fitted, Any]:
 
 def _by_default_solver(job: Job) -> tuple[Fitted, Outcome]:
     outcome = routes.solve(job)
+    if job.route not in (Route.DIRECT, Route.EXACT_NEWTON):
+        outcome = outcome._replace(difference=_lost_difference(job, outcome))
     return _finish(job, outcome), outcome._replace(survey=outcome.survey._replace(sample=None))
+
+
+@compiled
+def _lost_difference(job: Job, outcome: Outcome) -> Array:
+    return differences.lost_difference(job.problem(outcome.survey), outcome.solution.params, job.budget.tol)
 
 
 def _descend(job: Job, descent: Descent) -> Outcome:
@@ -216,6 +215,8 @@ def _status(problem: Problem, outcome: Outcome, cost: Array) -> Array:
         is_invalid |= ~xp.all(problem.columns.mean_square < np.inf)
     if family.is_exponential:  # a row with a billionth of the weight may then be past the largest exponent
         is_lost = outcome.info.cost > math.exp(largest_exponent(rows.dtype)) / 1e9
+    if outcome.difference is not None:
+        is_lost |= xp.any(outcome.difference != 0)
     cases = [(is_invalid, Status.INVALID_INPUT)]
     if problem.classes is not None:
         cases += [(problem.classes.only_one, Status.ONE_CLASS)]
@@ -224,7 +225,9 @@ def _status(problem: Problem, outcome: Outcome, cost: Array) -> Array:
     return first_status(*cases, (is_lost & (status == Status.CONVERGED.value), Status.STALLED), otherwise=status)
 
 
-def _blame(status: Status, job: Job, outcome: Outcome, names: Any) -> str:
+def _blame(status: Status, job: Job, outcome: Any, names: Any) -> str:
+    if status in (Status.STALLED, Status.MAX_STEPS) and outcome is not None and outcome.difference is not None:
+        return differences.blame(np.asarray(outcome.difference), names)
     if status not in (Status.SEPARABLE, Status.UNBOUNDED):
         return ""
     found, solution, cost, penalty = jax.device_get(

@@ -84,8 +84,8 @@ def is_direct(family: Family, penalty: Penalty, m: int, n: int, is_sparse: bool)
 
 
 class Outcome(NamedTuple):
-    """What a solver leaves. `public` is where an optimizer ended, `inverse` is from the direct solver, and `basis` is
-    from `Piecewise`."""
+    """What a solver leaves. `public` is where an optimizer ended, `inverse` is from the direct solver, `basis` is from
+    `Piecewise`, and `difference` is from `lost_difference`."""
 
     survey: Survey
     solution: Solution
@@ -93,6 +93,7 @@ class Outcome(NamedTuple):
     public: Array | None = None
     inverse: least_squares.Inverse | None = None
     basis: piecewise.Basis | None = None
+    difference: Array | None = None
 
 
 def solve(job: Job) -> Outcome:
@@ -120,7 +121,7 @@ def _direct(job: Job) -> Outcome:
 def _piecewise(job: Job) -> Outcome:
     rows = job.rows
     is_few = rows.n < min(curvature.FEW_COLUMNS, rows.m) and not rows.is_in_parts
-    whitens = is_few and not job.family.has_corner and job.penalty.l1 is None and job.init is None
+    whitens = is_few and job.penalty.l1 is None and job.init is None
     problem = job.problem(found := job.surveyed(job.fit_intercept or whitens))
     own, axes = uncorrelated.whitened(problem) if whitens else (problem, None)
     (solution, basis), info = driver.solve(piecewise.Piecewise(own, _start(own, job.init, 1)), job.budget, job.progress)
