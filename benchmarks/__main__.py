@@ -19,13 +19,18 @@ DOCS = Path(__file__).parents[1] / "docs"
 # The tables beside the workloads, each with the module whose `table()` measures it.
 TABLES = {"scripts": "first_call", "shapes": "shapes", "growth": "growth", "largest": "scale", "choice": "choice"}
 LARGE = [name for name, workload in WORKLOADS.items() if workload.floor]
+INSTRUCTIONS = {"avx512_bf16": "AVX-512 BF16", "avx512f": "AVX-512", "avx2": "AVX2"}
 SHORT = ["logistic", "bootstrap", "search", "lloyd", "gda", "mixture", "pca", "ridge", "lasso", "poisson", "implicit"]
 
 
 def _processor():
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return re.sub(r"\((R|TM)\)| Processor", "", name[1] if name else platform.machine()) + f", {os.cpu_count()} cores"
+    """With its widest instructions, since a virtual machine gives several generations one name."""
+    file = Path("/proc/cpuinfo")
+    info = file.read_text() if file.exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    name = re.sub(r"\((R|TM)\)| Processor", "", name[1] if name else platform.machine())
+    widest = next((f" with {title}" for flag, title in INSTRUCTIONS.items() if flag in info), "")
+    return f"{name}{widest}, {os.cpu_count()} cores"
 
 
 def _arguments():
