@@ -9,6 +9,7 @@ from jax.experimental.sparse import BCOO
 
 from benchmarks import datasets
 from jaxml import cofi
+from jaxml._core.backend import platform
 from jaxml.cofi import Ratings
 from tests.support import assert_close
 
@@ -202,6 +203,5 @@ def test_a_penalty_that_leaves_no_factors_is_named():
 def test_the_order_of_a_large_tables_chunks_changes_no_fit(monkeypatch, long_table):
     ratings = cofi.Ratings.from_triples(*datasets.plays(300, 90, 4000).values())
     expected = cofi.fit(ratings, 4, implicit=True, max_steps=3, tol=0)
-    for module in "_lists", "_fit":
-        monkeypatch.setattr(f"jaxml.cofi.{module}.MANY_RATINGS", 0)
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(many_ratings=0))
     assert_close(cofi.fit(ratings, 4, implicit=True, max_steps=3, tol=0).params, expected.params, 1e-4)

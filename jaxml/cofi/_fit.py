@@ -25,7 +25,7 @@ from jaxml._core.solve import driver
 from jaxml._core.solve.implicit import at_minimum
 from jaxml._core.solve.optimizers import Optimizer, descend
 from jaxml.cofi._als import Alternation
-from jaxml.cofi._lists import MANY_RATINGS, of_both_sides, on_each_device, work
+from jaxml.cofi._lists import of_both_sides, on_each_device, work
 from jaxml.cofi._model import CoFi, remembered
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem, as_loss, as_params
 from jaxml.cofi._ratings import Ratings, in_one_place
@@ -127,7 +127,8 @@ def _by_als(rows: Rows, job: _Job, by_user: Grouping) -> tuple[Params, Info]:
         lists = on_each_device(rows, *padded, job.rank)
     else:
         by_user = by_user._replace(counts=in_numpy(ladder.padded, by_user.counts, padded[0]))
-        by_item = (by_user.regrouped if rows.m >= MANY_RATINGS else Grouping.of)(rows.columns[1], padded[1])
+        is_large = rows.m >= platform.current().many_ratings
+        by_item = (by_user.regrouped if is_large else Grouping.of)(rows.columns[1], padded[1])
         lists = of_both_sides(by_user, by_item, rows.columns, job.rank)
     method = Alternation(problem, lists[0], lists[1], _resized(_first(rows, job), *padded))
     params, info = driver.solve(method, job.budget.given(rows.valid), job.progress)

@@ -24,8 +24,6 @@ from jaxml._core.rows.rows import Rows
 from jaxml._core.rows.shards import WHOLE, Shards
 from jaxml.cofi._objective import Loss
 
-MANY_RATINGS = 2**22  # from which the tables of factors seldom stay in the cache
-
 
 class Terms(NamedTuple):
     """The ratings' loss as a function of `own·row of table`. `offsets` belong to the rows of the table, and `target`
@@ -160,7 +158,7 @@ def in_chunks(grouping: Grouping, others: Array, values: Array, w: Array, shape:
     places = (take(origins, owners) + length * xp.arange(len(owners), dtype=np.int32))[:, None] + xp.arange(
         length, dtype=np.int32
     )
-    if blocks > 1 and len(order) >= MANY_RATINGS:
+    if blocks > 1 and len(order) >= platform.current().many_ratings:
         # Sort the chunks, so that consecutive ones read nearby rows of the other side's factors.
         near = xp.argsort(take(others, take(order, xp.minimum(places[:, 0], len(order) - 1))))
         owners, places = take(owners, near), take(places, near)

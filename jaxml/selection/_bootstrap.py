@@ -22,9 +22,9 @@ from jaxml._core.rows import sampling
 from jaxml._core.solve.status import Status
 from jaxml.features import Encoder
 from jaxml.selection._folds import concrete_key
+from jaxml.selection._inputs import last_of
 from jaxml.selection._job import Job, chunks, joined, report
 from jaxml.selection._matching import matched_fit
-from jaxml.selection._scoring import last_of
 
 
 @on_whole_rows

@@ -22,8 +22,8 @@ from jaxml._core.model import Model, class_unless_nan
 from jaxml._core.saved import saved_as
 from jaxml.selection._cross_predict import out_of_fold
 from jaxml.selection._folds import Fold, as_folds, is_leave_one_out
+from jaxml.selection._inputs import last_of, strata
 from jaxml.selection._job import Job, with_groups
-from jaxml.selection._scoring import last_of, strata
 
 _LARGEST_SCORE = 1e6  # a class with no weight has a score of minus infinity
 _SURE = 15  # log odds past this grow as their log, or one very confident mistake would flatten the curve

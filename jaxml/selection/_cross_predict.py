@@ -11,9 +11,10 @@ from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.inputs.results import can_be_read, explain
 from jaxml._core.linear.leave_one_out import warn_of_lost_rows
 from jaxml.selection._folds import Fold, as_folds, is_leave_one_out
+from jaxml.selection._inputs import last_of, strata
 from jaxml.selection._job import Job, each_of, report, with_groups
 from jaxml.selection._matching import matched_fit
-from jaxml.selection._scoring import last_of, left_out, output_at, require_leave_one_out, seen_by_last, strata
+from jaxml.selection._scoring import left_out, output_at, require_leave_one_out, seen_by_last
 
 _METHODS = ["predict", "predict_proba", "decision_function", "transform", "log_prob", "anomaly_score"]
 

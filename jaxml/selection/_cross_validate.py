@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -21,14 +20,14 @@ from jaxml._core.inputs.text import listed
 from jaxml._core.solve.status import succeeded
 from jaxml.features._encode import Encoder
 from jaxml.selection._folds import as_folds, is_leave_one_out
+from jaxml.selection._inputs import as_grid, last_of, strata
 from jaxml.selection._job import Job, models_in, report, with_groups
 from jaxml.selection._path import is_linear
-from jaxml.selection._scoring import Scoring, as_scoring, is_tracer, last_of, require_leave_one_out, strata
+from jaxml.selection._scoring import Scoring, as_scoring, require_leave_one_out
 from jaxml.selection._search import Search
 from jaxml.selection._search_result import CrossValidation, is_number, picked
 
 _TRACED = {"l2", "l1", "C", "gamma", "shrinkage", "smoothing", "confidence", "retain", "false_alarm_rate", "tol"}
-_MOST_FITS = 10**7
 # A search under `vmap` compiles for seconds, which this many fits repay if they add up to this many numbers. A fit's
 # steps in Python count as `_OVERHEAD` numbers.
 _MANY_FITS, _MANY_NUMBERS, _OVERHEAD = 32, 2**22, 15_000
@@ -74,7 +73,7 @@ def cross_validate(
         key: a JAX key or an integer seed, for the shuffle.
         keywords: passed on to `fit`.
     """
-    grid = _as_grid(grid, keywords)
+    grid = as_grid(grid, keywords)
     can_read = can_be_read(X, y, sample_weight, grid, keywords)
     mapped = _numeric(grid, can_read)
     job = Job(fit, X, y, sample_weight, with_groups(fit, keywords, groups), grid)
@@ -192,29 +191,3 @@ def _is_worth_mapping(like: Any, job: Job, fits: int) -> bool:
 def _has_levels(step: Any) -> bool:
     inner = [step.step] if hasattr(step, "step") else getattr(step, "steps", ())
     return any(map(_has_levels, inner)) or (isinstance(step, Encoder) and any(step._layout.levels))
-
-
-def _as_grid(grid: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Each setting's values as a list or, if they are traced, as a vector."""
-    if not isinstance(grid, Mapping | None):
-        raise TypeError(f"grid must map settings to their values, as in {{'l2': [0.1, 1, 10]}}, not {grid!r}.")
-    found: dict[str, Any] = {}
-    for name, values in (grid or {}).items():
-        if isinstance(values, str | Mapping) or not np.iterable(values):
-            raise TypeError(f"grid[{name!r}] must be a list of values, not {values!r}.")
-        if name in keywords or name == "sample_weight":
-            raise TypeError(f"{name} is an argument of the call, so it cannot also be in grid.")
-        if is_tracer(values):
-            found[name] = values
-        elif getattr(values, "ndim", 0) == 1:
-            found[name] = np.asarray(values).tolist()
-        else:
-            each = list(itertools.islice(values, _MOST_FITS + 1))
-            found[name] = jnp.asarray(each) if any(map(is_tracer, each)) else each
-        if getattr(found[name], "ndim", 1) != 1:
-            raise TypeError(f"grid[{name!r}] is traced, so each of its values must be one number.")
-        if not len(found[name]):
-            raise ValueError(f"grid[{name!r}] is empty.")
-    if math.prod(map(len, found.values())) > _MOST_FITS:
-        raise ValueError(f"grid has over {_MOST_FITS:,} combinations, which is the limit. Try fewer values.")
-    return found

@@ -18,8 +18,9 @@ from jaxml._core.rows.stream import StandIn
 from jaxml._core.tables import Table, Tabular
 from jaxml.metrics._undefined import note
 from jaxml.selection._folds import concrete_key, shuffled
+from jaxml.selection._inputs import last_of
 from jaxml.selection._job import Data, trials
-from jaxml.selection._scoring import as_scoring, last_of
+from jaxml.selection._scoring import as_scoring
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -16,8 +16,8 @@ from jaxml._core.inputs import arrays
 from jaxml._core.inputs.calls import on_whole_rows
 from jaxml._core.inputs.results import can_be_read
 from jaxml._core.linear.objective import Linear
+from jaxml.selection._inputs import last_of
 from jaxml.selection._job import Job, report, trials
-from jaxml.selection._scoring import last_of
 
 T = TypeVar("T")
 _PENALTIES = {"l1": -1, "l2": -1, "C": 1}  # and the sign that sorts the strongest first

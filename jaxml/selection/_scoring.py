@@ -17,12 +17,12 @@ from jaxml._core.backend.namespace import in_numpy, xp
 from jaxml._core.info import warn
 from jaxml._core.inputs import arrays, checks, placement, settings
 from jaxml._core.inputs.calls import reshaped
-from jaxml._core.inputs.labels import Labels, as_vector
+from jaxml._core.inputs.labels import Labels
 from jaxml._core.inputs.results import as_numpy
-from jaxml._core.inputs.vectors import check_length, check_vector, label_indices
 from jaxml._core.model import Classifier
 from jaxml._core.solve.status import Status
 from jaxml.metrics import _undefined
+from jaxml.selection._inputs import classes_of, finite_values, indexed_labels, is_soft, last_of
 from jaxml.selection._job import Data, trials
 
 _OF_LABELS = "accuracy", "precision", "recall", "f1", "adjusted_rand"
@@ -31,48 +31,6 @@ _OF_PROBABILITIES = "log_loss", "brier"
 _OF_VALUES = "rmse", "mae", "r2", "deviance"
 _OF_RANKINGS, _RANKED = ("ndcg_at_k", "recall_at_k"), 10
 _NAMES = [*_OF_LABELS, *_OF_PROBABILITIES, *_OF_SCORES, *_OF_VALUES, *_OF_RANKINGS, "silhouette", "log_prob"]
-
-
-def last_of(model: Any) -> Any:
-    return model.steps[-1] if isinstance(model, Chain) else model
-
-
-def strata(job: Data, like: Any) -> np.ndarray | None:
-    """The index of each row's class, if `y` holds the labels of a classifier or of anomalies, and is not traced."""
-    known = _classes_of(last_of(like))
-    return None if job.y is None or known is None or is_tracer(job.y) else _indexed(job, known)[1]
-
-
-def is_tracer(values: Any) -> bool:
-    return isinstance(values, jax.Array) and as_numpy(values) is None
-
-
-def _classes_of(model: Any) -> Labels | None:
-    if model._ROLE == "classifier":
-        return model._labels
-    return Labels(np.arange(2)) if model._ROLE == "detector" else None  # 1 marks an anomaly
-
-
-def _indexed(job: Data, known: Labels | None) -> tuple[Labels, np.ndarray]:
-    y = _likeliest(job, known) if _is_soft(job.y) and known is not None else as_vector("y", job.y)
-    check_length("y", y, job.m, "X")
-    return label_indices(y, known, job.known_w)[:2]
-
-
-def _is_soft(y: Any) -> bool:
-    shape: Any = np.shape(y[:1]) if isinstance(y, list | tuple) else getattr(y, "shape", ())
-    return len(shape) == 2 and shape[1] > 1
-
-
-def _likeliest(job: Data, known: Labels) -> np.ndarray:
-    index = _counted("y", job.y, job, 0).argmax(axis=1)
-    return known.decode(index) if is_tracer(index) else known.values[index]
-
-
-def _counted(name: str, values: Any, job: Data, elsewhere: float) -> np.ndarray:
-    """Numbers for each row, which at weight 0 may have been anything."""
-    values = check_vector(name, values, job.m, "X", None, numbers=True, several=True)
-    return in_numpy(lambda values: xp.where(xp.isfinite(values), values, elsewhere), values)
 
 
 class Scoring:
@@ -92,7 +50,7 @@ class Scoring:
             self.method = "recommend"
         needs_classes = name not in (*_OF_VALUES, *_OF_RANKINGS, "adjusted_rand", "silhouette", "log_prob")
         unsuited = is_regression != (name in (*_OF_VALUES, *_OF_RANKINGS)) or (
-            needs_classes and _classes_of(last) is None
+            needs_classes and classes_of(last) is None
         )
         if unsuited or (name == "deviance" and last._ROLE != "glm") or not hasattr(last, self.method):
             raise ValueError(f"metric={name!r} does not suit a {type(last).__name__}.")
@@ -106,12 +64,12 @@ class Scoring:
         elif job.y is None and name not in ("silhouette", "log_prob"):
             raise ValueError(f"metric={name!r} needs y.")
         elif is_regression:
-            self.truth = _counted("y", job.y, job, 1)
+            self.truth = finite_values("y", job.y, job, 1)
         elif name not in ("silhouette", "log_prob"):
-            known, self.truth = _indexed(job, _classes_of(last))
+            known, self.truth = indexed_labels(job, classes_of(last))
             self.classes = len(known)
-            if name in _OF_PROBABILITIES and _is_soft(job.y):
-                self.truth = _counted("y", job.y, job, 0)
+            if name in _OF_PROBABILITIES and is_soft(job.y):
+                self.truth = finite_values("y", job.y, job, 0)
 
     def __call__(self, model: Any, prepared: Prepared | None, places: Any, w: Any) -> tuple[Array, Any]:
         """The metric on the rows at `places`, whose weights are `w`, and whether it is undefined there. `prepared` has
@@ -193,7 +151,7 @@ def left_out(job: Data, model: Any, prepared: Prepared | None) -> tuple[Any, Lef
     z = (
         z
         if offset is None
-        else in_numpy(lambda z, offset: z - offset.astype(z.dtype), z, _counted("offset", offset, job, 0))
+        else in_numpy(lambda z, offset: z - offset.astype(z.dtype), z, finite_values("offset", offset, job, 0))
     )
     count, zeros = last.intercept.size, np.zeros(last.intercept.shape, z.dtype)
     coef = np.eye(count, dtype=z.dtype).reshape(count, *zeros.shape)
@@ -228,7 +186,7 @@ def output_at(job: Data, last: Any, X: Any, method: str, places: Any) -> Any:
         return _method_at(getattr(last, method), last._counted(X, job.w), places)
     z = _method_at(last.decision_function, last._counted(X, job.w), places)
     if (offset := job.keyword("offset")) is not None:
-        z = arrays.as_array(z) + _at(_counted("offset", offset, job, 0), places).astype(z.dtype)
+        z = arrays.as_array(z) + _at(finite_values("offset", offset, job, 0), places).astype(z.dtype)
     return last._mean(z) if method == "predict" else z
 
 

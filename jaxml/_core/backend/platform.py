@@ -28,6 +28,7 @@ class Platform(NamedTuple):
         page: the numbers that a stream reads at a time, and that a Python loop passes to one compiled call.
         lanes: the bytes that the folds or resamples which run at once may hold.
         cache: the numbers that stay in the second-level cache from one of NumPy's operations to the next.
+        many_ratings: from which the tables of factors seldom stay in any cache.
         small: the numbers in the largest array that NumPy takes in a concrete call, whatever the device.
         compile_work: the numbers that NumPy computes one by one in the time that XLA takes to compile a pass.
         shares_memory: whether the device can read a NumPy array in place.
@@ -40,6 +41,7 @@ class Platform(NamedTuple):
     page: int
     lanes: int
     cache: int
+    many_ratings: int
     small: int
     compile_work: int
     shares_memory: bool
@@ -55,6 +57,7 @@ CPU = Platform(
     page=2**21,
     lanes=2**30,
     cache=2**17,
+    many_ratings=2**22,
     small=2**18,
     compile_work=2**26,
     shares_memory=True,
@@ -67,6 +70,7 @@ ACCELERATOR = Platform(
     page=2**24,
     lanes=2**32,
     cache=2**17,
+    many_ratings=2**22,
     small=2**18,
     compile_work=2**26,
     shares_memory=False,
