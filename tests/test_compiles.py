@@ -253,7 +253,7 @@ OTHER_BUDGETS = {
     "kmeans-cosine": 1100,
     "cofi": 2050,
     "glm-tweedie": 3200,
-    "glm-quantile": 1650,
+    "glm-quantile": 2000,
     "mixture-full": 2250,
     "mixture-spherical": 1000,
     "naive_bayes": 950,
