@@ -147,6 +147,17 @@ def test_l1_meets_its_conditions_of_optimality():
     assert_close(slope[coef != 0], -0.5 * np.sign(coef[coef != 0]), 2e-3)
 
 
+def test_l1_within_bounds_where_few_columns_are_in_use():
+    X, y = datasets.documents(400, 5000, 20).values()
+    l1 = np.random.default_rng(0).uniform(0.5, 1.5, 5000)
+    model = logistic.fit(X, y, l2=0.1, l1=l1, bounds=(-0.3, np.inf))
+    coef, intercept = (np.asarray(a, float) for a in model.params)
+    slope = X.T @ (scipy.special.expit(X @ coef + intercept) - y) + 0.1 * coef
+    moved = coef - slope
+    assert model.info.converged and 20 < np.count_nonzero(coef) < 400 and coef.min() == np.float32(-0.3)
+    np.testing.assert_allclose(np.maximum(moved - np.clip(moved, -l1, l1), -0.3), coef, atol=2e-3)
+
+
 @pytest.mark.parametrize(("C", "has_conflicts"), [(1, False), (30, False), (30, True)])
 def test_a_linear_svm_of_wide_rows(C, has_conflicts):
     X, y = datasets.documents(300, 2000, 20).values()
