@@ -205,3 +205,11 @@ def test_the_order_of_a_large_tables_chunks_changes_no_fit(monkeypatch, long_tab
     expected = cofi.fit(ratings, 4, implicit=True, max_steps=3, tol=0)
     monkeypatch.setattr(platform, "CPU", platform.CPU._replace(many_ratings=0))
     assert_close(cofi.fit(ratings, 4, implicit=True, max_steps=3, tol=0).params, expected.params, 1e-4)
+
+
+@pytest.mark.parametrize("implicit", [False, True])
+def test_compiled_sweeps_agree_with_those_in_numpy(request, implicit):
+    ratings = cofi.Ratings.from_triples(*datasets.plays(300, 90, 4000).values())
+    expected = cofi.fit(ratings, 4, implicit=implicit, max_steps=3, tol=0)
+    request.getfixturevalue("long_table")
+    assert_close(cofi.fit(ratings, 4, implicit=implicit, max_steps=3, tol=0).params, expected.params, 1e-4)

@@ -15,6 +15,7 @@ from jaxml._core.backend.control import cond, in_turn, pytree, stop_gradient, wh
 from jaxml._core.backend.factors import eigh, whitener
 from jaxml._core.backend.linalg import diagonal, eps, identity, matmul, row_products, safe_divide
 from jaxml._core.backend.namespace import xp
+from jaxml._core.backend.programs import kernel
 from jaxml._core.solve.conjugate import conjugate_rows
 from jaxml._core.solve.driver import Iterate, StepContext
 from jaxml._core.solve.status import Status, first_status
@@ -22,6 +23,7 @@ from jaxml.cofi._lists import Lists, Terms
 from jaxml.cofi._objective import Loss, Offsets, Params, Problem
 
 _INNER_STEPS = 2
+_WORK_PER_FACTOR = 16  # about the numbers that a fit computes for each, apart from the sums over the ratings
 _OVERSHOOT_PER_SWEEP, _MOST_OVERSHOOT = 0.15, 1.8
 
 
@@ -182,7 +184,8 @@ class Alternation:
 
         def half(state: tuple[Any, ...], lists: Lists) -> tuple[Any, ...]:
             own, other, mean, totals = state
-            own, descent, unseen = improved(own, other, mean, lists, loss, _INNER_STEPS, overshoot)
+            improve = kernel(improved, _WORK_PER_FACTOR * own.factors.size)
+            own, descent, unseen = improve(own, other, mean, lists, loss, _INNER_STEPS, overshoot)
             own, mean, centring = _centred(own, mean, loss)
             return other, own, mean, totals + xp.stack([descent, centring, unseen])
 
