@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jaxml._core.backend import loops, platform
 from jaxml._core.backend.control import any_lane, cond, pytree, static
@@ -243,15 +243,6 @@ def entrywise(function: Callable[..., Array], x: Any, *of_columns: Float[Array, 
         of_owners = (take(a, other.owners)[:, None] for a in of_columns)
         other = dataclasses.replace(other, values=function(other.values, *of_owners))
     return dataclasses.replace(x, dense=dense, values=values, transposed=other)
-
-
-def narrowed(x: Any, is_wanted: Bool[Array, "n"]) -> tuple[Any, Any]:
-    """A sparse block with at least the wanted columns, and an index of its columns and then the one after the last. It
-    is left whole if most are wanted, or if it is on a device, where its shape is fixed."""
-    if not isinstance(x, CSR) or not 0 < 2 * np.count_nonzero(is_wanted) < len(is_wanted):
-        return x, slice(None)
-    places = np.flatnonzero(is_wanted)
-    return x.with_columns(places), np.append(places, len(is_wanted))
 
 
 def least_entry(x: Any) -> Array:

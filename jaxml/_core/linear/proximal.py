@@ -27,7 +27,7 @@ from jaxml._core.backend.linalg import (
 )
 from jaxml._core.backend.namespace import xp
 from jaxml._core.backend.programs import kernel
-from jaxml._core.backend.sparse import narrowed, squared
+from jaxml._core.backend.sparse import squared
 from jaxml._core.linear.family import Family
 from jaxml._core.linear.objective import pack, residual_sum, scores_at, sizes_for, unpack, weighted
 from jaxml._core.linear.preconditioners import unit_diagonal
@@ -218,16 +218,12 @@ def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, 
     free = pack(xp.ones(problem.rows.n, theta.dtype), problem.fit_intercept)
     # Rare columns of one row are nearly dependent, which shortens every step, so those that would stay at 0 are held.
     free = free * ((theta != 0) | (abs(point.grad) >= 0.9 * problem.l1))
-    x, kept = narrowed(x, xp.any(free[:, :-1] > 0, axis=0))
-    theta, grad, free, l2, *corners = (
-        a[..., kept] for a in (theta, point.grad, free, problem.l2, problem.l1, *(problem.bounds or ()))
-    )
     h = weighted(w / weight, curvature)
     # In terms of the score at the columns' mean. Otherwise the intercept would be nearly a sum of the common columns.
     sums = residual_sum(h, x)
     mean = safe_divide(sums[:, :-1], sums[:, -1:]) * problem.fit_intercept
     squares = residual_sum(h, squared(x))
-    scale = safe_rsqrt(free * (xp.maximum(squares - pack(mean * sums[:, :-1], 0), 1e-3 * squares) + l2)).ravel()
+    scale = safe_rsqrt(free * (xp.maximum(squares - pack(mean * sums[:, :-1], 0), 1e-3 * squares) + problem.l2)).ravel()
 
     def uncentred(step: Array) -> Array:
         return pack(step[:, :-1], step[:, -1] - row_inner(mean, step[:, :-1]))
@@ -241,11 +237,14 @@ def _by_products(problem: Problem, point: Point, enough: Array) -> tuple[Array, 
 
     def of_step(step: Array) -> Array:
         change = weighted(w / weight, family.hessian_times(residual, curvature, y, scores_at(uncentred(step), x)))
-        return centred(residual_sum(change, x)) + l2 * step
+        return centred(residual_sum(change, x)) + problem.l2 * step
 
-    own = tuple(xp.broadcast_to(a, theta.shape).ravel() for a in (theta, centred(grad), *corners))
+    own = tuple(
+        xp.broadcast_to(a, theta.shape).ravel()
+        for a in (theta, centred(point.grad), problem.l1, *(problem.bounds or ()))
+    )
     step, decrement = _minimise_model(Product(times), scale, own, enough)
-    return set_at(xp.zeros_like(point.params), (..., kept), uncentred(step.reshape(theta.shape))), decrement
+    return uncentred(step.reshape(theta.shape)), decrement
 
 
 def _minimise_model(
